@@ -1,0 +1,34 @@
+# Every target sets up its own environment in .venv: Python 3.11+ and make are enough.
+PYTHON ?= python3
+VENV ?= .venv
+RUNTIME ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+BIN := $(VENV)/bin
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint crds
+
+demo: $(VENV)/.runtime  ## Tune all-MiniLM-L6-v2 on the best device present
+	$(BIN)/enginetune tune examples/minilm.yaml
+
+test: lint  ## Static checks, and the tests that need no cluster
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+crds: $(VENV)/.dev  ## Write the CRDs from the models in enginetune.api
+	$(BIN)/python -m enginetune.api.crd crds charts/enginetune/crds
+
+$(VENV)/.runtime: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e '.[$(RUNTIME)]'
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.runtime
+	$(BIN)/pip install -q -c constraints.txt -e '.[operator,dev]'
+	touch $@
+
+include tests/e2e/e2e.mk

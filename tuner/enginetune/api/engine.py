@@ -1,0 +1,94 @@
+"""The record of a tuned engine, as the catalog and engine.json hold it."""
+
+from typing import Literal
+
+from enginetune.api.base import Record
+from enginetune.api.figures import Accuracy, DeviceInfo, Latency, Performance, Speedup
+from enginetune.api.signature import Signature
+from enginetune.api.spec import BackendName, DimRange, Goal, Io, Precision
+
+ENGINE_FILE = "engine.json"
+
+
+class EngineSource(Record):
+    """The job that made an engine."""
+
+    namespace: str
+    """The namespace of the TuningJob."""
+    job: str
+    """Its name."""
+    target: str
+    """The name of the target."""
+
+
+class ModelIdentity(Record):
+    """The original model."""
+
+    name: str
+    """A readable name, taken from its URI."""
+    digest: str
+    """Covers the ONNX file and its external weight files."""
+
+
+class Result(Performance):
+    """A configuration that won, and its figures."""
+
+    backend: BackendName
+    """The runtime."""
+    precision: Precision
+    """The precision that was really built."""
+    options: dict[str, str] = {}
+    """The options that differ from the back end's defaults."""
+    kept_nodes: list[str] = []
+    """Nodes kept in higher precision to meet the accuracy limits. A status lists the first few only."""
+    kept_node_count: int = 0
+    """How many such nodes there are."""
+    host_latency_ms: Latency | None = None
+    """On a GPU: the time of a call with pinned copies from and to the host."""
+    device_latency_ms: Latency | None = None
+    """On a GPU: the time of a call whose tensors stay there."""
+    shape_latency_ms: dict[str, Latency] = {}
+    """The time of a call at the min, opt and max shapes."""
+    peak_memory_bytes: int
+    """What loading and running the engine added to the memory in use on its device."""
+    speedup: Speedup
+    accuracy: Accuracy
+
+
+class EngineDescription(Result):
+    """All that is known of an engine but where it is stored."""
+
+    source: EngineSource
+    model: ModelIdentity
+    device: DeviceInfo
+    runtime_version: str
+    """The exact version of the back end that it was tuned with."""
+    goal: Goal
+    """What it was tuned for."""
+    io: Io
+    """Whether its figures include copies to and from a GPU."""
+    shapes: dict[str, DimRange] = {}
+    """The range served for each dynamic axis other than the batch."""
+    baseline: Performance | None = None
+    """The untuned model on the same device. Absent if it could not run there."""
+
+
+class EngineSpec(EngineDescription):
+    """A tuned engine in the cluster's catalog."""
+
+    uri: str
+    """The folder that holds the engine. enginetune.load takes it."""
+    digest: str
+    """The digest of engine.json, which in turn holds the digest of every other file."""
+
+
+class StoredEngine(EngineDescription):
+    """The content of engine.json. It is written last, so a folder that has it is whole."""
+
+    format_version: Literal[1] = 1
+    name: str
+    created: str
+    """An RFC 3339 time."""
+    signature: Signature
+    files: dict[str, str]
+    """The digest of each file, by its path in the folder."""

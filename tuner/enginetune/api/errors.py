@@ -1,0 +1,101 @@
+"""One hierarchy of errors gives both the exit status of a command and the reason of a condition.
+
+A message says what is wrong, where, and what to do about it.
+"""
+
+from typing import ClassVar
+
+
+class EnginetuneError(Exception):
+    """An expected failure, shown as a message and never as a traceback."""
+
+    reason: ClassVar[str] = "TuningFailed"
+    exit_status: ClassVar[int] = 1
+    # Whether the same work can succeed later with nothing changed by the user.
+    transient: ClassVar[bool] = False
+
+
+class BadInputError(EnginetuneError):
+    """The user has to change something."""
+
+    reason = "BadInput"
+    exit_status = 2
+
+
+class InvalidSpecError(BadInputError):
+    reason = "InvalidSpec"
+
+
+class InvalidModelError(BadInputError):
+    reason = "InvalidModel"
+
+
+class InvalidSamplesError(BadInputError):
+    reason = "InvalidSamples"
+
+
+class SourceNotFoundError(BadInputError):
+    """A model or samples URI names nothing, or access to it is refused."""
+
+    reason = "SourceNotFound"
+
+
+class InvalidEngineError(BadInputError):
+    """A stored engine is missing, incomplete or damaged."""
+
+    reason = "InvalidEngine"
+
+
+class IncompatibleEngineError(BadInputError):
+    """A stored engine is whole, but was built for other hardware or another runtime."""
+
+    reason = "IncompatibleEngine"
+
+
+class InvalidInputsError(BadInputError, ValueError):
+    """The arrays given to an engine do not fit its model, or the ranges that it was tuned for."""
+
+    reason = "InvalidInputs"
+
+
+class UnsuitableStoreError(BadInputError):
+    """The store answers, but refuses access or lacks a feature that tuning relies on."""
+
+    reason = "StoreUnsuitable"
+
+
+class LimitsNotMetError(EnginetuneError):
+    reason = "LimitsNotMet"
+    exit_status = 3
+
+
+class StoreUnreachableError(EnginetuneError):
+    reason = "StoreUnreachable"
+    transient = True
+
+
+class DownloadFailedError(EnginetuneError):
+    reason = "DownloadFailed"
+    transient = True
+
+
+class DiskFullError(EnginetuneError):
+    reason = "DiskFull"
+
+
+class DeviceUnavailableError(EnginetuneError):
+    reason = "DeviceUnavailable"
+
+
+class BackendUnavailableError(EnginetuneError):
+    reason = "BackendUnavailable"
+
+
+class MissingDependencyError(EnginetuneError):
+    reason = "MissingDependency"
+
+
+class CandidateError(EnginetuneError):
+    """One configuration cannot be built or run. That costs a trial, not the job."""
+
+    reason = "CandidateFailed"

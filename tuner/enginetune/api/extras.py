@@ -1,0 +1,23 @@
+"""Turns a missing optional dependency into an error that names the extra to install."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from enginetune.api.errors import MissingDependencyError
+
+
+@contextmanager
+def installed(purpose: str, extras: str) -> Iterator[None]:
+    """Guard the imports of optional packages."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingDependencyError(
+            f"{purpose} needs the package {error.name!r}, which is not installed. Install {extras}."
+        ) from error
+
+
+@contextmanager
+def tuner_installed() -> Iterator[None]:
+    with installed("Tuning or loading an engine", "enginetune[cpu], or enginetune[gpu] for an NVIDIA GPU"):
+        yield

@@ -1,0 +1,72 @@
+"""What was measured, and on what."""
+
+from typing import Literal
+
+from enginetune.api.base import Record
+from enginetune.api.spec import DeviceKind
+
+DataKind = Literal["samples", "synthetic"]
+
+
+class DeviceInfo(Record):
+    """A kind of device. Timings from devices that differ here are never mixed."""
+
+    kind: DeviceKind
+    """cuda or cpu."""
+    name: str
+    """The product name, such as NVIDIA H100 80GB HBM3."""
+    compute_capability: str | None = None
+    """Of a GPU, such as 9.0."""
+    cores: int | None = None
+    """Of a CPU: the cores that the tuner could use."""
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        major, minor = (self.compute_capability or "0.0").split(".")
+        return int(major), int(minor)
+
+
+class Latency(Record):
+    """The time of one call, in milliseconds."""
+
+    p50: float
+    """The median."""
+    p99: float
+    """The 99th percentile."""
+
+
+class Speedup(Record):
+    """How many times faster than the baseline, at the same batch size and concurrency."""
+
+    value: float
+    """The estimate."""
+    low: float
+    """The lower end of its 95% confidence interval."""
+    high: float
+    """The upper end of that interval."""
+
+
+class Accuracy(Record):
+    """The distance from the original model in true fp32, for the worst output and sample."""
+
+    relative_error: float
+    """The L2 norm of the difference over that of the reference."""
+    cosine: float | None = None
+    """The lowest cosine similarity."""
+    top1_agreement: float | None = None
+    """The share of predictions that agree on the largest value along the last axis."""
+    data: DataKind
+    """samples if the job gave real inputs, else synthetic."""
+
+
+class Performance(Record):
+    """The speed of one configuration."""
+
+    batch_size: int
+    """Samples in a call."""
+    concurrency: int = 1
+    """Calls in flight."""
+    latency_ms: Latency
+    """The time of a call at the usual shape. Host copies count unless objective.io is device."""
+    throughput: float
+    """Samples a second."""

@@ -1,0 +1,17 @@
+"""Keeps credentials out of messages, logs and reports."""
+
+import os
+import re
+
+_USER_INFO = re.compile(r"(?<=://)[^/\s@]+@")
+_QUERY = re.compile(r"(\w+://[^\s?\"']*)\?[^\s\"')]+")
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY(_ID)?$|_SAS", re.IGNORECASE)
+
+
+def redact(text: str) -> str:
+    """Drop the user part and the query of every URL, and the value of every secret environment variable."""
+    text = _QUERY.sub(r"\1?...", _USER_INFO.sub("", text))
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, "[redacted]")
+    return text

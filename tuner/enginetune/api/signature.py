@@ -1,0 +1,33 @@
+"""The inputs and outputs of a model, and the shapes that an engine for it serves."""
+
+from enginetune.api.base import Record
+from enginetune.api.spec import DimRange, InputValue
+
+
+class TensorSpec(Record):
+    """One input or output of the original model."""
+
+    name: str
+    dtype: str
+    """The NumPy name, such as float32."""
+    shape: list[int | str]
+    """A size or a name for each axis. An input's dynamic axes all have names; "?" is an output's unknown axis."""
+    batch_axis: int | None = None
+    """The axis that counts independent rows. Absent for settings, and where rows are not independent."""
+
+
+class Signature(Record):
+    """How to call a model."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    batch_dim: str | None = None
+    """The name of the batch axis, if it is dynamic and a probe showed that rows are independent."""
+    fixed_batch: int = 1
+    """Without a batch_dim: the samples in the one batch that works."""
+    dims: dict[str, DimRange] = {}
+    """The range of every named input axis other than batch_dim."""
+    values: dict[str, InputValue] = {}
+    """The inputs that the job fixed. A caller may leave them out."""
+    data_dependent_shapes: bool = False
+    """Whether the shape of an output can depend on the values of the inputs, not only on their shapes."""

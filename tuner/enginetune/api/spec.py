@@ -1,0 +1,248 @@
+"""The spec of a TuningJob: what to tune, for what goal, within which limits."""
+
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+
+from enginetune.api.base import Record
+from enginetune.api.placement import Lifecycle, Placement
+from enginetune.api.units import Duration, Size, to_bytes, to_seconds
+
+
+class Choice(StrEnum):
+    """One of a few words, in any case: FP16 means fp16."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return next((member for member in cls if member.value == str(value).lower()), None)
+
+
+class Precision(Choice):
+    """From the most exact to the least, which is the order that settles a tie."""
+
+    FP32 = "fp32"
+    TF32 = "tf32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+    INT8 = "int8"
+    FP8 = "fp8"
+
+
+class BackendName(Choice):
+    ONNXRUNTIME = "onnxruntime"
+    TENSORRT = "tensorrt"
+
+
+class DeviceKind(Choice):
+    CUDA = "cuda"
+    CPU = "cpu"
+
+
+class Goal(Choice):
+    LATENCY = "latency"
+    THROUGHPUT = "throughput"
+
+
+class Io(Choice):
+    HOST = "host"
+    DEVICE = "device"
+
+
+def _option_text(value: object) -> object:
+    return str(int(value)) if isinstance(value, int) else str(value) if isinstance(value, float) else value
+
+
+_ANY_SCALAR = WithJsonSchema({"x-kubernetes-preserve-unknown-fields": True})
+DNS_LABEL = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
+
+# 1, "1" and true all mean "1".
+OptionValue = Annotated[str, BeforeValidator(_option_text), _ANY_SCALAR]
+InputValue = Annotated[bool | int | float | list[bool | int | float], _ANY_SCALAR]
+Uri = Annotated[str, Field(min_length=1, max_length=4096)]
+BatchSize = Annotated[int, Field(ge=1, le=65536)]
+Concurrency = Annotated[int, Field(ge=1, le=64)]
+
+
+class SecretRef(Record):
+    """A Secret in the job's namespace. Its keys are named like environment variables, such as HF_TOKEN."""
+
+    name: str = Field(min_length=1, max_length=253)
+    """The name of the Secret."""
+
+
+class ModelSource(Record):
+    """The ONNX model to tune."""
+
+    uri: Uri
+    """hf://OWNER/REPO/FILE, https://, s3://, gs://, az:// or pvc://CLAIM/PATH. Outside a cluster also a path,
+    relative to the job file. External weight files are fetched from beside it."""
+    sha256: str | None = Field(default=None, pattern=r"^(sha256:)?[0-9a-fA-F]{64}$")
+    """Refuse the file unless it has this digest."""
+    secret_ref: SecretRef | None = None
+    """Credentials for the URI."""
+
+
+class SamplesSource(Record):
+    """Real inputs, for the accuracy gate and for calibration."""
+
+    uri: Uri
+    """One array for each input, whose first axis counts the samples. Takes the same URIs as the model."""
+    secret_ref: SecretRef | None = None
+    """Credentials for the URI. Defaults to the model's."""
+
+
+class DimRange(Record):
+    """The sizes that a dynamic axis takes. One number stands for all three."""
+
+    min: int = Field(ge=1)
+    """The smallest size served."""
+    opt: int = Field(ge=1)
+    """The usual size, at which speed is measured."""
+    max: int = Field(ge=1)
+    """The largest size served."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_number(cls, value: object) -> object:
+        return value if isinstance(value, dict | DimRange) else {"min": value, "opt": value, "max": value}
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not self.min <= self.opt <= self.max:
+            raise ValueError(f"needs min <= opt <= max, but has {self.min}, {self.opt} and {self.max}")
+        return self
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.min == self.max
+
+
+class Inputs(Record):
+    """What the model is fed."""
+
+    samples: SamplesSource | None = None
+    """Without samples the data is synthetic, and the result says so."""
+    dims: dict[str, DimRange] = Field(default={}, max_length=64)
+    """A size, or {min, opt, max}, for each dynamic axis other than the batch. Read from the samples if absent."""
+    values: dict[str, InputValue] = Field(default={}, max_length=64)
+    """Fixed values for inputs that are settings, such as a temperature."""
+
+
+class Objective(Record):
+    """What to optimize, and the limits that the winner must keep."""
+
+    goal: Goal = Goal.LATENCY
+    """latency: the lowest median time of a call. throughput: the most samples a second."""
+    io: Io = Io.HOST
+    """host: copies to and from the GPU count. device: tensors stay on the GPU."""
+    max_latency: Duration | None = None
+    """The longest p99 time of a call, such as 10ms."""
+    max_memory: Size | None = None
+    """The most memory that the loaded engine may take on its device, such as 4Gi."""
+
+    @property
+    def max_latency_ms(self) -> float | None:
+        return to_seconds(self.max_latency) * 1000 if self.max_latency else None
+
+    @property
+    def max_memory_bytes(self) -> int | None:
+        return to_bytes(self.max_memory) if self.max_memory else None
+
+
+class AccuracyLimits(Record):
+    """How far an engine's outputs may be from those of the original model in true fp32."""
+
+    max_relative_error: float = Field(default=0.01, gt=0)
+    """The L2 norm of the difference over that of the reference, for the worst output and sample."""
+    min_cosine: float | None = Field(default=None, ge=-1, le=1)
+    """The lowest cosine similarity, for the worst output and sample."""
+    min_top1_agreement: float | None = Field(default=None, ge=0, le=1)
+    """The share of predictions whose largest value along the last axis is at the same place."""
+
+
+class Search(Record):
+    """What may be tried. Each list defaults to all that suits the model and the device."""
+
+    backends: list[BackendName] | None = Field(default=None, min_length=1, max_length=8)
+    """The runtimes to try."""
+    precisions: list[Precision] | None = Field(default=None, min_length=1, max_length=8)
+    """The precisions to try. Naming int8 or fp8 also allows calibrating them on synthetic data."""
+    batch_sizes: list[BatchSize] | None = Field(default=None, min_length=1, max_length=32)
+    """Defaults to 1 for latency, and to 1, 8 and 32 for throughput."""
+    concurrency: list[Concurrency] | None = Field(default=None, min_length=1, max_length=16)
+    """Numbers of calls in flight. Defaults to 1 for latency, and to 1, 2 and 4 for throughput."""
+    options: dict[BackendName, dict[str, Annotated[list[OptionValue], Field(min_length=1)]]] = {}
+    """For each back end, the values to try for an option. Narrows or extends that back end's own space."""
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    """Seeds the search and the synthetic data."""
+
+
+class Budget(Record):
+    """The search of each target ends at the first limit reached, or earlier when the gains have ended."""
+
+    trials: int = Field(default=60, ge=1, le=100_000)
+    """The most configurations to try, over all workers."""
+    time: Duration = "20m"
+    """The most time to take, finals included."""
+
+    @property
+    def seconds(self) -> float:
+        return to_seconds(self.time)
+
+
+class Target(Placement):
+    """A kind of hardware. Each target gets an engine of its own."""
+
+    name: str = Field(pattern=DNS_LABEL, max_length=32)
+    """Names the target in the status and in the engine's name."""
+    device: DeviceKind = DeviceKind.CUDA
+    """cuda requests one nvidia.com/gpu for each worker; cpu requests none."""
+    workers: int = Field(default=1, ge=1, le=64)
+    """The number of pods that share the search."""
+
+
+class Storage(Record):
+    """An object store for the study and the engines, in place of the cluster's default."""
+
+    uri: Uri
+    """s3://, gs:// or az://, with a bucket and an optional prefix."""
+    secret_ref: SecretRef | None = None
+    """Credentials and endpoint for the URI."""
+
+
+class TuningJobSpec(Lifecycle):
+    """What to tune, for what goal, and on which hardware."""
+
+    model: ModelSource
+    inputs: Inputs = Inputs()
+    objective: Objective = Objective()
+    accuracy: AccuracyLimits = AccuracyLimits()
+    search: Search = Search()
+    budget: Budget = Budget()
+    targets: list[Target] | None = Field(default=None, min_length=1, max_length=8)
+    """Defaults to one GPU in a cluster, and to the best device present on a single machine."""
+    storage: Storage | None = None
+
+    @model_validator(mode="after")
+    def _distinct_targets(self) -> Self:
+        names = [target.name for target in self.targets or []]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"two targets are named {twice[0]!r}; give each its own name")
+        return self
+
+
+class JobMetadata(Record):
+    """The part of a Kubernetes object's metadata that tuning uses."""
+
+    name: str = Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)
+    namespace: str = Field(default="default", pattern=DNS_LABEL, max_length=63)
+
+
+class TuningJob(Record):
+    """A request to find the fastest correct way to run an ONNX model."""
+
+    api_version: Literal["enginetune.dev/v1alpha1"] = "enginetune.dev/v1alpha1"
+    kind: Literal["TuningJob"] = "TuningJob"
+    metadata: JobMetadata
+    spec: TuningJobSpec

@@ -1,0 +1,141 @@
+"""The status of a TuningJob. `enginetune tune --json` prints the same record."""
+
+from enum import StrEnum
+from typing import Literal
+
+from enginetune.api.base import Record
+from enginetune.api.engine import EngineSpec, Result
+from enginetune.api.figures import DataKind, Performance
+
+# These keep a status small whatever the model and the number of trials.
+MAX_KEPT_NODES = 8
+MAX_NOTES = 8
+MAX_NOTE_LENGTH = 240
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    PREPARING = "Preparing"
+    TUNING = "Tuning"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Condition(Record):
+    """One aspect of a job's state, as kstatus and `kubectl wait` read it."""
+
+    type: str
+    """Ready, Reconciling or Stalled."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """The cause, in one word."""
+    message: str = ""
+    """The cause and the fix, in a sentence."""
+    last_transition_time: str
+    """When the status last changed."""
+    observed_generation: int | None = None
+    """The generation of the spec that it is about."""
+
+
+class ModelStatus(Record):
+    """What preparing the model found."""
+
+    digest: str
+    """Covers the ONNX file and its external weight files."""
+    name: str | None = None
+    """A readable name, taken from its URI."""
+    data: DataKind | None = None
+    """samples if the job gave real inputs, else synthetic."""
+    notes: list[str] = []
+    """What was found or changed on the way."""
+
+
+class TrialCounts(Record):
+    """Finished trials, by outcome."""
+
+    completed: int = 0
+    """Measured, and within every limit."""
+    rejected: int = 0
+    """Outside a limit on accuracy, latency or memory."""
+    failed: int = 0
+    """Could not be built or run."""
+
+    @property
+    def total(self) -> int:
+        return self.completed + self.rejected + self.failed
+
+
+class Leader(Performance):
+    """The best trial so far. The finals have not confirmed it."""
+
+    backend: str
+    """The runtime."""
+    precision: str
+    """The precision that was built."""
+
+
+class Best(Result):
+    """The engine that a target published."""
+
+    engine: str
+    """Its name in the catalog."""
+    uri: str
+    """The folder that holds it. enginetune.load takes it."""
+    digest: str
+    """The digest of its engine.json."""
+
+    @classmethod
+    def of(cls, name: str, engine: EngineSpec) -> "Best":
+        result = {field: getattr(engine, field) for field in Result.model_fields}
+        return cls(engine=name, uri=engine.uri, digest=engine.digest, **result)
+
+
+class TargetStatus(Record):
+    """The progress and the result of one target."""
+
+    name: str
+    """The name of the target."""
+    phase: Phase | None = None
+    """How far this target is."""
+    reason: str | None = None
+    """Why it failed or waits, in one word."""
+    message: str | None = None
+    """The cause and the fix, in a sentence."""
+    trials: TrialCounts = TrialCounts()
+    best_so_far: Leader | None = None
+    baseline: Performance | None = None
+    """The untuned model on the same device, at the winner's batch size and concurrency."""
+    best: Best | None = None
+    notes: list[str] = []
+    """What was left out of the search and why, and other things worth knowing."""
+
+
+class TuningJobStatus(Record):
+    """How far a job is, and what it found."""
+
+    phase: Phase = Phase.PENDING
+    """Pending, Preparing, Tuning, Suspended, Succeeded or Failed."""
+    observed_generation: int | None = None
+    """The generation of the spec that this status is about."""
+    conditions: list[Condition] = []
+    """Ready, Reconciling and Stalled."""
+    model: ModelStatus | None = None
+    targets: list[TargetStatus] = []
+    """One entry for each target."""
+
+
+class TargetOutcome(Record):
+    """What tuning one target gives: its status, and the entry for the catalog."""
+
+    status: TargetStatus
+    engine: EngineSpec
+
+
+def brief(notes: list[str]) -> list[str]:
+    """Cut notes down to what a status may hold."""
+    short = [note if len(note) <= MAX_NOTE_LENGTH else note[: MAX_NOTE_LENGTH - 3] + "..." for note in notes]
+    if len(short) > MAX_NOTES:
+        return [*short[: MAX_NOTES - 1], f"... and {len(short) - MAX_NOTES + 1} more notes"]
+    return short

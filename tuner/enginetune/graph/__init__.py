@@ -1,0 +1,1 @@
+"""Graph rewrites that the back ends share: pinning, folding, fusions and precisions."""

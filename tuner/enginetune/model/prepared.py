@@ -1,0 +1,123 @@
+"""A model that is ready to tune: a folder that the prepare stage writes and all later stages read."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from enginetune.api.base import Record
+from enginetune.api.figures import DataKind
+from enginetune.api.signature import Signature
+
+Array: TypeAlias = npt.NDArray[Any]
+Arrays: TypeAlias = dict[str, Array]
+
+INFO_FILE = "prepared.json"
+MODEL_FILE = "model/model.onnx"
+
+
+class Purpose(StrEnum):
+    """What a set of examples is for. No example serves two purposes while there are enough of them."""
+
+    SEARCH = "search"
+    HOLDOUT = "holdout"
+    CALIBRATION = "calibration"
+
+
+class ShapePoint(StrEnum):
+    """Every dynamic axis at its smallest, usual or largest size."""
+
+    MIN = "min"
+    OPT = "opt"
+    MAX = "max"
+
+
+@dataclass(frozen=True)
+class Example:
+    """One call of the original model in true fp32: one row if there is a batch_dim, else one whole batch."""
+
+    inputs: Arrays
+    outputs: Arrays
+
+
+class ModelFacts(Record):
+    """What the graph holds, subgraphs and functions included. It decides which options can apply."""
+
+    operators: dict[str, int]
+    """The count of each operator. Those outside the standard domain read `com.microsoft::FusedGemm`."""
+    opset: int
+    weight_bytes: int
+    architecture: str
+    """A digest of the operators and shapes without the weights: equal for fine-tunings of one model."""
+    precision: str = "fp32"
+    """What the model computes in as given: fp32, fp16, bf16, int8 or fp8."""
+    control_flow_node: str | None = None
+    """The name of an If, Loop or Scan node, if there is one."""
+    unrepeatable_outputs: list[str] = []
+    """Outputs that differ between two runs on the same input. Only their shape, type and finiteness count."""
+    no_precision_risk: str | None = None
+    """Why the examples cannot vouch for a reduced precision, if they cannot."""
+
+
+class ModelInfo(Record):
+    """The content of prepared.json."""
+
+    name: str
+    digest: str
+    signature: Signature
+    facts: ModelFacts
+    data: DataKind
+    points: list[ShapePoint]
+    """The shapes that have examples: opt, and min and max where they differ from it."""
+    max_batch: int | None = None
+    """With a batch_dim: the largest batch whose tensors stay within the limits on size."""
+    notes: list[str] = []
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    folder: Path
+    info: ModelInfo
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(folder, ModelInfo.model_validate_json((folder / INFO_FILE).read_bytes()))
+
+    @property
+    def path(self) -> Path:
+        """The ONNX file: every node and dynamic input axis has its own name, and no weight is an input.
+
+        Its external weights, if any, are the other files in its folder.
+        """
+        return self.folder / MODEL_FILE
+
+    def examples(self, purpose: Purpose, point: ShapePoint = ShapePoint.OPT) -> list[Example]:
+        """At least one example, all with the same input shapes. Calibration has them at opt only."""
+        signature = self.info.signature
+        with np.load(_examples_file(self.folder, purpose, point), allow_pickle=False) as stored:
+
+            def read(prefix: str, number: int, specs: list[Any]) -> Arrays:
+                return {s.name: stored[f"{prefix}{i}_{number}"].view(s.dtype) for i, s in enumerate(specs)}
+
+            return [
+                Example(read("in", number, signature.inputs), read("out", number, signature.outputs))
+                for number in range(int(stored["count"]))
+            ]
+
+
+def write_examples(
+    folder: Path, signature: Signature, purpose: Purpose, point: ShapePoint, examples: list[Example]
+) -> None:
+    # Keyed by position, since a tensor's name may hold anything.
+    arrays: Arrays = {"count": np.array(len(examples))}
+    for number, example in enumerate(examples):
+        arrays |= {f"in{i}_{number}": example.inputs[s.name] for i, s in enumerate(signature.inputs)}
+        arrays |= {f"out{i}_{number}": example.outputs[s.name] for i, s in enumerate(signature.outputs)}
+    np.savez(_examples_file(folder, purpose, point), allow_pickle=False, **arrays)
+
+
+def _examples_file(folder: Path, purpose: Purpose, point: ShapePoint) -> Path:
+    return folder / f"{purpose}-{point}.npz"

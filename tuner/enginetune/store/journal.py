@@ -1,0 +1,41 @@
+"""Optuna's journal on an object store: no lock, no torn line and no database."""
+
+import json
+import uuid
+from typing import Any
+
+from optuna.storages.journal import BaseJournalBackend
+
+from enginetune.store.objects import Store
+
+
+class ObjectJournal(BaseJournalBackend):
+    """Appends by create-if-absent of numbered objects, so all readers see the same entries in the same order."""
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        self._store = store
+        self._prefix = prefix
+        self._logs: list[dict[str, Any]] = []
+        self._objects = 0
+
+    def read_logs(self, log_number_from: int) -> list[dict[str, Any]]:
+        self._catch_up()
+        return self._logs[log_number_from:]
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        # The nonce lets a retried write recognise itself, and no other writer's equal entry.
+        content = json.dumps({"nonce": uuid.uuid4().hex, "logs": logs}).encode()
+        while not self._store.create(self._next_key(), content):
+            self._catch_up()
+        self._take(content)
+
+    def _catch_up(self) -> None:
+        while (content := self._store.get(self._next_key())) is not None:
+            self._take(content)
+
+    def _take(self, content: bytes) -> None:
+        self._logs += json.loads(content)["logs"]
+        self._objects += 1
+
+    def _next_key(self) -> str:
+        return f"{self._prefix}/{self._objects:08d}.json"

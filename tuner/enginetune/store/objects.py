@@ -1,0 +1,145 @@
+"""An object store, with errors that say what should happen next."""
+
+import hashlib
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from obstore.exceptions import AlreadyExistsError, BaseError, PermissionDeniedError, UnauthenticatedError
+
+from enginetune.api.base import Record
+from enginetune.api.errors import DiskFullError, StoreUnreachableError, UnsuitableStoreError
+from enginetune.api.redact import redact
+from enginetune.store.connect import connect, local_path
+
+R = TypeVar("R", bound=Record)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def bytes_digest(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+class Store:
+    """The objects below one URI. Every write is atomic: a reader sees all of an object, or none."""
+
+    def __init__(self, uri: str, *, role: str = "STORE", patience: float = 120) -> None:
+        self.folder = local_path(uri)
+        """Where the objects are, if the store is a folder on this machine."""
+        self.uri = self.folder.as_uri() if self.folder else uri.rstrip("/")
+        if self.folder:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise UnsuitableStoreError(
+                    f"Cannot use {self.folder} as a folder: {error.strerror}. Name another place."
+                ) from None
+        self._client = connect(uri, role, patience)
+
+    def uri_of(self, key: str) -> str:
+        return (self.folder / key).as_uri() if self.folder else f"{self.uri}/{key}"
+
+    def get(self, key: str) -> bytes | None:
+        with self._errors():
+            try:
+                return bytes(self._client.get(key).bytes())
+            except FileNotFoundError:
+                return None
+
+    def get_record(self, key: str, kind: type[R]) -> R | None:
+        content = self.get(key)
+        return None if content is None else kind.model_validate_json(content)
+
+    def put(self, key: str, content: bytes | Path) -> None:
+        with self._errors():
+            self._client.put(key, content)
+
+    def put_record(self, key: str, record: Record) -> None:
+        self.put(key, record.to_json(indent=1).encode())
+
+    def create(self, key: str, content: bytes) -> bool:
+        """Write an object unless it exists. Of several writers with different content, exactly one gets True."""
+        with self._errors():
+            try:
+                self._client.put(key, content, mode="create")
+            except AlreadyExistsError:
+                # When the answer to a write is lost, its retry collides with the write itself.
+                return self.get(key) == content
+        return True
+
+    def sizes(self, prefix: str = "") -> dict[str, int]:
+        """The size of each object in the folder `prefix` and below, by key."""
+        with self._errors():
+            return {meta["path"]: meta["size"] for meta in self._client.list(prefix or None).collect()}
+
+    def delete(self, *keys: str) -> None:
+        with self._errors():
+            for key in keys:
+                try:
+                    self._client.delete(key)
+                except FileNotFoundError:
+                    continue
+
+    def download(self, key: str, path: Path) -> bool:
+        """Copy an object to a file, which appears only when whole. False if there is no such object."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+        with self._errors():
+            try:
+                answer = self._client.get(key)
+            except FileNotFoundError:
+                return False
+            try:
+                with partial.open("wb") as file:
+                    for chunk in answer.stream():
+                        file.write(chunk)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        return True
+
+    def upload_folder(self, folder: Path, prefix: str, *, last: str) -> None:
+        """Store every file of a folder. The file named `last` goes last, and so marks the copy as whole."""
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        for name in sorted(names, key=lambda name: name == last):
+            self.put(f"{prefix}/{name}", folder / name)
+
+    def check(self) -> None:
+        """Refuse a store that would let two workers overwrite each other's trials."""
+        key = f"checks/{uuid.uuid4().hex}"
+        self.create(key, b"first")
+        overwritten = self.create(key, b"second")
+        self.delete(key)
+        if overwritten:
+            raise UnsuitableStoreError(
+                f"The store {redact(self.uri)} does not honour create-if-absent (If-None-Match: *), "
+                "so workers would lose trials. Upgrade it or use another store."
+            )
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError) as error:
+            where, cause = (
+                redact(self.uri),
+                redact(" ".join(str(error).split("Debug source")[0].split()))[:400],
+            )
+            if "No space left on device" in cause:
+                raise DiskFullError(
+                    f"The disk filled up while using {where}. Free some space and run again: the study resumes."
+                ) from None
+            refused = PermissionDeniedError | UnauthenticatedError | PermissionError
+            if isinstance(error, refused | FileNotFoundError) or self.folder:
+                raise UnsuitableStoreError(
+                    f"The store {where} refused a request: {cause}. Check that it exists, and the right to use it."
+                ) from None
+            raise StoreUnreachableError(
+                f"Cannot reach the store {where}: {cause}. Check its endpoint, and that it is running."
+            ) from None
