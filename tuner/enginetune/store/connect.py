@@ -33,16 +33,10 @@ def connect(uri: str, role: str, patience: float) -> ObjectStore:
         return LocalStore(path, automatic_cleanup=True)
     scheme = urlsplit(uri).scheme
     if scheme not in CLOUD_SCHEMES:
-        raise InvalidSpecError(
-            f"{redact(uri)} is not a store; give a folder, or an s3://, gs:// or az:// URI."
-        )
+        raise InvalidSpecError(f"{redact(uri)} is not a store; give a folder, or an s3://, gs:// or az:// URI.")
     prefix = f"ENGINETUNE_{role}_"
-    overrides = {
-        name.removeprefix(prefix): value for name, value in os.environ.items() if name.startswith(prefix)
-    }
-    config: Any = {
-        name.lower(): value for name, value in overrides.items() if name.startswith(_VARIABLES[scheme])
-    }
+    overrides = {name.removeprefix(prefix): value for name, value in os.environ.items() if name.startswith(prefix)}
+    config: Any = {name.lower(): value for name, value in overrides.items() if name.startswith(_VARIABLES[scheme])}
     # Plain HTTP can only come from an endpoint that the user spelled with http://.
     config.pop("aws_allow_http", None)
     try:
@@ -67,6 +61,4 @@ def connect(uri: str, role: str, patience: float) -> ObjectStore:
         )
     except BaseError as error:
         cause = redact(str(error).splitlines()[0])
-        raise InvalidSpecError(
-            f"Cannot use {redact(uri)}: {cause}. Check the URI and its Secret's keys."
-        ) from None
+        raise InvalidSpecError(f"Cannot use {redact(uri)}: {cause}. Check the URI and its Secret's keys.") from None
