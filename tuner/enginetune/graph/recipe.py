@@ -7,6 +7,15 @@ from enginetune.api.base import Record
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import Precision
 
+PIN_DIMENSIONS = "pin_dimensions"
+FUSE_TRANSFORMER = "fuse_transformer"
+PACK_PROJECTIONS = "pack_projections"
+FAST_GELU = "fast_gelu"
+RESHAPE_STEM = "reshape_stem"
+FUSE_RELU = "fuse_relu"
+QUANTIZATION = "quantization"
+NARROW_IO = "narrow_io"
+
 
 @dataclass(frozen=True)
 class Option:
@@ -48,6 +57,9 @@ class Recipe(Record):
     """Options of the rewrites. Those left out have their default."""
     keep: tuple[str, ...] = ()
     """Nodes to keep in higher precision."""
+
+    def has(self, switch: str) -> bool:
+        return self.options.get(switch, "0") == "1"
 
 
 @dataclass(frozen=True)

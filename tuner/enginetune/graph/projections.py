@@ -1,0 +1,66 @@
+"""Two ways to spend less on the products that make an attention node's queries, keys and values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from enginetune.graph.attention import MULTI_HEAD
+from enginetune.graph.edit import CONTRIB, Editor, constant, made_by, operands, sole_reader, split_constant
+from enginetune.model.prepared import Array
+
+
+@dataclass(frozen=True)
+class _Projection:
+    product: ir.Node
+    weight: Array
+    bias: Array
+
+
+def _projection(value: ir.Value | None) -> _Projection | None:
+    pair = split_constant(made_by(value, "Add"))
+    product = made_by(pair[0] if pair else value, "MatMul")
+    if value is None or product is None or (weight := constant(product.inputs[1])) is None or weight.ndim != 2:
+        return None
+    bias = constant(pair[1]) if pair else np.zeros(weight.shape[1], weight.dtype)
+    return _Projection(product, weight, bias) if bias is not None and bias.shape == weight.shape[1:] else None
+
+
+def pack_projections(model: ir.Model) -> None:
+    """Computes the queries, keys and values of self-attention in one product, inside the attention node."""
+    editor = Editor(model)
+    for node in editor.nodes(MULTI_HEAD):
+        parts = [part for value in node.inputs[:3] if (part := _projection(value))]
+        if len(parts) != 3 or not _is_plain(node) or len({(p.product.inputs[0], p.weight.shape) for p in parts}) != 1:
+            continue
+        name = operands(parts[0].product)[1].name
+        weight = editor.constant(np.concatenate([part.weight for part in parts], axis=1), f"{name}/packed")
+        bias = editor.constant(np.concatenate([part.bias for part in parts]), f"{name}/packed_bias")
+        extras = [None, None, *node.inputs[5:]] if node.inputs[5:] else []
+        settings = {name: attr.value for name, attr in node.attributes.items()}
+        fused = editor.add(node, f"{CONTRIB}::Attention", parts[0].product.inputs[0], weight, bias, *extras, **settings)
+        fused.dtype = node.outputs[0].dtype
+        editor.replace(node.outputs[0], fused)
+    editor.finish()
+
+
+def drop_projection_biases(model: ir.Model) -> None:
+    """Saves two passes over memory: softmax ignores the keys' bias, and the values' can join the next layer's."""
+    editor = Editor(model)
+    for node in editor.nodes(MULTI_HEAD):
+        if not _is_plain(node):
+            continue
+        if key := _projection(node.inputs[1]):
+            node.replace_input_with(1, key.product.outputs[0])
+        value, product = _projection(node.inputs[2]), sole_reader(node.outputs[0], "MatMul")
+        add = sole_reader(product.outputs[0], "Add") if product else None
+        if value and add and (following := _projection(add.outputs[0])):
+            index = 1 if add.inputs[0] is following.product.outputs[0] else 0
+            editor.set_constant(add, index, following.bias + value.bias @ following.weight)
+            node.replace_input_with(2, value.product.outputs[0])
+    editor.finish()
+
+
+def _is_plain(node: ir.Node) -> bool:
+    """Whether the node is as fuse_attention makes it. A model may bring its own, with caches and other masks."""
+    return len(node.outputs) == 1 and len(node.inputs) in (3, 6) and not any(node.inputs[3:5])

@@ -1,0 +1,54 @@
+"""Chains of changes to a model, with the result of each link cached."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import onnx_ir as ir
+
+from enginetune.api.base import fingerprint
+from enginetune.graph.cache import StepCache
+from enginetune.model.prepared import PreparedModel
+
+_MODEL_FILE = "model.onnx"
+_WEIGHTS_FILE = "model.onnx_data"
+_LARGEST_INLINE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A model at some point of its rewriting. Nothing is built until its path is asked for."""
+
+    cache: StepCache
+    key: str
+    path: Callable[[], Path]
+
+    @classmethod
+    def original(cls, model: PreparedModel, cache: Path) -> Self:
+        # The folder stands for the examples, on which calibration depends.
+        key = fingerprint(model.info, str(model.folder))
+        return cls(StepCache(cache, model.info.facts.weight_bytes), key, lambda: model.path)
+
+    def then(self, change: Callable[[ir.Model], object], *settings: object) -> "Stage":
+        """The stage after a change. The settings name the change, and hold everything that decides its result."""
+        key = fingerprint(self.key, *settings)
+
+        def write(folder: Path) -> None:
+            graph = self.load()
+            change(graph)
+            save(graph, folder)
+
+        return Stage(self.cache, key, lambda: self.cache.get(key, write) / _MODEL_FILE)
+
+    def load(self) -> ir.Model:
+        return ir.load(self.path())
+
+
+def save(model: ir.Model, folder: Path) -> Path:
+    """Weights go in a file of their own: that has no 2 GB limit, and the next stage maps it instead of parsing it."""
+    ir.save(model, folder / _MODEL_FILE, external_data=_WEIGHTS_FILE, size_threshold_bytes=_LARGEST_INLINE_BYTES)
+    weights = folder / _WEIGHTS_FILE
+    if weights.exists() and not weights.stat().st_size:
+        weights.unlink()
+    return folder / _MODEL_FILE
