@@ -1,0 +1,124 @@
+"""The inputs and outputs that a model declares, its likely batch axis, and the sizes of its other axes."""
+
+import math
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from enginetune.api.errors import InvalidModelError, InvalidSpecError
+from enginetune.api.signature import TensorSpec
+from enginetune.api.spec import DimRange
+from enginetune.api.units import format_bytes
+from enginetune.api.validation import suggestion
+from enginetune.model import limits
+from enginetune.model.flow import declared_shape
+from enginetune.model.prepared import Arrays
+
+_BATCH = re.compile(r".*batch.*|n|b|bs|bsz", re.IGNORECASE)
+_LENGTH = re.compile(r".*(seq|len|time|frame|token|sample|step|height|width).*|[thwl]", re.IGNORECASE)
+_MADE_UP = re.compile(r"unk__\d+|.*_dim_?0|.*_dynamic_axes_\d+|DynamicDimension\.\d+")
+
+
+def tensor_spec(value: onnx.ValueInfoProto) -> TensorSpec:
+    kind = (value.type.WhichOneof("value") or "unknown").removesuffix("_type")
+    element = value.type.tensor_type.elem_type
+    if kind == "tensor" and element:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
+        if dtype.kind in "biuf" and dtype.isbuiltin == 1:
+            return TensorSpec(name=value.name, dtype=dtype.name, shape=declared_shape(value))
+        kind = f"{onnx.TensorProto.DataType.Name(element).lower()} tensor"
+    raise InvalidModelError(
+        f"The model's input or output {value.name} is of type {kind}, and only tensors of booleans, integers, "
+        "float16, float32 and float64 can be measured. Export it with those (in skl2onnx, with zipmap=False)."
+    )
+
+
+def describe(spec: TensorSpec) -> str:
+    return f"{spec.name} {spec.dtype}[{', '.join(map(str, spec.shape))}]"
+
+
+def axis_names(inputs: Sequence[TensorSpec]) -> list[str]:
+    return list(dict.fromkeys(axis for spec in inputs for axis in spec.shape if isinstance(axis, str)))
+
+
+def shape_at(spec: TensorSpec, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape)
+
+
+def is_named_batch(name: str) -> bool:
+    return bool(_BATCH.fullmatch(name))
+
+
+def batch_aliases(inputs: Sequence[TensorSpec], given: Mapping[str, DimRange]) -> list[str]:
+    """The names of the likely batch axis, best first. Some exporters make up a name of its own for each input."""
+    free = [name for name in axis_names(inputs) if name not in given and not _terms(name, axis_names(inputs))]
+    leading = [name for name in free if any(spec.shape[:1] == [name] for spec in inputs)]
+    made_up = [name for name in leading if _MADE_UP.fullmatch(name)]
+    named = [name for name in free if "batch" in name.lower()] or [name for name in leading if is_named_batch(name)]
+    if named or made_up:
+        return list(dict.fromkeys(named + made_up))
+    if any(map(is_named_batch, given)):
+        return []
+    # Beside inputs with a fixed batch, or under such a name, a leading axis is a length.
+    fixed = any(len(spec.shape) > 1 and spec.shape[0] == 1 for spec in inputs)
+    return [] if fixed else [name for name in leading if not _LENGTH.fullmatch(name)][:1]
+
+
+def check_dim_names(inputs: Sequence[TensorSpec], given: Mapping[str, DimRange]) -> None:
+    names = axis_names(inputs)
+    for name in given:
+        if name not in names:
+            raise InvalidSpecError(
+                f"spec.inputs.dims.{name}: the model has no such dynamic axis; {suggestion(name, names)} "
+                f"Its inputs are {', '.join(map(describe, inputs))}."
+            )
+
+
+def resolve_dims(
+    inputs: Sequence[TensorSpec], batch: str | None, given: Mapping[str, DimRange], samples: Sequence[Arrays]
+) -> dict[str, DimRange]:
+    """The range of each axis but the batch: from the job, else from the samples. Never a guess."""
+    names = [name for name in axis_names(inputs) if name != batch]
+    dims = {name: given[name] for name in names if name in given}
+    sums = {name: terms for name in names if name not in dims and (terms := _terms(name, names))}
+    for name in names:
+        if name not in dims and name not in sums and (sizes := _sizes_seen(name, inputs, samples)):
+            dims[name] = DimRange(min=min(sizes), opt=statistics.median_high(sizes), max=max(sizes))
+    if missing := [name for name in names if name not in dims and name not in sums]:
+        users = [describe(spec) for spec in inputs if set(spec.shape) & set(missing)]
+        raise InvalidSpecError(
+            f"The size of a dynamic axis decides what is fastest, so it is never guessed. For {', '.join(users[:6])}, "
+            f"set {' and '.join(f'spec.inputs.dims.{name}' for name in missing)} to one number or to "
+            "{min, opt, max}, or give spec.inputs.samples."
+        )
+    for name, terms in sums.items():
+        parts = [
+            dims[term].to_wire() if term in dims else dict.fromkeys(DimRange.model_fields, int(term)) for term in terms
+        ]
+        dims[name] = DimRange(**{point: sum(part[point] for part in parts) for point in DimRange.model_fields})
+    return {name: dims[name] for name in names}
+
+
+def check_tensor_sizes(inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> None:
+    for spec in inputs:
+        shape = shape_at(spec, sizes)
+        if (size := math.prod(shape) * np.dtype(spec.dtype).itemsize) > limits.MAX_TENSOR_BYTES:
+            raise InvalidSpecError(
+                f"The input {describe(spec)} would take {format_bytes(min(size, 2**80))} at the shape {list(shape)}, "
+                f"and the limit for a tensor is {format_bytes(limits.MAX_TENSOR_BYTES)}. "
+                "Lower spec.inputs.dims or spec.search.batchSizes."
+            )
+
+
+def _sizes_seen(name: str, inputs: Sequence[TensorSpec], samples: Sequence[Arrays]) -> list[int]:
+    places = [(spec.name, spec.shape.index(name)) for spec in inputs if name in spec.shape]
+    return [sample[key].shape[axis] for sample in samples for key, axis in places if key in sample]
+
+
+def _terms(name: str, names: Sequence[str]) -> list[str]:
+    """The parts of an axis that is named as a sum of others, such as `past_length + 1`."""
+    terms = [term.strip() for term in name.split("+")]
+    return terms if len(terms) > 1 and all(term in names or term.isdecimal() for term in terms) else []

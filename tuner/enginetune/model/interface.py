@@ -1,0 +1,92 @@
+"""Settles a model's signature from what it declares and what it was seen to do."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from enginetune.api.errors import InvalidSpecError
+from enginetune.api.signature import Signature, TensorSpec
+from enginetune.api.units import format_bytes
+from enginetune.model import limits
+from enginetune.model.axes import is_named_batch, tensor_spec
+from enginetune.model.meaning import is_setting
+from enginetune.model.plan import Plan
+from enginetune.model.prepared import Example, ShapePoint
+
+_MAX_BATCH = 65536
+
+
+def settle_signature(
+    model: onnx.ModelProto, plan: Plan, examples: Mapping[ShapePoint, Sequence[Example]], values_shape_outputs: bool
+) -> Signature:
+    """Also corrects the shapes that `model` declares for its outputs, which exporters often leave as they traced them."""
+    batch = plan.feed.batch if plan.batching else None
+    inputs = [
+        spec.replace(batch_axis=spec.shape.index(batch)) if batch and batch in spec.shape else spec
+        for spec in plan.feed.inputs
+    ]
+    outputs = [_output(value, plan, examples) for value in model.graph.output]
+    varies = any(
+        len({example.outputs[spec.name].shape for example in group}) > 1
+        for group in examples.values()
+        for spec in outputs
+    )
+    return Signature(
+        inputs=inputs,
+        outputs=outputs,
+        batch_dim=batch,
+        fixed_batch=1 if batch else _fixed_batch(plan),
+        dims=plan.dims,
+        values=dict(plan.feed.values),
+        data_dependent_shapes=values_shape_outputs or varies,
+    )
+
+
+def largest_batch(signature: Signature, plan: Plan, largest: Example, asked: Sequence[int]) -> int | None:
+    """`largest` is an example at the largest shapes. Refuses the batch sizes that a job asks for in vain."""
+    if not plan.batching:
+        return None
+    rows = [(largest.inputs[spec.name].nbytes, spec.name) for spec in signature.inputs if spec.batch_axis is not None]
+    row_bytes, name = max(rows + [(output.nbytes, name) for name, output in largest.outputs.items()])
+    fitting = min(limits.MAX_TENSOR_BYTES // max(row_bytes, 1), _MAX_BATCH)
+    if (wanted := max(asked, default=1)) > fitting:
+        raise InvalidSpecError(
+            f"spec.search.batchSizes: at batch {wanted}, the tensor {name} would take {format_bytes(wanted * row_bytes)}, "
+            f"and the limit is {format_bytes(limits.MAX_TENSOR_BYTES)}. The largest batch that fits is {fitting}."
+        )
+    return min(fitting, plan.batching.largest or fitting)
+
+
+def _output(value: onnx.ValueInfoProto, plan: Plan, examples: Mapping[ShapePoint, Sequence[Example]]) -> TensorSpec:
+    spec, first = tensor_spec(value), plan.first.outputs[value.name]
+    seen = [
+        (plan.sizes(point), example.outputs[spec.name].shape) for point, group in examples.items() for example in group
+    ]
+    batch_axis = plan.batching.output_axes[spec.name] if plan.batching else None
+    declared = spec.shape if len(spec.shape) == first.ndim else ["?"] * first.ndim
+    shape: list[int | str] = []
+    for index, axis in enumerate(declared):
+        holds = all(found[index : index + 1] == (sizes.get(str(axis), axis),) for sizes, found in seen)
+        if index == batch_axis:
+            shape.append(str(plan.feed.batch))
+        else:
+            shape.append(axis if holds and not (plan.batching and axis == plan.feed.batch) else "?")
+    if shape != spec.shape:
+        value.type.CopyFrom(
+            onnx.helper.make_tensor_type_proto(
+                value.type.tensor_type.elem_type, [None if axis == "?" else axis for axis in shape]
+            )
+        )
+    return TensorSpec(name=spec.name, dtype=np.dtype(first.dtype).name, shape=shape, batch_axis=batch_axis)
+
+
+def _fixed_batch(plan: Plan) -> int:
+    if name := plan.feed.batch or next((name for name in plan.dims if is_named_batch(name)), None):
+        return plan.dims[name].opt
+    inputs = plan.feed.inputs
+    leading = {spec.shape[0] for spec in inputs if len(spec.shape) > 1 and not is_setting(spec, inputs)}
+    size = leading.pop() if len(leading) == 1 else 1
+    # Without rows in the outputs too, a leading axis may as well be channels.
+    in_outputs = any(output.shape[:1] == (size,) for output in plan.first.outputs.values())
+    return size if isinstance(size, int) and in_outputs else 1

@@ -1,0 +1,74 @@
+"""What a user should know about how a model was prepared."""
+
+from collections.abc import Iterator
+
+from enginetune.api.signature import Signature
+from enginetune.api.spec import Goal, TuningJobSpec
+from enginetune.model.axes import is_named_batch, shape_at
+from enginetune.model.flow import Flow
+from enginetune.model.meaning import Kind
+from enginetune.model.opset import OLDEST_KEPT
+from enginetune.model.plan import Plan
+from enginetune.model.prepared import ModelFacts, Purpose, ShapePoint
+
+
+def opset_notes(original: int, prepared: int) -> Iterator[str]:
+    if prepared != original:
+        yield f"The model has opset {original}, so a copy was converted to opset {prepared} and tuned."
+    elif 0 < original < OLDEST_KEPT:
+        yield f"The model keeps its old opset {original}: a converted copy failed, or gave other outputs."
+
+
+def batch_notes(spec: TuningJobSpec, signature: Signature, plan: Plan) -> Iterator[str]:
+    if plan.batching:
+        if largest := plan.batching.largest:
+            yield f"Batches are limited to {largest} rows: larger ones fail, or give other answers."
+        return
+    size = signature.fixed_batch
+    if plan.notes:
+        [note] = plan.notes
+    elif name := next((name for name in spec.inputs.dims if is_named_batch(name)), None):
+        note = f"Tuned at batch {size} only: spec.inputs.dims.{name} sets it. Remove that to search batch sizes."
+    else:
+        note = f"Tuned at batch {size} only: the model has no dynamic batch axis. Export it with one to tune others."
+    if others := [other for other in spec.search.batch_sizes or [] if other != size]:
+        note += f" Left out of spec.search.batchSizes: {', '.join(map(str, others))}."
+    elif spec.objective.goal is Goal.THROUGHPUT:
+        note += " Throughput cannot gain from larger batches."
+    yield note
+
+
+def data_notes(plan: Plan) -> Iterator[str]:
+    feed = plan.feed
+    supplied = {*feed.values, *(feed.samples[0] if feed.samples else ())}
+    if assumed := [
+        name for name, meaning in feed.meanings.items() if meaning.kind is Kind.SETTING and name not in supplied
+    ]:
+        yield f"Tuned and checked with {' and '.join(assumed)} at 1 (true). Give your own values in spec.inputs.values."
+    if not feed.samples:
+        return
+    if len(feed.pool(Purpose.HOLDOUT)) < 3:
+        yield f"With only {len(feed.samples)} distinct samples, shifted copies serve as further ones. Give 12 or more."
+    sampled = [spec for spec in feed.inputs if spec.name in feed.samples[0]]
+    sizes = plan.sizes(ShapePoint.OPT) | ({feed.batch: 1} if feed.batch else {})
+    if any(sample[spec.name].shape != shape_at(spec, sizes) for sample in feed.samples for spec in sampled):
+        yield "Samples were cropped or repeated along their dynamic axes to reach the tuned shapes."
+
+
+def graph_notes(facts: ModelFacts, flow: Flow, varying: set[str]) -> Iterator[str]:
+    if foreign := [name for name in facts.operators if "::" in name]:
+        yield f"The model uses operators outside the standard, which not every back end has: {', '.join(foreign[:8])}."
+    if facts.precision != "fp32":
+        yield f"The model is already in {facts.precision}, so engines are compared with it as it is."
+    if node := next((node for node in flow.nodes if node.op_type == "If" and node.input[0] in varying), None):
+        yield f"The data decides which branch of the node {node.name} runs. Only those that the examples take are checked."
+    if facts.unrepeatable_outputs:
+        yield (
+            f"{', '.join(facts.unrepeatable_outputs)} differs between two runs on the same input, so only its shape, "
+            "type and finiteness are checked, and no reduced precision is tried."
+        )
+    elif facts.no_precision_risk:
+        yield (
+            f"The data cannot tell a right engine from a wrong one: {facts.no_precision_risk}. "
+            "No reduced precision is tried. Give real inputs that vary in spec.inputs.samples."
+        )

@@ -1,0 +1,38 @@
+"""Where models and samples come from: a path, a volume claim, the Hugging Face Hub, the web or a bucket."""
+
+from pathlib import Path
+
+from enginetune.api.errors import InvalidSpecError
+from enginetune.api.redact import redact
+from enginetune.model.sources.base import Role, Source
+from enginetune.model.sources.bucket import BucketSource
+from enginetune.model.sources.hub import HubSource
+from enginetune.model.sources.local import LocalSource, claim_path
+from enginetune.model.sources.web import WebSource
+from enginetune.store.connect import CLOUD_SCHEMES, local_path
+
+__all__ = ["Role", "Source", "open_source"]
+
+
+def open_source(uri: str, role: Role, downloads: Path) -> Source:
+    """The source that `uri` names. Its files go below `downloads` unless they are on this machine or in a cache."""
+    scheme, has_scheme, rest = uri.partition("://")
+    try:
+        if not uri.isprintable():
+            raise ValueError("it holds a control character")
+        if not has_scheme:
+            # Not resolved: in the Hugging Face cache, a model's weights are beside the link and not its target.
+            return LocalSource(Path(uri).expanduser().absolute())
+        if path := local_path(uri):
+            return LocalSource(path)
+        if scheme == "pvc":
+            return LocalSource(claim_path(rest))
+        if scheme == "hf":
+            return HubSource(rest, role)
+        if scheme in ("https", "http"):
+            return WebSource(uri, role, downloads)
+        if scheme in CLOUD_SCHEMES:
+            return BucketSource(uri, role, downloads)
+        raise ValueError("give a path, or a URI that starts with hf://, https://, s3://, gs://, az:// or pvc://")
+    except (ValueError, RuntimeError) as error:
+        raise InvalidSpecError(redact(f"Cannot use the URI {uri!r}: {error}.")) from None

@@ -1,0 +1,58 @@
+"""What all sources have in common."""
+
+import os
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Literal, TypeAlias
+
+from enginetune.api.errors import BadInputError
+from enginetune.api.units import format_bytes
+from enginetune.model import limits
+
+Role: TypeAlias = Literal["MODEL", "SAMPLES"]
+
+
+class Source(ABC):
+    """A tree of files, and the place in it that a URI names."""
+
+    path: PurePosixPath
+
+    @abstractmethod
+    def get(self, path: PurePosixPath) -> Path | None:
+        """The file on this machine, or None if the source has no such file."""
+
+    @abstractmethod
+    def files(self, folder: PurePosixPath) -> list[PurePosixPath]:
+        """The files in a folder and below. Empty if there is no such folder, or no way to list it."""
+
+    @abstractmethod
+    def show(self, path: PurePosixPath) -> str:
+        """How a message names a file. Holds no credentials."""
+
+    def get_beside(self, model: PurePosixPath, location: PurePosixPath) -> Path | None:
+        """A file that the model refers to by a relative path without `..`."""
+        return self.get(model.parent / location)
+
+
+def credential(role: Role, variable: str) -> str | None:
+    # A Secret made from a file usually ends in a newline, which no header may hold.
+    return (os.environ.get(f"ENGINETUNE_{role}_{variable}") or os.environ.get(variable) or "").strip() or None
+
+
+def check_download_size(size: int, shown: str) -> None:
+    if size > limits.MAX_DOWNLOAD_BYTES:
+        raise BadInputError(
+            f"{shown} has {format_bytes(size)} or more, and the limit for a download is "
+            f"{format_bytes(limits.MAX_DOWNLOAD_BYTES)}. Check that the URI names the right file."
+        )
+
+
+def save_download(chunks: Iterable[bytes], shown: str, downloads: Path) -> Path:
+    """The name of the new file owes nothing to the remote one, which is not to be trusted."""
+    with tempfile.NamedTemporaryFile(dir=downloads, delete=False) as file:
+        for chunk in chunks:
+            check_download_size(file.tell() + len(chunk), shown)
+            file.write(chunk)
+    return Path(file.name)
