@@ -51,7 +51,8 @@ class Result(Performance):
     """The time of a call at the min, opt and max shapes."""
     peak_memory_bytes: int
     """What loading and running the engine added to the memory in use on its device."""
-    speedup: Speedup
+    speedup: Speedup | None = None
+    """Over the untuned model, at the same batch size and concurrency. Absent if that could not run."""
     accuracy: Accuracy
 
 
@@ -82,6 +83,14 @@ class EngineSpec(EngineDescription):
     """The digest of engine.json, which in turn holds the digest of every other file."""
 
 
+class TradeOff(Performance):
+    """A configuration that passed the accuracy gate, with its figures from the search."""
+
+    trial: int
+    backend: BackendName
+    precision: Precision
+
+
 class StoredEngine(EngineDescription):
     """The content of engine.json. It is written last, so a folder that has it is whole."""
 
@@ -90,5 +99,10 @@ class StoredEngine(EngineDescription):
     created: str
     """An RFC 3339 time."""
     signature: Signature
+    front: list[TradeOff] = []
+    """Those that no other beats in both p99 latency and throughput, from the lowest latency up."""
+    precision_by_batch: list[TradeOff] = []
+    """The best for each precision and batch size that was tried."""
+    notes: list[str] = []
     files: dict[str, str]
     """The digest of each file, by its path in the folder."""

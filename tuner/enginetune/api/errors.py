@@ -83,6 +83,12 @@ class DiskFullError(EnginetuneError):
     reason = "DiskFull"
 
 
+class OutOfMemoryError(EnginetuneError):
+    """Not even the untuned model fits."""
+
+    reason = "OOMKilled"
+
+
 class DeviceUnavailableError(EnginetuneError):
     reason = "DeviceUnavailable"
 

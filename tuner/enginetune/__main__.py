@@ -1,0 +1,5 @@
+"""`python -m enginetune` is the `enginetune` command."""
+
+from enginetune.cli import main
+
+main()

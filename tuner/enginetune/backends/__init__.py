@@ -1,0 +1,1 @@
+"""The runtimes. A new one is a folder here and a line in registry.py."""

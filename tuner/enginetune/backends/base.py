@@ -1,0 +1,125 @@
+"""What a back end is: a search space for a model, a build, and sessions that run what was built."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from enginetune.api.base import Record, fingerprint
+from enginetune.api.engine import StoredEngine
+from enginetune.api.figures import DeviceInfo
+from enginetune.api.spec import BackendName, Precision, TuningJobSpec
+from enginetune.device.tensor import DeviceTensor
+from enginetune.graph.recipe import Graph, Offer
+from enginetune.model.prepared import Arrays, PreparedModel
+
+# Options that the shared layers act on, whatever the back end.
+CUDA_GRAPH = "enable_cuda_graph"
+STREAMS = "batch_streams"
+
+
+class Candidate(Record):
+    """One way to run a model."""
+
+    backend: BackendName
+    precision: Precision
+    batch_size: int
+    concurrency: int = 1
+    options: dict[str, str] = {}
+    """Those of the rewrites and of the back end that differ from their defaults."""
+    keep: tuple[str, ...] = ()
+    """Nodes kept in higher precision."""
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self)
+
+    @property
+    def streams(self) -> int:
+        return int(self.options.get(STREAMS, "1"))
+
+    @property
+    def rows_per_run(self) -> int:
+        """A batch is shared out among the streams, so the graph sees this many rows at a time."""
+        return self.batch_size // self.streams
+
+    def __hash__(self) -> int:
+        return hash((self.backend, self.precision, self.batch_size, self.concurrency, frozenset(self.options.items())))
+
+    def __str__(self) -> str:
+        words = [self.backend, self.precision, f"batch={self.batch_size}"]
+        words += [f"concurrency={self.concurrency}"] if self.concurrency > 1 else []
+        words += [f"{name}={value}" for name, value in self.options.items()]
+        return " ".join([*words, f"({len(self.keep)} nodes kept)"] if self.keep else words)
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """What is being tuned, where, and a folder that lasts as long as the search."""
+
+    model: PreparedModel
+    spec: TuningJobSpec
+    device: DeviceInfo
+    folder: Path
+
+
+class HostSession(Protocol):
+    """A loaded model on the CPU. Safe to call from several threads."""
+
+    input_types: Mapping[str, np.dtype[Any]]
+
+    def run(self, inputs: Arrays) -> Arrays: ...
+
+
+class DeviceSession(Protocol):
+    """A loaded model that queues its work on one CUDA stream. One thread uses it at a time."""
+
+    input_types: Mapping[str, np.dtype[Any]]
+    notes: list[str]
+    """What a user should know of how it runs, such as operators left on the CPU."""
+
+    def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
+        """Queue one run into outputs of the session's own, which last until its next run."""
+        ...
+
+    def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
+        """A call that queues one run on these tensors. With CUDA_GRAPH on, it must not wait for the stream."""
+        ...
+
+
+class Backend(Protocol):
+    """A runtime. Buffers, copies, streams, graph capture and timing are not its business."""
+
+    name: BackendName
+    portable: bool
+    """Whether it wants graphs of standard operators only."""
+    option_names: frozenset[str]
+    """Every option that a job may name, whether or not it is searched by default."""
+    build_seconds: float
+    """How long a build may take before it counts as hung."""
+
+    def version(self, device: DeviceInfo) -> str:
+        """The installed version. Raises BackendUnavailableError, with the reason, if it cannot use the device."""
+        ...
+
+    def problem_with(self, option: str, value: str) -> str | None:
+        """Why one of its options cannot take a value, as far as that is known without a device."""
+        ...
+
+    def offer(self, bench: Workbench, rewrites: Offer) -> Offer:
+        """The precisions that it runs, given those of the rewrites, and its own options for this model."""
+        ...
+
+    def build(self, bench: Workbench, graph: Graph, candidate: Candidate) -> Path:
+        """A folder that holds all that loading needs, and nothing else."""
+        ...
+
+    def load_host(self, folder: Path, candidate: Candidate) -> HostSession: ...
+
+    def load_device(self, folder: Path, candidate: Candidate, stream: int) -> DeviceSession: ...
+
+    def runs(self, engine: StoredEngine, installed_version: str) -> bool:
+        """Whether the installed version counts as the one that the engine was tuned with."""
+        ...

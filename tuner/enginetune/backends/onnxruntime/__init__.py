@@ -1,0 +1,1 @@
+"""The ONNX Runtime back end, on its CUDA and CPU providers."""

@@ -1,0 +1,109 @@
+"""ONNX Runtime's sessions, behind the interfaces that the engine calls."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from enginetune.api.errors import CandidateError
+from enginetune.api.spec import Precision
+from enginetune.backends.base import CUDA_GRAPH, Candidate
+from enginetune.backends.onnxruntime.options import provider_options, session_options
+from enginetune.device.tensor import DeviceTensor
+from enginetune.model.prepared import Arrays
+
+CUDA = "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
+# Shape arithmetic belongs on the CPU. An operator with one of these in its name does not.
+_HEAVY = ("Attention", "Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
+
+
+def _dtype(onnx_type: str) -> np.dtype[Any]:
+    name = onnx_type.removeprefix("tensor(").removesuffix(")")
+    return np.dtype({"float": "float32", "double": "float64", "string": "object"}.get(name, name))
+
+
+class _Session:
+    def __init__(self, path: Path, options: onnxruntime.SessionOptions, providers: list[Any]) -> None:
+        self._session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
+        self._session.disable_fallback()
+        self.input_types: Mapping[str, np.dtype[Any]] = {i.name: _dtype(i.type) for i in self._session.get_inputs()}
+        self._output_types = {output.name: _dtype(output.type) for output in self._session.get_outputs()}
+
+
+class CpuSession(_Session):
+    def __init__(self, path: Path, candidate: Candidate) -> None:
+        super().__init__(path, session_options(candidate.options), [CPU])
+        self._names = list(self._output_types)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
+
+
+class CudaSession(_Session):
+    def __init__(self, path: Path, candidate: Candidate, stream: int) -> None:
+        _find_cuda_libraries()
+        options = session_options(candidate.options)
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        provider = provider_options(candidate.options) | {
+            "user_compute_stream": str(stream),
+            "use_tf32": "0" if candidate.precision is Precision.FP32 else "1",
+        }
+        super().__init__(path, options, [(CUDA, provider), CPU])
+        self.notes = self._check_placement()
+        self._run_options = onnxruntime.RunOptions()
+        if candidate.options.get(CUDA_GRAPH) == "1":
+            # The provider option makes ONNX Runtime refuse a graph that cannot be captured. The capture itself is
+            # left to the engine, because ONNX Runtime would capture anew on every thread that calls it.
+            self._run_options.add_run_config_entry("gpu_graph_id", "-1")
+            self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+
+    def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
+        binding = self._binding(inputs)
+        for name in self._output_types:
+            binding.bind_output(name, "cuda")
+        self._session.run_with_iobinding(binding, self._run_options)
+        return {
+            name: DeviceTensor(value.data_ptr(), tuple(value.shape()), dtype, owner=(value, binding))
+            for (name, dtype), value in zip(self._output_types.items(), binding.get_outputs(), strict=True)
+        }
+
+    def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
+        binding = self._binding(inputs)
+        for name, tensor in outputs.items():
+            binding.bind_output(name, "cuda", 0, tensor.dtype.type, list(tensor.shape), tensor.pointer)
+        return functools.partial(self._session.run_with_iobinding, binding, self._run_options)
+
+    def _binding(self, inputs: Mapping[str, DeviceTensor]) -> Any:
+        binding = self._session.io_binding()
+        for name, tensor in inputs.items():
+            binding.bind_input(name, "cuda", 0, tensor.dtype.type, list(tensor.shape), tensor.pointer)
+        return binding
+
+    def _check_placement(self) -> list[str]:
+        """ONNX Runtime falls back to the CPU without raising, for the whole model or for single nodes."""
+        if CUDA not in self._session.get_providers():
+            raise CandidateError(
+                "ONNX Runtime fell back to the CPU, because its CUDA provider did not load. "
+                "Install enginetune[gpu], which brings CUDA 13 and cuDNN 9."
+            )
+        on_cpu = [
+            node
+            for part in self._session.get_provider_graph_assignment_info()
+            if part.ep_name != CUDA
+            for node in part.get_nodes()
+        ]
+        for node in on_cpu:
+            if any(word in node.op_type for word in _HEAVY):
+                raise CandidateError(f"node {node.name} ({node.op_type}) fell back to the CPU: it has no CUDA kernel")
+        counts = Counter(node.op_type for node in on_cpu)
+        return [f"{len(on_cpu)} light nodes run on the CPU: {', '.join(sorted(counts))}"] if on_cpu else []
+
+
+@functools.cache
+def _find_cuda_libraries() -> None:
+    onnxruntime.preload_dlls()

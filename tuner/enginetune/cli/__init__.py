@@ -1,0 +1,7 @@
+"""The `enginetune` command."""
+
+
+def main() -> None:
+    from enginetune.cli.app import run
+
+    run()

@@ -1,0 +1,6 @@
+"""Standard output is for results, and standard error for all else. Neither reads users' text as markup."""
+
+from rich.console import Console
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)

@@ -1,0 +1,68 @@
+"""The closing table of `enginetune tune`."""
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from enginetune.api.figures import Performance
+from enginetune.api.status import Best, TargetStatus, TuningJobStatus
+from enginetune.api.units import format_bytes
+from enginetune.cli.console import out
+
+
+def print_summary(status: TuningJobStatus) -> None:
+    for target in status.targets:
+        out.print()
+        if target.best:
+            _print_result(target, target.best)
+        else:
+            out.print(f"{target.name}: {target.message}", style="red", soft_wrap=True)
+        for note in [*(status.model.notes if status.model else []), *target.notes]:
+            out.print(f"Note: {note}", style="dim", soft_wrap=True)
+        if target.best:
+            out.print(f"\nengine = enginetune.load({target.best.uri!r})", soft_wrap=True)
+
+
+def verdict(best: Best) -> str:
+    speedup = best.speedup
+    if speedup is None:
+        return "tuned, with no baseline to compare with"
+    if speedup.low == speedup.high == 1:
+        return "ONNX Runtime's defaults win: nothing was clearly faster"
+    return f"{speedup.value:.2f}x the speed of ONNX Runtime's defaults (95%: {speedup.low:.2f} to {speedup.high:.2f})"
+
+
+def _print_result(target: TargetStatus, best: Best) -> None:
+    out.print(Text(f"{target.name}: {verdict(best)}", style="bold"), soft_wrap=True)
+    table = Table("", "Back end", "Precision", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("Batch", "Calls", "p50 ms", "p99 ms", "Samples/s"):
+        table.add_column(heading, justify="right")
+    if target.baseline:
+        table.add_row("Baseline", "onnxruntime", "default", *_figures(target.baseline))
+    table.add_row("Best", best.backend, best.precision, *_figures(best), style="bold")
+    out.print(table)
+
+    accuracy, trials = best.accuracy, target.trials
+    data = "your samples" if accuracy.data == "samples" else "synthetic data only"
+    details = Table.grid(padding=(0, 2))
+    details.add_column(style="cyan", no_wrap=True)
+    details.add_column(overflow="fold")
+    details.add_row("Options", " ".join(f"{name}={value}" for name, value in best.options.items()) or "defaults")
+    if best.kept_nodes:
+        more = best.kept_node_count - len(best.kept_nodes)
+        details.add_row("Kept exact", ", ".join(best.kept_nodes) + (f" and {more} more" if more else ""))
+    details.add_row("Accuracy", f"relative error {accuracy.relative_error:.2g}, on {data}")
+    if best.host_latency_ms and best.device_latency_ms:
+        details.add_row("Copies", f"{best.host_latency_ms.p50:g} ms with them, {best.device_latency_ms.p50:g} without")
+    if len(best.shape_latency_ms) > 1:
+        details.add_row("Shapes", ", ".join(f"{point} {ms.p50:g} ms" for point, ms in best.shape_latency_ms.items()))
+    details.add_row("Memory", format_bytes(best.peak_memory_bytes))
+    details.add_row("Trials", f"{trials.completed} completed, {trials.rejected} rejected, {trials.failed} failed")
+    out.print(details)
+    out.print()
+
+
+def _figures(performance: Performance) -> list[str]:
+    latency, throughput = performance.latency_ms, performance.throughput
+    rate = f"{throughput:,.0f}" if throughput >= 100 else f"{throughput:.3g}"
+    return [str(performance.batch_size), str(performance.concurrency), f"{latency.p50:g}", f"{latency.p99:g}", rate]

@@ -1,0 +1,1 @@
+"""The hardware: what is present, its memory, and CUDA streams, buffers and graphs."""

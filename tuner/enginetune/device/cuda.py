@@ -1,0 +1,94 @@
+"""The few CUDA calls that all back ends share. Importing this needs the gpu extra."""
+
+import ctypes
+import gc
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import runtime
+
+from enginetune.device.tensor import DeviceTensor
+
+
+class CudaError(RuntimeError):
+    """A CUDA call failed. After many of these the process cannot use the GPU again."""
+
+
+def _value(result: tuple[Any, ...]) -> Any:
+    """The bindings return the status first, then what the call gives."""
+    if result[0]:
+        runtime.cudaGetLastError()  # Else the next library to ask would take this error for its own.
+        raise CudaError(f"{result[0].name}: {runtime.cudaGetErrorString(result[0])[1].decode()}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def identify() -> tuple[str, str]:
+    """The GPU's name and compute capability."""
+    properties = _value(runtime.cudaGetDeviceProperties(0))
+    return properties.name.decode().rstrip("\0"), f"{properties.major}.{properties.minor}"
+
+
+def memory_in_use() -> int:
+    free, total = _value(runtime.cudaMemGetInfo())
+    return int(total - free)
+
+
+class Stream:
+    """A queue of GPU work that runs beside every other, the default stream included."""
+
+    def __init__(self) -> None:
+        self._stream = _value(runtime.cudaStreamCreateWithFlags(runtime.cudaStreamNonBlocking))
+        self.handle = int(self._stream)
+        weakref.finalize(self, runtime.cudaStreamDestroy, self._stream).atexit = False
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy between any two of pinned and GPU memory."""
+        _value(runtime.cudaMemcpyAsync(target, source, size, runtime.cudaMemcpyKind.cudaMemcpyDefault, self._stream))
+
+    def wait(self) -> None:
+        _value(runtime.cudaStreamSynchronize(self._stream))
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` queues here as a CUDA graph, and return a call that queues all of it at once."""
+        collecting = gc.isenabled()
+        gc.disable()  # Freeing GPU memory on this thread would spoil the recording.
+        try:
+            mode = runtime.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+            _value(runtime.cudaStreamBeginCapture(self._stream, mode))
+            try:
+                enqueue()
+            finally:
+                ended = runtime.cudaStreamEndCapture(self._stream)
+        finally:
+            if collecting:
+                gc.enable()
+        graph = _value(ended)
+        executable = _value(runtime.cudaGraphInstantiate(graph, 0))
+        runtime.cudaGraphDestroy(graph)
+        stream = self._stream
+
+        def replay() -> None:
+            _value(runtime.cudaGraphLaunch(executable, stream))
+
+        weakref.finalize(replay, runtime.cudaGraphExecDestroy, executable).atexit = False
+        return replay
+
+
+class Buffer:
+    """GPU memory, and as much pinned host memory to copy it through."""
+
+    def __init__(self, size: int) -> None:
+        self.size = max(size, 256)  # An empty tensor still needs an address.
+        self._device = int(_value(runtime.cudaMalloc(self.size)))
+        weakref.finalize(self, runtime.cudaFree, self._device).atexit = False
+        pinned = int(_value(runtime.cudaMallocHost(self.size)))
+        memory = (ctypes.c_byte * self.size).from_address(pinned)
+        weakref.finalize(memory, runtime.cudaFreeHost, pinned).atexit = False
+        self._host = np.frombuffer(memoryview(memory), np.uint8)
+
+    def tensor(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
+        host = self._host[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+        return DeviceTensor(self._device, shape, dtype, owner=self, host=host)

@@ -1,0 +1,30 @@
+"""A tensor in GPU memory."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from enginetune.model.prepared import Array
+
+
+@dataclass(frozen=True)
+class DeviceTensor:
+    """Contiguous GPU memory. PyTorch, CuPy and Numba wrap it without a copy, as in `torch.as_tensor(tensor)`."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object = field(default=None, repr=False, compare=False)
+    """Keeps the memory alive."""
+    host: Array | None = field(default=None, repr=False, compare=False)
+    """Its pinned twin on the host, if it has one. That of an input holds the input's last values from the host."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "data": (self.pointer, False), "shape": self.shape, "typestr": self.dtype.str}

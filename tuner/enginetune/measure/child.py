@@ -1,0 +1,61 @@
+"""The child process: answers requests from standard input until that closes."""
+
+import os
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from enginetune.api.base import Record
+from enginetune.backends.base import Workbench
+from enginetune.measure.examiner import Examiner
+from enginetune.measure.failures import describe_failure, is_disk_full
+from enginetune.measure.messages import Reply, Request, Setup
+from enginetune.model.prepared import PreparedModel
+
+
+def main() -> None:
+    # Runtimes print to standard output, so replies get a descriptor of their own and all else goes to the log.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    with suppress(OSError):  # When memory runs out, the kernel should end this process and spare the search.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+
+    def send(reply: Reply) -> None:
+        print(reply.to_json(), file=replies, flush=True)
+
+    @contextmanager
+    def quiet() -> Iterator[None]:
+        send(Reply(timing=True))
+        yield
+        send(Reply(timing=False))
+
+    setup = Setup.model_validate_json(lines.get())
+    examiner = Examiner(Workbench(PreparedModel.open(setup.model), setup.spec, setup.device, setup.folder), quiet)
+    requests: TypeAdapter[Request] = TypeAdapter(Request)
+    while True:
+        request = requests.validate_json(lines.get())
+        try:
+            result: Record = getattr(examiner, request.kind)(request)
+            send(Reply(result=result.to_wire()))
+        except Exception as error:
+            with suppress(OSError):
+                traceback.print_exc()
+            send(Reply(error=describe_failure(error), disk_full=is_disk_full(error)))
+
+
+def _listen(lines: queue.SimpleQueue[str]) -> None:
+    for line in sys.stdin:
+        lines.put(line)
+    os._exit(0)  # The parent is gone, even if it was killed: free the device at once.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""What the search asks of the child process, and what comes back. Each is one line of JSON."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from enginetune.api.base import Record
+from enginetune.api.figures import DeviceInfo, Latency
+from enginetune.api.spec import Precision, TuningJobSpec
+from enginetune.backends.base import Candidate
+from enginetune.measure.accuracy import AccuracyReport
+from enginetune.measure.timing import Timing
+
+
+class Setup(Record):
+    """The first message to a child."""
+
+    model: Path
+    spec: TuningJobSpec
+    device: DeviceInfo
+    folder: Path
+
+
+class Evaluate(Record):
+    """Build, gate and time a candidate."""
+
+    kind: Literal["evaluate"] = "evaluate"
+    candidate: Candidate
+    seconds: float
+    to_beat: float | None = None
+
+
+class Evaluation(Record):
+    """Figures only. Whether they meet a job's limits is judged apart, so that they outlast a change of limits."""
+
+    precision: Precision
+    """What was really built."""
+    accuracy: AccuracyReport
+    timing: Timing
+    memory_bytes: int
+    rewrite_seconds: float = 0
+    build_seconds: float = 0
+    """Building, loading, and the first call."""
+    gate_seconds: float = 0
+    measure_seconds: float = 0
+    notes: list[str] = []
+
+
+class Rewrite(Record):
+    """Put a candidate's graph into the cache, without touching the device."""
+
+    kind: Literal["rewrite"] = "rewrite"
+    candidate: Candidate
+
+
+class Done(Record):
+    pass
+
+
+class Repair(Record):
+    """Find nodes to keep in higher precision, so that a candidate passes the gate."""
+
+    kind: Literal["repair"] = "repair"
+    candidate: Candidate
+    seconds: float
+
+
+class Repaired(Record):
+    keep: tuple[str, ...] | None = None
+
+
+class Race(Record):
+    """Load candidates side by side and time them in turns."""
+
+    kind: Literal["race"] = "race"
+    candidates: list[Candidate]
+    seconds: float
+
+
+class RaceResult(Record):
+    timings: dict[str, Timing]
+    """By the candidate's key. One that could not be loaded is missing."""
+    problems: dict[str, str] = {}
+
+
+class Export(Record):
+    """Build a candidate into a folder of its own."""
+
+    kind: Literal["export"] = "export"
+    candidate: Candidate
+    folder: Path
+
+
+class Exported(Record):
+    built: Candidate
+    """With the precision that was really built."""
+
+
+class Confirm(Record):
+    """Load an exported folder, gate it on unseen examples, and time it beside the baseline."""
+
+    kind: Literal["confirm"] = "confirm"
+    built: Candidate
+    folder: Path
+    baseline: Candidate | None = None
+    seconds: float
+
+
+class Confirmation(Record):
+    accuracy: AccuracyReport
+    timing: Timing
+    baseline: Timing | None = None
+    memory_bytes: int
+    host_latency_ms: Latency | None = None
+    device_latency_ms: Latency | None = None
+    shape_latency_ms: dict[str, Latency] = {}
+    notes: list[str] = []
+
+
+Request = Annotated[Evaluate | Rewrite | Repair | Race | Export | Confirm, Field(discriminator="kind")]
+
+
+class Reply(Record):
+    """Exactly one field is set."""
+
+    result: dict[str, object] | None = None
+    error: str | None = None
+    disk_full: bool = False
+    timing: bool | None = None
+    """Not an answer yet: the child has begun or ended timing, and wants the machine quiet in between."""

@@ -1,0 +1,159 @@
+"""Keeps a child process while it is healthy, and replaces it after a crash, a hang or a CUDA error."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self, TypeVar
+
+import psutil
+
+from enginetune.api.base import Record
+from enginetune.api.errors import CandidateError, DiskFullError
+from enginetune.api.redact import redact
+from enginetune.api.units import format_bytes
+from enginetune.backends.base import Workbench
+from enginetune.device.host import memory_limit
+from enginetune.measure.messages import Reply, Setup
+
+R = TypeVar("R", bound=Record)
+
+_POLL_SECONDS = 0.1
+_LOG_BYTES = 4000
+# Under cgroup v2 the kernel ends every process of a container that runs out of memory, so act before it does.
+_MEMORY_SHARE = 0.92
+_POISONED = re.compile(r"cuda(Error| failure| error)|CUDNN|CUBLAS|captur|allocat", re.IGNORECASE)
+
+
+class ChildFailure(CandidateError):  # noqa: N818
+    """A request that got no result."""
+
+    def __init__(self, message: str, log: str = "", *, timed_out: bool = False, out_of_memory: bool = False) -> None:
+        super().__init__(message)
+        self.log = log
+        self.timed_out = timed_out
+        self.out_of_memory = out_of_memory
+
+
+class Supervisor:
+    def __init__(self, bench: Workbench, on_timing: Callable[[bool], None] = lambda _: None) -> None:
+        self._setup = Setup(model=bench.model.folder, spec=bench.spec, device=bench.device, folder=bench.folder)
+        self._on_timing = on_timing
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: subprocess.Popen[bytes] | None = None
+        self._memory = _MEMORY_SHARE * memory_limit()
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """Start the child if there is none. Asking does so too; this lets it import while the caller does more."""
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._process = subprocess.Popen(
+                # -P: a numpy.py in the user's folder is not ours to import.
+                [sys.executable, "-P", "-X", "faulthandler", "-m", "enginetune.measure.child"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                bufsize=0,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                process_group=0,  # Ctrl-C is for the parent to act on.
+            )
+            self._send(self._setup)
+        return self._process
+
+    def ask(self, request: Record, answer: type[R], timeout: float) -> R:
+        """Raises ChildFailure if the child reports an error, dies, or takes longer than `timeout` seconds."""
+        process = self.start()
+        log_start = os.fstat(self._log.fileno()).st_size
+        try:
+            self._send(request)
+            reply = self._receive(process, timeout)
+        except ChildFailure as failure:
+            self.stop()
+            failure.log = self._log_since(log_start)
+            raise
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            self._on_timing(False)
+        if reply.disk_full:
+            raise DiskFullError(
+                f"The disk that holds {self._setup.folder} is full. Free some space and run again: the study resumes."
+            )
+        if reply.error is not None:
+            if _POISONED.search(reply.error):
+                self.stop()
+            raise ChildFailure(redact(reply.error), self._log_since(log_start))
+        return answer.model_validate(reply.result)
+
+    def stop(self) -> None:
+        """End the child. The next request gets a fresh one."""
+        process, self._process = self._process, None
+        if process:
+            with process:
+                process.kill()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._log.close()
+
+    def _send(self, message: Record) -> None:
+        assert self._process
+        assert self._process.stdin
+        line = f"{message.to_json()}\n".encode()
+        with suppress(BrokenPipeError):  # Its death shows when the answer is read.
+            while line:
+                line = line[self._process.stdin.write(line) :]
+
+    def _receive(self, process: subprocess.Popen[bytes], timeout: float) -> Reply:
+        assert process.stdout
+        deadline, pending = time.monotonic() + timeout, b""
+        while True:
+            while b"\n" in pending:
+                line, pending = pending.split(b"\n", 1)
+                reply = Reply.model_validate_json(line)
+                if reply.timing is None:
+                    return reply
+                self._on_timing(reply.timing)
+            if select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
+                if not (chunk := process.stdout.read(1 << 16)):
+                    raise self._death(process.wait())
+                pending += chunk
+            elif time.monotonic() > deadline:
+                raise ChildFailure(f"hung: no answer after {timeout:.0f} s", timed_out=True)
+            elif (used := _private_memory(process.pid) + _private_memory(os.getpid())) > self._memory:
+                raise ChildFailure(f"ran out of host memory at {format_bytes(used)}", out_of_memory=True)
+
+    def _death(self, status: int) -> ChildFailure:
+        if status == -signal.SIGKILL:
+            return ChildFailure("was killed, most likely because memory ran out", out_of_memory=True)
+        if status < 0:
+            return ChildFailure(f"crashed with {signal.Signals(-status).name}")
+        last_words = self._log_since(0).strip().rpartition("\n")[2][:300]
+        return ChildFailure(f"crashed with exit status {status}: {last_words}")
+
+    def _log_since(self, start: int) -> str:
+        start = max(start, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
+        return redact(os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors="replace"))
+
+
+def _private_memory(pid: int) -> int:
+    """Without mapped files, which the kernel can drop."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))

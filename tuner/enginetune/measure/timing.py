@@ -1,0 +1,171 @@
+"""The one way that anything is timed: wall-clock time of whole calls, in short blocks."""
+
+import gc
+import math
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from enginetune.api.base import Record
+from enginetune.api.figures import Latency
+from enginetune.api.spec import Goal
+from enginetune.measure.statistics import ratio, typical
+
+K = TypeVar("K")
+Call = Callable[[], object]
+
+BLOCK_SECONDS = 0.02
+MIN_BLOCKS = 5
+MIN_ROUNDS = 7
+# Repeating stops when the 95% interval is within this share of the estimate.
+TRIAL_SPREAD = 0.015
+RACE_SPREAD = 0.005
+# A trial this many times slower than the best is not worth measuring well.
+CLEAR_LOSER = 1.25
+
+
+@dataclass(frozen=True)
+class Workload:
+    calls: Callable[[], AbstractContextManager[Sequence[Call]]]
+    """Opens one call for each thread."""
+    rows: int
+    """Samples in a call."""
+
+
+class Timing(Record):
+    latency_ms: Latency
+    throughput: float
+    calls: int
+    costs: list[float] = []
+    """For each block: the median milliseconds of a call for latency, or the milliseconds a sample for throughput."""
+
+    def cost(self, goal: Goal) -> float:
+        return self.latency_ms.p50 if goal is Goal.LATENCY else 1000 / self.throughput
+
+
+class Series:
+    """The blocks of one workload."""
+
+    def __init__(self, workload: Workload, goal: Goal) -> None:
+        self._workload = workload
+        self._goal = goal
+        self._latencies: list[float] = []
+        self._throughputs: list[float] = []
+        self.costs: list[float] = []
+
+    @property
+    def count(self) -> int:
+        return len(self._latencies)
+
+    def add_block(self, seconds: float = BLOCK_SECONDS, *, settle: float = 0) -> None:
+        """Time calls for about `seconds`, after untimed ones for `settle`."""
+        with self._workload.calls() as calls:
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                threads = _run_together(calls, seconds, settle)
+            finally:
+                if collecting:
+                    gc.enable()
+        latencies = [latency for thread in threads for latency in thread]
+        throughput = self._workload.rows * sum(len(thread) / sum(thread) for thread in threads)
+        self._latencies += latencies
+        self._throughputs.append(throughput)
+        self.costs.append(1000 * (float(np.median(latencies)) if self._goal is Goal.LATENCY else 1 / throughput))
+
+    def timing(self) -> Timing:
+        p50, p99 = np.percentile(self._latencies, [50, 99]) * 1000
+        return Timing(
+            latency_ms=Latency(p50=_round(p50), p99=_round(p99)),
+            throughput=_round(typical(self._throughputs).value),
+            calls=self.count,
+            costs=self.costs,
+        )
+
+
+def measure(
+    workload: Workload, goal: Goal, seconds: float, *, to_beat: float = math.inf, max_p99_ms: float | None = None
+) -> Timing:
+    """Warm up, then repeat until the interval is tight, the workload has clearly lost, or `seconds` have passed."""
+    series = Series(workload, goal)
+    series.add_block(settle=2 * BLOCK_SECONDS)
+    deadline = time.monotonic() + seconds
+    while True:
+        series.add_block()
+        if min(series.costs) > CLEAR_LOSER * to_beat or (time.monotonic() > deadline and len(series.costs) > 2):
+            break
+        if len(series.costs) >= MIN_BLOCKS and typical(series.costs).spread < TRIAL_SPREAD:
+            latency = series.timing().latency_ms
+            # Under a hundred calls the p99 is just the slowest one, too weak a reason to reject.
+            if not (max_p99_ms and latency.p50 <= max_p99_ms < latency.p99 and series.count < 300):
+                break
+    return series.timing().replace(costs=[])
+
+
+def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float) -> dict[K, Timing]:
+    """Time workloads in turns, in a new order each round, until their ratios are tight or `seconds` have passed."""
+    deadline = time.monotonic() + seconds
+    series = {key: Series(workload, goal) for key, workload in workloads.items()}
+    first, *others = order = list(series.values())
+    block = min(0.1, max(BLOCK_SECONDS, seconds / (30 * len(order))))
+    shuffler = random.Random(0)
+    while True:
+        shuffler.shuffle(order)
+        for contender in order:
+            # The untimed calls refill the caches, and outlast the last contender's spinning threads.
+            contender.add_block(block, settle=block / 2)
+        rounds = len(first.costs)
+        if rounds >= MIN_ROUNDS and time.monotonic() > deadline:
+            break
+        # Only a few looks, since every look is another chance to stop on a fluke.
+        if rounds % 10 == 0:
+            intervals = [ratio(other.costs, first.costs) for other in others] or [typical(first.costs)]
+            if all(interval.spread < RACE_SPREAD for interval in intervals):
+                break
+    return {key: contender.timing() for key, contender in series.items()}
+
+
+def _run_together(calls: Sequence[Call], seconds: float, settle: float) -> list[list[float]]:
+    """The seconds of each timed call, for each thread. All threads stay busy while any is timed."""
+    if len(calls) == 1:
+        if settle:
+            _repeat(calls[0], settle)
+        return [_repeat(calls[0], seconds)]
+    start, finished = threading.Barrier(len(calls)), []
+
+    def work(call: Call) -> list[float]:
+        try:
+            start.wait()
+            _repeat(call, settle)
+            latencies = _repeat(call, seconds)
+        finally:
+            finished.append(call)
+        while len(finished) < len(calls):
+            call()
+        return latencies
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(work, calls))
+
+
+def _repeat(call: Call, seconds: float) -> list[float]:
+    latencies = []
+    now = time.perf_counter()
+    end = now + seconds
+    while True:
+        call()
+        before, now = now, time.perf_counter()
+        latencies.append(now - before)
+        if now >= end:
+            return latencies
+
+
+def _round(value: float) -> float:
+    return float(f"{value:.4g}")

@@ -1,0 +1,17 @@
+"""How a progress bar, a log or a metrics port follows a job."""
+
+from enginetune.api.status import TargetStatus
+from enginetune.search.trial import Trial
+
+
+class Observer:
+    """Override what you need."""
+
+    def stage(self, text: str) -> None:
+        """What this worker is doing now."""
+
+    def trial(self, trial: Trial) -> None:
+        """This worker has finished a trial."""
+
+    def progress(self, status: TargetStatus) -> None:
+        """The counts and the best so far, over all workers."""

@@ -1,0 +1,79 @@
+"""The prepare stage, and how its result reaches the workers."""
+
+import errno
+import shutil
+import tempfile
+from pathlib import Path
+
+from enginetune.api.base import Record, fingerprint
+from enginetune.api.errors import DiskFullError, EnginetuneError
+from enginetune.api.status import ModelStatus, brief
+from enginetune.model.prepare import prepare_model
+from enginetune.model.prepared import INFO_FILE, PreparedModel
+from enginetune.pipeline.run import Run
+from enginetune.search.offers import check_options
+from enginetune.store.objects import folder_digests
+
+
+class _Pointer(Record):
+    prepared: str
+    """The fingerprint of the prepared folder, which is also its name."""
+
+
+def prepare(run: Run) -> ModelStatus:
+    """Do all that needs no GPU, and fail here if anything is wrong. Safe to repeat."""
+    check_options(run.job.spec)
+    run.store.check()
+    run.scratch.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=run.scratch) as temporary:
+            folder = Path(temporary) / "prepared"
+            folder.mkdir()
+            info = prepare_model(run.job.spec, folder).info
+            # Named by content: a changed spec keeps its study unless it changes the model or the examples.
+            identity = fingerprint(folder_digests(folder))
+            prefix = f"{run.prefix}/prepared/{identity}"
+            if run.store.get(f"{prefix}/{INFO_FILE}") is None:
+                _keep(run, folder, prefix)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise DiskFullError(f"The disk that holds {run.scratch} is full. Free some space and run again.") from None
+    run.store.put_record(_pointer_key(run), _Pointer(prepared=identity))
+    return ModelStatus(digest=info.digest, name=info.name, data=info.data, notes=brief(info.notes))
+
+
+def prepared_identity(run: Run) -> str:
+    pointer = run.store.get_record(_pointer_key(run), _Pointer)
+    if pointer is None:
+        raise EnginetuneError("The store has no prepared model for this job. Was it emptied? Create the job again.")
+    return pointer.prepared
+
+
+def fetch_prepared(run: Run, identity: str) -> PreparedModel:
+    prefix = f"{run.prefix}/prepared/{identity}"
+    if run.store.folder:
+        return PreparedModel.open(run.store.folder / prefix)
+    folder = run.scratch / "prepared"
+    for key in run.store.sizes(prefix):
+        run.store.download(key, folder / key.removeprefix(f"{prefix}/"))
+    if fingerprint(folder_digests(folder)) != identity:
+        raise EnginetuneError("The prepared model in the store is damaged or incomplete. Create the job again.")
+    return PreparedModel.open(folder)
+
+
+def _keep(run: Run, folder: Path, prefix: str) -> None:
+    if not run.store.folder:
+        run.store.upload_folder(folder, prefix, last=INFO_FILE)
+        return
+    target = run.store.folder / prefix
+    partial = target.with_suffix(".partial")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in (partial, target):
+        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.move(folder, partial)
+    partial.rename(target)
+
+
+def _pointer_key(run: Run) -> str:
+    return f"{run.prefix}/runs/{run.key}.json"

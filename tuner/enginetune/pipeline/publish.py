@@ -1,0 +1,111 @@
+"""The publish stage: from a confirmed winner to a stored engine, and from that to a target's outcome."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+from enginetune.api.engine import (
+    ENGINE_FILE,
+    EngineDescription,
+    EngineSource,
+    EngineSpec,
+    ModelIdentity,
+    StoredEngine,
+)
+from enginetune.api.figures import Performance
+from enginetune.api.spec import Target
+from enginetune.api.status import MAX_KEPT_NODES, Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
+from enginetune.backends.base import Workbench
+from enginetune.backends.registry import backend
+from enginetune.pipeline.run import Run
+from enginetune.runtime.stored import parse_record
+from enginetune.search.finals import Winner
+from enginetune.search.tradeoffs import pareto_front, precision_by_batch
+from enginetune.search.trial import Trial
+from enginetune.store.objects import bytes_digest, folder_digests
+
+TRIALS_FILE = "trials.jsonl"
+
+
+def count_trials(trials: list[Trial]) -> TrialCounts:
+    return TrialCounts(**Counter(trial.outcome.value for trial in trials))
+
+
+def publish(
+    run: Run, name: str, target: Target, bench: Workbench, winner: Winner, trials: list[Trial], notes: list[str]
+) -> None:
+    (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
+    record = _record(run, name, target, bench, winner, trials, notes)
+    prefix = run.engine_prefix(name)
+    if run.store.get(f"{prefix}/{ENGINE_FILE}") is not None:
+        return  # An earlier attempt was still alive after all, and was first.
+    run.store.delete(*run.store.sizes(prefix))  # What an attempt that was cut short left.
+    for file in record.files:
+        run.store.put(f"{prefix}/{file}", winner.folder / file)
+    run.store.create(f"{prefix}/{ENGINE_FILE}", record.to_json(indent=1).encode())
+
+
+def published(run: Run, name: str) -> TargetOutcome | None:
+    """The outcome of a target, read back from its engine, if that has been published."""
+    prefix = run.engine_prefix(name)
+    content = run.store.get(f"{prefix}/{ENGINE_FILE}")
+    if content is None:
+        return None
+    uri = run.store.uri_of(prefix)
+    record = parse_record(content, uri)
+    description = {field: getattr(record, field) for field in EngineDescription.model_fields}
+    description["kept_nodes"] = record.kept_nodes[:MAX_KEPT_NODES]
+    engine = EngineSpec(uri=uri, digest=bytes_digest(content), **description)
+    lines = (run.store.get(f"{prefix}/{TRIALS_FILE}") or b"").splitlines()
+    status = TargetStatus(
+        name=record.source.target,
+        phase=Phase.SUCCEEDED,
+        trials=count_trials([Trial.model_validate_json(line) for line in lines]),
+        baseline=record.baseline,
+        best=Best.of(name, engine),
+        notes=brief(record.notes),
+    )
+    return TargetOutcome(status=status, engine=engine)
+
+
+def _record(
+    run: Run, name: str, target: Target, bench: Workbench, winner: Winner, trials: list[Trial], notes: list[str]
+) -> StoredEngine:
+    info, spec, built, figures = bench.model.info, bench.spec, winner.built, winner.figures
+    baseline = figures.baseline and Performance(
+        batch_size=built.batch_size,
+        concurrency=built.concurrency,
+        latency_ms=figures.baseline.latency_ms,
+        throughput=figures.baseline.throughput,
+    )
+    return StoredEngine(
+        name=name,
+        created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        source=EngineSource(namespace=run.job.metadata.namespace, job=run.job.metadata.name, target=target.name),
+        model=ModelIdentity(name=info.name, digest=info.digest),
+        device=bench.device,
+        backend=built.backend,
+        runtime_version=backend(built.backend).version(bench.device),
+        goal=spec.objective.goal,
+        io=spec.objective.io,
+        precision=built.precision,
+        batch_size=built.batch_size,
+        concurrency=built.concurrency,
+        options=built.options,
+        kept_nodes=list(built.keep),
+        kept_node_count=len(built.keep),
+        shapes=info.signature.dims,
+        latency_ms=figures.timing.latency_ms,
+        throughput=figures.timing.throughput,
+        host_latency_ms=figures.host_latency_ms,
+        device_latency_ms=figures.device_latency_ms,
+        shape_latency_ms=figures.shape_latency_ms,
+        peak_memory_bytes=figures.memory_bytes,
+        speedup=winner.speedup,
+        baseline=baseline,
+        accuracy=figures.accuracy.summary(info.data),
+        signature=info.signature,
+        front=pareto_front(trials, spec),
+        precision_by_batch=precision_by_batch(trials, spec),
+        notes=[*notes, *figures.notes],
+        files=folder_digests(winner.folder),
+    )

@@ -1,0 +1,34 @@
+"""One job with one spec, and where its work is kept."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginetune.api.base import fingerprint
+from enginetune.api.spec import TuningJob
+from enginetune.store.objects import Store
+
+LOCAL_UID = "local"
+
+
+@dataclass(frozen=True)
+class Run:
+    job: TuningJob
+    store: Store
+    scratch: Path
+    """A folder for this process alone. Nothing in it has to survive."""
+    uid: str = LOCAL_UID
+    """Tells a job from an earlier one of the same name."""
+
+    @property
+    def prefix(self) -> str:
+        """Holds the prepared models and the studies of every spec that this job has had."""
+        return f"jobs/{self.job.metadata.namespace}/{self.job.metadata.name}/{self.uid}"
+
+    @property
+    def key(self) -> str:
+        """Changes with every field of the spec that can change the result."""
+        spec = self.job.spec
+        return fingerprint(spec.model, spec.inputs, spec.objective, spec.accuracy, spec.search, spec.budget)
+
+    def engine_prefix(self, name: str) -> str:
+        return f"engines/{self.job.metadata.namespace}/{name}"

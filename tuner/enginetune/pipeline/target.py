@@ -1,0 +1,114 @@
+"""Tunes one target, as one of its workers."""
+
+from contextlib import ExitStack
+
+from enginetune.api.base import fingerprint
+from enginetune.api.figures import DeviceInfo
+from enginetune.api.spec import DeviceKind, Target
+from enginetune.api.status import Leader, Phase, TargetOutcome, TargetStatus, brief
+from enginetune.backends.base import Workbench
+from enginetune.device.discover import describe
+from enginetune.device.host import usable_cores
+from enginetune.measure.lookahead import Lookahead
+from enginetune.measure.supervisor import Supervisor
+from enginetune.pipeline.observer import Observer
+from enginetune.pipeline.prepare import fetch_prepared, prepared_identity
+from enginetune.pipeline.publish import count_trials, publish, published
+from enginetune.pipeline.run import LOCAL_UID, Run
+from enginetune.search.budget import Clock
+from enginetune.search.finals import Finals
+from enginetune.search.hints import leave_hint, read_hints
+from enginetune.search.loop import Search
+from enginetune.search.offers import build_space, runtime_versions
+from enginetune.search.proposer import Proposer
+from enginetune.search.repairs import Repairs
+from enginetune.search.space import Space
+from enginetune.search.study import Study
+from enginetune.search.trial import Trial, ranked
+
+_CORES_FOR_LOOKAHEAD = 4
+
+
+def tune_target(run: Run, target: Target, *, worker: int = 0, observer: Observer) -> TargetOutcome | None:
+    """Search, after `prepare`. Worker 0 goes on to the finals and publishes; the others return None.
+
+    Running it again continues the study, or returns the outcome at once if there is one.
+    """
+    clock = Clock(run.job.spec.budget)
+    identity = prepared_identity(run)
+    device = describe(target.device)
+    name = _engine_name(run, target, identity, device)
+    if outcome := published(run, name):
+        return outcome if worker == 0 else None
+
+    bench = Workbench(fetch_prepared(run, identity), run.job.spec, device, run.scratch / target.name)
+    bench.folder.mkdir(parents=True, exist_ok=True)
+    space = build_space(bench)
+    spec = bench.spec
+    # All that a trial's figures depend on. Limits and lists are not in it, so a change of those keeps the trials.
+    context = fingerprint(identity, device, runtime_versions(device), spec.objective.goal, spec.objective.io)
+    study = Study(run.store, f"{run.prefix}/studies/{target.name}-{context}", space, spec, name, worker)
+
+    with ExitStack() as outer:
+        with ExitStack() as inner:
+            lookahead = None
+            if device.kind is DeviceKind.CUDA and usable_cores() >= _CORES_FOR_LOOKAHEAD:
+                lookahead = inner.enter_context(Lookahead(bench))
+            child = outer.enter_context(Supervisor(bench, lookahead.pause) if lookahead else Supervisor(bench))
+            child.start()
+            search = Search(
+                spec=spec,
+                space=space,
+                study=study,
+                proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, read_hints(run.store, bench)),
+                repairs=Repairs(bench),
+                child=child,
+                clock=clock,
+                worker=worker,
+                listener=observer,
+                on_snapshot=lambda snapshot: observer.progress(_progress(target, space, snapshot.trials)),
+            )
+            if lookahead:
+                search.expect = lookahead.expect
+            why = search.run()
+        if worker != 0:
+            return None
+        trials = search.wait_for_others()
+        finals = Finals(bench, space, trials, child, clock, observer)
+        winner = finals.run()
+
+    observer.stage("Publishing")
+    publish(run, name, target, bench, winner, trials, [f"The search ended because {why}", *finals.notes, *space.notes])
+    leave_hint(run.store, bench, winner.built)
+    return published(run, name)
+
+
+def _engine_name(run: Run, target: Target, prepared: str, device: DeviceInfo) -> str:
+    """The same for every attempt at one run, so that nothing is published twice."""
+    metadata = run.job.metadata
+    # A pod's target names its image and its nodes. On one machine, an upgrade shows nowhere in the spec.
+    machine = (device, runtime_versions(device)) if run.uid == LOCAL_UID else None
+    unique = fingerprint(metadata, run.uid, run.key, target.replace(workers=1), prepared, machine)[:8]
+    readable = f"{metadata.name[: 53 - len(target.name)].rstrip('.-')}-{target.name}"
+    return f"{readable}-{unique}"
+
+
+def _progress(target: Target, space: Space, trials: list[Trial]) -> TargetStatus:
+    leader = None
+    if (best := ranked(trials)) and (figures := best[0].evaluation):
+        candidate = best[0].candidate
+        leader = Leader(
+            backend=candidate.backend,
+            precision=figures.precision,
+            batch_size=candidate.batch_size,
+            concurrency=candidate.concurrency,
+            latency_ms=figures.timing.latency_ms,
+            throughput=figures.timing.throughput,
+        )
+    return TargetStatus(
+        name=target.name,
+        phase=Phase.TUNING,
+        trials=count_trials(trials),
+        best_so_far=leader,
+        notes=brief(list(space.notes)),
+    )

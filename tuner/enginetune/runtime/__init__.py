@@ -1,0 +1,1 @@
+"""Runs a built model. Tuning measures through the same code that serves."""

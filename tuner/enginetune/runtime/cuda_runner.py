@@ -1,0 +1,112 @@
+"""One session on one CUDA stream, with its buffers and its CUDA graph for each shape."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from enginetune.backends.base import DeviceSession
+from enginetune.device.cuda import Buffer, Stream
+from enginetune.device.tensor import DeviceTensor
+from enginetune.device.transfer import collect, download, upload
+from enginetune.model.prepared import Arrays
+
+# Further shapes still run, without a graph: each one holds memory for as long as the engine lives.
+_MAX_BOUND_SHAPES = 256
+
+# A runtime keeps helper buffers for each thread, and frees them when they grow, under any graph that points at them.
+# So all captures happen on this one thread, and a shape larger than those before it ends the earlier graphs.
+_binder = ThreadPoolExecutor(1, thread_name_prefix="enginetune-bind")
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A run on fixed addresses."""
+
+    inputs: dict[str, DeviceTensor]
+    outputs: dict[str, DeviceTensor]
+    enqueue: Callable[[], None]
+
+
+class CudaRunner:
+    def __init__(self, load: Callable[[int], DeviceSession], *, capture: bool, fixed_shapes: bool) -> None:
+        """`fixed_shapes` says that the shapes of the inputs decide those of the outputs."""
+        self.stream = Stream()
+        self.session = _binder.submit(load, self.stream.handle).result()
+        self._capture = capture
+        self._fixed_shapes = fixed_shapes
+        self._buffers: dict[tuple[str, str], Buffer] = {}
+        self._bindings: dict[tuple[tuple[int, ...], ...], Binding] = {}
+        self._largest: list[tuple[int, ...]] = []
+        self._pending: dict[str, DeviceTensor] = {}
+        self._unbound_outputs: object = None
+
+    def __del__(self) -> None:
+        # The session must go before the stream that it was given.
+        self._bindings, self._unbound_outputs = {}, None
+        self.__dict__.pop("session", None)
+
+    def submit(self, inputs: Arrays) -> None:
+        """Queue the copies and the run, and return without waiting where the back end allows."""
+        if binding := self.binding(inputs):
+            for name, tensor in binding.inputs.items():
+                upload(inputs[name], tensor, self.stream)
+            binding.enqueue()
+            results = self._pending = binding.outputs
+        else:
+            results = self._unbound_outputs = self.session.run(self.place(inputs))
+            self._pending = self._outputs_like(results)
+        for name, result in results.items():
+            download(result, self._pending[name], self.stream)
+
+    def result(self, types: Mapping[str, np.dtype[Any]]) -> Arrays:
+        self.stream.wait()
+        return {name: collect(self._pending[name], dtype) for name, dtype in types.items()}
+
+    def binding(self, inputs: Arrays) -> Binding | None:
+        """The binding for these shapes, if they can have one. The first call with new shapes makes it."""
+        shapes = tuple(array.shape for array in inputs.values())
+        if shapes in self._bindings or not self._fixed_shapes:
+            return self._bindings.get(shapes)
+        sizes = tuple(size for shape in shapes for size in shape)
+        if not any(all(map(operator.le, sizes, seen)) for seen in self._largest):
+            self._largest.append(sizes)
+            self._bindings.clear()
+        if len(self._bindings) < _MAX_BOUND_SHAPES:
+            self._bindings[shapes] = _binder.submit(self._bind, inputs).result()
+        return self._bindings.get(shapes)
+
+    def place(self, inputs: Arrays) -> dict[str, DeviceTensor]:
+        """Queue the copies of the inputs to the GPU."""
+        types = self.session.input_types
+        tensors = {name: self._tensor("in", name, inputs[name].shape, dtype) for name, dtype in types.items()}
+        for name, tensor in tensors.items():
+            upload(inputs[name], tensor, self.stream)
+        return tensors
+
+    def _bind(self, inputs: Arrays) -> Binding:
+        tensors = self.place(inputs)
+        outputs = self._outputs_like(self.session.run(tensors))
+        enqueue = self.session.bind(tensors, outputs)
+        if self._capture:
+            for _ in range(2):  # A runtime allocates during its first runs, and may not while being captured.
+                enqueue()
+            self.stream.wait()
+            enqueue = self.stream.capture(enqueue)
+        self.stream.wait()
+        return Binding(tensors, outputs, enqueue)
+
+    def _outputs_like(self, results: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
+        return {name: self._tensor("out", name, result.shape, result.dtype) for name, result in results.items()}
+
+    def _tensor(self, side: str, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
+        """All shapes of a tensor share one buffer. Bindings made before it grew keep the old one alive."""
+        size = math.prod(shape) * dtype.itemsize
+        buffer = self._buffers.get((side, name))
+        if buffer is None or buffer.size < size:
+            buffer = self._buffers[side, name] = Buffer(max(size, 2 * buffer.size if buffer else 0))
+        return buffer.tensor(shape, dtype)

@@ -1,0 +1,140 @@
+"""A loaded engine."""
+
+import functools
+import queue
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from enginetune.api.engine import StoredEngine
+from enginetune.api.errors import InvalidInputsError
+from enginetune.api.signature import Signature
+from enginetune.api.spec import DeviceKind
+from enginetune.backends.base import CUDA_GRAPH, Candidate
+from enginetune.backends.registry import backend
+from enginetune.graph.recipe import PIN_DIMENSIONS
+from enginetune.model.prepared import Arrays
+from enginetune.runtime.inputs import InputChecker
+from enginetune.runtime.lane import HostLane, Lane
+from enginetune.runtime.rows import join_rows, take_rows
+
+if TYPE_CHECKING:
+    from enginetune.runtime.cuda_lane import Resident
+
+
+class Engine:
+    """A model with its tuned settings applied. Get one from `enginetune.load`.
+
+    Any number of threads may call it. As many calls as its concurrency run at once, and the others wait.
+    """
+
+    record: StoredEngine
+    """Its engine.json: the figures, the options, and what it was tuned on."""
+
+    def __init__(self, folder: Path, candidate: Candidate, signature: Signature, device: DeviceKind) -> None:
+        self.signature = signature
+        self.batch_size = candidate.batch_size
+        self.concurrency = candidate.concurrency
+        self.device = device
+        self._checker = InputChecker(signature)
+        # On a GPU a new batch size would cost a search for kernels, which takes longer than spare rows do.
+        self._pads = device is DeviceKind.CUDA or candidate.options.get(PIN_DIMENSIONS) == "1"
+        open_lanes = _cuda_lanes if device is DeviceKind.CUDA else _host_lanes
+        self._lanes = open_lanes(folder, candidate, signature)
+        self._free: queue.SimpleQueue[Lane] = queue.SimpleQueue()
+        for lane in self._lanes:
+            self._free.put(lane)
+
+    @property
+    def notes(self) -> list[str]:
+        return self._lanes[0].notes
+
+    def run(self, inputs: Mapping[str, Any]) -> Arrays:
+        """Run the model on host arrays, with the original's names and types in and out.
+
+        Where rows are independent, any number of them is fine. Raises InvalidInputsError outside the tuned ranges.
+        """
+        arrays, rows = self._checker.check(inputs)
+        lane = self._take_lane()
+        try:
+            if rows is None or rows == self.batch_size:
+                return lane.run(arrays)
+            starts = range(0, rows, self.batch_size)
+            parts = [self._run_rows(lane, arrays, start, min(rows, start + self.batch_size)) for start in starts]
+            return join_rows(parts, self.signature.outputs)
+        finally:
+            self._free.put(lane)
+
+    @contextmanager
+    def resident(self, inputs: Mapping[str, Any]) -> Iterator["Resident"]:
+        """Put one full batch on the GPU, to run there without host copies. This is what `io: device` measures.
+
+        It takes up one of the engine's concurrent calls until the block ends.
+        """
+        if self.device is not DeviceKind.CUDA:
+            raise InvalidInputsError("Only an engine on a GPU has resident tensors. Call run instead.")
+        from enginetune.runtime.cuda_lane import CudaLane, Resident
+
+        arrays, rows = self._checker.check(inputs)
+        if rows not in (None, self.batch_size):
+            raise InvalidInputsError(f"A resident batch needs the tuned {self.batch_size} rows, but has {rows}.")
+        lane = self._take_lane()
+        try:
+            assert isinstance(lane, CudaLane)
+            yield Resident(lane, arrays)
+        finally:
+            self._free.put(lane)
+
+    def warm_up(self, inputs: Mapping[str, Any]) -> None:
+        """Pay now for the first call with these shapes, which chooses kernels and captures graphs."""
+        for _ in self._lanes:  # Lanes take turns.
+            self.run(inputs)
+
+    def close(self) -> None:
+        """Free the engine's memory, once the calls in flight have ended."""
+        lanes, self._lanes = self._lanes, []
+        for _ in lanes:
+            self._free.get()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _take_lane(self) -> Lane:
+        while self._lanes:
+            try:
+                return self._free.get(timeout=1)
+            except queue.Empty:
+                continue
+        raise RuntimeError("This engine is closed. Load it again to use it.")
+
+    def _run_rows(self, lane: Lane, arrays: Arrays, start: int, stop: int) -> Arrays:
+        count = stop - start
+        if count == self.batch_size or not self._pads:
+            return lane.run(take_rows(arrays, self.signature.inputs, slice(start, stop)))
+        # Real rows are repeated: zeros could be invalid, or could change a quantizer's range.
+        padded = take_rows(arrays, self.signature.inputs, start + np.arange(self.batch_size) % count)
+        return take_rows(lane.run(padded), self.signature.outputs, slice(count))
+
+
+def _host_lanes(folder: Path, candidate: Candidate, signature: Signature) -> list[Lane]:
+    session = backend(candidate.backend).load_host(folder, candidate)
+    return [HostLane(session, {spec.name: np.dtype(spec.dtype) for spec in signature.outputs})] * candidate.concurrency
+
+
+def _cuda_lanes(folder: Path, candidate: Candidate, signature: Signature) -> list[Lane]:
+    from enginetune.runtime.cuda_lane import CudaLane
+    from enginetune.runtime.cuda_runner import CudaRunner
+
+    runner = functools.partial(
+        CudaRunner,
+        functools.partial(backend(candidate.backend).load_device, folder, candidate),
+        capture=candidate.options.get(CUDA_GRAPH) == "1",
+        fixed_shapes=not signature.data_dependent_shapes,
+    )
+    return [CudaLane([runner() for _ in range(candidate.streams)], signature) for _ in range(candidate.concurrency)]

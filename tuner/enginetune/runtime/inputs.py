@@ -1,0 +1,98 @@
+"""Checks a caller's arrays against the model's signature and the tuned ranges."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from enginetune.api.errors import InvalidInputsError
+from enginetune.api.signature import Signature, TensorSpec
+from enginetune.model.prepared import Array, Arrays
+
+_MAX_REMEMBERED_SHAPES = 4096
+
+
+class InputChecker:
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._types = {spec.name: np.dtype(spec.dtype) for spec in signature.inputs}
+        self._settings = {
+            spec.name: _setting(spec, signature.values[spec.name])
+            for spec in signature.inputs
+            if spec.name in signature.values
+        }
+        # Checking shapes takes a good part of a small model's run, so each set of them is checked once.
+        self._rows: dict[tuple[tuple[int, ...], ...], int | None] = {}
+
+    def check(self, given: Mapping[str, Any]) -> tuple[Arrays, int | None]:
+        """The inputs in the model's order and types, and their number of rows if rows are independent."""
+        given = {**self._settings, **given} if self._settings else given
+        if given.keys() != self._types.keys():
+            raise InvalidInputsError(self._wrong_names(given))
+        arrays = {name: _as_type(name, given[name], dtype) for name, dtype in self._types.items()}
+        shapes = tuple(array.shape for array in arrays.values())
+        if shapes in self._rows:
+            return arrays, self._rows[shapes]
+        rows = self._check_shapes(arrays)
+        if len(self._rows) < _MAX_REMEMBERED_SHAPES:
+            self._rows[shapes] = rows
+        return arrays, rows
+
+    def _wrong_names(self, given: Mapping[str, Any]) -> str:
+        problems = [f"{name!r} is missing" for name in self._types if name not in given]
+        problems += [f"{name!r} is unknown" for name in given if name not in self._types]
+        return f"The input {', and '.join(problems)}. The model takes {', '.join(self._types)}."
+
+    def _check_shapes(self, arrays: Arrays) -> int | None:
+        sizes: dict[str, tuple[int, str]] = {}
+        for spec in self._signature.inputs:
+            shape = arrays[spec.name].shape
+            if len(shape) != len(spec.shape) or any(
+                isinstance(axis, int) and axis != size for axis, size in zip(spec.shape, shape, strict=True)
+            ):
+                expected = ", ".join(map(str, spec.shape))
+                raise InvalidInputsError(f"Input {spec.name!r} has shape {list(shape)}; the model takes [{expected}].")
+            for axis, size in zip(spec.shape, shape, strict=True):
+                if isinstance(axis, str):
+                    self._check_size(spec.name, axis, size)
+                    first, owner = sizes.setdefault(axis, (size, spec.name))
+                    if first != size:
+                        raise InvalidInputsError(
+                            f"{axis} is {first} in input {owner!r} but {size} in {spec.name!r}; they must be equal."
+                        )
+        return sizes[self._signature.batch_dim][0] if self._signature.batch_dim else None
+
+    def _check_size(self, name: str, axis: str, size: int) -> None:
+        if axis == self._signature.batch_dim:
+            if size == 0:
+                raise InvalidInputsError(f"Input {name!r} has no rows; pass at least one.")
+            return
+        tuned = self._signature.dims[axis]
+        if not tuned.min <= size <= tuned.max:
+            served = f"{tuned.min} only" if tuned.is_fixed else f"{tuned.min} to {tuned.max}"
+            raise InvalidInputsError(
+                f"{axis} is {size} in input {name!r}, but this engine was tuned for {served}. "
+                f"Keep within that, or tune again with a wider inputs.dims.{axis}."
+            )
+
+
+def _setting(spec: TensorSpec, value: object) -> Array:
+    array = np.asarray(value, spec.dtype)
+    sizes = [axis for axis in spec.shape if isinstance(axis, int)]
+    if len(sizes) < len(spec.shape):
+        return array
+    return np.full(sizes, array.item(), spec.dtype) if array.size == 1 else array.reshape(sizes)
+
+
+def _as_type(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    if type(value) is np.ndarray and value.dtype == dtype:
+        return value
+    try:
+        array = np.asarray(value)
+        converted = array.astype(dtype)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputsError(f"Input {name!r} cannot be read as a host array of {dtype}: {error}") from None
+    # Rounding to a narrower float is expected. Turning 0.5 into 0, or 2**40 into something else, is not.
+    if dtype.kind in "iub" and not np.array_equal(array, converted):
+        raise InvalidInputsError(f"Input {name!r} has {array.dtype} values that do not fit the model's {dtype}.")
+    return converted

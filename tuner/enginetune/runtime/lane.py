@@ -1,0 +1,31 @@
+"""A lane serves one call at a time. An engine has as many as its concurrency."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from enginetune.backends.base import HostSession
+from enginetune.model.prepared import Arrays
+
+
+class Lane(Protocol):
+    notes: list[str]
+
+    def run(self, inputs: Arrays) -> Arrays:
+        """Run one batch of a shape that was tuned. The arrays in and out have the original model's types."""
+        ...
+
+
+class HostLane:
+    """The CPU needs no buffers or streams, only the casts for a graph with narrower inputs and outputs."""
+
+    def __init__(self, session: HostSession, output_types: Mapping[str, np.dtype[Any]]) -> None:
+        self._session = session
+        self._output_types = output_types
+        self.notes: list[str] = []
+
+    def run(self, inputs: Arrays) -> Arrays:
+        types = self._session.input_types
+        outputs = self._session.run({name: inputs[name].astype(dtype, copy=False) for name, dtype in types.items()})
+        return {name: outputs[name].astype(dtype, copy=False) for name, dtype in self._output_types.items()}

@@ -1,0 +1,33 @@
+"""Cuts and joins batches along each tensor's own batch axis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from enginetune.api.signature import TensorSpec
+from enginetune.model.prepared import Array, Arrays
+
+
+def count_rows(arrays: Arrays, specs: Sequence[TensorSpec]) -> int:
+    return next(int(arrays[spec.name].shape[spec.batch_axis]) for spec in specs if spec.batch_axis is not None)
+
+
+def take_rows(arrays: Arrays, specs: Sequence[TensorSpec], rows: slice | Array) -> Arrays:
+    """Some rows of every batched tensor, and the other tensors whole."""
+    return {
+        spec.name: arrays[spec.name]
+        if spec.batch_axis is None
+        else arrays[spec.name][(*[slice(None)] * spec.batch_axis, rows)]
+        for spec in specs
+    }
+
+
+def join_rows(parts: Sequence[Arrays], specs: Sequence[TensorSpec]) -> Arrays:
+    if len(parts) == 1:
+        return parts[0]
+    return {
+        spec.name: parts[0][spec.name]
+        if spec.batch_axis is None
+        else np.concatenate([part[spec.name] for part in parts], spec.batch_axis)
+        for spec in specs
+    }

@@ -1,0 +1,59 @@
+"""Shares budget.time out between the search and the finals."""
+
+import time
+
+from enginetune.api.spec import Budget
+from enginetune.measure.timing import MIN_ROUNDS
+from enginetune.search.trial import Trial
+
+
+class Clock:
+    """The time that a run has used, over all its attempts."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.total = budget.seconds
+        self._started = time.monotonic()
+
+    def catch_up(self, used: float) -> None:
+        """Account for time that an earlier attempt, or another worker, is known to have used."""
+        self._started = min(self._started, time.monotonic() - used)
+
+    @property
+    def used(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def left(self) -> float:
+        return self.total - self.used
+
+    @property
+    def trial_seconds(self) -> float:
+        """The most that timing one trial may take."""
+        return min(1.0, max(0.2, self.total / 150))
+
+    @property
+    def race_seconds(self) -> float:
+        """The most that each of the two races of the finals may take."""
+        return min(5.0, max(0.5, self.total / 30))
+
+
+def start_up_seconds(trials: list[Trial]) -> float:
+    """What a fresh process takes. The first trial of a worker includes one, which its stages do not account for."""
+    overheads = [
+        trial.seconds - (e.rewrite_seconds + e.build_seconds + e.gate_seconds + e.measure_seconds)
+        for trial in trials
+        if (e := trial.evaluation)
+    ]
+    return max(overheads, default=2.0)
+
+
+def race_cost(entrants: list[Trial], trials: list[Trial], seconds: float) -> float:
+    """An estimate of the seconds that a fresh process takes to load these and race them for `seconds`."""
+    evaluations = [trial.evaluation for trial in entrants if trial.evaluation]
+    rounds = 2 * MIN_ROUNDS * sum(e.timing.latency_ms.p50 for e in evaluations) / 1000
+    return start_up_seconds(trials) + sum(e.build_seconds for e in evaluations) + max(seconds, rounds)
+
+
+def confirmation_cost(winner: Trial, baseline: Trial, trials: list[Trial], seconds: float) -> float:
+    gate = winner.evaluation.gate_seconds if winner.evaluation else 0
+    return race_cost([winner] if winner is baseline else [winner, baseline], trials, seconds) + 2 * gate

@@ -1,0 +1,56 @@
+"""Who enters the finals, and in what order they leave it."""
+
+from collections.abc import Mapping
+
+from enginetune.api.spec import Precision
+from enginetune.backends.base import Candidate
+from enginetune.measure.statistics import ratio, typical
+from enginetune.measure.timing import Timing
+from enginetune.search.budget import confirmation_cost, race_cost
+from enginetune.search.space import Space
+from enginetune.search.trial import Trial, cost_of, ranked
+
+FINALISTS = 3
+# A trial's timing is rough, so one this much slower than the best may yet be faster.
+_WITHIN_REACH = 1.1
+# Two loads of the very same engine differ by up to this much, as their memory lands in other places.
+TIE = 1.02
+
+
+def plainness(candidate: Candidate) -> tuple[int, int, int, int]:
+    """Sorts the more exact before the less, then the simpler before the more involved."""
+    exactness = list(Precision).index(candidate.precision)
+    return exactness, len(candidate.options), candidate.concurrency, candidate.batch_size
+
+
+def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list[Trial]:
+    """The best few, the plainest of those that come close, and the best baseline."""
+    feasible = ranked(trials)
+    close = [trial for trial in feasible if cost_of(trial) <= _WITHIN_REACH * cost_of(feasible[0])]
+    chosen = close[:count]
+    if count > 1 and len(close) > count:
+        level = [trial for trial in close if cost_of(trial) <= TIE**2 * cost_of(close[0])]
+        chosen.append(min(level, key=lambda trial: plainness(trial.candidate)))
+    chosen += [trial for trial in feasible if space.is_baseline(trial.candidate)][:1]
+    return list({trial.number: trial for trial in chosen}.values())
+
+
+def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: int = FINALISTS) -> float:
+    """An estimate of the seconds that the finals would take now."""
+    entrants = finalists(trials, space, count)
+    if not entrants:
+        return 0.0
+    race = race_cost(entrants, trials, race_seconds) if count > 1 else 0.0
+    return race + confirmation_cost(entrants[0], entrants[-1], trials, race_seconds)
+
+
+def standings(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
+    """The fastest first. One that the race did not show to be slower ties, and a tie goes to the plainer."""
+    left, order = dict(timings), []
+    while left:
+        fastest = min(left.values(), key=lambda timing: typical(timing.costs).value)
+        gaps = {candidate: ratio(timing.costs, fastest.costs) for candidate, timing in left.items()}
+        tied = [candidate for candidate, gap in gaps.items() if gap.value <= TIE or gap.low <= 1]
+        order.append(min(tied, key=plainness))
+        del left[order[-1]]
+    return order

@@ -1,0 +1,153 @@
+"""The finals: race the best few, then confirm the winner's own files in a fresh process."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from enginetune.api.errors import EnginetuneError, LimitsNotMetError, OutOfMemoryError
+from enginetune.api.figures import Speedup
+from enginetune.backends.base import Candidate, Workbench
+from enginetune.backends.registry import backend
+from enginetune.measure.messages import Confirm, Confirmation, Export, Exported, Race, RaceResult
+from enginetune.measure.statistics import ratio
+from enginetune.measure.supervisor import ChildFailure, Supervisor
+from enginetune.search.budget import Clock
+from enginetune.search.finalists import FINALISTS, TIE, finalists, finals_cost, standings
+from enginetune.search.loop import Listener
+from enginetune.search.space import Space
+from enginetune.search.trial import Miss, Outcome, Trial, ranked, worst_miss
+
+_MAX_ATTEMPTS = 5
+
+
+@dataclass(frozen=True)
+class Winner:
+    built: Candidate
+    folder: Path
+    """The very files that were confirmed."""
+    figures: Confirmation
+    speedup: Speedup | None
+
+
+@dataclass
+class Finals:
+    bench: Workbench
+    space: Space
+    trials: list[Trial]
+    child: Supervisor
+    clock: Clock
+    listener: Listener
+    notes: list[str] = field(default_factory=list)
+    _misses: list[tuple[Miss, Candidate]] = field(default_factory=list)
+    _inexact: set[tuple[object, ...]] = field(default_factory=set)
+
+    def run(self) -> Winner:
+        for candidate in self._order():
+            if not (winner := self._confirm(candidate)):
+                continue
+            baseline = self._baseline(candidate)
+            if winner.speedup and candidate != baseline and winner.speedup.low <= TIE:
+                # This second timing played no part in choosing the winner, so luck in the race cannot pass as a gain.
+                self.notes.append(f"No clear gain over the baseline from {candidate}")
+                return self._confirm(baseline) or winner
+            return winner
+        raise self._failure()
+
+    def _order(self) -> Iterator[Candidate]:
+        feasible = [trial.candidate for trial in ranked(self.trials)]
+        attempts = 0
+        for candidate in dict.fromkeys([*self._race(), *feasible]):
+            # Other options will not cure a precision that failed on the unseen samples.
+            if _arithmetic(candidate) in self._inexact and not self.space.is_baseline(candidate):
+                continue
+            if attempts < _MAX_ATTEMPTS or self.space.is_baseline(candidate):
+                attempts += 1
+                yield candidate
+
+    def _race(self) -> list[Candidate]:
+        seconds = self.clock.race_seconds
+        # When time is short, fewer enter. A single one goes straight on to meet the baseline in its confirmation.
+        left = self.clock.left + 0.05 * self.clock.total
+        count = next((n for n in range(FINALISTS, 1, -1) if finals_cost(self.trials, self.space, seconds, n) < left), 1)
+        entrants = [trial.candidate for trial in finalists(self.trials, self.space, count)]
+        if count == 1 or sum(not self.space.is_baseline(entrant) for entrant in entrants) < 2:
+            return []
+        self.listener.stage(f"Finals: racing {len(entrants)} configurations")
+        self.child.stop()
+        try:
+            result = self.child.ask(Race(candidates=entrants, seconds=seconds), RaceResult, self._timeout(*entrants))
+        except ChildFailure as failure:
+            self.notes.append(f"The finalists could not be raced side by side, so their trials ranked them: {failure}")
+            return []
+        limit = self.bench.spec.objective.max_latency_ms or float("inf")
+        timings = {entrant: result.timings[entrant.key] for entrant in entrants if entrant.key in result.timings}
+        return standings({entrant: timing for entrant, timing in timings.items() if timing.latency_ms.p99 <= limit})
+
+    def _confirm(self, candidate: Candidate) -> Winner | None:
+        self.listener.stage(f"Finals: checking {candidate} on unseen samples, in a fresh process")
+        folder = self.bench.folder / "finals" / candidate.key
+        shutil.rmtree(folder, ignore_errors=True)
+        is_baseline = self.space.is_baseline(candidate)
+        try:
+            built = self.child.ask(Export(candidate=candidate, folder=folder), Exported, self._timeout(candidate)).built
+            figures = self._measure(built, folder, None if is_baseline else self._baseline(candidate))
+        except ChildFailure as failure:
+            self.notes.append(f"Dropped in the finals: {candidate}: {failure}")
+            return None
+        miss = worst_miss(figures, self.bench.spec)
+        if miss.excess > 1:
+            self.notes.append(f"Dropped in the finals, as {miss.text}: {candidate}")
+            self._misses.append((miss, candidate))
+            if figures.accuracy.worst(self.bench.spec.accuracy)[0] > 1:
+                self._inexact.add(_arithmetic(candidate))
+            return None
+        if is_baseline:
+            return Winner(built, folder, figures.replace(baseline=figures.timing), Speedup(value=1, low=1, high=1))
+        speedup = None
+        if figures.baseline:
+            gain = ratio(figures.baseline.costs, figures.timing.costs)
+            speedup = Speedup(value=round(gain.value, 3), low=round(gain.low, 3), high=round(gain.high, 3))
+        return Winner(built, folder, figures, speedup)
+
+    def _measure(self, built: Candidate, folder: Path, baseline: Candidate | None) -> Confirmation:
+        self.child.stop()
+        request = Confirm(built=built, folder=folder, baseline=baseline, seconds=self.clock.race_seconds)
+        try:
+            return self.child.ask(request, Confirmation, self._timeout(built, built))
+        except ChildFailure as failure:
+            if not baseline:
+                raise
+            figures = self._measure(built, folder, None)
+            self.notes.append(f"No speed-up is given, since the baseline could not run beside the winner: {failure}")
+            return figures
+
+    def _baseline(self, candidate: Candidate) -> Candidate:
+        return self.space.baseline(candidate.batch_size, candidate.concurrency)
+
+    def _timeout(self, *candidates: Candidate) -> float:
+        slowest = max(trial.seconds for trial in self.trials if trial.evaluation)
+        return sum(backend(candidate.backend).build_seconds + 10 * slowest for candidate in candidates)
+
+    def _failure(self) -> EnginetuneError:
+        spec = self.bench.spec
+        rejected = [trial for trial in self.trials if trial.outcome is Outcome.REJECTED]
+        misses = self._misses + [(worst_miss(t.evaluation, spec), t.candidate) for t in rejected if t.evaluation]
+        if misses:
+            miss, candidate = min(misses, key=lambda pair: pair[0])
+            return LimitsNotMetError(
+                f"None of {len(self.trials)} configurations met the limits. The nearest miss was {candidate}: "
+                f"{miss.text}. Loosen that limit, or widen spec.search or spec.budget."
+            )
+        failed = [trial for trial in self.trials if trial.outcome is Outcome.FAILED]
+        if failed and failed[0].out_of_memory:
+            return OutOfMemoryError(
+                f"Nothing could be run: {failed[0].candidate} {failed[0].reason}. "
+                "Raise the target's resources.limits.memory, or lower spec.search.batchSizes."
+            )
+        cause = self.notes[-1] if self.notes else f"{failed[0].candidate}: {failed[0].reason}" if failed else ""
+        return EnginetuneError(f"No configuration could be run on {self.bench.device.name}. {cause}")
+
+
+def _arithmetic(candidate: Candidate) -> tuple[object, ...]:
+    return candidate.backend, candidate.precision, candidate.keep

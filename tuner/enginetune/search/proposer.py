@@ -1,0 +1,128 @@
+"""Chooses the next candidate: known-good ones first, then the most expected gain for the time it takes."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+
+from enginetune.api.spec import Goal, Precision
+from enginetune.backends.base import CUDA_GRAPH, Candidate
+from enginetune.model.prepared import Array
+from enginetune.search.space import BATCH, Space
+from enginetune.search.surrogate import predict
+from enginetune.search.trial import Outcome, Trial, cost_of, ranked
+
+_LIKELIEST_FIRST = (Precision.FP16, Precision.TF32, Precision.FP32, Precision.INT8, Precision.BF16, Precision.FP8)
+_MAX_ENUMERATED = 2000
+_MAX_FITTED = 100
+_RANDOM_DRAWS = 40
+_TPE_DRAWS = 2
+# Gives a candidate the nodes that its precision was repaired with, or None if that is beyond repair.
+Mend = Callable[[Candidate], Candidate | None]
+
+
+class Proposer:
+    def __init__(self, space: Space, goal: Goal, seed: int, hints: Sequence[Candidate] = ()) -> None:
+        """`hints` are the winners of earlier studies of this architecture on this device."""
+        self._space = space
+        self._hints = hints
+        self._random = random.Random(seed)
+        self._axes = space.axes
+        self._batch = max(space.batch_sizes) if goal is Goal.THROUGHPUT else min(space.batch_sizes)
+        self._everything = space.everything(_MAX_ENUMERATED)
+        self._tpe = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
+        self._told: set[int] = set()
+
+    @property
+    def baseline(self) -> Candidate:
+        return self._space.baseline(self._batch, min(self._space.concurrency))
+
+    def opening(self, trials: list[Trial], taken: set[Candidate], mend: Mend) -> list[Candidate]:
+        """What is worth trying whatever the trials so far say, in order."""
+        return _untried(self._opening(trials), taken, mend)
+
+    def promising(self, trials: list[Trial], taken: set[Candidate], mend: Mend) -> list[Candidate]:
+        """Other candidates, the most promising first. None means that the space is exhausted."""
+        # A trial from before its precision was repaired says nothing about the repaired graph.
+        trials = [trial for trial in trials if mend(trial.candidate) in (trial.candidate, None)]
+        pool = _untried(self._pool(trials), taken, mend) or _untried(self._everything or [], taken, mend)
+        timed = sorted((trial for trial in trials if trial.cost), key=cost_of)[:_MAX_FITTED]
+        if len(pool) < 2 or len(timed) < 2:
+            return pool
+        return [pool[index] for index in np.argsort(-self._promise(pool, trials[-_MAX_FITTED:], timed), kind="stable")]
+
+    def _opening(self, trials: list[Trial]) -> Iterator[Candidate | None]:
+        space = self._space
+        yield self.baseline
+        # Those that failed the gate again, once they have been repaired.
+        yield from (trial.candidate for trial in trials if trial.outcome is Outcome.REJECTED)
+        for hint in self._hints:
+            point = space.point(hint)
+            yield space.candidate(point) or space.candidate(point | {BATCH: str(self._batch)})
+        failed = {trial.candidate for trial in trials if trial.outcome is Outcome.FAILED}
+        for precision in _LIKELIEST_FIRST:
+            for name in space.branches:
+                yield (hunch := space.hunch(name, precision, self._batch, min(space.concurrency)))
+                if hunch in failed and hunch:  # Graph capture is what a model most often refuses.
+                    yield space.candidate(space.point(hunch) | {f"{name}.{CUDA_GRAPH}": "0"})
+        # Each precision at each batch size, since the narrow ones often pay only at large batches.
+        cells = {(trial.candidate.precision, trial.candidate.batch_size) for trial in trials}
+        for trial in sorted((trial for trial in trials if trial.cost), key=cost_of):
+            for size in space.batch_sizes:
+                if (trial.candidate.precision, size) not in cells:
+                    cells.add((trial.candidate.precision, size))
+                    yield space.candidate(space.point(trial.candidate) | {BATCH: str(size)})
+
+    def _pool(self, trials: list[Trial]) -> Iterator[Candidate | None]:
+        for trial in (ranked(trials) or sorted(trials, key=cost_of))[:3]:
+            yield from self._space.neighbours(trial.candidate)
+        yield from self._ask_tpe(trials)
+        yield from (self._space.sample(self._random) for _ in range(_RANDOM_DRAWS))
+
+    def _ask_tpe(self, trials: list[Trial]) -> Iterator[Candidate | None]:
+        """Optuna's sampler combines the good choices of several trials, which no single step from one reaches."""
+        axes: dict[str, BaseDistribution] = {a: CategoricalDistribution(v) for a, v in self._axes.items() if len(v) > 1}
+        for trial in ranked(trials):
+            if trial.number not in self._told:
+                self._told.add(trial.number)
+                point = self._space.point(trial.candidate)
+                params = {
+                    axis: point[axis] if point.get(axis) in self._axes[axis] else self._axes[axis][0] for axis in axes
+                }
+                self._tpe.add_trial(optuna.trial.create_trial(params=params, distributions=axes, value=trial.cost))
+        for _ in range(_TPE_DRAWS if self._told else 0):
+            draw = self._tpe.ask(axes)
+            self._tpe.tell(draw, state=optuna.trial.TrialState.FAIL)  # Only a proposal: FAIL keeps it out of the fit.
+            yield self._space.candidate({axis: values[0] for axis, values in self._axes.items()} | draw.params)
+
+    def _promise(self, pool: list[Candidate], trials: list[Trial], timed: list[Trial]) -> Array:
+        hunches = self._space.hunches
+        weights = np.array([0.5 if "." not in axis else 0.25 if axis in hunches else 0.08 for axis in self._axes])
+        untried, tried, measured = map(self._encode, (pool, _candidates(trials), _candidates(timed)))
+
+        # Far behind is all the same, so large gaps are squeezed to let small ones near the best show.
+        behind = np.log1p(np.log([cost_of(trial) / cost_of(timed[0]) for trial in timed]) / 0.25)
+        within = [gap for gap, trial in zip(behind, timed, strict=True) if trial.outcome is Outcome.COMPLETED]
+        speed = predict(measured, behind, untried, weights, least_spread=0.1)
+        passed = np.array([float(trial.outcome is Outcome.COMPLETED) for trial in trials])
+        chance = np.clip(predict(tried, passed, untried, weights, least_spread=0.3).mean, 0.03, 1)
+        effort = np.log([trial.seconds + 0.5 for trial in trials])
+        seconds = np.exp(predict(tried, effort, untried, weights, least_spread=0.3).mean)
+        gain = speed.expected_gain(min(within)) if within else speed.deviation
+        promise: Array = gain * chance**2 / np.sqrt(seconds)
+        return promise
+
+    def _encode(self, candidates: list[Candidate]) -> Array:
+        points = map(self._space.point, candidates)
+        return np.array([[v.index(p[a]) if p.get(a) in v else -1 for a, v in self._axes.items()] for p in points])
+
+
+def _candidates(trials: list[Trial]) -> list[Candidate]:
+    return [trial.candidate for trial in trials]
+
+
+def _untried(candidates: Iterable[Candidate | None], taken: set[Candidate], mend: Mend) -> list[Candidate]:
+    mended = dict.fromkeys(mend(candidate) for candidate in dict.fromkeys(candidates) if candidate)
+    return [candidate for candidate in mended if candidate and candidate not in taken]

@@ -1,0 +1,49 @@
+"""Decides which rejected precisions to repair, and hands each repair on to the candidates that can use it."""
+
+from collections.abc import Mapping, Sequence
+
+from enginetune.api.base import fingerprint
+from enginetune.api.spec import Precision
+from enginetune.backends.base import Candidate, Workbench
+from enginetune.backends.recipes import Recipes
+from enginetune.graph.repair import repair_family
+from enginetune.search.trial import Trial, cost_of, is_accurate, ranked
+
+# By family: the nodes to keep, or None where no repair was found.
+Found = Mapping[str, Sequence[str] | None]
+
+
+class Repairs:
+    def __init__(self, bench: Workbench) -> None:
+        self._spec = bench.spec
+        self._recipes = Recipes(bench)
+
+    def family(self, candidate: Candidate) -> str:
+        """Equal for the candidates that one repair serves, under these accuracy limits."""
+        return fingerprint(candidate.backend, repair_family(self._recipes.of(candidate)), self._spec.accuracy)
+
+    def mend(self, candidate: Candidate, found: Found) -> Candidate | None:
+        if not found or not _is_reduced(candidate.precision):
+            return candidate
+        keep = found.get(self.family(candidate), ())
+        return None if keep is None else candidate.replace(keep=tuple(keep))
+
+    def due(self, trials: list[Trial], found: Found, worker: int) -> Trial | None:
+        """A trial of this worker that failed the gate but would be worth having. A repair can only slow it down."""
+        best = min(map(cost_of, ranked(trials)), default=float("inf"))
+        for trial in sorted(trials, key=cost_of):
+            precision = trial.candidate.precision
+            if (
+                trial.worker == worker
+                and trial.evaluation
+                and _is_reduced(precision)
+                and not is_accurate(trial, self._spec)
+                and (cost_of(trial) < best or precision in (self._spec.search.precisions or []))
+                and self.family(trial.candidate) not in found
+            ):
+                return trial
+        return None
+
+
+def _is_reduced(precision: Precision) -> bool:
+    return precision not in (Precision.FP32, Precision.TF32)

@@ -1,0 +1,136 @@
+"""The search space: every candidate that may be tried, seen as a flat set of choices."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from enginetune.api.spec import BackendName, Precision
+from enginetune.backends.base import Candidate
+from enginetune.graph.recipe import Option
+
+# A value for each axis. Axes without effect for the rest of the point are left out.
+Point = Mapping[str, str]
+BACKEND, PRECISION, BATCH, CONCURRENCY = "backend", "precision", "batchSize", "concurrency"
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The part of the space that belongs to one back end."""
+
+    precisions: tuple[Precision, ...]
+    options: tuple[Option, ...]
+    narrowed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The values that the job chose for some of the options."""
+
+    def values(self, option: Option) -> tuple[str, ...]:
+        return self.narrowed.get(option.name, option.values)
+
+
+@dataclass(frozen=True)
+class Space:
+    branches: Mapping[BackendName, Branch]
+    batch_sizes: tuple[int, ...]
+    concurrency: tuple[int, ...]
+    untuned_precision: Precision
+    """What ONNX Runtime computes in when left alone: TF32 on recent GPUs."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def axes(self) -> dict[str, tuple[str, ...]]:
+        precisions = {precision for branch in self.branches.values() for precision in branch.precisions}
+        axes = {
+            BACKEND: tuple(map(str, self.branches)),
+            PRECISION: tuple(str(precision) for precision in Precision if precision in precisions),
+            BATCH: tuple(map(str, self.batch_sizes)),
+            CONCURRENCY: tuple(map(str, self.concurrency)),
+        }
+        for name, branch in self.branches.items():
+            axes |= {f"{name}.{option.name}": branch.values(option) for option in branch.options}
+        return axes
+
+    def baseline(self, batch_size: int, concurrency: int) -> Candidate:
+        """The model as it is, on ONNX Runtime's defaults. It competes even if the job's lists leave it out."""
+        return Candidate(
+            backend=BackendName.ONNXRUNTIME,
+            precision=self.untuned_precision,
+            batch_size=batch_size,
+            concurrency=concurrency,
+        )
+
+    def is_baseline(self, candidate: Candidate) -> bool:
+        return candidate == self.baseline(candidate.batch_size, candidate.concurrency)
+
+    def candidate(self, point: Point) -> Candidate | None:
+        """The one spelling of a point: options without effect are dropped, so that nothing is measured twice.
+
+        An option that the point leaves out, or sets outside the space, gets its default if that is in the space.
+        """
+        name, precision = BackendName(point[BACKEND]), Precision(point[PRECISION])
+        batch, concurrency = int(point[BATCH]), int(point[CONCURRENCY])
+        branch = self.branches.get(name)
+        if not branch or precision not in branch.precisions:
+            return None
+        if batch not in self.batch_sizes or concurrency not in self.concurrency:
+            return None
+        chosen: dict[str, str] = {}
+        for option in branch.options:
+            values = [v for v in branch.values(option) if not option.batch_multiple or batch % int(v) == 0]
+            applies = values and (option.precisions is None or precision in option.precisions)
+            chosen[option.name] = option.values[0]
+            if applies and all(chosen.get(other) == value for other, value in option.needs.items()):
+                wishes = (point.get(f"{name}.{option.name}"), option.values[0], values[0])
+                chosen[option.name] = next(wish for wish in wishes if wish is not None and wish in values)
+        options = {o.name: chosen[o.name] for o in branch.options if chosen[o.name] != o.values[0]}
+        return Candidate(backend=name, precision=precision, batch_size=batch, concurrency=concurrency, options=options)
+
+    def point(self, candidate: Candidate) -> dict[str, str]:
+        branch = self.branches.get(candidate.backend, Branch((), ()))
+        return {
+            BACKEND: candidate.backend.value,
+            PRECISION: candidate.precision.value,
+            BATCH: str(candidate.batch_size),
+            CONCURRENCY: str(candidate.concurrency),
+        } | {f"{candidate.backend}.{o.name}": candidate.options.get(o.name, o.values[0]) for o in branch.options}
+
+    def holds(self, candidate: Candidate) -> bool:
+        if self.is_baseline(candidate):
+            return candidate.batch_size in self.batch_sizes and candidate.concurrency in self.concurrency
+        return self.candidate(self.point(candidate)) == candidate.replace(keep=())
+
+    def hunch(self, name: BackendName, precision: Precision, batch_size: int, concurrency: int) -> Candidate | None:
+        """What an expert would try first."""
+        point = {BACKEND: name.value, PRECISION: precision.value, BATCH: str(batch_size), CONCURRENCY: str(concurrency)}
+        return self.candidate(point | self.hunches)
+
+    @property
+    def hunches(self) -> dict[str, str]:
+        return {
+            f"{name}.{o.name}": o.hunch for name, branch in self.branches.items() for o in branch.options if o.hunch
+        }
+
+    def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Those that differ from it in one choice."""
+        point = self.hunches | self.point(candidate)
+        for axis, values in self.axes.items():
+            for value in values:
+                if value != point.get(axis) and (other := self.candidate(point | {axis: value})):
+                    yield other
+
+    def sample(self, generator: random.Random) -> Candidate | None:
+        return self.candidate({axis: generator.choice(values) for axis, values in self.axes.items()})
+
+    def everything(self, limit: int) -> list[Candidate] | None:
+        """All candidates, unless finding them would take more than `limit` steps."""
+        found: dict[Candidate | None, None] = {}
+        for name in self.branches:
+            axes = {
+                axis: values for axis, values in self.axes.items() if "." not in axis or axis.startswith(f"{name}.")
+            }
+            axes[BACKEND] = (name.value,)
+            if math.prod(map(len, axes.values())) > limit:
+                return None
+            for values in itertools.product(*axes.values()):
+                found[self.candidate(dict(zip(axes, values, strict=True)))] = None
+        return [candidate for candidate in found if candidate]

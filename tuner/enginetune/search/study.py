@@ -1,0 +1,159 @@
+"""The Optuna study that all workers of a target share, and how they keep out of each other's way."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import optuna
+from optuna.storages import JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from enginetune.api.spec import TuningJobSpec
+from enginetune.backends.base import Candidate
+from enginetune.search.space import Space
+from enginetune.search.trial import Attempt, Trial, judge
+from enginetune.store.journal import ObjectJournal
+from enginetune.store.objects import Store
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+# A trial that ends without an attempt counts for nothing, and says why under this attribute.
+_WITHDRAWN = "withdrawn"
+_DIED = "its worker died"
+# Once may be a preemption. Twice on one candidate is taken to be that candidate's doing.
+_MAX_DEATHS = 2
+# Attributes of the study.
+_FIRST = "first trial that counts"
+_REPAIR = "repair "
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A trial in flight."""
+
+    number: int
+    worker: int
+    candidate: Candidate
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The study at one moment, as far as it lies within the job's space."""
+
+    trials: list[Trial]
+    in_flight: list[Claim]
+    interrupted: list[Candidate]
+    """Begun but not finished, and not tried again since."""
+    repairs: dict[str, Any]
+    clock: float
+    """The seconds of this run's budget that are known to be used."""
+
+    @property
+    def taken(self) -> set[Candidate]:
+        return {trial.candidate for trial in self.trials} | {claim.candidate for claim in self.in_flight}
+
+
+class Study:
+    def __init__(self, store: Store, prefix: str, space: Space, spec: TuningJobSpec, run: str, worker: int) -> None:
+        """`run` tells this spec's trials from those that earlier specs of the job left, which are reused."""
+        self._storage = JournalStorage(ObjectJournal(store, prefix))
+        optuna.create_study(study_name="search", storage=self._storage, direction="minimize", load_if_exists=True)
+        self._id = self._storage.get_study_id_from_name("search")
+        self._space, self._spec, self._run, self._worker = space, spec, run, worker
+        self._claims: dict[int, Claim | None] = {}
+        self._judged: dict[int, Trial] = {}
+
+    def snapshot(self) -> Snapshot:
+        trials, in_flight, interrupted, clock = [], [], [], 0.0
+        attributes = self._storage.get_study_user_attrs(self._id)
+        for frozen in self._storage.get_all_trials(self._id, deepcopy=False)[attributes.get(_FIRST, 0) :]:
+            if not (claim := self._claim_of(frozen)):
+                continue
+            ours = frozen.user_attrs["run"] == self._run
+            # The attempt is written before the state, so it alone says that a trial has finished.
+            if "attempt" in frozen.user_attrs:
+                trial = self._trial_of(frozen, claim)
+                if ours:
+                    clock = max(clock, trial.clock)
+                # A changed spec may have cured a failure, by giving more memory or another image.
+                if ours or trial.evaluation:
+                    trials.append(trial)
+            elif frozen.state is TrialState.RUNNING and ours:
+                in_flight.append(claim)
+            elif frozen.user_attrs.get(_WITHDRAWN) in (_DIED, "interrupted"):
+                interrupted.append(claim.candidate)
+        repairs = {name.removeprefix(_REPAIR): keep for name, keep in attributes.items() if name.startswith(_REPAIR)}
+        snapshot = Snapshot(trials, in_flight, [], repairs, clock)
+        taken = snapshot.taken
+        snapshot.interrupted.extend(candidate for candidate in interrupted if candidate not in taken)
+        return snapshot
+
+    def recover(self) -> None:
+        """Settle the trial that this worker's predecessor had in flight."""
+        frozen = self._storage.get_all_trials(self._id, deepcopy=False)
+        died = [self._claim_of(trial) for trial in frozen if trial.user_attrs.get(_WITHDRAWN) == _DIED]
+        snapshot = self.snapshot()
+        for claim in snapshot.in_flight:
+            if claim.worker != self._worker:
+                continue
+            if sum(1 for other in died if other and other.candidate == claim.candidate) + 1 < _MAX_DEATHS:
+                self.withdraw(claim, _DIED)
+            else:
+                self.finish(claim, Attempt(error="its worker died twice while running it", clock=snapshot.clock))
+
+    def claim(self, candidate: Candidate, limit: int) -> Claim | None:
+        """Begin a trial, unless another worker was first with this candidate or with the last of `limit` trials.
+
+        The journal gives all workers one order of trials, so they agree on who was first.
+        """
+        template = optuna.trial.create_trial(
+            state=TrialState.RUNNING,
+            user_attrs={"candidate": candidate.to_wire(), "worker": self._worker, "run": self._run},
+        )
+        template.datetime_start = datetime.now()
+        number = self._storage.get_trial(self._storage.create_new_trial(self._id, template)).number
+        claim = Claim(number, self._worker, candidate)
+        snapshot = self.snapshot()
+        others: list[Trial | Claim] = [*snapshot.trials, *snapshot.in_flight]
+        earlier = [other.candidate for other in others if other.number < number]
+        if candidate in earlier or len(set(earlier)) >= limit:
+            self.withdraw(claim, "another worker was first")
+            return None
+        return claim
+
+    def finish(self, claim: Claim, attempt: Attempt) -> Trial:
+        trial = judge(claim.number, claim.worker, claim.candidate, attempt, self._spec)
+        self._end(claim, "attempt", attempt.to_wire(), trial.cost)
+        return trial
+
+    def withdraw(self, claim: Claim, why: str = "interrupted") -> None:
+        self._end(claim, _WITHDRAWN, why, None)
+
+    def record_repair(self, family: str, keep: tuple[str, ...] | None) -> None:
+        self._storage.set_study_user_attr(self._id, _REPAIR + family, keep)
+
+    def start_over(self) -> None:
+        """When nothing ran at all, the fault is the machine's. Its failures must not outlive the cure."""
+        self._storage.set_study_user_attr(self._id, _FIRST, self._storage.get_n_trials(self._id))
+
+    def _end(self, claim: Claim, name: str, value: object, cost: float | None) -> None:
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._id, claim.number)
+        try:
+            self._storage.set_trial_user_attr(trial_id, name, value)
+            state = TrialState.FAIL if cost is None else TrialState.COMPLETE
+            self._storage.set_trial_state_values(trial_id, state, None if cost is None else [cost])
+        except optuna.exceptions.UpdateFinishedTrialError:
+            pass  # This worker's replacement started before it had gone, and has settled the trial.
+
+    def _claim_of(self, frozen: FrozenTrial) -> Claim | None:
+        if frozen.number not in self._claims:
+            candidate = Candidate.model_validate(frozen.user_attrs["candidate"])
+            claim = Claim(frozen.number, frozen.user_attrs["worker"], candidate)
+            self._claims[frozen.number] = claim if self._space.holds(candidate) else None
+        return self._claims[frozen.number]
+
+    def _trial_of(self, frozen: FrozenTrial, claim: Claim) -> Trial:
+        if claim.number not in self._judged:
+            attempt = Attempt.model_validate(frozen.user_attrs["attempt"])
+            self._judged[claim.number] = judge(claim.number, claim.worker, claim.candidate, attempt, self._spec)
+        return self._judged[claim.number]

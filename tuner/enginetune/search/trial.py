@@ -1,0 +1,92 @@
+"""A finished trial, and how its figures are judged against a job's limits."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from enginetune.api.base import Record
+from enginetune.api.spec import TuningJobSpec
+from enginetune.api.units import format_bytes
+from enginetune.backends.base import Candidate
+from enginetune.measure.messages import Confirmation, Evaluation
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    REJECTED = "rejected"
+    FAILED = "failed"
+
+
+class Attempt(Record):
+    """What the study keeps of a trial: figures or an error, but no verdict."""
+
+    evaluation: Evaluation | None = None
+    error: str | None = None
+    log: str | None = None
+    """The end of what a failed trial printed."""
+    out_of_memory: bool = False
+    seconds: float = 0
+    clock: float = 0
+    """The seconds of the budget that were used when it ended."""
+
+
+class Trial(Attempt):
+    """One line of trials.jsonl."""
+
+    number: int
+    worker: int
+    candidate: Candidate
+    outcome: Outcome
+    reason: str | None = None
+    """Why it was rejected or failed."""
+    cost: float | None = None
+    """What the search minimizes: milliseconds a call for latency, milliseconds a sample for throughput."""
+
+
+@dataclass(frozen=True, order=True)
+class Miss:
+    """The limit that a candidate is furthest from, or closest to."""
+
+    excess: float
+    """The figure as a multiple of the limit: up to 1 passes."""
+    text: str
+
+
+def worst_miss(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> Miss:
+    misses = [Miss(*figures.accuracy.worst(spec.accuracy))]
+    objective = spec.objective
+    if latency := objective.max_latency_ms:
+        p99 = figures.timing.latency_ms.p99
+        misses.append(
+            Miss(p99 / latency, f"p99 latency is {p99:g} ms; objective.maxLatency is {objective.max_latency}")
+        )
+    if memory := objective.max_memory_bytes:
+        used = format_bytes(figures.memory_bytes)
+        misses.append(
+            Miss(figures.memory_bytes / memory, f"takes {used}; objective.maxMemory is {objective.max_memory}")
+        )
+    return max(misses)
+
+
+def judge(number: int, worker: int, candidate: Candidate, attempt: Attempt, spec: TuningJobSpec) -> Trial:
+    outcome, reason, cost = Outcome.FAILED, attempt.error, None
+    if attempt.evaluation:
+        miss = worst_miss(attempt.evaluation, spec)
+        outcome, reason = (Outcome.COMPLETED, None) if miss.excess <= 1 else (Outcome.REJECTED, miss.text)
+        cost = attempt.evaluation.timing.cost(spec.objective.goal)
+    return Trial(
+        number=number, worker=worker, candidate=candidate, outcome=outcome, reason=reason, cost=cost, **dict(attempt)
+    )
+
+
+def is_accurate(trial: Trial, spec: TuningJobSpec) -> bool:
+    return trial.evaluation is not None and trial.evaluation.accuracy.worst(spec.accuracy)[0] <= 1
+
+
+def cost_of(trial: Trial) -> float:
+    return trial.cost or math.inf
+
+
+def ranked(trials: list[Trial]) -> list[Trial]:
+    """The trials within every limit, the best first."""
+    return sorted((trial for trial in trials if trial.outcome is Outcome.COMPLETED), key=cost_of)
