@@ -25,7 +25,7 @@ class _Loader(yaml.SafeLoader):
     """Unlike PyYAML's own rules, these read 1e-2 as a number, as kubectl does."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     f"{_TAG}float", re.compile(r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,3}$"), list("-+.0123456789")
 )
 

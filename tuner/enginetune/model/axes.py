@@ -1,4 +1,4 @@
-"""The inputs and outputs that a model declares, its likely batch axis, and the sizes of its other axes."""
+"""The dynamic axes of a model: which is likely its batch, and the sizes of the others."""
 
 import math
 import re
@@ -6,34 +6,17 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import onnx
 
-from enginetune.api.errors import InvalidModelError, InvalidSpecError
+from enginetune.api.errors import InvalidSpecError
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DimRange
 from enginetune.api.units import format_bytes
-from enginetune.api.validation import suggestion
 from enginetune.model import limits
-from enginetune.model.flow import declared_shape
 from enginetune.model.prepared import Arrays
 
 _BATCH = re.compile(r".*batch.*|n|b|bs|bsz", re.IGNORECASE)
 _LENGTH = re.compile(r".*(seq|len|time|frame|token|sample|step|height|width).*|[thwl]", re.IGNORECASE)
 _MADE_UP = re.compile(r"unk__\d+|.*_dim_?0|.*_dynamic_axes_\d+|DynamicDimension\.\d+")
-
-
-def tensor_spec(value: onnx.ValueInfoProto) -> TensorSpec:
-    kind = (value.type.WhichOneof("value") or "unknown").removesuffix("_type")
-    element = value.type.tensor_type.elem_type
-    if kind == "tensor" and element:
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(element)
-        if dtype.kind in "biuf" and dtype.isbuiltin == 1:
-            return TensorSpec(name=value.name, dtype=dtype.name, shape=declared_shape(value))
-        kind = f"{onnx.TensorProto.DataType.Name(element).lower()} tensor"
-    raise InvalidModelError(
-        f"The model's input or output {value.name} is of type {kind}, and only tensors of booleans, integers, "
-        "float16, float32 and float64 can be measured. Export it with those (in skl2onnx, with zipmap=False)."
-    )
 
 
 def describe(spec: TensorSpec) -> str:
@@ -52,9 +35,14 @@ def is_named_batch(name: str) -> bool:
     return bool(_BATCH.fullmatch(name))
 
 
+def has_batch_in_name(name: str, inputs: Sequence[TensorSpec]) -> bool:
+    return "batch" in name.lower() and _at_most_once(name, inputs)
+
+
 def batch_aliases(inputs: Sequence[TensorSpec], given: Mapping[str, DimRange]) -> list[str]:
     """The names of the likely batch axis, best first. Some exporters make up a name of its own for each input."""
-    free = [name for name in axis_names(inputs) if name not in given and not _terms(name, axis_names(inputs))]
+    names = axis_names(inputs)
+    free = [name for name in names if name not in given and not _terms(name, names) and _at_most_once(name, inputs)]
     leading = [name for name in free if any(spec.shape[:1] == [name] for spec in inputs)]
     made_up = [name for name in leading if _MADE_UP.fullmatch(name)]
     named = [name for name in free if "batch" in name.lower()] or [name for name in leading if is_named_batch(name)]
@@ -65,16 +53,6 @@ def batch_aliases(inputs: Sequence[TensorSpec], given: Mapping[str, DimRange]) -
     # Beside inputs with a fixed batch, or under such a name, a leading axis is a length.
     fixed = any(len(spec.shape) > 1 and spec.shape[0] == 1 for spec in inputs)
     return [] if fixed else [name for name in leading if not _LENGTH.fullmatch(name)][:1]
-
-
-def check_dim_names(inputs: Sequence[TensorSpec], given: Mapping[str, DimRange]) -> None:
-    names = axis_names(inputs)
-    for name in given:
-        if name not in names:
-            raise InvalidSpecError(
-                f"spec.inputs.dims.{name}: the model has no such dynamic axis; {suggestion(name, names)} "
-                f"Its inputs are {', '.join(map(describe, inputs))}."
-            )
 
 
 def resolve_dims(
@@ -105,12 +83,21 @@ def resolve_dims(
 def check_tensor_sizes(inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> None:
     for spec in inputs:
         shape = shape_at(spec, sizes)
-        if (size := math.prod(shape) * np.dtype(spec.dtype).itemsize) > limits.MAX_TENSOR_BYTES:
+        if (size := largest_input_bytes([spec], sizes)) > limits.MAX_TENSOR_BYTES:
             raise InvalidSpecError(
                 f"The input {describe(spec)} would take {format_bytes(min(size, 2**80))} at the shape {list(shape)}, "
                 f"and the limit for a tensor is {format_bytes(limits.MAX_TENSOR_BYTES)}. "
                 "Lower spec.inputs.dims or spec.search.batchSizes."
             )
+
+
+def largest_input_bytes(inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> int:
+    return max(math.prod(shape_at(spec, sizes)) * np.dtype(spec.dtype).itemsize for spec in inputs)
+
+
+def _at_most_once(name: str, inputs: Sequence[TensorSpec]) -> bool:
+    """Rows cannot be joined along two axes at once, as those of an adjacency matrix."""
+    return all(spec.shape.count(name) <= 1 for spec in inputs)
 
 
 def _sizes_seen(name: str, inputs: Sequence[TensorSpec], samples: Sequence[Arrays]) -> list[int]:

@@ -1,5 +1,6 @@
 """Probes whether a likely batch axis can be trusted: larger batches run, and no row affects another."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from enginetune.model.prepared import Array, Arrays, Purpose
 from enginetune.model.reference import Reference, RunError
 
 _PROBE_ROWS = 3
-_MOST_PROBE_WORK = 16 * 2**30
+_MOST_PROBE_WORK = 8 * 2**30
 
 
 @dataclass(frozen=True)
@@ -24,19 +25,20 @@ class Batchable:
 @dataclass(frozen=True)
 class NotBatchable:
     reason: str
-    mixes_rows: bool = False
-    """Larger sizes do run, so the axis may be no batch at all."""
+    only_one_runs: bool = False
 
 
 def distance(found: Array, wanted: Array) -> float:
     """The relative L2 error. Infinite unless the shapes, and the values that are not finite, are the same."""
     if found.shape != wanted.shape:
         return np.inf
-    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
     finite = np.isfinite(wanted) & np.isfinite(found)
-    if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
-        return np.inf
-    return float(np.linalg.norm(found[finite] - wanted[finite]) / max(np.linalg.norm(wanted[finite]), 1e-30))
+    if not finite.all():
+        if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
+            return np.inf
+        found, wanted = found[finite], wanted[finite]
+    error = np.square(np.subtract(found, wanted, dtype=np.float64)).sum()
+    return math.sqrt(error / max(float(np.square(wanted, dtype=np.float64).sum()), 1e-60))
 
 
 def probe_batch(
@@ -48,31 +50,29 @@ def probe_batch(
         alone = [reference.run(row) for row in rows]
         together = reference.run(feed.join(rows))
     except RunError as error:
-        return NotBatchable(f"a batch of {_PROBE_ROWS} does not run ({error})")
+        return NotBatchable(f"a batch of {_PROBE_ROWS} does not run ({error})", only_one_runs=True)
 
     axes = {}
     for name, output in together.items():
         if (axis := _batch_axis(output, [outputs[name] for outputs in alone])) is None:
-            return NotBatchable(f"the output {name} does not have one row for each row of the input", True)
+            return NotBatchable(f"the output {name} does not have one row for each row of the input")
         axes[name] = axis
-    if name := _mixed_output(together, alone, axes, tolerance) or _moved_by_outlier(
-        reference, feed, rows, alone, axes, tolerance
-    ):
-        return NotBatchable(f"a row of the output {name} depends on the other rows of its batch", True)
+    mixed = _mixed_output(together, alone, axes, tolerance)
+    if mixed := mixed or _moved_by_outlier(reference, feed, rows, alone, axes, tolerance):
+        return NotBatchable(f"a row of the output {mixed} depends on the other rows of its batch")
+
+    def works(count: int) -> bool:
+        order = [index % _PROBE_ROWS for index in range(count)]
+        try:
+            outputs = reference.run(feed.join([rows[index] for index in order]))
+        except RunError:
+            return False
+        return not _mixed_output(outputs, [alone[index] for index in order], axes, tolerance)
 
     # A model can have a limit of its own, such as a state with room for 8 rows.
-    for count in sorted(
-        (size for size in wanted if _PROBE_ROWS < size <= _MOST_PROBE_WORK / reference.work), reverse=True
-    ):
-        try:
-            outputs = reference.run(feed.join([rows[index % _PROBE_ROWS] for index in range(count)]))
-        except RunError:
-            continue
-        if not _mixed_output(outputs, [alone[index % _PROBE_ROWS] for index in range(count)], axes, tolerance):
-            failed = any(count < size <= _MOST_PROBE_WORK / reference.work for size in wanted)
-            return Batchable(axes, count if failed else None)
-    failed = any(_PROBE_ROWS < size <= _MOST_PROBE_WORK / reference.work for size in wanted)
-    return Batchable(axes, _PROBE_ROWS if failed else None)
+    counts = sorted({size for size in wanted if _PROBE_ROWS < size <= _MOST_PROBE_WORK / reference.work}, reverse=True)
+    largest = next(filter(works, counts), _PROBE_ROWS)
+    return Batchable(axes, largest if counts and largest < counts[0] else None)
 
 
 def _batch_axis(together: Array, alone: Sequence[Array]) -> int | None:

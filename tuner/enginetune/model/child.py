@@ -51,4 +51,5 @@ def _end_with_parent(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(Path, sys.argv[1:])))
+    # Everything is written by then, and tearing a runtime down is slow and can crash.
+    os._exit(main(*map(Path, sys.argv[1:])))

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from enginetune.api.spec import TuningJobSpec
 from enginetune.model import notes, opset
-from enginetune.model.axes import tensor_spec
 from enginetune.model.examples import make_examples, why_uninformative
 from enginetune.model.facts import graph_facts
 from enginetune.model.fetch import fetch_model
@@ -38,8 +37,6 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
     if opset.is_older(model, opset.OLDEST_RUN):
         model = opset.converted(model)
     reference = Reference(model, path, scratch)
-    for value in model.graph.output:
-        tensor_spec(value)
 
     planner = Planner(spec, model, reference, _read_samples(spec, [value.name for value in model.graph.input], scratch))
     plan, flow = planner.plan(), planner.flow

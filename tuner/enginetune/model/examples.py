@@ -37,7 +37,8 @@ def make_examples(
     """As many as are cheap, judged by `first`. The number must not depend on time, or two runs would differ."""
     wanted = 4 if point is not ShapePoint.OPT else 16
     if feed.samples:
-        wanted = max(min(len(feed.pool(purpose)), 64 if point is ShapePoint.OPT else 4), 3)
+        calls = len(feed.pool(purpose)) // (sizes[feed.batch] if feed.batch else 1)
+        wanted = max(min(calls, 64 if point is ShapePoint.OPT else 4), 3)
     growth = sum(np.prod(shape_at(spec, sizes)) for spec in feed.inputs) / sum(a.size for a in first.inputs.values())
     size = sum(array.nbytes for array in (*first.inputs.values(), *first.outputs.values()))
     affordable = int(min(_FILE_BYTES / size, _FILE_WORK / reference.work) / growth * max(wanted / 16, 0.25))
@@ -46,7 +47,7 @@ def make_examples(
 
 def unrepeatable_outputs(reference: Reference, example: Example, random: Collection[str]) -> list[str]:
     """`random` are the tensors that a random operator reaches. Its noise may be turned off by a setting."""
-    repeats = [reference.run(example.inputs) for _ in range(2 if random else 1)]
+    repeats = [reference.run_again(example.inputs) for _ in range(2 if random else 1)]
     return [
         name
         for name, output in example.outputs.items()

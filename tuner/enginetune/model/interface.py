@@ -9,7 +9,8 @@ from enginetune.api.errors import InvalidSpecError
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.units import format_bytes
 from enginetune.model import limits
-from enginetune.model.axes import is_named_batch, tensor_spec
+from enginetune.model.axes import is_named_batch
+from enginetune.model.declared import tensor_spec
 from enginetune.model.meaning import is_setting
 from enginetune.model.plan import Plan
 from enginetune.model.prepared import Example, ShapePoint
@@ -20,7 +21,7 @@ _MAX_BATCH = 65536
 def settle_signature(
     model: onnx.ModelProto, plan: Plan, examples: Mapping[ShapePoint, Sequence[Example]], values_shape_outputs: bool
 ) -> Signature:
-    """Also corrects the shapes that `model` declares for its outputs, which exporters often leave as they traced them."""
+    """Also corrects the shapes of the outputs in `model`, which exporters often leave as they traced them."""
     batch = plan.feed.batch if plan.batching else None
     inputs = [
         spec.replace(batch_axis=spec.shape.index(batch)) if batch and batch in spec.shape else spec
@@ -52,8 +53,9 @@ def largest_batch(signature: Signature, plan: Plan, largest: Example, asked: Seq
     fitting = min(limits.MAX_TENSOR_BYTES // max(row_bytes, 1), _MAX_BATCH)
     if (wanted := max(asked, default=1)) > fitting:
         raise InvalidSpecError(
-            f"spec.search.batchSizes: at batch {wanted}, the tensor {name} would take {format_bytes(wanted * row_bytes)}, "
-            f"and the limit is {format_bytes(limits.MAX_TENSOR_BYTES)}. The largest batch that fits is {fitting}."
+            f"spec.search.batchSizes: at batch {wanted}, the tensor {name} would take "
+            f"{format_bytes(wanted * row_bytes)}, and the limit is {format_bytes(limits.MAX_TENSOR_BYTES)}. "
+            f"The largest batch that fits is {fitting}."
         )
     return min(fitting, plan.batching.largest or fitting)
 

@@ -25,8 +25,8 @@ def batch_notes(spec: TuningJobSpec, signature: Signature, plan: Plan) -> Iterat
             yield f"Batches are limited to {largest} rows: larger ones fail, or give other answers."
         return
     size = signature.fixed_batch
-    if plan.notes:
-        [note] = plan.notes
+    if plan.why_pinned:
+        note = f"Tuned at batch {size} only: {plan.why_pinned}."
     elif name := next((name for name in spec.inputs.dims if is_named_batch(name)), None):
         note = f"Tuned at batch {size} only: spec.inputs.dims.{name} sets it. Remove that to search batch sizes."
     else:
@@ -44,12 +44,15 @@ def data_notes(plan: Plan) -> Iterator[str]:
     if assumed := [
         name for name, meaning in feed.meanings.items() if meaning.kind is Kind.SETTING and name not in supplied
     ]:
-        yield f"Tuned and checked with {' and '.join(assumed)} at 1 (true). Give your own values in spec.inputs.values."
+        yield f"Tuned and checked with {' and '.join(assumed)} set to 1. Give your own in spec.inputs.values."
     if not feed.samples:
         return
     if len(feed.pool(Purpose.HOLDOUT)) < 3:
         yield f"With only {len(feed.samples)} distinct samples, shifted copies serve as further ones. Give 12 or more."
     sampled = [spec for spec in feed.inputs if spec.name in feed.samples[0]]
+    for spec in sampled if plan.batching else []:
+        if feed.batch not in spec.shape and len({sample[spec.name].tobytes() for sample in feed.samples}) > 1:
+            yield f"The input {spec.name} has no batch axis, so one sample's value of it serves a whole batch."
     sizes = plan.sizes(ShapePoint.OPT) | ({feed.batch: 1} if feed.batch else {})
     if any(sample[spec.name].shape != shape_at(spec, sizes) for sample in feed.samples for spec in sampled):
         yield "Samples were cropped or repeated along their dynamic axes to reach the tuned shapes."
@@ -61,11 +64,11 @@ def graph_notes(facts: ModelFacts, flow: Flow, varying: set[str]) -> Iterator[st
     if facts.precision != "fp32":
         yield f"The model is already in {facts.precision}, so engines are compared with it as it is."
     if node := next((node for node in flow.nodes if node.op_type == "If" and node.input[0] in varying), None):
-        yield f"The data decides which branch of the node {node.name} runs. Only those that the examples take are checked."
+        yield f"The data picks the branch of the node {node.name}. Only branches that the examples take are checked."
     if facts.unrepeatable_outputs:
         yield (
-            f"{', '.join(facts.unrepeatable_outputs)} differs between two runs on the same input, so only its shape, "
-            "type and finiteness are checked, and no reduced precision is tried."
+            f"Two runs on the same input differ in {', '.join(facts.unrepeatable_outputs[:8])}. There, only rank, "
+            "type and finiteness can be checked, so no reduced precision is tried."
         )
     elif facts.no_precision_risk:
         yield (

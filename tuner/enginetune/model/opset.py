@@ -37,7 +37,7 @@ def converted(model: onnx.ModelProto) -> onnx.ModelProto:
             "Export it with a newer opset."
         ) from None
     for field in ("input", "output"):
-        copy.graph.ClearField(field)  # type: ignore[arg-type]
+        copy.graph.ClearField(field)
         getattr(copy.graph, field).extend(getattr(model.graph, field))
     # The shapes that it inferred hold made-up names of axes.
     copy.graph.ClearField("value_info")

@@ -1,5 +1,6 @@
 """A model that is ready to tune: a folder that the prepare stage writes and all later stages read."""
 
+import hashlib
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -106,6 +107,13 @@ class PreparedModel:
                 Example(read("in", number, signature.inputs), read("out", number, signature.outputs))
                 for number in range(int(stored["count"]))
             ]
+
+
+def arrays_digest(arrays: Arrays) -> bytes:
+    digest = hashlib.sha256(repr([array.shape for array in arrays.values()]).encode())
+    for array in arrays.values():
+        digest.update(array.tobytes())
+    return digest.digest()
 
 
 def write_examples(

@@ -11,9 +11,10 @@ import onnxruntime as ort
 
 from enginetune.api.errors import InvalidModelError
 from enginetune.model import limits
-from enginetune.model.prepared import Arrays
+from enginetune.model.prepared import Arrays, arrays_digest
 from enginetune.model.tidy import all_nodes
 
+_ANSWERS_KEPT = 3
 _SOURCE_PLACE = re.compile(r"\S*/onnxruntime/\S+\.(?:cc|h):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?")
 _BOILERPLATE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|Non-zero status code returned "
@@ -43,10 +44,19 @@ class Reference:
         except Exception as error:  # The runtime's errors have no common base.
             raise InvalidModelError(_why_not_loaded(_plain(error), model)) from None
         self._outputs = [value.name for value in model.graph.output]
+        self._answers: dict[bytes, Arrays] = {}
         self.work = 0
         """The bytes that the nodes wrote in the first run: a measure of cost that, unlike time, never varies."""
 
     def run(self, inputs: Arrays) -> Arrays:
+        """Several checks start from the same few calls, so the answers to the first ones are kept."""
+        key = arrays_digest(inputs)
+        outputs = self._answers.get(key) or self.run_again(inputs)
+        if len(self._answers) < _ANSWERS_KEPT:
+            self._answers[key] = outputs
+        return outputs
+
+    def run_again(self, inputs: Arrays) -> Arrays:
         options = ort.RunOptions()
         options.log_severity_level = 4
         timer = threading.Timer(limits.MAX_RUN_SECONDS, setattr, (options, "terminate", True))
@@ -66,7 +76,8 @@ class Reference:
 
 def _plain(error: Exception) -> str:
     text = _SOURCE_PLACE.sub("", _BOILERPLATE.sub("", " ".join(str(error).split())))
-    return text.replace(" Status Message:", ":").strip().rstrip(".")[:600]
+    text = re.sub(r"while running (\w+) node. Name:'(.*?)' Status Message:", r"the \1 node \2 reports:", text)
+    return text.strip().rstrip(".")[:600]
 
 
 def _why_not_loaded(cause: str, model: onnx.ModelProto) -> str:

@@ -8,7 +8,6 @@ from collections import defaultdict
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-import numpy as np
 import onnx
 import safetensors
 import safetensors.numpy

@@ -1,6 +1,5 @@
 """Matches a user's samples to the model's inputs."""
 
-import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from enginetune.api.spec import DimRange
 from enginetune.api.validation import suggestion
 from enginetune.model.axes import describe
 from enginetune.model.meaning import is_setting
-from enginetune.model.prepared import Array, Arrays
+from enginetune.model.prepared import Array, Arrays, arrays_digest
 from enginetune.model.synthetic import convert
 
 _MOST_SAMPLES_USED = 2048
@@ -29,14 +28,8 @@ class SampleMatcher:
     def rows(self, found: Arrays | list[Arrays]) -> list[Arrays]:
         """The distinct samples. Each array has its input's type and rank, and one row on the batch axis."""
         calls = [self._named(call) for call in found] if isinstance(found, list) else self._unstack(self._named(found))
-        distinct = {}
-        for call in calls:
-            for row in self._split(self._checked(call)):
-                digest = hashlib.sha256(repr([array.shape for array in row.values()]).encode())
-                for array in row.values():
-                    digest.update(array.tobytes())
-                distinct[digest.digest()] = row
-        return list(distinct.values())
+        rows = (row for call in calls for row in self._split(self._checked(call)))
+        return list({arrays_digest(row): row for row in rows}.values())
 
     def _error(self, problem: str) -> InvalidSamplesError:
         return InvalidSamplesError(
@@ -86,7 +79,7 @@ class SampleMatcher:
             if isinstance(size, int) and 0 < size <= len(array):
                 return array[: len(array) // size * size].reshape(-1, size, *array.shape[1:])
         if array.ndim == rank or (array.ndim == 0 and spec.shape == [1]):
-            return array.reshape(1, *(array.shape or spec.shape))  # type: ignore[arg-type]
+            return array.reshape(1, *(array.shape or spec.shape))
         raise self._error(
             f"The samples for {spec.name} have the shape {list(array.shape)}, with the wrong number of axes."
         )

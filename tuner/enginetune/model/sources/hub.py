@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from enginetune.api.errors import DownloadFailedError, SourceNotFoundError
+from enginetune.api.errors import DownloadFailedError, EnginetuneError, SourceNotFoundError
 from enginetune.model.sources.base import Role, Source, check_download_size, credential
 
 _FORM = re.compile(r"(?P<dataset>datasets/)?(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?(/(?P<path>.*))?")
@@ -54,7 +54,7 @@ class HubSource(Source):
         url = hub.hf_hub_url(self._repo, str(path), repo_type=self._kind, revision=self._revision)
         size = 0
         # The download itself retries, and reports any failure.
-        with suppress(errors.HTTPError, OSError):
+        with suppress(Exception):
             size = hub.get_hf_file_metadata(url, token=self._token).size or 0
         check_download_size(size, self.show(path))
 
@@ -64,8 +64,8 @@ class HubSource(Source):
             yield
         except errors.RevisionNotFoundError:
             raise SourceNotFoundError(f"{self._root} has no such revision. Give a branch, tag or commit.") from None
-        except (errors.HTTPError, errors.HFValidationError, OSError) as error:
-            if "No space left on device" in str(error):
+        except Exception as error:  # Versions of the client differ in their HTTP library, and so in their errors.
+            if isinstance(error, EnginetuneError) or "No space left on device" in str(error):
                 raise
             # When the Hub refuses, the client looks in its cache, and reports that in place of the refusal.
             answers = (getattr(cause, "response", None) for cause in (error, error.__cause__))
