@@ -16,13 +16,13 @@ _GRACE_SECONDS = 30
 
 class StepCache:
     def __init__(self, folder: Path, model_bytes: int) -> None:
-        self._folder = folder
+        self.folder = folder
         self._limit = max(_SMALLEST_LIMIT, _COPIES * model_bytes)
 
     def get(self, key: str, write: Callable[[Path], None]) -> Path:
         """The folder of this key. If there is none, `write` fills one, while others who want it wait."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        entry = self._folder / key
+        self.folder.mkdir(parents=True, exist_ok=True)
+        entry = self.folder / key
         with self._lock(key):
             if entry.exists():
                 os.utime(entry)
@@ -40,12 +40,12 @@ class StepCache:
         return entry
 
     def _lock(self, key: str) -> FileLock:
-        return FileLock(self._folder / f"{key}.lock")
+        return FileLock(self.folder / f"{key}.lock")
 
     def _trim(self) -> None:
         """Removes the entries unused for longest, and drafts that a killed process left, until the rest fits."""
         entries = []
-        for entry in self._folder.iterdir():
+        for entry in self.folder.iterdir():
             try:
                 if entry.is_dir():
                     entries.append((entry.stat().st_mtime, sum(file.stat().st_size for file in entry.iterdir()), entry))

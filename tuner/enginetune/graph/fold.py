@@ -8,8 +8,8 @@ from enginetune.graph.edit import Editor, attribute, kind, made_by, operands
 from enginetune.graph.shapes import Shapes
 
 
-def pin(model: ir.Model, sizes: Mapping[str, int], largest: Mapping[str, int]) -> None:
-    """Gives the named axes of the inputs these sizes."""
+def pin(model: ir.Model, sizes: Mapping[str, int], largest: Mapping[str, int]) -> Shapes:
+    """Gives the named axes of the inputs these sizes, and folds."""
     for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape([dim if isinstance(dim, int) else sizes.get(str(dim), dim) for dim in value.shape])
@@ -20,6 +20,7 @@ def pin(model: ir.Model, sizes: Mapping[str, int], largest: Mapping[str, int]) -
             value.shape = ir.Shape(
                 [new if isinstance(new, int) else old for old, new in zip(value.shape, found, strict=True)]
             )
+    return shapes
 
 
 def fold(model: ir.Model, largest: Mapping[str, int]) -> Shapes:

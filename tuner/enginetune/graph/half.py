@@ -234,9 +234,9 @@ def narrow_io(model: ir.Model) -> None:
                 editor.replace(cast.outputs[0], value)
     for index, value in enumerate(model.graph.outputs):
         source = operands(cast)[0] if (cast := made_by(value, "Cast")) else None
-        if value.dtype == ir.DataType.FLOAT and source and source.dtype == ir.DataType.FLOAT16 and source.producer():
-            if not source.is_graph_output():
-                name, value.name = value.name, editor.value(value.name).name
-                source.name, source.shape = name, value.shape
-                model.graph.outputs[index] = source
+        is_free = source is not None and source.producer() is not None and not source.is_graph_output()
+        if source and is_free and (source.dtype, value.dtype) == (ir.DataType.FLOAT16, ir.DataType.FLOAT):
+            name, value.name = value.name, editor.value(value.name).name
+            source.name, source.shape = name, value.shape
+            model.graph.outputs[index] = source
     editor.finish()

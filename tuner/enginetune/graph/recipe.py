@@ -1,6 +1,7 @@
 """What to do to a graph, and what came of it."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 from enginetune.api.base import Record
@@ -10,11 +11,18 @@ from enginetune.api.spec import Precision
 PIN_DIMENSIONS = "pin_dimensions"
 FUSE_TRANSFORMER = "fuse_transformer"
 PACK_PROJECTIONS = "pack_projections"
-FAST_GELU = "fast_gelu"
 RESHAPE_STEM = "reshape_stem"
 FUSE_RELU = "fuse_relu"
 QUANTIZATION = "quantization"
 NARROW_IO = "narrow_io"
+
+
+class Quantization(StrEnum):
+    """Where the scales of int8 activations come from, on a CPU."""
+
+    DYNAMIC = "dynamic"
+    BALANCED = "balanced"
+    STATIC = "static"
 
 
 @dataclass(frozen=True)

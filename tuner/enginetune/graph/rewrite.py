@@ -1,4 +1,4 @@
-"""From a recipe to a graph, in three cached stages: structure, precision, and last the shapes."""
+"""From a recipe to a graph, in cached stages: structure, precision, and last the shapes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,20 +8,27 @@ import onnx
 import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError, EnginetuneError
-from enginetune.api.spec import Precision
-from enginetune.graph.fold import pin
-from enginetune.graph.half import HALF_TYPES, narrow_io, to_half
+from enginetune.api.spec import DeviceKind, Precision
+from enginetune.graph.fold import fold, pin
+from enginetune.graph.half import narrow_io
 from enginetune.graph.normalize import LAYER_NORM_OPSET, normalize
+from enginetune.graph.precision import Lowering
+from enginetune.graph.probe import spans
 from enginetune.graph.recipe import (
-    FAST_GELU,
+    FUSE_RELU,
     FUSE_TRANSFORMER,
     NARROW_IO,
     PACK_PROJECTIONS,
     PIN_DIMENSIONS,
+    RESHAPE_STEM,
     Graph,
     Recipe,
 )
+from enginetune.graph.relu import fuse_relu
+from enginetune.graph.shapes import Shapes
+from enginetune.graph.sizes import make_sizes_on_device
 from enginetune.graph.stages import Stage
+from enginetune.graph.stem import pool_first, space_to_depth
 from enginetune.graph.transformer import fuse_transformer
 from enginetune.model.prepared import PreparedModel
 
@@ -34,9 +41,9 @@ def rewrite(model: PreparedModel, recipe: Recipe, cache: Path) -> Graph:
     """Raises CandidateError if the recipe cannot be built."""
     given = Precision(model.info.facts.precision)
     is_reduced = recipe.precision not in (Precision.FP32, Precision.TF32)
-    if not is_reduced and not any(map(recipe.has, (PIN_DIMENSIONS, FUSE_TRANSFORMER))):
+    if not is_reduced and not any(map(recipe.has, (PIN_DIMENSIONS, FUSE_TRANSFORMER, RESHAPE_STEM))):
         return Graph(model.path, given)
-    with _as_failed_candidate(recipe):
+    with as_failed_candidate(recipe):
         stage = restructured(model, recipe, cache)
         if is_reduced:
             stage = _reduced(model, recipe, stage)
@@ -50,34 +57,64 @@ def rewrite(model: PreparedModel, recipe: Recipe, cache: Path) -> Graph:
 def restructured(model: PreparedModel, recipe: Recipe, cache: Path) -> Stage:
     """The graph in its own precision, with the recipe's fusions. Recipe.keep names nodes of this graph."""
     opset = _PORTABLE_OPSETS.get(recipe.precision, LAYER_NORM_OPSET) if recipe.portable else LAYER_NORM_OPSET
-    fuse = recipe.has(FUSE_TRANSFORMER) and not recipe.portable
-    pack, fast_gelu = fuse and recipe.has(PACK_PROJECTIONS), fuse and recipe.has(FAST_GELU)
+    largest, fuse = _largest(model), recipe.has(FUSE_TRANSFORMER) and not recipe.portable
+    # A packed product is hidden inside its attention node, where it cannot be quantized.
+    pack = fuse and recipe.has(PACK_PROJECTIONS) and recipe.precision != Precision.INT8
+    stem = recipe.has(RESHAPE_STEM) and not recipe.portable
+    relu = recipe.has(FUSE_RELU) and not recipe.portable and recipe.precision == Precision.FP16
+    # These two need to know the size of an image.
+    sizes = _fixed_sizes(model) if (stem or relu) and recipe.has(PIN_DIMENSIONS) else {}
 
-    def change(graph: ir.Model) -> None:
+    def restructure(graph: ir.Model) -> None:
         graph.metadata_props.pop(_BUILT_PRECISION, None)
-        normalize(graph, opset, _largest(model))
+        normalize(graph, opset, largest)
+        if sizes:
+            pin(graph, sizes, largest)
         if fuse:
-            fuse_transformer(graph, _largest(model), pack=pack, fast_gelu=fast_gelu)
+            fuse_transformer(graph, largest, pack=pack)
+        if stem or relu:
+            pool_first(graph)
+            fold(graph, largest)
 
-    return Stage.original(model, cache).then(change, "structure", opset, fuse, pack, fast_gelu)
+    first = Stage.original(model, cache).then(restructure, "structure", opset, sizes, fuse, pack, stem or relu)
+
+    def rearrange_convolutions(graph: ir.Model) -> None:
+        if relu:
+            fuse_relu(graph, Shapes(graph, largest), spans(model, first))
+        if stem:
+            space_to_depth(graph, Shapes(graph, largest))
+        fold(graph, largest)
+
+    return first.then(rearrange_convolutions, "convolutions", stem, relu) if stem or relu else first
 
 
 def _reduced(model: PreparedModel, recipe: Recipe, stage: Stage) -> Stage:
-    def change(graph: ir.Model) -> None:
-        if to_half(graph, HALF_TYPES[recipe.precision], set(recipe.keep), portable=recipe.portable):
+    lowering, keep = Lowering(model, recipe, stage), set(recipe.keep)
+
+    def lower(graph: ir.Model) -> None:
+        if lowering.apply(graph, keep):
             graph.metadata_props[_BUILT_PRECISION] = recipe.precision.value
         if recipe.has(NARROW_IO):
             narrow_io(graph)
 
-    return stage.then(change, recipe.precision, recipe.portable, sorted(recipe.keep), recipe.has(NARROW_IO))
+    return stage.then(lower, recipe.precision, recipe.portable, lowering.method, sorted(keep), recipe.has(NARROW_IO))
 
 
 def _pinned(model: PreparedModel, recipe: Recipe, stage: Stage) -> Stage:
-    signature = model.info.signature
-    sizes = {name: dim.min for name, dim in signature.dims.items() if dim.is_fixed}
-    if signature.batch_dim:
-        sizes[signature.batch_dim] = recipe.batch_size
-    return stage.then(lambda graph: pin(graph, sizes, _largest(model)), "pin", sizes)
+    batch_dim = model.info.signature.batch_dim
+    sizes = _fixed_sizes(model) | ({batch_dim: recipe.batch_size} if batch_dim else {})
+    for_capture = recipe.device.kind == DeviceKind.CUDA and not recipe.portable
+
+    def change(graph: ir.Model) -> None:
+        shapes = pin(graph, sizes, _largest(model))
+        if for_capture:
+            make_sizes_on_device(graph, shapes)
+
+    return stage.then(change, "pin", sizes, for_capture)
+
+
+def _fixed_sizes(model: PreparedModel) -> dict[str, int]:
+    return {name: dim.min for name, dim in model.info.signature.dims.items() if dim.is_fixed}
 
 
 def _largest(model: PreparedModel) -> dict[str, int]:
@@ -85,7 +122,7 @@ def _largest(model: PreparedModel) -> dict[str, int]:
 
 
 @contextmanager
-def _as_failed_candidate(recipe: Recipe) -> Iterator[None]:
+def as_failed_candidate(recipe: Recipe) -> Iterator[None]:
     """A graph can hold anything, and one that a rewrite trips over must cost only that trial."""
     try:
         yield

@@ -22,7 +22,7 @@ from enginetune.graph.projections import drop_projection_biases, pack_projection
 from enginetune.graph.shapes import Shapes
 
 
-def fuse_transformer(model: ir.Model, largest: Mapping[str, int], *, pack: bool, fast_gelu: bool) -> None:
+def fuse_transformer(model: ir.Model, largest: Mapping[str, int], *, pack: bool) -> None:
     fuse_attention(model, Shapes(model, largest))
     fold(model, largest)
     if pack:
@@ -36,7 +36,7 @@ def fuse_transformer(model: ir.Model, largest: Mapping[str, int], *, pack: bool,
         if node.op_type == "LayerNormalization":
             _fuse_skip(editor, shapes, node)
         else:
-            _fuse_gelu(editor, shapes, node, fast_gelu)
+            _fuse_gelu(editor, shapes, node)
     editor.finish()
 
 
@@ -73,13 +73,13 @@ def _fuse_skip(editor: Editor, shapes: Shapes, norm: ir.Node) -> None:
         editor.replace(total, node.outputs[3])
 
 
-def _fuse_gelu(editor: Editor, shapes: Shapes, node: ir.Node, fast: bool) -> None:
+def _fuse_gelu(editor: Editor, shapes: Shapes, node: ir.Node) -> None:
     found = (operands(node)[0], node) if node.op_type == "Gelu" else _match_gelu(node)
     if found is None:
         return
     source, last = found
     inputs = _without_bias(shapes, source) or (source,)
-    if fast or node.op_type == "Tanh" or attribute(node, "approximate") == "tanh":
+    if node.op_type == "Tanh" or attribute(node, "approximate") == "tanh":
         operator = "FastGelu"
     else:
         operator = "BiasGelu" if len(inputs) == 2 else "Gelu"
