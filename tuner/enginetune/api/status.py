@@ -110,6 +110,36 @@ class TargetStatus(Record):
     best: Best | None = None
     notes: list[str] = []
     """What was left out of the search and why, and other things worth knowing."""
+    run: str | None = None
+    """In a cluster: stands for the part of the spec that this entry is about. The target's pods have it as a label."""
+
+
+class PrepareStatus(Record):
+    """In a cluster: the pod that fetches and checks the model."""
+
+    phase: Phase
+    """How far it is."""
+    reason: str | None = None
+    """Why it failed or waits, in one word."""
+    message: str | None = None
+    """The cause and the fix, in a sentence."""
+    run: str
+    """Stands for the spec that this entry is about. The pod has it as a label."""
+
+
+class Summary(Record):
+    """The columns of `kubectl get`: the trials of all targets, and the figures of the first that has any."""
+
+    trials: int = 0
+    """Finished trials."""
+    backend: str | None = None
+    """The runtime of the winner, or of the best trial so far."""
+    precision: str | None = None
+    """Its precision."""
+    latency: str | None = None
+    """Its median time of a call."""
+    speedup: str | None = None
+    """The winner's gain over the baseline."""
 
 
 class TuningJobStatus(Record):
@@ -124,6 +154,14 @@ class TuningJobStatus(Record):
     model: ModelStatus | None = None
     targets: list[TargetStatus] = []
     """One entry for each target."""
+    summary: Summary | None = None
+    prepare: PrepareStatus | None = None
+    completion_time: str | None = None
+    """In a cluster: when the job succeeded or failed."""
+    gpu_seconds: int | None = None
+    """In a cluster: how long the job's pods have held GPUs, summed over the GPUs and over all changes of the spec."""
+    metered_until: str | None = None
+    """The time up to which gpuSeconds counts."""
 
 
 class TargetOutcome(Record):

@@ -1,0 +1,345 @@
+# Generated from the models in enginetune.api by `make crds`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: engines.enginetune.dev
+spec:
+  group: enginetune.dev
+  scope: Cluster
+  names:
+    kind: Engine
+    plural: engines
+    singular: engine
+    categories:
+    - enginetune
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Model
+      type: string
+      jsonPath: .spec.model.name
+    - name: Device
+      type: string
+      jsonPath: .spec.device.name
+    - name: Backend
+      type: string
+      jsonPath: .spec.backend
+    - name: Version
+      type: string
+      jsonPath: .spec.runtimeVersion
+    - name: Precision
+      type: string
+      jsonPath: .spec.precision
+    - name: Batch
+      type: integer
+      jsonPath: .spec.batchSize
+    - name: P50-ms
+      type: number
+      jsonPath: .spec.latencyMs.p50
+    - name: Speedup
+      type: number
+      jsonPath: .spec.speedup.value
+    - name: Throughput
+      type: number
+      jsonPath: .spec.throughput
+      priority: 1
+    - name: Namespace
+      type: string
+      jsonPath: .spec.source.namespace
+      priority: 1
+    - name: Job
+      type: string
+      jsonPath: .spec.source.job
+      priority: 1
+    - name: URI
+      type: string
+      jsonPath: .spec.uri
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A tuned engine in the cluster's catalog.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: A tuned engine in the cluster's catalog.
+            properties:
+              batchSize:
+                description: Samples in a call.
+                type: integer
+              concurrency:
+                description: Calls in flight.
+                type: integer
+              latencyMs:
+                description: The time of a call at the usual shape. Host copies count unless objective.io is device.
+                properties:
+                  p50:
+                    description: The median.
+                    type: number
+                  p99:
+                    description: The 99th percentile.
+                    type: number
+                required:
+                - p50
+                - p99
+                type: object
+              throughput:
+                description: Samples a second.
+                type: number
+              backend:
+                type: string
+                description: 'The runtime. One of: onnxruntime, tensorrt.'
+                pattern: (?i)^(onnxruntime|tensorrt)$
+              precision:
+                description: 'The precision that was really built. One of: fp32, tf32, fp16, bf16, int8, fp8.'
+                type: string
+                pattern: (?i)^(fp32|tf32|fp16|bf16|int8|fp8)$
+              options:
+                description: The options that differ from the back end's defaults.
+                type: object
+                additionalProperties:
+                  type: string
+              keptNodes:
+                description: Nodes kept in higher precision to meet the accuracy limits. A status lists the first few only.
+                items:
+                  type: string
+                type: array
+              keptNodeCount:
+                description: How many such nodes there are.
+                type: integer
+              hostLatencyMs:
+                description: 'On a GPU: the time of a call with pinned copies from and to the host.'
+                properties:
+                  p50:
+                    description: The median.
+                    type: number
+                  p99:
+                    description: The 99th percentile.
+                    type: number
+                required:
+                - p50
+                - p99
+                type: object
+              deviceLatencyMs:
+                description: 'On a GPU: the time of a call whose tensors stay there.'
+                properties:
+                  p50:
+                    description: The median.
+                    type: number
+                  p99:
+                    description: The 99th percentile.
+                    type: number
+                required:
+                - p50
+                - p99
+                type: object
+              shapeLatencyMs:
+                description: The time of a call at the min, opt and max shapes.
+                type: object
+                additionalProperties:
+                  description: The time of one call, in milliseconds.
+                  properties:
+                    p50:
+                      description: The median.
+                      type: number
+                    p99:
+                      description: The 99th percentile.
+                      type: number
+                  required:
+                  - p50
+                  - p99
+                  type: object
+              peakMemoryBytes:
+                description: What loading and running the engine added to the memory in use on its device.
+                type: integer
+              speedup:
+                description: Over the untuned model, at the same batch size and concurrency. Absent if that could not run.
+                properties:
+                  value:
+                    description: The estimate.
+                    type: number
+                  low:
+                    description: The lower end of its 95% confidence interval.
+                    type: number
+                  high:
+                    description: The upper end of that interval.
+                    type: number
+                required:
+                - value
+                - low
+                - high
+                type: object
+              accuracy:
+                description: The distance from the original model in true fp32, for the worst output and sample.
+                properties:
+                  relativeError:
+                    description: The L2 norm of the difference over that of the reference.
+                    type: number
+                  cosine:
+                    type: number
+                    description: The lowest cosine similarity.
+                  top1Agreement:
+                    type: number
+                    description: The share of predictions that agree on the largest value along the last axis.
+                  data:
+                    description: samples if the job gave real inputs, else synthetic.
+                    enum:
+                    - samples
+                    - synthetic
+                    type: string
+                required:
+                - relativeError
+                - data
+                type: object
+              source:
+                description: The job that made an engine.
+                properties:
+                  namespace:
+                    description: The namespace of the TuningJob.
+                    type: string
+                  job:
+                    description: Its name.
+                    type: string
+                  target:
+                    description: The name of the target.
+                    type: string
+                required:
+                - namespace
+                - job
+                - target
+                type: object
+              model:
+                description: The original model.
+                properties:
+                  name:
+                    description: A readable name, taken from its URI.
+                    type: string
+                  digest:
+                    description: Covers the ONNX file and its external weight files.
+                    type: string
+                required:
+                - name
+                - digest
+                type: object
+              device:
+                description: A kind of device. Timings from devices that differ here are never mixed.
+                properties:
+                  kind:
+                    type: string
+                    description: 'cuda or cpu. One of: cuda, cpu.'
+                    pattern: (?i)^(cuda|cpu)$
+                  name:
+                    description: The product name, such as NVIDIA H100 80GB HBM3.
+                    type: string
+                  computeCapability:
+                    type: string
+                    description: Of a GPU, such as 9.0.
+                  cores:
+                    type: integer
+                    description: 'Of a CPU: the cores that the tuner could use.'
+                required:
+                - kind
+                - name
+                type: object
+              runtimeVersion:
+                description: The exact version of the back end that it was tuned with.
+                type: string
+              goal:
+                type: string
+                description: 'What it was tuned for. One of: latency, throughput.'
+                pattern: (?i)^(latency|throughput)$
+              io:
+                type: string
+                description: 'Whether its figures include copies to and from a GPU. One of: host, device.'
+                pattern: (?i)^(host|device)$
+              shapes:
+                description: The range served for each dynamic axis other than the batch.
+                type: object
+                additionalProperties:
+                  description: The sizes that a dynamic axis takes. One number stands for all three.
+                  properties:
+                    min:
+                      description: The smallest size served.
+                      minimum: 1
+                      type: integer
+                    opt:
+                      description: The usual size, at which speed is measured.
+                      minimum: 1
+                      type: integer
+                    max:
+                      description: The largest size served.
+                      minimum: 1
+                      type: integer
+                  required:
+                  - min
+                  - opt
+                  - max
+                  type: object
+              baseline:
+                description: The untuned model on the same device. Absent if it could not run there.
+                properties:
+                  batchSize:
+                    description: Samples in a call.
+                    type: integer
+                  concurrency:
+                    description: Calls in flight.
+                    type: integer
+                  latencyMs:
+                    description: The time of a call at the usual shape. Host copies count unless objective.io is device.
+                    properties:
+                      p50:
+                        description: The median.
+                        type: number
+                      p99:
+                        description: The 99th percentile.
+                        type: number
+                    required:
+                    - p50
+                    - p99
+                    type: object
+                  throughput:
+                    description: Samples a second.
+                    type: number
+                required:
+                - batchSize
+                - latencyMs
+                - throughput
+                type: object
+              uri:
+                description: The folder that holds the engine. enginetune.load takes it.
+                type: string
+              digest:
+                description: The digest of engine.json, which in turn holds the digest of every other file.
+                type: string
+            required:
+            - batchSize
+            - latencyMs
+            - throughput
+            - backend
+            - precision
+            - peakMemoryBytes
+            - accuracy
+            - source
+            - model
+            - device
+            - runtimeVersion
+            - goal
+            - io
+            - uri
+            - digest
+            type: object
+            x-kubernetes-validations:
+            - rule: self == oldSelf
+              message: an Engine records what was measured and cannot change; tune again instead

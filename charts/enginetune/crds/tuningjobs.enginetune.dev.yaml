@@ -1,0 +1,996 @@
+# Generated from the models in enginetune.api by `make crds`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: tuningjobs.enginetune.dev
+spec:
+  group: enginetune.dev
+  scope: Namespaced
+  names:
+    kind: TuningJob
+    plural: tuningjobs
+    singular: tuningjob
+    categories:
+    - enginetune
+    shortNames:
+    - tj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Trials
+      type: integer
+      jsonPath: .status.summary.trials
+    - name: Backend
+      type: string
+      jsonPath: .status.summary.backend
+    - name: Precision
+      type: string
+      jsonPath: .status.summary.precision
+    - name: Latency
+      type: string
+      jsonPath: .status.summary.latency
+    - name: Speedup
+      type: string
+      jsonPath: .status.summary.speedup
+    - name: GPU-Seconds
+      type: integer
+      jsonPath: .status.gpuSeconds
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A request to find the fastest correct way to run an ONNX model.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to tune, for what goal, and on which hardware.
+            properties:
+              suspend:
+                default: false
+                description: Stop the pods and free their devices. Setting it back to false continues the study.
+                type: boolean
+              ttlSecondsAfterFinished:
+                exclusiveMaximum: true
+                minimum: 0
+                type: integer
+                description: Delete the TuningJob this long after it succeeded or failed. Its engines stay.
+                maximum: 2147483648
+              retry:
+                default: 0
+                description: Raise this number to try a failed job again. Finished trials and engines are reused.
+                exclusiveMaximum: true
+                minimum: 0
+                type: integer
+                maximum: 2147483648
+              prepare:
+                description: Scheduling settings of the pod that fetches and checks the model. It needs no GPU.
+                properties:
+                  image:
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                    description: The tuner's image. It decides the versions of the runtimes.
+                  imagePullSecrets:
+                    items:
+                      description: A Secret in the job's namespace with the login for an image registry.
+                      properties:
+                        name:
+                          description: The name of the Secret.
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
+                    description: Logins for the registries of the images.
+                  resources:
+                    description: What each pod asks of its node. Replaces the cluster's default as a whole.
+                    properties:
+                      requests:
+                        type: object
+                        description: What is set aside for the pod, such as cpu and memory.
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                      limits:
+                        type: object
+                        description: The most that it may use. Name a MIG profile here, such as nvidia.com/mig-1g.10gb, in
+                          place of a whole GPU.
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  nodeSelector:
+                    type: object
+                    description: Labels that a node must have, such as nvidia.com/gpu.product.
+                    additionalProperties:
+                      type: string
+                  tolerations:
+                    items:
+                      description: Lets the pods run on nodes with a matching taint.
+                      properties:
+                        key:
+                          type: string
+                          description: The key of the taint.
+                        operator:
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                          description: Exists matches any value.
+                        value:
+                          type: string
+                          description: The value of the taint.
+                        effect:
+                          enum:
+                          - ''
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                          description: The effect of the taint. Any, if absent.
+                        tolerationSeconds:
+                          type: integer
+                          description: How long a NoExecute taint is tolerated.
+                      type: object
+                    maxItems: 32
+                    type: array
+                    description: Taints that a node may have.
+                  runtimeClassName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The RuntimeClass of the pods, such as nvidia.
+                  priorityClassName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The PriorityClass of the pods.
+                  serviceAccountName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: The ServiceAccount of the pods, for a cloud's workload identity. The cluster's policy must
+                      list it.
+                  podTemplate:
+                    description: Anything else about the pods, within what the cluster's policy allows.
+                    properties:
+                      metadata:
+                        description: Labels and annotations for the pods.
+                        properties:
+                          labels:
+                            type: object
+                            description: Added to the labels of each pod.
+                            additionalProperties:
+                              type: string
+                          annotations:
+                            type: object
+                            description: Added to the annotations of each pod.
+                            additionalProperties:
+                              type: string
+                        type: object
+                      spec:
+                        type: object
+                        description: Part of a pod's spec. The container named tuner is the one that tunes; any other runs
+                          as a sidecar.
+                        x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                type: object
+              model:
+                description: The ONNX model to tune.
+                properties:
+                  uri:
+                    description: hf://OWNER/REPO/FILE, https://, s3://, gs://, az:// or pvc://CLAIM/PATH. Outside a cluster
+                      also a path, relative to the job file. External weight files are fetched from beside it.
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - rule: self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')
+                      message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://, az://
+                        or pvc://CLAIM/PATH
+                  sha256:
+                    pattern: ^(sha256:)?[0-9a-fA-F]{64}$
+                    type: string
+                    description: Refuse the file unless it has this digest.
+                  secretRef:
+                    description: Credentials for the URI.
+                    properties:
+                      name:
+                        description: The name of the Secret.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                required:
+                - uri
+                type: object
+              inputs:
+                description: What the model is fed.
+                properties:
+                  samples:
+                    description: Without samples the data is synthetic, and the result says so.
+                    properties:
+                      uri:
+                        description: One array for each input, whose first axis counts the samples. Takes the same URIs as
+                          the model.
+                        maxLength: 4096
+                        minLength: 1
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')
+                          message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://,
+                            az:// or pvc://CLAIM/PATH
+                      secretRef:
+                        description: Credentials for the URI. Defaults to the model's.
+                        properties:
+                          name:
+                            description: The name of the Secret.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        type: object
+                    required:
+                    - uri
+                    type: object
+                  dims:
+                    default: {}
+                    description: A size, or {min, opt, max}, for each dynamic axis other than the batch. Read from the samples
+                      if absent.
+                    maxProperties: 64
+                    type: object
+                    additionalProperties:
+                      description: The sizes that a dynamic axis takes. One number stands for all three.
+                      properties:
+                        min:
+                          description: The smallest size served.
+                          minimum: 1
+                          type: integer
+                        opt:
+                          description: The usual size, at which speed is measured.
+                          minimum: 1
+                          type: integer
+                        max:
+                          description: The largest size served.
+                          minimum: 1
+                          type: integer
+                      required:
+                      - min
+                      - opt
+                      - max
+                      x-kubernetes-preserve-unknown-fields: true
+                      minimum: 1
+                  values:
+                    default: {}
+                    description: Fixed values for inputs that are settings, such as a temperature.
+                    maxProperties: 64
+                    type: object
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                type: object
+                default: {}
+              objective:
+                description: What to optimize, and the limits that the winner must keep.
+                properties:
+                  goal:
+                    type: string
+                    default: latency
+                    description: 'latency: the lowest median time of a call. throughput: the most samples a second. One of:
+                      latency, throughput.'
+                    pattern: (?i)^(latency|throughput)$
+                  io:
+                    type: string
+                    default: host
+                    description: 'host: copies to and from the GPU count. device: tensors stay on the GPU. One of: host, device.'
+                    pattern: (?i)^(host|device)$
+                  maxLatency:
+                    maxLength: 32
+                    pattern: ^(([0-9]+(\.[0-9]+)?) ?(us|µs|ms|s|m|h) ?)+$
+                    type: string
+                    description: The longest p99 time of a call, such as 10ms.
+                    x-kubernetes-validations:
+                    - rule: self.matches('[1-9]')
+                      message: must be longer than zero
+                  maxMemory:
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]+)?) ?([KMGT]i|[kKMGT])?B?$
+                    x-kubernetes-int-or-string: true
+                    description: The most memory that the loaded engine may take on its device, such as 4Gi.
+                type: object
+                default: {}
+              accuracy:
+                description: How far an engine's outputs may be from those of the original model in true fp32.
+                properties:
+                  maxRelativeError:
+                    default: 0.01
+                    description: The L2 norm of the difference over that of the reference, for the worst output and sample.
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                  minCosine:
+                    maximum: 1
+                    minimum: -1
+                    type: number
+                    description: The lowest cosine similarity, for the worst output and sample.
+                  minTop1Agreement:
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    description: The share of predictions whose largest value along the last axis is at the same place.
+                type: object
+                default: {}
+              search:
+                description: What may be tried. Each list defaults to all that suits the model and the device.
+                properties:
+                  backends:
+                    items:
+                      type: string
+                      pattern: (?i)^(onnxruntime|tensorrt)$
+                      description: 'One of: onnxruntime, tensorrt.'
+                    maxItems: 8
+                    minItems: 1
+                    type: array
+                    description: The runtimes to try.
+                  precisions:
+                    items:
+                      description: 'One of: fp32, tf32, fp16, bf16, int8, fp8.'
+                      type: string
+                      pattern: (?i)^(fp32|tf32|fp16|bf16|int8|fp8)$
+                    maxItems: 8
+                    minItems: 1
+                    type: array
+                    description: The precisions to try. Naming int8 or fp8 also allows calibrating them on synthetic data.
+                  batchSizes:
+                    items:
+                      maximum: 65536
+                      minimum: 1
+                      type: integer
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    description: Defaults to 1 for latency, and to 1, 8 and 32 for throughput.
+                  concurrency:
+                    items:
+                      maximum: 64
+                      minimum: 1
+                      type: integer
+                    maxItems: 16
+                    minItems: 1
+                    type: array
+                    description: Numbers of calls in flight. Defaults to 1 for latency, and to 1, 2 and 4 for throughput.
+                  options:
+                    default: {}
+                    description: For each back end, the values to try for an option. Narrows or extends that back end's own
+                      space.
+                    type: object
+                    properties:
+                      onnxruntime:
+                        type: object
+                        additionalProperties:
+                          items:
+                            x-kubernetes-preserve-unknown-fields: true
+                          minItems: 1
+                          type: array
+                        description: For onnxruntime.
+                      tensorrt:
+                        type: object
+                        additionalProperties:
+                          items:
+                            x-kubernetes-preserve-unknown-fields: true
+                          minItems: 1
+                          type: array
+                        description: For tensorrt.
+                  seed:
+                    default: 0
+                    description: Seeds the search and the synthetic data.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: integer
+                    maximum: 2147483648
+                type: object
+                default: {}
+              budget:
+                description: The search of each target ends at the first limit reached, or earlier when the gains have ended.
+                properties:
+                  trials:
+                    default: 60
+                    description: The most configurations to try, over all workers.
+                    maximum: 100000
+                    minimum: 1
+                    type: integer
+                  time:
+                    default: 20m
+                    description: The most time to take, finals included.
+                    maxLength: 32
+                    pattern: ^(([0-9]+(\.[0-9]+)?) ?(us|µs|ms|s|m|h) ?)+$
+                    type: string
+                    x-kubernetes-validations:
+                    - rule: self.matches('[1-9]')
+                      message: must be longer than zero
+                type: object
+                default: {}
+              targets:
+                items:
+                  description: A kind of hardware. Each target gets an engine of its own.
+                  properties:
+                    image:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                      description: The tuner's image. It decides the versions of the runtimes.
+                    imagePullSecrets:
+                      items:
+                        description: A Secret in the job's namespace with the login for an image registry.
+                        properties:
+                          name:
+                            description: The name of the Secret.
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        type: object
+                      maxItems: 16
+                      type: array
+                      description: Logins for the registries of the images.
+                    resources:
+                      description: What each pod asks of its node. Replaces the cluster's default as a whole.
+                      properties:
+                        requests:
+                          type: object
+                          description: What is set aside for the pod, such as cpu and memory.
+                          additionalProperties:
+                            x-kubernetes-preserve-unknown-fields: true
+                        limits:
+                          type: object
+                          description: The most that it may use. Name a MIG profile here, such as nvidia.com/mig-1g.10gb,
+                            in place of a whole GPU.
+                          additionalProperties:
+                            x-kubernetes-preserve-unknown-fields: true
+                      type: object
+                    nodeSelector:
+                      type: object
+                      description: Labels that a node must have, such as nvidia.com/gpu.product.
+                      additionalProperties:
+                        type: string
+                    tolerations:
+                      items:
+                        description: Lets the pods run on nodes with a matching taint.
+                        properties:
+                          key:
+                            type: string
+                            description: The key of the taint.
+                          operator:
+                            enum:
+                            - Equal
+                            - Exists
+                            type: string
+                            description: Exists matches any value.
+                          value:
+                            type: string
+                            description: The value of the taint.
+                          effect:
+                            enum:
+                            - ''
+                            - NoSchedule
+                            - PreferNoSchedule
+                            - NoExecute
+                            type: string
+                            description: The effect of the taint. Any, if absent.
+                          tolerationSeconds:
+                            type: integer
+                            description: How long a NoExecute taint is tolerated.
+                        type: object
+                      maxItems: 32
+                      type: array
+                      description: Taints that a node may have.
+                    runtimeClassName:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The RuntimeClass of the pods, such as nvidia.
+                    priorityClassName:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The PriorityClass of the pods.
+                    serviceAccountName:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                      description: The ServiceAccount of the pods, for a cloud's workload identity. The cluster's policy must
+                        list it.
+                    podTemplate:
+                      description: Anything else about the pods, within what the cluster's policy allows.
+                      properties:
+                        metadata:
+                          description: Labels and annotations for the pods.
+                          properties:
+                            labels:
+                              type: object
+                              description: Added to the labels of each pod.
+                              additionalProperties:
+                                type: string
+                            annotations:
+                              type: object
+                              description: Added to the annotations of each pod.
+                              additionalProperties:
+                                type: string
+                          type: object
+                        spec:
+                          type: object
+                          description: Part of a pod's spec. The container named tuner is the one that tunes; any other runs
+                            as a sidecar.
+                          x-kubernetes-preserve-unknown-fields: true
+                      type: object
+                    name:
+                      description: Names the target in the status and in the engine's name.
+                      maxLength: 32
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    device:
+                      type: string
+                      default: cuda
+                      description: 'cuda requests one nvidia.com/gpu for each worker; cpu requests none. One of: cuda, cpu.'
+                      pattern: (?i)^(cuda|cpu)$
+                    workers:
+                      default: 1
+                      description: The number of pods that share the search.
+                      maximum: 64
+                      minimum: 1
+                      type: integer
+                  required:
+                  - name
+                  type: object
+                maxItems: 8
+                minItems: 1
+                type: array
+                description: Defaults to one GPU in a cluster, and to the best device present on a single machine.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+              storage:
+                description: An object store for the study and the engines, in place of the cluster's default.
+                properties:
+                  uri:
+                    description: s3://, gs:// or az://, with a bucket and an optional prefix.
+                    maxLength: 4096
+                    minLength: 1
+                    type: string
+                    x-kubernetes-validations:
+                    - rule: self.matches('^(s3|gs|az)://[^/]')
+                      message: give s3://, gs:// or az:// and a bucket
+                  secretRef:
+                    description: Credentials and endpoint for the URI.
+                    properties:
+                      name:
+                        description: The name of the Secret.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                required:
+                - uri
+                type: object
+            required:
+            - model
+            type: object
+          status:
+            description: How far a job is, and what it found.
+            properties:
+              phase:
+                type: string
+                description: 'Pending, Preparing, Tuning, Suspended, Succeeded or Failed. One of: Pending, Preparing, Tuning,
+                  Suspended, Succeeded, Failed.'
+                pattern: (?i)^(Pending|Preparing|Tuning|Suspended|Succeeded|Failed)$
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status is about.
+              conditions:
+                description: Ready, Reconciling and Stalled.
+                items:
+                  description: One aspect of a job's state, as kstatus and `kubectl wait` read it.
+                  properties:
+                    type:
+                      description: Ready, Reconciling or Stalled.
+                      type: string
+                    status:
+                      description: Whether it holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                    message:
+                      description: The cause and the fix, in a sentence.
+                      type: string
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      type: string
+                    observedGeneration:
+                      type: integer
+                      description: The generation of the spec that it is about.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              model:
+                description: What preparing the model found.
+                properties:
+                  digest:
+                    description: Covers the ONNX file and its external weight files.
+                    type: string
+                  name:
+                    type: string
+                    description: A readable name, taken from its URI.
+                  data:
+                    enum:
+                    - samples
+                    - synthetic
+                    type: string
+                    description: samples if the job gave real inputs, else synthetic.
+                  notes:
+                    description: What was found or changed on the way.
+                    items:
+                      type: string
+                    type: array
+                required:
+                - digest
+                type: object
+              targets:
+                description: One entry for each target.
+                items:
+                  description: The progress and the result of one target.
+                  properties:
+                    name:
+                      description: The name of the target.
+                      type: string
+                    phase:
+                      type: string
+                      description: 'How far this target is. One of: Pending, Preparing, Tuning, Suspended, Succeeded, Failed.'
+                      pattern: (?i)^(Pending|Preparing|Tuning|Suspended|Succeeded|Failed)$
+                    reason:
+                      type: string
+                      description: Why it failed or waits, in one word.
+                    message:
+                      type: string
+                      description: The cause and the fix, in a sentence.
+                    trials:
+                      description: Finished trials, by outcome.
+                      properties:
+                        completed:
+                          description: Measured, and within every limit.
+                          type: integer
+                        rejected:
+                          description: Outside a limit on accuracy, latency or memory.
+                          type: integer
+                        failed:
+                          description: Could not be built or run.
+                          type: integer
+                      type: object
+                    bestSoFar:
+                      description: The best trial so far. The finals have not confirmed it.
+                      properties:
+                        batchSize:
+                          description: Samples in a call.
+                          type: integer
+                        concurrency:
+                          description: Calls in flight.
+                          type: integer
+                        latencyMs:
+                          description: The time of a call at the usual shape. Host copies count unless objective.io is device.
+                          properties:
+                            p50:
+                              description: The median.
+                              type: number
+                            p99:
+                              description: The 99th percentile.
+                              type: number
+                          required:
+                          - p50
+                          - p99
+                          type: object
+                        throughput:
+                          description: Samples a second.
+                          type: number
+                        backend:
+                          description: The runtime.
+                          type: string
+                        precision:
+                          description: The precision that was built.
+                          type: string
+                      required:
+                      - batchSize
+                      - latencyMs
+                      - throughput
+                      - backend
+                      - precision
+                      type: object
+                    baseline:
+                      description: The untuned model on the same device, at the winner's batch size and concurrency.
+                      properties:
+                        batchSize:
+                          description: Samples in a call.
+                          type: integer
+                        concurrency:
+                          description: Calls in flight.
+                          type: integer
+                        latencyMs:
+                          description: The time of a call at the usual shape. Host copies count unless objective.io is device.
+                          properties:
+                            p50:
+                              description: The median.
+                              type: number
+                            p99:
+                              description: The 99th percentile.
+                              type: number
+                          required:
+                          - p50
+                          - p99
+                          type: object
+                        throughput:
+                          description: Samples a second.
+                          type: number
+                      required:
+                      - batchSize
+                      - latencyMs
+                      - throughput
+                      type: object
+                    best:
+                      description: The engine that a target published.
+                      properties:
+                        batchSize:
+                          description: Samples in a call.
+                          type: integer
+                        concurrency:
+                          description: Calls in flight.
+                          type: integer
+                        latencyMs:
+                          description: The time of a call at the usual shape. Host copies count unless objective.io is device.
+                          properties:
+                            p50:
+                              description: The median.
+                              type: number
+                            p99:
+                              description: The 99th percentile.
+                              type: number
+                          required:
+                          - p50
+                          - p99
+                          type: object
+                        throughput:
+                          description: Samples a second.
+                          type: number
+                        backend:
+                          type: string
+                          description: 'The runtime. One of: onnxruntime, tensorrt.'
+                          pattern: (?i)^(onnxruntime|tensorrt)$
+                        precision:
+                          description: 'The precision that was really built. One of: fp32, tf32, fp16, bf16, int8, fp8.'
+                          type: string
+                          pattern: (?i)^(fp32|tf32|fp16|bf16|int8|fp8)$
+                        options:
+                          description: The options that differ from the back end's defaults.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        keptNodes:
+                          description: Nodes kept in higher precision to meet the accuracy limits. A status lists the first
+                            few only.
+                          items:
+                            type: string
+                          type: array
+                        keptNodeCount:
+                          description: How many such nodes there are.
+                          type: integer
+                        hostLatencyMs:
+                          description: 'On a GPU: the time of a call with pinned copies from and to the host.'
+                          properties:
+                            p50:
+                              description: The median.
+                              type: number
+                            p99:
+                              description: The 99th percentile.
+                              type: number
+                          required:
+                          - p50
+                          - p99
+                          type: object
+                        deviceLatencyMs:
+                          description: 'On a GPU: the time of a call whose tensors stay there.'
+                          properties:
+                            p50:
+                              description: The median.
+                              type: number
+                            p99:
+                              description: The 99th percentile.
+                              type: number
+                          required:
+                          - p50
+                          - p99
+                          type: object
+                        shapeLatencyMs:
+                          description: The time of a call at the min, opt and max shapes.
+                          type: object
+                          additionalProperties:
+                            description: The time of one call, in milliseconds.
+                            properties:
+                              p50:
+                                description: The median.
+                                type: number
+                              p99:
+                                description: The 99th percentile.
+                                type: number
+                            required:
+                            - p50
+                            - p99
+                            type: object
+                        peakMemoryBytes:
+                          description: What loading and running the engine added to the memory in use on its device.
+                          type: integer
+                        speedup:
+                          description: Over the untuned model, at the same batch size and concurrency. Absent if that could
+                            not run.
+                          properties:
+                            value:
+                              description: The estimate.
+                              type: number
+                            low:
+                              description: The lower end of its 95% confidence interval.
+                              type: number
+                            high:
+                              description: The upper end of that interval.
+                              type: number
+                          required:
+                          - value
+                          - low
+                          - high
+                          type: object
+                        accuracy:
+                          description: The distance from the original model in true fp32, for the worst output and sample.
+                          properties:
+                            relativeError:
+                              description: The L2 norm of the difference over that of the reference.
+                              type: number
+                            cosine:
+                              type: number
+                              description: The lowest cosine similarity.
+                            top1Agreement:
+                              type: number
+                              description: The share of predictions that agree on the largest value along the last axis.
+                            data:
+                              description: samples if the job gave real inputs, else synthetic.
+                              enum:
+                              - samples
+                              - synthetic
+                              type: string
+                          required:
+                          - relativeError
+                          - data
+                          type: object
+                        engine:
+                          description: Its name in the catalog.
+                          type: string
+                        uri:
+                          description: The folder that holds it. enginetune.load takes it.
+                          type: string
+                        digest:
+                          description: The digest of its engine.json.
+                          type: string
+                      required:
+                      - batchSize
+                      - latencyMs
+                      - throughput
+                      - backend
+                      - precision
+                      - peakMemoryBytes
+                      - accuracy
+                      - engine
+                      - uri
+                      - digest
+                      type: object
+                    notes:
+                      description: What was left out of the search and why, and other things worth knowing.
+                      items:
+                        type: string
+                      type: array
+                    run:
+                      type: string
+                      description: 'In a cluster: stands for the part of the spec that this entry is about. The target''s
+                        pods have it as a label.'
+                  required:
+                  - name
+                  type: object
+                type: array
+              summary:
+                description: 'The columns of `kubectl get`: the trials of all targets, and the figures of the first that has
+                  any.'
+                properties:
+                  trials:
+                    description: Finished trials.
+                    type: integer
+                  backend:
+                    type: string
+                    description: The runtime of the winner, or of the best trial so far.
+                  precision:
+                    type: string
+                    description: Its precision.
+                  latency:
+                    type: string
+                    description: Its median time of a call.
+                  speedup:
+                    type: string
+                    description: The winner's gain over the baseline.
+                type: object
+              prepare:
+                description: 'In a cluster: the pod that fetches and checks the model.'
+                properties:
+                  phase:
+                    type: string
+                    description: 'How far it is. One of: Pending, Preparing, Tuning, Suspended, Succeeded, Failed.'
+                    pattern: (?i)^(Pending|Preparing|Tuning|Suspended|Succeeded|Failed)$
+                  reason:
+                    type: string
+                    description: Why it failed or waits, in one word.
+                  message:
+                    type: string
+                    description: The cause and the fix, in a sentence.
+                  run:
+                    description: Stands for the spec that this entry is about. The pod has it as a label.
+                    type: string
+                required:
+                - phase
+                - run
+                type: object
+              completionTime:
+                type: string
+                description: 'In a cluster: when the job succeeded or failed.'
+              gpuSeconds:
+                type: integer
+                description: 'In a cluster: how long the job''s pods have held GPUs, summed over the GPUs and over all changes
+                  of the spec.'
+              meteredUntil:
+                type: string
+                description: The time up to which gpuSeconds counts.
+            type: object
+            default:
+              observedGeneration: 0
+    subresources:
+      status: {}

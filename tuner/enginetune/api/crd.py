@@ -1,0 +1,141 @@
+"""Writes the CustomResourceDefinitions: python -m enginetune.api.crd FOLDER..."""
+
+import sys
+from pathlib import Path
+
+import yaml
+
+from enginetune.api.base import GROUP, VERSION
+from enginetune.api.engine import EngineSpec
+from enginetune.api.spec import TuningJob, TuningJobSpec
+from enginetune.api.status import TuningJobStatus
+from enginetune.api.structural import Schema, structural_schema
+
+_HEADER = "# Generated from the models in enginetune.api by `make crds`. Do not edit.\n"
+_SOURCES = "hf://, https://, http://, s3://, gs://, az:// or pvc://CLAIM/PATH"
+
+
+def _at(schema: Schema, path: str) -> Schema:
+    for name in path.split("."):
+        schema = schema["properties"][name]
+    return schema
+
+
+def _require(schema: Schema, rule: str, message: str) -> None:
+    schema.setdefault("x-kubernetes-validations", []).append({"rule": rule, "message": message})
+
+
+def _keyed_by(schema: Schema, key: str) -> None:
+    schema |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
+
+
+def _column(name: str, path: str, kind: str = "string", *, wide: bool = False) -> Schema:
+    return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
+
+
+def _job_spec() -> Schema:
+    spec = structural_schema(TuningJobSpec, defaults=True)
+    for path in ("model.uri", "inputs.samples.uri"):
+        _require(
+            _at(spec, path),
+            "self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')",
+            f"a pod cannot read a path on your machine; give {_SOURCES}",
+        )
+    _require(_at(spec, "storage.uri"), "self.matches('^(s3|gs|az)://[^/]')", "give s3://, gs:// or az:// and a bucket")
+    for path in ("budget.time", "objective.maxLatency"):
+        _require(_at(spec, path), "self.matches('[1-9]')", "must be longer than zero")
+    _keyed_by(_at(spec, "targets"), "name")
+
+    # A number or a range. Only a schema without a type allows both, and CEL cannot see into one,
+    # so it is the operator that checks min <= opt <= max.
+    dim = _at(spec, "inputs.dims")["additionalProperties"]
+    del dim["type"]
+    dim |= {"x-kubernetes-preserve-unknown-fields": True, "minimum": 1}
+    return spec
+
+
+def _definition(kind: str, scope: str, description: str, fields: Schema, columns: list[Schema]) -> Schema:
+    plural = f"{kind.lower()}s"
+    standard = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
+    schema = {"type": "object", "description": description, "required": ["spec"], "properties": standard | fields}
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "additionalPrinterColumns": [*columns, _column("Age", ".metadata.creationTimestamp", "date")],
+        "schema": {"openAPIV3Schema": schema},
+    } | ({"subresources": {"status": {}}} if "status" in fields else {})
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.{GROUP}"},
+        "spec": {
+            "group": GROUP,
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower(), "categories": ["enginetune"]},
+            "versions": [version],
+        },
+    }
+
+
+def tuning_job_definition() -> Schema:
+    # Until the operator has seen a job, kstatus must not take it for done.
+    status = structural_schema(TuningJobStatus, defaults=False) | {"default": {"observedGeneration": 0}}
+    _keyed_by(_at(status, "conditions"), "type")
+    ready = '.status.conditions[?(@.type=="Ready")]'
+    columns = [
+        _column("Phase", ".status.phase"),
+        _column("Reason", f"{ready}.reason"),
+        _column("Trials", ".status.summary.trials", "integer"),
+        _column("Backend", ".status.summary.backend"),
+        _column("Precision", ".status.summary.precision"),
+        _column("Latency", ".status.summary.latency"),
+        _column("Speedup", ".status.summary.speedup"),
+        _column("GPU-Seconds", ".status.gpuSeconds", "integer", wide=True),
+        _column("Message", f"{ready}.message", wide=True),
+    ]
+    fields = {"spec": _job_spec(), "status": status}
+    definition = _definition("TuningJob", "Namespaced", str(TuningJob.__doc__), fields, columns)
+    definition["spec"]["names"]["shortNames"] = ["tj"]
+    return definition
+
+
+def engine_definition() -> Schema:
+    spec = structural_schema(EngineSpec, defaults=False)
+    _require(spec, "self == oldSelf", "an Engine records what was measured and cannot change; tune again instead")
+    columns = [
+        _column("Model", ".spec.model.name"),
+        _column("Device", ".spec.device.name"),
+        _column("Backend", ".spec.backend"),
+        _column("Version", ".spec.runtimeVersion"),
+        _column("Precision", ".spec.precision"),
+        _column("Batch", ".spec.batchSize", "integer"),
+        _column("P50-ms", ".spec.latencyMs.p50", "number"),
+        _column("Speedup", ".spec.speedup.value", "number"),
+        _column("Throughput", ".spec.throughput", "number", wide=True),
+        _column("Namespace", ".spec.source.namespace", wide=True),
+        _column("Job", ".spec.source.job", wide=True),
+        _column("URI", ".spec.uri", wide=True),
+    ]
+    return _definition("Engine", "Cluster", str(EngineSpec.__doc__), {"spec": spec}, columns)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def manifests() -> dict[str, str]:
+    """The text of each definition, by its file name."""
+    return {
+        f"{definition['metadata']['name']}.yaml": _HEADER
+        + yaml.dump(definition, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+        for definition in (tuning_job_definition(), engine_definition())
+    }
+
+
+if __name__ == "__main__":
+    for folder in map(Path, sys.argv[1:]):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in manifests().items():
+            (folder / name).write_text(text, encoding="utf-8")

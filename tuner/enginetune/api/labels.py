@@ -1,0 +1,52 @@
+"""The labels of the objects that the operator makes."""
+
+import re
+
+from enginetune.api.base import GROUP, fingerprint
+from enginetune.api.engine import EngineSpec
+
+JOB = f"{GROUP}/job"
+JOB_UID = f"{GROUP}/job-uid"
+TARGET = f"{GROUP}/target"
+STAGE = f"{GROUP}/stage"
+RUN = f"{GROUP}/run"
+
+NAMESPACE = f"{GROUP}/namespace"
+MODEL = f"{GROUP}/model"
+MODEL_DIGEST = f"{GROUP}/model-digest"
+DEVICE = f"{GROUP}/device"
+COMPUTE_CAPABILITY = f"{GROUP}/compute-capability"
+BACKEND = f"{GROUP}/backend"
+RUNTIME_VERSION = f"{GROUP}/runtime-version"
+PRECISION = f"{GROUP}/precision"
+
+_LONGEST_VALUE = 63
+
+
+def is_object_name(text: str) -> bool:
+    return re.fullmatch(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", text) is not None
+
+
+def label_value(text: str) -> str:
+    """Any text as a valid label value. A GPU's name comes out as in the node label nvidia.com/gpu.product."""
+    value = re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-_.")
+    if len(value) > _LONGEST_VALUE:
+        return f"{value[: _LONGEST_VALUE - 9]}-{fingerprint(text)[:8]}"
+    return value
+
+
+def engine_labels(engine: EngineSpec) -> dict[str, str]:
+    """What `kubectl get engines -l` can select by."""
+    texts = {
+        NAMESPACE: engine.source.namespace,
+        JOB: engine.source.job,
+        TARGET: engine.source.target,
+        MODEL: engine.model.name,
+        MODEL_DIGEST: engine.model.digest.removeprefix("sha256:")[:12],
+        DEVICE: engine.device.name,
+        COMPUTE_CAPABILITY: engine.device.compute_capability,
+        BACKEND: engine.backend,
+        RUNTIME_VERSION: engine.runtime_version,
+        PRECISION: engine.precision,
+    }
+    return {key: label_value(text) for key, text in texts.items() if text}
