@@ -1,0 +1,105 @@
+"""From a pod's request to its termination message and exit status, however the work ends."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic import ValidationError
+
+from enginetune.api.errors import EnginetuneError, InvalidSpecError, StoreUnreachableError
+from enginetune.api.protocol import MAX_REPORT_BYTES, REQUEST_VARIABLE, Problem, Report, Request
+from enginetune.api.redact import redact
+from enginetune.cli.pod.progress import Board, serving
+
+_TERMINATED = 128 + signal.SIGTERM
+_PROBE_SECONDS = 3
+
+log = logging.getLogger(__name__)
+
+
+def run_in_pod(work: Callable[[Request, Board], Report], report_file: Path, address: str, port: int) -> int:
+    """Returns the exit status."""
+    _log_without_credentials()
+    signal.signal(signal.SIGTERM, _leave)
+    board, limit = Board(), MAX_REPORT_BYTES
+    try:
+        request = _read_request()
+        limit = request.report_bytes
+        with serving(board, address, port), _watching_store(request.store, board):
+            report, status = work(request, board), 0
+    except (KeyboardInterrupt, SystemExit):
+        log.info("Stopped. Finished trials are in the store.")
+        problem = Problem.of("Interrupted", "The pod was told to stop.")
+        report, status = Report(target=board.target, problem=problem), _TERMINATED
+    except EnginetuneError as error:
+        log.error("%s: %s", error.reason, error)
+        report, status = Report(target=board.target, problem=Problem.from_error(error)), error.exit_status
+    except Exception as error:
+        log.exception("The tuner has a bug.")
+        problem = Problem.of("InternalError", f"{error!r}. This is a bug: please report it with the pod's log.")
+        report, status = Report(target=board.target, problem=problem), 1
+    # The work is over, and a late signal must not cut its report short.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    report_file.write_text(report.encode(limit), encoding="utf-8")
+    return status
+
+
+def _leave(*_: object) -> NoReturn:
+    # Unwinding stops the child process and marks the trial in flight. A second signal must not interrupt that.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise SystemExit(_TERMINATED)
+
+
+def _read_request() -> Request:
+    if REQUEST_VARIABLE not in os.environ:
+        raise InvalidSpecError(f"{REQUEST_VARIABLE} is not set. Outside the operator's pods, use `enginetune tune`.")
+    try:
+        return Request.model_validate_json(os.environ[REQUEST_VARIABLE])
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InvalidSpecError(
+            f"This tuner does not understand the operator's request ({field}). Use an image of the operator's version."
+        ) from None
+
+
+@contextmanager
+def _watching_store(uri: str, board: Board) -> Iterator[None]:
+    """The work waits out an outage in silence, for minutes. This says within seconds what it is waiting for."""
+    from enginetune.store.objects import Store
+
+    store, done = Store(uri, patience=_PROBE_SECONDS), threading.Event()
+
+    def watch() -> None:
+        while not done.is_set():
+            # Any other error reaches the work too, which reports it.
+            with suppress(EnginetuneError):
+                try:
+                    store.get("checks/reachable")
+                except StoreUnreachableError as error:
+                    # Kept as first seen: the wording varies with each attempt, and each change is a status write.
+                    board.problem = board.problem or Problem.from_error(error)
+                else:
+                    board.problem = None
+            done.wait(_PROBE_SECONDS)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _log_without_credentials() -> None:
+    class Redacting(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return redact(super().format(record))
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(Redacting("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("enginetune").setLevel(logging.INFO)

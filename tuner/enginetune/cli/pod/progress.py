@@ -1,0 +1,61 @@
+"""Shows the operator and Prometheus how the pod is doing."""
+
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.server import ThreadingHTTPServer
+
+from prometheus_client import MetricsHandler
+
+from enginetune.api.protocol import PROGRESS_PATH, Problem, Progress
+from enginetune.api.status import TargetStatus
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Board:
+    """Written by the work and by the watch on the store, and read by the server."""
+
+    target: TargetStatus | None = None
+    problem: Problem | None = None
+
+
+@contextmanager
+def serving(board: Board, address: str, port: int) -> Iterator[None]:
+    class Handler(MetricsHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:  # noqa: N802
+            if self.path != PROGRESS_PATH:
+                super().do_GET()
+                return
+            body = Progress(target=board.target, problem=board.problem).to_json().encode()
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    class Server(ThreadingHTTPServer):
+        # A pod's address may be of either family.
+        address_family = socket.AF_INET6 if not address and socket.has_dualstack_ipv6() else socket.AF_INET
+
+        def handle_error(self, request: object, client_address: object) -> None:
+            log.debug("A reader of the progress hung up.", exc_info=True)
+
+    try:
+        server = Server((address, port), Handler)
+    except OSError as error:
+        log.warning("Cannot serve progress on port %d (%s). The result will be reported all the same.", port, error)
+        yield
+        return
+    with server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

@@ -1,0 +1,56 @@
+"""The two stages of the pipeline, as a pod runs them.
+
+The pipeline is imported late. That takes seconds, in which the pod should already answer and obey signals.
+"""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from enginetune.api.errors import InvalidSpecError
+from enginetune.api.protocol import Report, Request
+from enginetune.api.status import TargetStatus
+from enginetune.cli.pod.progress import Board
+
+if TYPE_CHECKING:
+    from enginetune.pipeline.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def prepare_model(request: Request, scratch: Path) -> Report:
+    from enginetune.pipeline.prepare import prepare
+
+    model = prepare(_run(request, scratch))
+    log.info("Prepared %s (%s).", model.name, model.digest)
+    return Report(model=model)
+
+
+def tune_as_worker(request: Request, scratch: Path, worker: int, board: Board) -> Report:
+    from enginetune.pipeline.observer import Observer
+    from enginetune.pipeline.target import tune_target
+
+    class PodObserver(Observer):
+        def stage(self, text: str) -> None:
+            log.info("%s", text)
+
+        def progress(self, status: TargetStatus) -> None:
+            if not board.target or board.target.trials != status.trials:
+                log.info("Trials: %s.", ", ".join(f"{count} {outcome}" for outcome, count in status.trials))
+            board.target = status
+
+    target = next((target for target in request.job.spec.targets or [] if target.name == request.target), None)
+    if not target:
+        raise InvalidSpecError(f"The request names the target {request.target}, which its job does not have.")
+    outcome = tune_target(_run(request, scratch), target, worker=worker, observer=PodObserver())
+    if not outcome:
+        return Report(target=board.target)
+    log.info("Published %s.", outcome.engine.uri)
+    return Report.of_outcome(outcome)
+
+
+def _run(request: Request, scratch: Path) -> "Run":
+    from enginetune.pipeline.run import Run
+    from enginetune.store.objects import Store
+
+    return Run(request.job, Store(request.store, patience=request.store_patience_seconds), scratch, request.uid)
