@@ -1,0 +1,54 @@
+# Three targets: operator, tuner-cpu and tuner-gpu.
+#
+#   docker build --target tuner-cpu -t REGISTRY/enginetune-tuner-cpu:0.1.0 .
+#
+# A base image needs Python 3.11 or later, with venv. CUDA, cuDNN and TensorRT come from pip, and the driver
+# from the node, so the GPU image needs no special base; to give it one, set BASE_IMAGE for that target.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS builder
+# For a mirror of the package index.
+ARG PIP_INDEX_URL=""
+ENV PIP_INDEX_URL=$PIP_INDEX_URL
+ENV PATH=/opt/enginetune/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_CONSTRAINT=/src/constraints.txt
+WORKDIR /src
+COPY pyproject.toml constraints.txt ./
+# The dependencies are installed against empty sources, so that a change of the code keeps their layers.
+RUN python3 -m venv /opt/enginetune && mkdir operator tuner && touch README.md
+
+FROM builder AS project
+COPY LICENSE README.md ./
+COPY operator operator
+COPY tuner tuner
+RUN pip install --no-deps --root /project .
+
+FROM builder AS operator-packages
+RUN pip install '.[operator]' && pip uninstall -y enginetune pip
+
+FROM builder AS cpu-packages
+RUN pip install '.[cpu]' && pip uninstall -y enginetune pip
+
+FROM builder AS gpu-packages
+RUN pip install '.[gpu,tensorrt]' && pip uninstall -y enginetune pip
+
+FROM ${BASE_IMAGE} AS runtime
+# The root is read-only in a pod, where Python would compile the standard library anew at every start.
+RUN python3 -m compileall -q -x '/(site|dist)-packages/|/tests?/' "$(python3 -c 'import os; print(os.path.dirname(os.__file__))')"
+ENV PATH=/opt/enginetune/bin:$PATH PYTHONUNBUFFERED=1 ORT_DISABLE_TELEMETRY=1 HOME=/tmp USER=enginetune
+USER 65532:65532
+
+FROM runtime AS operator
+COPY --from=operator-packages /opt/enginetune /opt/enginetune
+COPY --from=project /project/opt/enginetune /opt/enginetune
+ENTRYPOINT ["enginetune-operator"]
+
+FROM runtime AS tuner-cpu
+COPY --from=cpu-packages /opt/enginetune /opt/enginetune
+COPY --from=project /project/opt/enginetune /opt/enginetune
+ENTRYPOINT ["enginetune"]
+
+FROM runtime AS tuner-gpu
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=gpu-packages /opt/enginetune /opt/enginetune
+COPY --from=project /project/opt/enginetune /opt/enginetune
+ENTRYPOINT ["enginetune"]

@@ -1,0 +1,73 @@
+{{- define "enginetune.namespacedRules" -}}
+- apiGroups: [enginetune.dev]
+  resources: [tuningjobs]
+  verbs: [get, list, watch, delete]  # delete: ttlSecondsAfterFinished
+- apiGroups: [enginetune.dev]
+  resources: [tuningjobs/status, tuningjobs/finalizers]  # finalizers: to be named as an owner
+  verbs: [update]
+- apiGroups: [batch]
+  resources: [jobs]
+  verbs: [list, watch, create, delete]
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, watch, delete]  # delete: a failed pod that an injected sidecar keeps alive
+- apiGroups: [""]
+  resources: [events]
+  verbs: [list, watch, create]  # list, watch: only an Event says why a Job's pod was refused
+{{- if include "enginetune.storeSecret" . }}
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [create]  # the default store's keys, beside each job; the operator can read no Secret
+{{- end }}
+{{- end }}
+
+{{- $name := printf "%s-operator" (include "enginetune.name" .) }}
+{{- $clusterName := printf "%s-%s" $name .Release.Namespace }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $clusterName }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [enginetune.dev]
+    resources: [engines]
+    verbs: [list, create]
+  {{- if not .Values.watchNamespaces }}
+  {{- include "enginetune.namespacedRules" . | nindent 2 }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $clusterName }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $clusterName }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
+{{- range .Values.watchNamespaces }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote . }}
+  labels: {{- include "enginetune.labels" $ | nindent 4 }}
+rules: {{- include "enginetune.namespacedRules" $ | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote . }}
+  labels: {{- include "enginetune.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}

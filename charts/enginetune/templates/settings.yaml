@@ -1,0 +1,23 @@
+{{- $pods := dict "all" .Values.tuner.all }}
+{{- range $group, $target := dict "prepare" "tuner-cpu" "cpu" "tuner-cpu" "cuda" "tuner-gpu" }}
+{{- $image := $.Values.tuner.all.image | default (include "enginetune.image" (list $ $target)) }}
+{{- $_ := set $pods $group (merge (deepCopy (get $.Values.tuner $group | default dict)) (dict "image" $image)) }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ include "enginetune.name" . }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+data:
+  settings.yaml: |
+    namespaces: {{ toJson .Values.watchNamespaces }}
+    storeUri: {{ .Values.store.uri | default "s3://enginetune" | quote }}
+    {{- if include "enginetune.storeSecret" . }}
+    storeCredentials: /etc/enginetune/store
+    {{- end }}
+    storePatienceSeconds: {{ int .Values.tuner.storePatienceSeconds }}
+    retries: {{ int .Values.tuner.retries }}
+    imagePullPolicy: {{ .Values.image.pullPolicy }}
+    policy: {{- toYaml .Values.policy | nindent 6 }}
+    pods: {{- toYaml $pods | nindent 6 }}

@@ -1,0 +1,114 @@
+{{- if not .Values.store.uri }}
+{{- $name := printf "%s-store" (include "enginetune.name" .) }}
+{{- $store := .Values.store.bundled }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "enginetune.selector" (list . "store") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "enginetune.selector" (list . "store") | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext: {{- include "enginetune.podSecurity" . | nindent 8 }}
+      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+      nodeSelector: {{ toJson $store.nodeSelector }}
+      tolerations: {{ toJson $store.tolerations }}
+      containers:
+        - name: seaweedfs
+          image: {{ quote $store.image }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [weed, -logtostderr, server]
+          args:
+            - -dir=/data
+            # Only the S3 gateway checks credentials, so the other servers stay inside the pod.
+            - -ip=127.0.0.1
+            - -s3
+            - -s3.ip.bind=0.0.0.0
+            - -s3.iam=false
+            - -s3.port.iceberg=0
+            - -master.telemetry=false
+            - -master.electionTimeout=1s
+            - -master.volumeSizeLimitMB=1024
+            - -volume.max=0
+            - -volume.preStopSeconds=0
+          env:
+            # Without both keys SeaweedFS would serve anyone, so neither is optional.
+            {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
+            - name: {{ . }}
+              valueFrom:
+                secretKeyRef: {name: {{ include "enginetune.storeSecret" $ | quote }}, key: {{ . }}}
+            {{- end }}
+            # A bucket takes seven volumes at once otherwise, and a small disk has no room for them.
+            - {name: WEED_MASTER_VOLUME_GROWTH_COPY_1, value: "1"}
+          ports:
+            - {name: s3, containerPort: 8333}
+          startupProbe:
+            httpGet: {path: /status, port: s3}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /status, port: s3}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources: {{ toJson $store.resources }}
+          securityContext: {{- include "enginetune.containerSecurity" . | nindent 12 }}
+          volumeMounts:
+            - {name: data, mountPath: /data}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: data
+          persistentVolumeClaim: {claimName: {{ $name }}}
+        - name: tmp
+          emptyDir: {}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+spec:
+  selector: {{- include "enginetune.selector" (list . "store") | nindent 4 }}
+  ports:
+    - {name: s3, port: 8333, targetPort: s3}
+{{- if $store.networkPolicy.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "enginetune.selector" (list . "store") | nindent 6 }}
+  # There is no egress rule: the store calls nobody.
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports:
+        - {port: s3}
+      from:
+        - podSelector:
+            matchLabels: {enginetune.dev/store-access: "true"}
+          {{- with .Values.watchNamespaces }}
+          namespaceSelector:
+            matchExpressions:
+              - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+          {{- else }}
+          namespaceSelector: {}
+          {{- end }}
+        {{- with $store.networkPolicy.extraFrom }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,44 @@
+{{- $name := printf "%s-%s" (include "enginetune.name" .) .Release.Namespace }}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-view
+  labels:
+    {{- include "enginetune.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: {{ quote .Values.rbac.aggregate }}
+rules:
+  - apiGroups: [enginetune.dev]
+    resources: [tuningjobs, engines]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-edit
+  labels:
+    {{- include "enginetune.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: {{ quote .Values.rbac.aggregate }}
+rules:
+  - apiGroups: [enginetune.dev]
+    resources: [tuningjobs]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+{{- with .Values.rbac.catalogReaders }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-catalog
+  labels: {{- include "enginetune.labels" $ | nindent 4 }}
+rules:
+  - apiGroups: [enginetune.dev]
+    resources: [engines]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-catalog
+  labels: {{- include "enginetune.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-catalog}
+subjects: {{ toJson . }}
+{{- end }}

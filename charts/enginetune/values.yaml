@@ -1,0 +1,75 @@
+# The images REGISTRY/enginetune-operator, REGISTRY/enginetune-tuner-cpu and REGISTRY/enginetune-tuner-gpu.
+image:
+  registry: localhost
+  # Defaults to the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # For the operator and the store. Tuning pods run in other namespaces: see tuner.all.imagePullSecrets.
+  pullSecrets: []
+
+# The namespaces whose TuningJobs are served. Empty means all.
+watchNamespaces: []
+
+operator:
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  podAnnotations: {}
+
+# Defaults for the pods of every job. Each of all, prepare, cpu and cuda takes the scheduling fields of a target:
+# image, imagePullSecrets, resources, nodeSelector, tolerations, runtimeClassName, priorityClassName,
+# serviceAccountName and podTemplate. A pod gets `all`, then its own group, then what its TuningJob says.
+tuner:
+  all:
+    resources:
+      requests: {cpu: "1", memory: 2Gi}
+  prepare: {}
+  cpu: {}
+  cuda:
+    tolerations:
+      - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  # How many pods of one stage may fail before the stage does. Evicted and preempted pods do not count.
+  retries: 3
+  # How long a pod waits for a store that does not answer, before it fails.
+  storePatienceSeconds: 300
+
+# What the author of a TuningJob may ask for. The lists take patterns with *.
+policy:
+  images: ["*"]
+  # In addition to the one in the defaults above.
+  serviceAccounts: []
+  # Those of Kubernetes itself, named system-*, are always refused.
+  priorityClasses: ["*"]
+  allowPrivileged: false
+  allowHostPaths: false
+  allowHostNetwork: false
+
+# Where studies and engines are kept, unless a job names its own storage.
+store:
+  # An s3://, gs:// or az:// URI. Setting it leaves out the bundled store.
+  uri: ""
+  # A Secret in the release's namespace, with keys such as AWS_ACCESS_KEY_ID. It is copied beside each job.
+  # The bundled store generates its own if this is empty.
+  existingSecret: ""
+  bundled:
+    image: chrislusf/seaweedfs:4.18
+    size: 50Gi
+    # Empty means the cluster's default class.
+    storageClassName: ""
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+    nodeSelector: {}
+    tolerations: []
+    networkPolicy:
+      enabled: true
+      # Peers to admit besides the pods labelled enginetune.dev/store-access: "true".
+      extraFrom: []
+
+rbac:
+  # Let the built-in view, edit and admin roles cover TuningJobs.
+  aggregate: true
+  # Subjects that may read the catalog. Engines are cluster-scoped, so a role bound in a namespace does not reach them.
+  catalogReaders: []

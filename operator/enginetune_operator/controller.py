@@ -1,0 +1,138 @@
+"""The loop around the reconciler: observe, decide, carry out."""
+
+import asyncio
+import base64
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from http import HTTPStatus
+
+import aiohttp
+
+from enginetune.api.redact import redact
+from enginetune.api.status import TuningJobStatus
+from enginetune_operator.actions import Action, Delete, PublishEngine, StartJob
+from enginetune_operator.client import ApiError, Client, path_of
+from enginetune_operator.manifests import event_manifest
+from enginetune_operator.observed import Manifest, Observed, Refusal
+from enginetune_operator.observer import Observer
+from enginetune_operator.reconcile import reconcile
+from enginetune_operator.settings import Settings
+from enginetune_operator.workqueue import Key, WorkQueue
+
+_WORKERS = 16
+_LONGEST_BACKOFF = 30
+_REFUSED = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+# Somebody else changed or removed the object since it was read.
+_OVERTAKEN = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+
+log = logging.getLogger(__name__)
+
+
+class Controller:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._client = Client()
+        self._failures: Counter[Key] = Counter()
+        self.observer = Observer(self._client)
+        self.queue = WorkQueue()
+        self.busy_since: dict[Key, float] = {}
+
+    async def run(self) -> None:
+        try:
+            await asyncio.gather(*(self._work() for _ in range(_WORKERS)))
+        finally:
+            await self.observer.close()
+            await self._client.close()
+
+    async def _work(self) -> None:
+        while True:
+            async with self.queue.take() as key:
+                self.busy_since[key] = time.monotonic()
+                self.queue.add_later(key, await self._attempt(key))
+                del self.busy_since[key]
+
+    async def _attempt(self, key: Key) -> float | None:
+        """Returns in how many seconds to look again. One job's trouble never stops the others."""
+        try:
+            recheck = await self._reconcile(key)
+        except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+            overtaken = isinstance(error, ApiError) and error.code in _OVERTAKEN
+            log.log(logging.DEBUG if overtaken else logging.WARNING, "%s/%s: %s", *key, redact(repr(error)))
+        except Exception:
+            log.exception("%s/%s: reconciling failed", *key)
+        else:
+            del self._failures[key]
+            return recheck
+        self._failures[key] += 1
+        return float(min(0.1 * 2 ** min(self._failures[key], 10), _LONGEST_BACKOFF))
+
+    async def _reconcile(self, key: Key) -> float | None:
+        if not (observed := await self.observer.observe(key)):
+            return None
+        plan = reconcile(observed, self._settings)
+        refusals: dict[str, Refusal] = {}
+        for action in plan.actions:
+            refusals |= await self._carry_out(action, observed)
+        if refusals:
+            # The plan's status took for granted that its actions succeed.
+            plan = reconcile(replace(observed, refusals=refusals), self._settings)
+        if plan.status:
+            await self._write_status(plan.status, observed)
+        for event in plan.events:
+            log.info("%s/%s: %s: %s", *key, event.reason, event.message)
+            # An Event is a courtesy. A quota on them, or a namespace that is going away, must not hold up a job.
+            with suppress(ApiError):
+                manifest = event_manifest(event, observed.metadata, observed.now)
+                await self._client.call("POST", path_of("events", key.namespace), manifest)
+        return plan.recheck
+
+    async def _carry_out(self, action: Action, observed: Observed) -> dict[str, Refusal]:
+        """Returns the refusal of an object, if there was one, by the object's name."""
+        match action:
+            case Delete():
+                await self._delete(action, observed.metadata)
+                return {}
+            case StartJob():
+                name, refused = action.job["metadata"]["name"], set(_REFUSED)
+                creation = self._start(action, observed.metadata["namespace"])
+            case PublishEngine():
+                name, refused = action.engine["metadata"]["name"], {*_REFUSED, HTTPStatus.CONFLICT}
+                creation = self._create("engines", None, action.engine)
+        try:
+            await creation
+        except ApiError as error:
+            if error.code not in refused:
+                raise
+            return {name: Refusal(error.code, error.message)}
+        return {}
+
+    async def _create(self, plural: str, namespace: str | None, manifest: Manifest) -> None:
+        # Strictly, so that a misspelt field in a pod template is an error and is not dropped.
+        await self._client.call("POST", path_of(plural, namespace), manifest, fieldValidation="Strict")
+
+    async def _start(self, action: StartJob, namespace: str) -> None:
+        if action.store_secret and (folder := self._settings.store_credentials):
+            files = [path for path in folder.iterdir() if path.is_file()]
+            data = {path.name: base64.b64encode(path.read_bytes()).decode() for path in files}
+            try:
+                await self._create("secrets", namespace, action.store_secret | {"data": data})
+            except ApiError as error:
+                if error.code != HTTPStatus.CONFLICT:
+                    raise
+        await self._create("jobs", namespace, action.job)
+
+    async def _delete(self, action: Delete, owner: Manifest) -> None:
+        preconditions = {"uid": action.uid}
+        if action.plural == "tuningjobs":
+            # A job that was just edited has not expired.
+            preconditions["resourceVersion"] = owner["resourceVersion"]
+        options = {"propagationPolicy": "Background", "preconditions": preconditions}
+        await self._client.call("DELETE", path_of(action.plural, owner["namespace"], action.name), options)
+
+    async def _write_status(self, status: TuningJobStatus, observed: Observed) -> None:
+        """The document's resourceVersion makes this fail if the spec has changed, so no result lands on a newer one."""
+        path = path_of("tuningjobs", observed.metadata["namespace"], observed.metadata["name"])
+        await self._client.call("PUT", f"{path}/status", observed.document | {"status": status.to_wire()})

@@ -1,0 +1,82 @@
+"""The kopf handlers. Each only notes which TuningJob needs a look.
+
+They are all plain event handlers, with which kopf adds no finalizer or annotation, and writes nothing.
+"""
+
+from typing import Any
+
+import kopf
+
+from enginetune.api import labels
+from enginetune.api.base import GROUP, VERSION
+from enginetune_operator.client import open_session
+from enginetune_operator.clock import to_moment
+from enginetune_operator.controller import Controller
+from enginetune_operator.health import WATCH_SECONDS, Health
+from enginetune_operator.manifests import JOB_ANNOTATION
+from enginetune_operator.observed import Refusal
+from enginetune_operator.workqueue import Key
+
+WATCHED = ("tuningjobs", "jobs", "pods", "events")
+
+
+def kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    # Scanning would need the right to list CRDs and namespaces.
+    settings.scanning.disabled = True
+    settings.queueing.idle_timeout = 0.1
+    settings.networking.connect_timeout = 10
+    settings.watching.server_timeout = WATCH_SECONDS
+    settings.watching.chunk_size = 100
+    settings.watching.label_selectors["batch", "v1", "jobs"] = labels.JOB_UID
+    settings.watching.label_selectors["", "v1", "pods"] = labels.JOB_UID
+    settings.watching.field_selectors["", "v1", "events"] = "reason=FailedCreate,involvedObject.kind=Job"
+    return settings
+
+
+def kopf_registry(controller: Controller, health: Health) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+    owners: dict[str, Key] = {}
+
+    @kopf.on.login(registry=registry)
+    async def login(**_: Any) -> kopf.AiohttpSession:
+        return open_session(health.trace())
+
+    @kopf.on.event(GROUP, VERSION, "tuningjobs", registry=registry)
+    async def tuning_job_changed(body: kopf.Body, **_: Any) -> None:
+        unseen = body.status.get("observedGeneration") != body.metadata["generation"]
+        controller.queue.add(Key(body.metadata["namespace"], body.metadata["name"]), urgent=unseen)
+
+    @kopf.on.event("", "v1", "pods", registry=registry)
+    async def pod_changed(body: kopf.Body, **_: Any) -> None:
+        if key := _owner(body):
+            controller.queue.add(key)
+
+    @kopf.on.event("batch", "v1", "jobs", registry=registry)
+    async def job_changed(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
+        if key := _owner(body):
+            controller.queue.add(key)
+            owners[body.metadata["uid"]] = key
+            if event["type"] == "DELETED":
+                del owners[body.metadata["uid"]]
+
+    @kopf.on.event("", "v1", "events", registry=registry)
+    async def pod_refused(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
+        job_uid, refusals = body["involvedObject"].get("uid"), controller.observer.pod_refusals
+        refusal = Refusal(403, body.get("message", ""), to_moment(body.get("lastTimestamp")))
+        if job_uid in refusals and refusals[job_uid].at > refusal.at:
+            return
+        refusals[job_uid] = refusal
+        if event["type"] == "DELETED":
+            del refusals[job_uid]
+        if job_uid in owners:
+            controller.queue.add(owners[job_uid])
+
+    return registry
+
+
+def _owner(body: kopf.Body) -> Key | None:
+    name = body.metadata.annotations.get(JOB_ANNOTATION, "")
+    # Anybody can write an annotation, and this one becomes part of a request's path.
+    return Key(body.metadata["namespace"], name) if labels.is_object_name(name) else None
