@@ -12,6 +12,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 200_000
 
 _TAG = "tag:yaml.org,2002:"
+_PLAIN_KINDS = {"map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value", "merge"}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -82,6 +83,8 @@ class _Reader:
             raise ValueError(f"it expands to more than the limit of {MAX_VALUES} values")
         if depth > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
+        if node.tag.removeprefix(_TAG) not in _PLAIN_KINDS:
+            raise ValueError(f"line {node.start_mark.line + 1}: the tag {node.tag} is not supported; remove it")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node.value, depth + 1)
         if isinstance(node, yaml.SequenceNode):
@@ -109,10 +112,8 @@ class _Reader:
     def _scalar(self, node: yaml.Node) -> Any:
         kind, line = node.tag.removeprefix(_TAG), node.start_mark.line + 1
         # Dates and numbers in base 60, such as 1:30, stay text in kubectl.
-        if kind in ("str", "timestamp", "value", "merge") or (kind in ("int", "float") and ":" in node.value):
+        if kind not in ("int", "float", "bool", "null") or ":" in node.value:
             return node.value
-        if kind not in ("int", "float", "bool", "null"):
-            raise ValueError(f"line {line}: the tag {node.tag} is not supported; remove it")
         try:
             value = self._scalars.construct_object(node)
         except (ValueError, LookupError):

@@ -68,7 +68,7 @@ def _problem(detail: ErrorDetails) -> str:
     if location[:3] == ["spec", "inputs", "values"] and len(location) > 4:
         # Each member of the union complains under a name of its own.
         return f"{_path(location[:4])}: needs a number, true, false or a flat list of those."
-    path, given = _path(location), repr(detail["input"])[:80]
+    path, given = _path(location), redact(repr(detail["input"]))[:80]
     if kind == "extra_forbidden":
         return f"{path}: unknown field; {_advice_on_field(location)}"
     if kind == "missing":

@@ -1,6 +1,7 @@
 """Probes whether a likely batch axis can be trusted: larger batches run, and no row affects another."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -50,7 +51,8 @@ def probe_batch(
         alone = [reference.run(row) for row in rows]
         together = reference.run(feed.join(rows))
     except RunError as error:
-        return NotBatchable(f"a batch of {_PROBE_ROWS} does not run ({error})", only_one_runs=True)
+        cause = textwrap.shorten(str(error), 100, placeholder=" ...")
+        return NotBatchable(f"a batch of {_PROBE_ROWS} does not run ({cause})", only_one_runs=True)
 
     axes = {}
     for name, output in together.items():
