@@ -59,6 +59,14 @@ class Accuracy(Record):
     """samples if the job gave real inputs, else synthetic."""
 
 
+class LayerTime(Record):
+    """What one layer takes of a call. Profiling slows a model down, so compare these only with each other."""
+
+    name: str
+    operator: str
+    ms: float
+
+
 class Performance(Record):
     """The speed of one configuration."""
 

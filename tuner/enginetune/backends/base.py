@@ -1,23 +1,25 @@
 """What a back end is: a search space for a model, a build, and sessions that run what was built."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from enginetune.api.base import Record, fingerprint
 from enginetune.api.engine import StoredEngine
-from enginetune.api.figures import DeviceInfo
+from enginetune.api.figures import DeviceInfo, LayerTime
 from enginetune.api.spec import BackendName, Precision, TuningJobSpec
 from enginetune.device.tensor import DeviceTensor
 from enginetune.graph.recipe import Graph, Offer
-from enginetune.model.prepared import Arrays, PreparedModel
+from enginetune.model.prepared import Array, Arrays, PreparedModel
 
 # Options that the shared layers act on, whatever the back end.
 CUDA_GRAPH = "enable_cuda_graph"
 STREAMS = "batch_streams"
+# Never searched: a session loaded with this at "1" records what its layers take.
+PROFILE = "profile"
 
 
 class Candidate(Record):
@@ -63,6 +65,13 @@ class Workbench:
     spec: TuningJobSpec
     device: DeviceInfo
     folder: Path
+    report: Callable[[str], None] = lambda _: None
+    """Shows how far a long build is."""
+
+    def shared(self, backend: str) -> Path:
+        """A folder for caches. Files that a trial adds or deletes here reach all workers and later jobs on the same
+        kind of device and version of the back end. Name a file after its content: changes in place do not travel."""
+        return self.folder / "shared" / backend
 
 
 class HostSession(Protocol):
@@ -89,6 +98,28 @@ class DeviceSession(Protocol):
         ...
 
 
+@runtime_checkable
+class Profiling(Protocol):
+    """An optional capability of a session that was loaded with PROFILE."""
+
+    def layer_times(self) -> list[LayerTime]:
+        """The typical time of each layer in the runs so far."""
+        ...
+
+
+@runtime_checkable
+class Refitting(Protocol):
+    """An optional capability of a session that was built from a graph with refittable weights."""
+
+    def refit(self, weights: Mapping[str, Array | DeviceTensor]) -> None:
+        """Replace some of those weights, named, shaped and typed as in that graph. The caller has checked all that.
+
+        A session on a GPU gets DeviceTensors, which stay valid and unchanged until the next refit of the same name,
+        and queues the work on its stream. Bound calls stay valid, but their captured graphs need not.
+        """
+        ...
+
+
 class Backend(Protocol):
     """A runtime. Buffers, copies, streams, graph capture and timing are not its business."""
 
@@ -112,8 +143,8 @@ class Backend(Protocol):
         """The precisions that it runs, given those of the rewrites, and its own options for this model."""
         ...
 
-    def build(self, bench: Workbench, graph: Graph, candidate: Candidate) -> Path:
-        """A folder that holds all that loading needs, and nothing else."""
+    def build(self, bench: Workbench, graph: Graph, candidate: Candidate, refittable: Collection[str] = ()) -> Path:
+        """A folder that holds all that loading needs, and nothing else. `refittable` names weights of the graph."""
         ...
 
     def load_host(self, folder: Path, candidate: Candidate) -> HostSession: ...

@@ -38,9 +38,11 @@ def tune(
     samples: Samples = None,
     dim: Dims = None,
     value: Values = None,
-    goal: Annotated[str | None, _flag("latency (default) or throughput.", "GOAL")] = None,
-    io: Annotated[str | None, _flag("host: copies count (default). device: tensors stay on the GPU.", "IO")] = None,
-    max_latency: Annotated[str | None, _flag("The longest p99 of a call, such as 10ms.", "TIME")] = None,
+    goal: Annotated[str | None, _flag("What to optimize (default latency).", "latency|throughput")] = None,
+    io: Annotated[
+        str | None, _flag("host: copies count (default). device: tensors stay on the GPU.", "host|device")
+    ] = None,
+    max_latency: Annotated[str | None, _flag("The longest p99 of a call, such as 10ms.", "DURATION")] = None,
     max_memory: Annotated[str | None, _flag("The most memory on the device, such as 4Gi.", "SIZE")] = None,
     max_relative_error: Annotated[str | None, _flag("The accuracy limit (default 0.01).", "NUMBER")] = None,
     backend: Annotated[list[str] | None, _flag("Back ends to try.", "LIST")] = None,
@@ -49,7 +51,7 @@ def tune(
     concurrency: Annotated[list[str] | None, _flag("Numbers of calls in flight to try.", "LIST")] = None,
     option: Annotated[list[str] | None, _flag("Values to try for an option.", "BACKEND.NAME=LIST")] = None,
     trials: Annotated[str | None, _flag("The most configurations to try (default 60).", "COUNT")] = None,
-    time: Annotated[str | None, _flag("The most time to take (default 20m).", "TIME")] = None,
+    time: Annotated[str | None, _flag("The most time to take (default 20m).", "DURATION")] = None,
     seed: Annotated[str | None, _flag("Seeds the search and the synthetic data.", "NUMBER")] = None,
 ) -> None:
     """Tune a model on this machine and publish the best engine. Run it again to resume.

@@ -3,7 +3,6 @@
 import functools
 import logging
 import math
-import os
 import shutil
 import time
 from collections.abc import Callable
@@ -117,7 +116,8 @@ class Examiner:
 
     def export(self, request: messages.Export) -> messages.Exported:
         folder, built = self._build(request.candidate)
-        shutil.copytree(folder, request.folder, copy_function=_link_or_copy)
+        # Copied, since ONNX refuses external weights that have a second hard link.
+        shutil.copytree(folder, request.folder, copy_function=shutil.copyfile)
         return messages.Exported(built=built)
 
     def confirm(self, request: messages.Confirm) -> messages.Confirmation:
@@ -170,10 +170,3 @@ class Examiner:
 
     def _workload(self, engine: Engine, gate: Gate, point: ShapePoint, io: Io) -> timing.Workload:
         return workload(engine, gate.batches(point, engine.batch_size)[0].inputs, io)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(os.path.realpath(source), target)
-    except OSError:
-        shutil.copyfile(source, target)

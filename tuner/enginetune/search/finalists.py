@@ -35,12 +35,17 @@ def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list
     return list({trial.number: trial for trial in chosen}.values())
 
 
+def needs_race(entrants: list[Trial], space: Space) -> bool:
+    """A single challenger goes straight on to its confirmation, where it meets the baseline anyway."""
+    return sum(not space.is_baseline(entrant.candidate) for entrant in entrants) > 1
+
+
 def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: int = FINALISTS) -> float:
     """An estimate of the seconds that the finals would take now."""
     entrants = finalists(trials, space, count)
     if not entrants:
         return 0.0
-    race = race_cost(entrants, trials, race_seconds) if count > 1 else 0.0
+    race = race_cost(entrants, trials, race_seconds) if needs_race(entrants, space) else 0.0
     return race + confirmation_cost(entrants[0], entrants[-1], trials, race_seconds)
 
 

@@ -13,7 +13,7 @@ from enginetune.measure.messages import Confirm, Confirmation, Export, Exported,
 from enginetune.measure.statistics import ratio
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.search.budget import Clock
-from enginetune.search.finalists import FINALISTS, TIE, finalists, finals_cost, standings
+from enginetune.search.finalists import FINALISTS, TIE, finalists, finals_cost, needs_race, standings
 from enginetune.search.loop import Listener
 from enginetune.search.space import Space
 from enginetune.search.trial import Miss, Outcome, Trial, ranked, worst_miss
@@ -67,12 +67,13 @@ class Finals:
 
     def _race(self) -> list[Candidate]:
         seconds = self.clock.race_seconds
-        # When time is short, fewer enter. A single one goes straight on to meet the baseline in its confirmation.
+        # When time is short, fewer enter.
         left = self.clock.left + 0.05 * self.clock.total
         count = next((n for n in range(FINALISTS, 1, -1) if finals_cost(self.trials, self.space, seconds, n) < left), 1)
-        entrants = [trial.candidate for trial in finalists(self.trials, self.space, count)]
-        if count == 1 or sum(not self.space.is_baseline(entrant) for entrant in entrants) < 2:
+        chosen = finalists(self.trials, self.space, count)
+        if not needs_race(chosen, self.space):
             return []
+        entrants = [trial.candidate for trial in chosen]
         self.listener.stage(f"Finals: racing {len(entrants)} configurations")
         self.child.stop()
         try:

@@ -17,7 +17,7 @@ from enginetune.backends.registry import backend
 from enginetune.measure.messages import Evaluate, Evaluation, Repair, Repaired
 from enginetune.measure.supervisor import ChildFailure
 from enginetune.search.budget import Clock
-from enginetune.search.finalists import finals_cost
+from enginetune.search.finalists import FINALISTS, finals_cost
 from enginetune.search.proposer import Proposer
 from enginetune.search.repairs import Repairs
 from enginetune.search.space import Space
@@ -146,7 +146,9 @@ class Search:
         self.study.record_repair(self.repairs.family(candidate), keep)
 
     def _seconds_left(self, snapshot: Snapshot) -> float:
-        return self.clock.left - finals_cost(snapshot.trials, self.space, self.clock.race_seconds)
+        # On a short budget, the first few trials are worth more than a race among them.
+        count = FINALISTS if len(snapshot.trials) >= _MIN_PATIENCE else 1
+        return self.clock.left - finals_cost(snapshot.trials, self.space, self.clock.race_seconds, count)
 
     def _gains_have_ended(self, trials: list[Trial]) -> bool:
         best, since = float("inf"), 0

@@ -1,5 +1,6 @@
 """ONNX Runtime as a back end."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import onnxruntime
@@ -36,7 +37,7 @@ class OnnxRuntime:
     def offer(self, bench: Workbench, rewrites: Offer) -> Offer:
         return options.offer(bench, rewrites)
 
-    def build(self, bench: Workbench, graph: Graph, candidate: Candidate) -> Path:
+    def build(self, bench: Workbench, graph: Graph, candidate: Candidate, refittable: Collection[str] = ()) -> Path:
         # Its optimizer runs on load. A graph saved after that would be tied to this very CPU or GPU.
         return graph.path.parent
 

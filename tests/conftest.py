@@ -1,0 +1,19 @@
+"""Fixtures that several test folders share."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.s3 import running_s3
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A real S3 server on loopback: `uri` is an empty bucket, and `env` the variables that reach it."""
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server

@@ -1,0 +1,87 @@
+"""The back-end contract for ONNX Runtime on CUDA, and what only a GPU can get wrong."""
+
+import numpy as np
+import pytest
+
+import enginetune
+from enginetune.api.spec import DeviceKind
+from enginetune.device.cuda import Buffer, Stream
+from enginetune.device.transfer import upload
+from enginetune.measure import messages
+from enginetune.measure.examiner import Examiner
+from enginetune.runtime import cuda_lane, cuda_runner
+from tests.backend_contract import BackendContract, images
+from tests.builders import assert_close, candidate, job, original, workbench
+from tests.models import write_model
+
+
+class TestDefaults(BackendContract):
+    device = DeviceKind.CUDA
+
+    def test_resident_tensors_can_be_written_in_place(self, load):
+        engine, expected = load("control_cnn")
+        with engine.resident(images(4, seed=1)) as batch:
+            batch.run()
+            assert_close(batch.read(), expected(images(4, seed=1)))
+            stream, other = Stream(), images(4, seed=2)["x"]
+            source = Buffer(other.nbytes).tensor(other.shape, other.dtype)
+            upload(other, source, stream)
+            stream.copy(batch.inputs["x"].__cuda_array_interface__["data"][0], source.pointer, other.nbytes)
+            stream.wait()
+            batch.run()
+            assert_close(batch.read(), expected({"x": other}))
+
+    def test_a_batch_that_is_staged_in_pieces_arrives_whole(self, load):
+        engine, expected = load("control_cnn", batch_size=700)
+        assert_close(engine.run(images(700)), expected(images(700)))
+
+
+class TestCaptured(TestDefaults):
+    options = {"pin_dimensions": "1", "enable_cuda_graph": "1", "prefer_nhwc": "1"}
+
+
+class TestTwoStreams(TestDefaults):
+    options = {"pin_dimensions": "1", "enable_cuda_graph": "1", "batch_streams": "2"}
+
+
+@pytest.mark.parametrize("io", ["host", "device"])
+def test_a_graph_that_replays_its_first_answer_fails_the_gate(tmp_path, monkeypatch, io):
+    bench = workbench("control_cnn", tmp_path, DeviceKind.CUDA, objective={"io": io})
+    filled = set()
+
+    def upload_once(array, tensor, stream):
+        if tensor.pointer not in filled:
+            filled.add(tensor.pointer)
+            upload(array, tensor, stream)
+
+    for module in (cuda_runner, cuda_lane):
+        monkeypatch.setattr(module, "upload", upload_once)
+    result = Examiner(bench).evaluate(messages.Evaluate(candidate=candidate(enable_cuda_graph="1"), seconds=0.1))
+    assert "is the same for different inputs" in result.accuracy.worst(bench.spec.accuracy)[1]
+
+
+def test_fp16_that_overflows_is_rejected_and_passes_once_repaired(tmp_path):
+    bench = workbench("fp16_overflow_nan", tmp_path, DeviceKind.CUDA)
+    examiner, plain = Examiner(bench), candidate("fp16")
+
+    def verdict(chosen):
+        result = examiner.evaluate(messages.Evaluate(candidate=chosen, seconds=0.1))
+        return result.precision, result.accuracy.worst(bench.spec.accuracy)[0] <= 1
+
+    assert verdict(plain) == ("fp16", False)
+    keep = examiner.repair(messages.Repair(candidate=plain, seconds=60)).keep
+    assert {"norm_square", "norm_var"} <= set(keep)
+    assert verdict(plain.replace(keep=keep)) == ("fp16", True)
+
+
+def test_a_tuned_engine_loads_and_gives_the_originals_outputs(tmp_path, gpu):
+    model = write_model("control_cnn", tmp_path)
+    tuning = job(model, objective={"goal": "throughput"}, budget={"trials": 8, "time": "40s"})
+    best = enginetune.tune(tuning, output=tmp_path / "out").targets[0].best
+    assert best.host_latency_ms
+    assert best.device_latency_ms
+    with enginetune.load(best.uri) as engine:
+        assert engine.record.device == gpu
+        outputs = engine.run(images(5))
+    assert_close(outputs, original(model, images(5)), tolerance=0.01)
+    assert outputs["y"].dtype == np.float32
