@@ -70,9 +70,8 @@ def main() -> int:
             rate, share = seconds / weights * 1e9, peak / (3 * weights + 500 * 2**20)
             rates.setdefault(storage, []).append(rate)
             within_memory &= share < 1
-            print(
-                f"{weights / 1e9:7.2f} GB {storage:>9} {seconds:8.1f} {rate:9.1f} {format_bytes(peak):>10} {share:11.0%}"
-            )
+            memory = f"{format_bytes(peak):>10} {share:11.0%}"
+            print(f"{weights / 1e9:7.2f} GB {storage:>9} {seconds:8.1f} {rate:9.1f} {memory}")
     growth = max(group[-1] / group[-2] for group in rates.values())
     print(f"A GB of the largest model takes at most {growth:.2f}x the time of a GB of the next smaller one.")
     return 0 if within_memory and growth < 1.5 else 1

@@ -105,6 +105,8 @@ WRONG = {
     "line 19: the key 'objective' appears twice": CLEAN + "  objective: {}",
     "line 1: the key 'spec' appears twice": '{"spec": {}, "spec": {}}',
     "indent with spaces": CLEAN.replace("  name", "\tname"),
+    "no-break space in line 2": CLEAN.replace("kind: ", "kind:\N{NO-BREAK SPACE}"),
+    "metadata.name: needs the letters a to z": CLEAN.replace("classifier", "My_Model"),
     "left unfilled": "spec: {{ model }}",
     "is not supported": "spec: !!python/object/apply:print []",
     "line 2 is not UTF-8": "spec:\n  # größe".encode("cp1252"),

@@ -45,6 +45,8 @@ def parse_documents(content: bytes) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         advice = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:
+            advice += f"; replace the no-break space in line {len(text[: place + 1].splitlines())} with a plain one"
         raise ValueError(f"{line}{error.problem}{advice}") from None
     except yaml.YAMLError:
         raise ValueError("it holds control characters, so it is not YAML or JSON text") from None

@@ -12,6 +12,10 @@ from enginetune.api.redact import redact
 from enginetune.api.spec import TuningJob
 
 _MOST_PROBLEMS_SHOWN = 10
+_FORMS = {
+    "sha256": "64 hexadecimal digits",
+    **dict.fromkeys(("name", "namespace"), "the letters a to z and digits, with hyphens only between them"),
+}
 _WANTED = {
     "dict_type": "needs a mapping",
     "model_type": "needs a mapping",
@@ -76,7 +80,7 @@ def _problem(detail: ErrorDetails) -> str:
     if kind == "value_error":
         return f"{path}: {detail['msg'].removeprefix('Value error, ')}."
     if kind == "string_pattern_mismatch":
-        form = "64 hexadecimal digits" if location[-1] == "sha256" else f"text that matches {detail['ctx']['pattern']}"
+        form = _FORMS.get(str(location[-1])) or f"text that matches {detail['ctx']['pattern']}"
         return f"{path}: needs {form}, but has {given}."
     wanted = _WANTED.get(kind) or detail["msg"].split(", unable")[0].replace("Input should", "should")
     return f"{path}: {wanted}, but has {given}."

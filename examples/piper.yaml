@@ -1,0 +1,17 @@
+# Speech synthesis: the phonemes are a dynamic axis, and the length of the audio depends on their values.
+apiVersion: enginetune.dev/v1alpha1
+kind: TuningJob
+metadata:
+  name: piper
+spec:
+  model:
+    uri: hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx
+  inputs:
+    dims:
+      phonemes: {min: 8, opt: 32, max: 96}
+    values:
+      # Noise, length, and noise in the durations. Without noise the audio repeats, so engines can be checked.
+      scales: [0, 1, 0]
+  budget:
+    trials: 8
+    time: 3m
