@@ -12,8 +12,7 @@ from http import HTTPStatus
 import aiohttp
 
 from enginetune.api.redact import redact
-from enginetune.api.status import TuningJobStatus
-from enginetune_operator.actions import Action, Delete, PublishEngine, StartJob
+from enginetune_operator.actions import Action, Delete, Plan, PublishEngine, StartJob
 from enginetune_operator.client import ApiError, Client, path_of
 from enginetune_operator.manifests import event_manifest
 from enginetune_operator.observed import Manifest, Observed, Refusal
@@ -70,24 +69,31 @@ class Controller:
         return float(min(0.1 * 2 ** min(self._failures[key], 10), _LONGEST_BACKOFF))
 
     async def _reconcile(self, key: Key) -> float | None:
-        if not (observed := await self.observer.observe(key)):
-            return None
-        plan = reconcile(observed, self._settings)
         refusals: dict[str, Refusal] = {}
-        for action in plan.actions:
-            refusals |= await self._carry_out(action, observed)
-        if refusals:
-            # The plan's status took for granted that its actions succeed.
+        while observed := await self.observer.observe(key):
             plan = reconcile(replace(observed, refusals=refusals), self._settings)
+            refused: dict[str, Refusal] = {}
+            for action in plan.actions:
+                refused |= await self._carry_out(action, observed)
+            if not refused:
+                await self._record(plan, observed)
+                return plan.recheck
+            # The plan's status took for granted that its actions succeed. The next plan will not ask for these again.
+            refusals = refusals | refused
+        return None
+
+    async def _record(self, plan: Plan, observed: Observed) -> None:
+        namespace, name = observed.metadata["namespace"], observed.metadata["name"]
         if plan.status:
-            await self._write_status(plan.status, observed)
+            # The document's resourceVersion makes this fail if the spec has changed, so no result lands on a newer one.
+            document = observed.document | {"status": plan.status.to_wire()}
+            await self._client.call("PUT", f"{path_of('tuningjobs', namespace, name)}/status", document)
         for event in plan.events:
-            log.info("%s/%s: %s: %s", *key, event.reason, event.message)
+            log.info("%s/%s: %s: %s", namespace, name, event.reason, event.message)
             # An Event is a courtesy. A quota on them, or a namespace that is going away, must not hold up a job.
             with suppress(ApiError):
                 manifest = event_manifest(event, observed.metadata, observed.now)
-                await self._client.call("POST", path_of("events", key.namespace), manifest)
-        return plan.recheck
+                await self._client.call("POST", path_of("events", namespace), manifest)
 
     async def _carry_out(self, action: Action, observed: Observed) -> dict[str, Refusal]:
         """Returns the refusal of an object, if there was one, by the object's name."""
@@ -131,8 +137,3 @@ class Controller:
             preconditions["resourceVersion"] = owner["resourceVersion"]
         options = {"propagationPolicy": "Background", "preconditions": preconditions}
         await self._client.call("DELETE", path_of(action.plural, owner["namespace"], action.name), options)
-
-    async def _write_status(self, status: TuningJobStatus, observed: Observed) -> None:
-        """The document's resourceVersion makes this fail if the spec has changed, so no result lands on a newer one."""
-        path = path_of("tuningjobs", observed.metadata["namespace"], observed.metadata["name"])
-        await self._client.call("PUT", f"{path}/status", observed.document | {"status": status.to_wire()})

@@ -29,5 +29,5 @@ def _stage_events(
     if after.reason and not (before and (before.reason, before.phase) == (after.reason, after.phase)):
         yield Event(after.reason, f"{prefix}{after.message}", warning=after.reason not in ROUTINE)
     if isinstance(after, TargetStatus) and (best := after.best) and not (before and before.phase is after.phase):
-        figures = f"{best.backend} {best.precision}, {best.speedup.value:.2f}x the baseline"
-        yield Event("Published", f"{prefix}the engine is {best.engine} ({figures}).")
+        gain = f", {best.speedup.value:.2f}x the baseline" if best.speedup else ""
+        yield Event("Published", f"{prefix}the engine is {best.engine} ({best.backend} {best.precision}{gain}).")

@@ -99,7 +99,7 @@ def _summary(targets: Sequence[TargetStatus]) -> Summary:
         backend=str(shown.backend),
         precision=str(shown.precision),
         latency=f"{p50:.3g}ms" if p50 < 999 else f"{p50 / 1000:.3g}s",
-        speedup=f"{best.speedup.value:.2f}x" if best else None,
+        speedup=f"{best.speedup.value:.2f}x" if best and best.speedup else None,
     )
 
 
