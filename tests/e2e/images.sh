@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# images.sh FOLDER: builds the images of the end-to-end tests from the project's Dockerfile, and leaves one archive
+# for each in FOLDER. Nothing is pulled from a registry: the base comes from debootstrap, the store from conda-forge.
+# buildah keeps the layers, so that a second build takes seconds.
+set -euo pipefail
+
+OUT=$1
+CERTIFICATES=/etc/ssl/certs/ca-certificates.crt
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+
+# from_folder IMAGE FOLDER
+from_folder() {
+  local container
+  container=$(buildah from scratch)
+  buildah add --quiet "$container" "$2" / >/dev/null
+  buildah config --env PATH=/usr/local/bin:/usr/bin:/bin "$container"
+  buildah commit --quiet --rm "$container" "$1" >/dev/null
+}
+
+have() { buildah inspect --type image "$1" >/dev/null 2>&1; }
+
+build() {
+  # The host's certificates let pip use the same mirror of the package index as the host does.
+  buildah bud --quiet --layers --pull-never --isolation chroot --network host \
+    --volume "$CERTIFICATES:$CERTIFICATES:ro" \
+    --build-arg "PIP_INDEX_URL=${PIP_INDEX_URL:-}" --build-arg BASE_IMAGE=localhost/enginetune-base:e2e \
+    --target "$1" --tag "localhost/enginetune-$1:e2e" . >"$OUT/$1.log" 2>&1 || { cat "$OUT/$1.log" >&2; return 1; }
+}
+
+archive() {
+  rm -f "$OUT/$1.tar"
+  buildah push --quiet "localhost/enginetune-$1:e2e" "docker-archive:$OUT/$1.tar:localhost/enginetune-$1:e2e"
+}
+
+mkdir -p "$OUT"
+scratch=$(mktemp -d)
+trap 'rm -rf --one-file-system "$scratch"' EXIT
+
+if ! have localhost/enginetune-base:e2e; then
+  debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates bookworm "$scratch/base" >"$OUT/base.log"
+  rm -rf "$scratch"/base/{dev/*,var/cache/apt,var/lib/apt/lists,usr/share/{doc,locale,man}}
+  from_folder localhost/enginetune-base:e2e "$scratch/base"
+fi
+if ! have localhost/enginetune-store:e2e; then
+  install -D "$K8S_TOOLS/bin/weed" "$scratch/store/usr/bin/weed"
+  # It needs no library, but it does need the loader.
+  cp --parents --dereference /lib*/ld-linux*.so.* "$scratch/store"
+  from_folder localhost/enginetune-store:e2e "$scratch/store"
+fi
+
+build operator
+(archive store && archive operator) &
+archiving=$!
+build tuner-cpu
+archive tuner-cpu
+wait "$archiving"
+echo "images built in ${SECONDS}s"

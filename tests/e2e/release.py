@@ -1,0 +1,92 @@
+"""The chart, installed on the test cluster."""
+
+import base64
+import json
+import os
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+from enginetune.store.objects import Store
+from tests.e2e.kube import PATIENCE, apply, get, helm, kubectl, manifest, port_forward, secret_data, until
+
+CHART = Path(__file__).parents[2] / "charts" / "enginetune"
+SYSTEM = "enginetune"
+TUNER_IMAGE = "localhost/enginetune-tuner-cpu:e2e"
+OPERATOR = "app.kubernetes.io/component=operator"
+STORE = "app.kubernetes.io/component=store"
+VALUES = {
+    "image": {"tag": "e2e"},
+    "store": {"bundled": {"image": "localhost/enginetune-store:e2e", "size": "2Gi", "storageClassName": "e2e-store"}},
+    # Many pods share two cores.
+    "tuner": {"all": {"resources": {"requests": {"cpu": "20m", "memory": "64Mi"}}}},
+}
+_NODE_FOLDER = "/var/lib/enginetune-e2e"
+
+
+def restricted_namespace(name):
+    """Every pod of the tests has to pass the restricted Pod Security level."""
+    apply(manifest("Namespace", name, labels={"pod-security.kubernetes.io/enforce": "restricted"}))
+    until(lambda: get("-n", name, "serviceaccounts"), "the default service account", 0.1)
+    return name
+
+
+def host_volume(name, file="marker", content=b""):
+    """A PersistentVolume of the storage class `name` with one file in it, since the cluster provisions none."""
+    folder = {"hostPath": {"path": f"{_NODE_FOLDER}/{name}", "type": "DirectoryOrCreate"}}
+    container = {
+        "name": "fill",
+        "image": TUNER_IMAGE,
+        "command": ["sh", "-c", 'chmod 777 /volume && cat /source/content > "/volume/$0"', file.replace("$", "$$")],
+        "securityContext": {"runAsUser": 0},
+        "volumeMounts": [{"name": place, "mountPath": f"/{place}"} for place in ("source", "volume")],
+    }
+    volumes = [{"name": "source", "configMap": {"name": name}}, {"name": "volume"} | folder]
+    volume = {"storageClassName": name, "capacity": {"storage": "2Gi"}, "accessModes": ["ReadWriteOnce"]}
+    apply(
+        manifest("ConfigMap", name, "default", binaryData={"content": base64.b64encode(content).decode()}),
+        manifest(
+            "Pod", name, "default", spec={"restartPolicy": "Never", "containers": [container], "volumes": volumes}
+        ),
+        manifest("PersistentVolume", name, spec=volume | folder),
+    )
+    until(lambda: get("-n", "default", "pod", name)["status"]["phase"] == "Succeeded", f"the volume {name}")
+
+
+def upgrade(*options):
+    command = ["upgrade", "--install", "enginetune", CHART, "-n", SYSTEM, "--values", "-", *options]
+    helm(*command, stdin=json.dumps(VALUES))
+    wait_for("operator")
+    wait_for("store")
+
+
+def wait_for(component):
+    kubectl("-n", SYSTEM, "rollout", "status", f"deployment/enginetune-{component}", f"--timeout={PATIENCE}s")
+
+
+def install():
+    restricted_namespace(SYSTEM)
+    host_volume("e2e-store")
+    upgrade()
+
+
+def advertise_gpus(count):
+    """Pods then queue for the slots, though no device stands behind them."""
+    (node,) = get("nodes")
+    name, slots = node["metadata"]["name"], {"nvidia.com/gpu": str(count)}
+    kubectl("patch", "node", name, "--subresource=status", "-p", json.dumps({"status": {"capacity": slots}}))
+    until(lambda: slots.items() <= get("node", name)["status"]["allocatable"].items(), "the node's GPU slots")
+
+
+def store_keys():
+    return secret_data(SYSTEM, "enginetune-store")
+
+
+@contextmanager
+def bundled_store():
+    """The store, through a port-forward. Meanwhile the AWS_* variables name it too, for enginetune.load."""
+    with (
+        port_forward(SYSTEM, "service/enginetune-store", 8333) as url,
+        mock.patch.dict(os.environ, store_keys() | {"AWS_ENDPOINT": url}),
+    ):
+        yield Store("s3://enginetune")
