@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from enginetune.api.figures import DeviceInfo
-from enginetune.api.spec import DeviceKind, Precision, TuningJobSpec
+from enginetune.api.spec import DeviceKind, Goal, Precision, TuningJobSpec
 from enginetune.graph.recipe import (
     FUSE_RELU,
     FUSE_TRANSFORMER,
@@ -12,6 +12,7 @@ from enginetune.graph.recipe import (
     PIN_DIMENSIONS,
     QUANTIZATION,
     RESHAPE_STEM,
+    SPARE_WIDE_KERNELS,
     Offer,
     Option,
     Quantization,
@@ -19,6 +20,7 @@ from enginetune.graph.recipe import (
 from enginetune.model.prepared import PreparedModel
 
 _SWITCH = ("0", "1")
+_LARGE_BATCH = 16
 _PRODUCTS = frozenset({"MatMul", "Gemm"})
 _WEIGHTED = _PRODUCTS | {"Conv"}
 # The compute capabilities that brought each type.
@@ -41,6 +43,8 @@ class _Case:
         self.named = spec.search.precisions or []
         self.operators = set(model.info.facts.operators)
         self.on_gpu = device.kind == DeviceKind.CUDA
+        batches = spec.search.batch_sizes
+        self.in_bulk = max(batches) >= _LARGE_BATCH if batches else spec.objective.goal == Goal.THROUGHPUT
         self.notes: list[str] = []
 
     def precisions(self) -> tuple[Precision, ...]:
@@ -64,13 +68,14 @@ class _Case:
         if can_pin or "Shape" in self.operators:
             yield Option(PIN_DIMENSIONS, _SWITCH, gpu_hunch)
         if not self.portable and {"Softmax", "Attention"} & self.operators and "MatMul" in self.operators:
-            yield Option(FUSE_TRANSFORMER, _SWITCH, "1")
+            yield Option(FUSE_TRANSFORMER, _SWITCH, gpu_hunch)
             yield Option(PACK_PROJECTIONS, _SWITCH, gpu_hunch, _FLOATS, {FUSE_TRANSFORMER: "1"})
         if Precision.FP16 in precisions and not self.portable and "Conv" in self.operators:
             pinned = {PIN_DIMENSIONS: "1"} if can_pin else {}
             yield Option(RESHAPE_STEM, _SWITCH, "1", _FP16, pinned)
             if "Relu" in self.operators and self._may_calibrate(Precision.FP16, FUSE_RELU):
                 yield Option(FUSE_RELU, _SWITCH, "1", _FP16, pinned)
+                yield Option(SPARE_WIDE_KERNELS, _SWITCH, "1" if self.in_bulk else None, _FP16, {FUSE_RELU: "1"})
         if Precision.INT8 in precisions and not self._needs_calibration(Precision.INT8):
             yield self._quantization()
         in_fp16 = frozenset(precisions) & {Precision.FP16, Precision.INT8, Precision.FP8}

@@ -13,6 +13,7 @@ FUSE_TRANSFORMER = "fuse_transformer"
 PACK_PROJECTIONS = "pack_projections"
 RESHAPE_STEM = "reshape_stem"
 FUSE_RELU = "fuse_relu"
+SPARE_WIDE_KERNELS = "spare_wide_kernels"
 QUANTIZATION = "quantization"
 NARROW_IO = "narrow_io"
 

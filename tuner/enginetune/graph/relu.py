@@ -34,9 +34,11 @@ _LARGEST_SCALE = 2**15
 _SCALE_FREE = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "MaxPool", "Relu")
 # The kernel gives each row its own blocks of this many numbers, so short rows leave most threads idle.
 _BLOCK = 1024
+_LARGE_IMAGE = 128
 
 
-def fuse_relu(model: ir.Model, shapes: Shapes, spans: Mapping[str, Span]) -> None:
+def fuse_relu(model: ir.Model, shapes: Shapes, spans: Mapping[str, Span], *, everywhere: bool) -> None:
+    """Unless `everywhere`, wide kernels on large images keep their bias and ReLU, which is faster in large batches."""
     editor = Editor(model)
     scales = _scales(model, shapes, spans)
     for node in list(model.graph):
@@ -48,7 +50,10 @@ def fuse_relu(model: ir.Model, shapes: Shapes, spans: Mapping[str, Span]) -> Non
             for reader, index in uses:
                 reader.replace_input_with(index, value)
     for relu in reversed(list(editor.nodes("Relu"))):
-        if relu.outputs[0] in scales and (fused := _fused(editor, shapes, relu)):
+        wanted = relu.outputs[0] in scales and (
+            everywhere or not _hides_its_bias(shapes, made_by(relu.inputs[0], "Conv"))
+        )
+        if wanted and (fused := _fused(editor, shapes, relu)):
             editor.replace(relu.outputs[0], editor.add(relu, "Transpose", fused, perm=CHANNELS_FIRST))
     editor.finish()
 
@@ -61,6 +66,11 @@ def _is_scale_free(node: ir.Node | None) -> bool:
     return node is not None and kind(node) in _SCALE_FREE and len(node.outputs) == 1
 
 
+def _is_image(shapes: Shapes, value: ir.Value) -> bool:
+    sizes = (shapes.of(value) or ())[1:]
+    return len(sizes) == 3 and all(isinstance(size, int) for size in sizes)
+
+
 def _scales(model: ir.Model, shapes: Shapes, spans: Mapping[str, Span]) -> dict[ir.Value, float]:
     """A power of two for each tensor that can be scaled, shared by all that are joined by scale-free nodes."""
     regions: dict[ir.Value, set[ir.Value]] = {}
@@ -71,7 +81,7 @@ def _scales(model: ir.Model, shapes: Shapes, spans: Mapping[str, Span]) -> dict[
             regions |= dict.fromkeys(joined, joined)
     scales: dict[ir.Value, float] = {}
     for region in {id(region): region for region in regions.values()}.values():
-        if not all(shapes.rank(value) == 4 and value.name in spans for value in region):
+        if not all(_is_image(shapes, value) and value.name in spans for value in region):
             continue
         makers = [value.producer() for value in region]
         peak = max(spans[str(value.name)].peak for value in region)
@@ -100,11 +110,19 @@ def _unscaled(editor: Editor, near: ir.Node, value: ir.Value, scale: float) -> i
     return editor.add(near, "Div", value, editor.constant(np.array(scale, np.float32), f"{value.name}/scale"))
 
 
+def _hides_its_bias(shapes: Shapes, conv: ir.Node | None) -> bool:
+    """Whether a convolution has so much arithmetic to do that adding the bias costs it nothing."""
+    if conv is None:
+        return False
+    taps, pixels = (math.prod((shapes.of(value) or ())[2:]) for value in (conv.inputs[1], conv.outputs[0]))
+    return bool(taps > 1 and pixels >= _LARGE_IMAGE)
+
+
 def _fused(editor: Editor, shapes: Shapes, relu: ir.Node) -> ir.Value | None:
     """The ReLU's result with channels last, as the convolutions around it have them on a GPU."""
     total = operands(relu)[0]
-    channels, height, width = sizes = (shapes.of(total) or ())[1:]
-    if not is_private(total) or not all(isinstance(size, int) for size in sizes):
+    channels, height, width = (shapes.of(total) or ())[1:]
+    if not is_private(total):
         return None
     add = made_by(total, "Add")
     if add and all(shapes.same(value, total) and value.const_value is None for value in operands(add)):

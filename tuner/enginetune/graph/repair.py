@@ -20,7 +20,7 @@ from enginetune.graph.shapes import Shapes
 from enginetune.model.prepared import PreparedModel
 
 # The share of the limit that a repair aims for, so that it also passes on unseen samples.
-_MARGIN = 0.85
+_MARGIN = 0.9
 _SHARE_FOR_SIMULATION = 1 / 3
 _MOST_TRIES_TO_SHRINK = 12
 

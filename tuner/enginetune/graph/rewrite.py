@@ -21,6 +21,7 @@ from enginetune.graph.recipe import (
     PACK_PROJECTIONS,
     PIN_DIMENSIONS,
     RESHAPE_STEM,
+    SPARE_WIDE_KERNELS,
     Graph,
     Recipe,
 )
@@ -62,6 +63,7 @@ def restructured(model: PreparedModel, recipe: Recipe, cache: Path) -> Stage:
     pack = fuse and recipe.has(PACK_PROJECTIONS) and recipe.precision != Precision.INT8
     stem = recipe.has(RESHAPE_STEM) and not recipe.portable
     relu = recipe.has(FUSE_RELU) and not recipe.portable and recipe.precision == Precision.FP16
+    spare = relu and recipe.has(SPARE_WIDE_KERNELS)
     # These two need to know the size of an image.
     sizes = _fixed_sizes(model) if (stem or relu) and recipe.has(PIN_DIMENSIONS) else {}
 
@@ -80,12 +82,12 @@ def restructured(model: PreparedModel, recipe: Recipe, cache: Path) -> Stage:
 
     def rearrange_convolutions(graph: ir.Model) -> None:
         if relu:
-            fuse_relu(graph, Shapes(graph, largest), spans(model, first))
+            fuse_relu(graph, Shapes(graph, largest), spans(model, first), everywhere=not spare)
         if stem:
             space_to_depth(graph, Shapes(graph, largest))
         fold(graph, largest)
 
-    return first.then(rearrange_convolutions, "convolutions", stem, relu) if stem or relu else first
+    return first.then(rearrange_convolutions, "convolutions", stem, relu, spare) if stem or relu else first
 
 
 def _reduced(model: PreparedModel, recipe: Recipe, stage: Stage) -> Stage:
