@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from enginetune.api.figures import Latency
+from enginetune.api.figures import Latency, OutputAccuracy
 from enginetune.api.spec import DeviceKind, TuningJob, TuningJobSpec
 from enginetune.backends.base import Candidate, Workbench
 from enginetune.device.discover import describe
-from enginetune.measure.accuracy import AccuracyReport, OutputAccuracy
+from enginetune.measure.accuracy import AccuracyReport
 from enginetune.measure.messages import Evaluation
 from enginetune.measure.timing import Timing
 from enginetune.model.prepare import prepare_model

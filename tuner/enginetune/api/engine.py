@@ -3,7 +3,7 @@
 from typing import Literal
 
 from enginetune.api.base import Record
-from enginetune.api.figures import Accuracy, DeviceInfo, Latency, Performance, Speedup
+from enginetune.api.figures import Accuracy, DeviceInfo, Latency, LayerTime, OutputAccuracy, Performance, Speedup
 from enginetune.api.signature import Signature
 from enginetune.api.spec import BackendName, DimRange, Goal, Io, Precision
 
@@ -91,6 +91,20 @@ class TradeOff(Performance):
     precision: Precision
 
 
+class Contribution(Record):
+    """What one setting of the winner adds, found by turning it back to its default."""
+
+    setting: str
+    value: str
+    source: Literal["race", "trials"] | None = None
+    """race: timed in turns with the winner. trials: two trials of the search. Absent: the budget had no room."""
+    gain: float | None = None
+    """How many times faster the winner is with it."""
+    interval: Speedup | None = None
+    needed: str | None = None
+    """The error without it, if the other settings cannot run then."""
+
+
 class StoredEngine(EngineDescription):
     """The content of engine.json. It is written last, so a folder that has it is whole."""
 
@@ -103,6 +117,12 @@ class StoredEngine(EngineDescription):
     """Those that no other beats in both p99 latency and throughput, from the lowest latency up."""
     precision_by_batch: list[TradeOff] = []
     """The best for each precision and batch size that was tried."""
+    output_accuracy: list[OutputAccuracy] = []
+    contributions: list[Contribution] = []
+    layers: list[LayerTime] = []
+    """The slowest first."""
+    default_builds: list[TradeOff] = []
+    """What each back end that has a builder gives without tuning, as raced in the finals."""
     notes: list[str] = []
     files: dict[str, str]
     """The digest of each file, by its path in the folder."""

@@ -46,6 +46,18 @@ class Speedup(Record):
     """The upper end of that interval."""
 
 
+class OutputAccuracy(Record):
+    """The worst sample of one output."""
+
+    name: str
+    relative_error: float = 0
+    """For integers and booleans, where distance means nothing: the share of values that differ."""
+    cosine: float | None = None
+    top1_agreement: float | None = None
+    problem: str | None = None
+    """What is wrong beyond any figure, such as a NaN or another shape."""
+
+
 class Accuracy(Record):
     """The distance from the original model in true fp32, for the worst output and sample."""
 

@@ -6,21 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from enginetune.api.base import Record
-from enginetune.api.figures import Accuracy, DataKind
+from enginetune.api.figures import Accuracy, DataKind, OutputAccuracy
 from enginetune.api.spec import AccuracyLimits
 from enginetune.model.prepared import Array
-
-
-class OutputAccuracy(Record):
-    """The worst sample of one output."""
-
-    name: str
-    relative_error: float = 0
-    """For integers and booleans, where distance means nothing: the share of values that differ."""
-    cosine: float | None = None
-    top1_agreement: float | None = None
-    problem: str | None = None
-    """What is wrong beyond any figure, such as a NaN or another shape."""
 
 
 class AccuracyReport(Record):

@@ -28,8 +28,11 @@ def main() -> None:
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
 
+    sending = threading.Lock()
+
     def send(reply: Reply) -> None:
-        print(reply.to_json(), file=replies, flush=True)
+        with sending:  # A builder reports from threads of its own.
+            print(reply.to_json(), file=replies, flush=True)
 
     @contextmanager
     def quiet() -> Iterator[None]:
@@ -38,7 +41,9 @@ def main() -> None:
         send(Reply(timing=False))
 
     setup = Setup.model_validate_json(lines.get())
-    examiner = Examiner(Workbench(PreparedModel.open(setup.model), setup.spec, setup.device, setup.folder), quiet)
+    model = PreparedModel.open(setup.model)
+    bench = Workbench(model, setup.spec, setup.device, setup.folder, lambda text: send(Reply(progress=text)))
+    examiner = Examiner(bench, quiet)
     requests: TypeAdapter[Request] = TypeAdapter(Request)
     while True:
         request = requests.validate_json(lines.get())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from enginetune.api.figures import Latency
 from enginetune.api.spec import DeviceKind, Io, Precision
-from enginetune.backends.base import Candidate, Workbench
+from enginetune.backends.base import CUDA_GRAPH, PROFILE, STREAMS, Candidate, Profiling, Workbench
 from enginetune.backends.recipes import Recipes
 from enginetune.backends.registry import backend
 from enginetune.device.memory import MemoryMeter
@@ -27,6 +27,9 @@ from enginetune.model.prepared import Purpose, ShapePoint
 from enginetune.runtime.engine import Engine
 
 logger = logging.getLogger(__name__)
+
+_PROFILED_RUNS = 5
+_MAX_LAYERS = 1000
 
 
 class Examiner:
@@ -154,6 +157,19 @@ class Examiner:
                 shape_latency_ms={p: latency(p, self._io) for p in ShapePoint if p in self._bench.model.info.points},
                 notes=engine.notes,
             )
+
+    def profile(self, request: messages.Profile) -> messages.Profiled:
+        folder, built = self._build(request.candidate)
+        # A replayed graph hides its layers from the runtime.
+        options = {name: value for name, value in built.options.items() if name not in (CUDA_GRAPH, STREAMS)}
+        plain = built.replace(options=options | {PROFILE: "1"}, batch_size=built.rows_per_run, concurrency=1)
+        inputs = self._gate.batches(ShapePoint.OPT, plain.batch_size)[0].inputs
+        with self._open(folder, plain) as engine:
+            for _ in range(_PROFILED_RUNS):
+                engine.run(inputs)
+            session = engine.sessions[0]
+            layers = session.layer_times() if isinstance(session, Profiling) else []
+        return messages.Profiled(layers=sorted(layers, key=lambda layer: -layer.ms)[:_MAX_LAYERS])
 
     def _build(self, candidate: Candidate, recipe: Recipe | None = None) -> tuple[Path, Candidate]:
         graph = rewrite(self._bench.model, recipe or self._recipes.of(candidate), self._graphs)

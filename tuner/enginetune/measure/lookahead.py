@@ -23,7 +23,6 @@ class Lookahead:
         self._wanted: list[Candidate] = []
         self._paused = self._closed = False
         self._thread = threading.Thread(target=self._work, name="enginetune-lookahead", daemon=True)
-        self._thread.start()
 
     @property
     def pid(self) -> int | None:
@@ -42,6 +41,7 @@ class Lookahead:
             self._changed.notify()
 
     def __enter__(self) -> Self:
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:

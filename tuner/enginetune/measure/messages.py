@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from enginetune.api.base import Record
-from enginetune.api.figures import DeviceInfo, Latency
+from enginetune.api.figures import DeviceInfo, Latency, LayerTime
 from enginetune.api.spec import Precision, TuningJobSpec
 from enginetune.backends.base import Candidate
 from enginetune.measure.accuracy import AccuracyReport
@@ -118,14 +118,24 @@ class Confirmation(Record):
     notes: list[str] = []
 
 
-Request = Annotated[Evaluate | Rewrite | Repair | Race | Export | Confirm, Field(discriminator="kind")]
+class Profile(Record):
+    kind: Literal["profile"] = "profile"
+    candidate: Candidate
+
+
+class Profiled(Record):
+    layers: list[LayerTime]
+    """The slowest first. Empty where the back end cannot tell."""
+
+
+Request = Annotated[Evaluate | Rewrite | Repair | Race | Export | Confirm | Profile, Field(discriminator="kind")]
 
 
 class Reply(Record):
-    """Exactly one field is set."""
-
     result: dict[str, object] | None = None
     error: str | None = None
     disk_full: bool = False
+    progress: str | None = None
+    """Not an answer yet: how far a long build is."""
     timing: bool | None = None
     """Not an answer yet: the child has begun or ended timing, and wants the machine quiet in between."""

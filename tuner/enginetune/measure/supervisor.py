@@ -45,6 +45,7 @@ class Supervisor:
     def __init__(self, bench: Workbench, on_timing: Callable[[bool], None] = lambda _: None) -> None:
         self._setup = Setup(model=bench.model.folder, spec=bench.spec, device=bench.device, folder=bench.folder)
         self._on_timing = on_timing
+        self._report = bench.report
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process: subprocess.Popen[bytes] | None = None
         self._memory = _MEMORY_SHARE * memory_limit()
@@ -125,15 +126,18 @@ class Supervisor:
             while b"\n" in pending:
                 line, pending = pending.split(b"\n", 1)
                 reply = Reply.model_validate_json(line)
-                if reply.timing is None:
+                if reply.progress is not None:
+                    self._report(reply.progress)
+                elif reply.timing is not None:
+                    self._on_timing(reply.timing)
+                else:
                     return reply
-                self._on_timing(reply.timing)
+            if time.monotonic() > deadline:
+                raise ChildFailure(f"hung: no answer after {timeout:.0f} s", timed_out=True)
             if select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
                 if not (chunk := process.stdout.read(1 << 16)):
                     raise self._death(process.wait())
                 pending += chunk
-            elif time.monotonic() > deadline:
-                raise ChildFailure(f"hung: no answer after {timeout:.0f} s", timed_out=True)
             elif (used := _private_memory(process.pid) + _private_memory(os.getpid())) > self._memory:
                 raise ChildFailure(f"ran out of host memory at {format_bytes(used)}", out_of_memory=True)
 

@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from enginetune.api.base import Record
-from enginetune.api.figures import Latency
+from enginetune.api.figures import Latency, Speedup
 from enginetune.api.spec import Goal
 from enginetune.measure.statistics import ratio, typical
 
@@ -48,6 +48,11 @@ class Timing(Record):
 
     def cost(self, goal: Goal) -> float:
         return self.latency_ms.p50 if goal is Goal.LATENCY else 1000 / self.throughput
+
+    def speedup_over(self, other: "Timing") -> Speedup:
+        """Both must come from one race."""
+        gain = ratio(other.costs, self.costs)
+        return Speedup(value=round(gain.value, 3), low=round(gain.low, 3), high=round(gain.high, 3))
 
 
 class Series:

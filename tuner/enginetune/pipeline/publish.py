@@ -1,17 +1,20 @@
 """The publish stage: from a confirmed winner to a stored engine, and from that to a target's outcome."""
 
 from collections import Counter
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from enginetune.api.engine import (
     ENGINE_FILE,
+    Contribution,
     EngineDescription,
     EngineSource,
     EngineSpec,
     ModelIdentity,
     StoredEngine,
+    TradeOff,
 )
-from enginetune.api.figures import Performance
+from enginetune.api.figures import LayerTime, Performance
 from enginetune.api.spec import Target
 from enginetune.api.status import MAX_KEPT_NODES, Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
 from enginetune.backends.base import Workbench
@@ -26,15 +29,26 @@ from enginetune.store.objects import bytes_digest, folder_digests
 TRIALS_FILE = "trials.jsonl"
 
 
+@dataclass(frozen=True)
+class Findings:
+    """All that the search and the finals found."""
+
+    winner: Winner
+    trials: list[Trial]
+    layers: list[LayerTime]
+    contributions: list[Contribution]
+    default_builds: list[TradeOff]
+    notes: list[str]
+
+
 def count_trials(trials: list[Trial]) -> TrialCounts:
     return TrialCounts(**Counter(trial.outcome.value for trial in trials))
 
 
-def publish(
-    run: Run, name: str, target: Target, bench: Workbench, winner: Winner, trials: list[Trial], notes: list[str]
-) -> None:
+def publish(run: Run, name: str, target: Target, bench: Workbench, findings: Findings) -> None:
+    winner, trials = findings.winner, findings.trials
     (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
-    record = _record(run, name, target, bench, winner, trials, notes)
+    record = _record(run, name, target, bench, findings)
     prefix = run.engine_prefix(name)
     if run.store.get(f"{prefix}/{ENGINE_FILE}") is not None:
         return  # An earlier attempt was still alive after all, and was first.
@@ -67,9 +81,8 @@ def published(run: Run, name: str) -> TargetOutcome | None:
     return TargetOutcome(status=status, engine=engine)
 
 
-def _record(
-    run: Run, name: str, target: Target, bench: Workbench, winner: Winner, trials: list[Trial], notes: list[str]
-) -> StoredEngine:
+def _record(run: Run, name: str, target: Target, bench: Workbench, findings: Findings) -> StoredEngine:
+    winner, trials = findings.winner, findings.trials
     info, spec, built, figures = bench.model.info, bench.spec, winner.built, winner.figures
     baseline = figures.baseline and Performance(
         batch_size=built.batch_size,
@@ -106,6 +119,10 @@ def _record(
         signature=info.signature,
         front=pareto_front(trials, spec),
         precision_by_batch=precision_by_batch(trials, spec),
-        notes=[*notes, *figures.notes],
+        output_accuracy=figures.accuracy.outputs,
+        contributions=findings.contributions,
+        layers=findings.layers,
+        default_builds=findings.default_builds,
+        notes=[*findings.notes, *figures.notes],
         files=folder_digests(winner.folder),
     )

@@ -13,9 +13,11 @@ from enginetune.measure.lookahead import Lookahead
 from enginetune.measure.supervisor import Supervisor
 from enginetune.pipeline.observer import Observer
 from enginetune.pipeline.prepare import fetch_prepared, prepared_identity
-from enginetune.pipeline.publish import count_trials, publish, published
+from enginetune.pipeline.publish import Findings, count_trials, publish, published
 from enginetune.pipeline.run import LOCAL_UID, Run
 from enginetune.search.budget import Clock
+from enginetune.search.caches import SharedCaches
+from enginetune.search.explain import Explainer
 from enginetune.search.finals import Finals
 from enginetune.search.hints import leave_hint, read_hints
 from enginetune.search.loop import Search
@@ -34,53 +36,67 @@ def tune_target(run: Run, target: Target, *, worker: int = 0, observer: Observer
 
     Running it again continues the study, or returns the outcome at once if there is one.
     """
-    clock = Clock(run.job.spec.budget)
+    spec = run.job.spec
+    clock = Clock(spec.budget)
     identity = prepared_identity(run)
     device = describe(target.device)
     name = _engine_name(run, target, identity, device)
     if outcome := published(run, name):
         return outcome if worker == 0 else None
 
-    bench = Workbench(fetch_prepared(run, identity), run.job.spec, device, run.scratch / target.name)
+    bench = Workbench(fetch_prepared(run, identity), spec, device, run.scratch / target.name, observer.stage)
     bench.folder.mkdir(parents=True, exist_ok=True)
-    space = build_space(bench)
-    spec = bench.spec
+    space, versions = build_space(bench), runtime_versions(device)
     # All that a trial's figures depend on. Limits and lists are not in it, so a change of those keeps the trials.
-    context = fingerprint(identity, device, runtime_versions(device), spec.objective.goal, spec.objective.io)
-    study = Study(run.store, f"{run.prefix}/studies/{target.name}-{context}", space, spec, name, worker)
+    context = fingerprint(identity, device, versions, spec.objective.goal, spec.objective.io)
+    caches = SharedCaches(run.store, bench, versions)
 
-    with ExitStack() as outer:
-        with ExitStack() as inner:
-            lookahead = None
-            if device.kind is DeviceKind.CUDA and usable_cores() >= _CORES_FOR_LOOKAHEAD:
-                lookahead = inner.enter_context(Lookahead(bench))
-            child = outer.enter_context(Supervisor(bench, lookahead.pause) if lookahead else Supervisor(bench))
-            child.start()
-            search = Search(
-                spec=spec,
-                space=space,
-                study=study,
-                proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, read_hints(run.store, bench)),
-                repairs=Repairs(bench),
-                child=child,
-                clock=clock,
-                worker=worker,
-                listener=observer,
-                on_snapshot=lambda snapshot: observer.progress(_progress(target, space, snapshot.trials)),
-            )
-            if lookahead:
-                search.expect = lookahead.expect
+    with ExitStack() as stack:
+        lookahead = (
+            Lookahead(bench) if device.kind is DeviceKind.CUDA and usable_cores() >= _CORES_FOR_LOOKAHEAD else None
+        )
+        child = stack.enter_context(Supervisor(bench, lookahead.pause) if lookahead else Supervisor(bench))
+        child.start()
+        caches.sync()
+        search = Search(
+            spec=spec,
+            space=space,
+            study=Study(run.store, f"{run.prefix}/studies/{target.name}-{context}", space, spec, name, worker),
+            proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, read_hints(run.store, bench)),
+            repairs=Repairs(bench),
+            child=child,
+            clock=clock,
+            worker=worker,
+            listener=observer,
+            on_snapshot=lambda snapshot: observer.progress(_progress(target, space, snapshot.trials)),
+            expect=lookahead.expect if lookahead else lambda _: None,
+            after_trial=caches.sync,
+        )
+        with lookahead or ExitStack():
             why = search.run()
         if worker != 0:
             return None
-        trials = search.wait_for_others()
-        finals = Finals(bench, space, trials, child, clock, observer)
-        winner = finals.run()
+        finals = Finals(bench, space, search.wait_for_others(), child, clock, observer)
+        findings = _decide(finals, why)
 
     observer.stage("Publishing")
-    publish(run, name, target, bench, winner, trials, [f"The search ended because {why}", *finals.notes, *space.notes])
-    leave_hint(run.store, bench, winner.built)
+    publish(run, name, target, bench, findings)
+    leave_hint(run.store, bench, findings.winner.built)
     return published(run, name)
+
+
+def _decide(finals: Finals, why_the_search_ended: str) -> Findings:
+    winner = finals.run()
+    finals.listener.stage("Measuring what each setting and each layer adds")
+    explainer = Explainer(finals.space, finals.trials, finals.child, finals.clock)
+    return Findings(
+        winner=winner,
+        trials=finals.trials,
+        layers=explainer.layers(winner.trial) if winner.trial else [],
+        contributions=explainer.contributions(winner.trial) if winner.trial else [],
+        default_builds=finals.default_builds,
+        notes=[f"The search ended because {why_the_search_ended}", *finals.notes, *finals.space.notes],
+    )
 
 
 def _engine_name(run: Run, target: Target, prepared: str, device: DeviceInfo) -> str:

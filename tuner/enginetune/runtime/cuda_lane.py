@@ -1,6 +1,6 @@
 """A lane on a GPU. It can share a batch out among streams, so that one part's copies overlap another's compute."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from enginetune.runtime.rows import count_rows, join_rows, take_rows
 class CudaLane:
     def __init__(self, runners: list[CudaRunner], signature: Signature) -> None:
         self.runners = runners
+        self.sessions: Sequence[object] = [runner.session for runner in runners]
         self.notes = runners[0].session.notes
         self.output_types: Mapping[str, np.dtype[Any]] = {s.name: np.dtype(s.dtype) for s in signature.outputs}
         self._signature = signature

@@ -52,6 +52,11 @@ class Engine:
     def notes(self) -> list[str]:
         return self._lanes[0].notes
 
+    @property
+    def sessions(self) -> list[object]:
+        """The back end's own objects, each once, for their optional capabilities."""
+        return list({id(session): session for lane in self._lanes for session in lane.sessions}.values())
+
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
         """Run the model on host arrays, with the original's names and types in and out.
 

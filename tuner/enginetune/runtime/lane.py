@@ -1,6 +1,6 @@
 """A lane serves one call at a time. An engine has as many as its concurrency."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +11,7 @@ from enginetune.model.prepared import Arrays
 
 class Lane(Protocol):
     notes: list[str]
+    sessions: Sequence[object]
 
     def run(self, inputs: Arrays) -> Arrays:
         """Run one batch of a shape that was tuned. The arrays in and out have the original model's types."""
@@ -24,6 +25,7 @@ class HostLane:
         self._session = session
         self._output_types = output_types
         self.notes: list[str] = []
+        self.sessions: Sequence[object] = [session]
 
     def run(self, inputs: Arrays) -> Arrays:
         types = self._session.input_types

@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from enginetune.api.engine import TradeOff
 from enginetune.api.errors import EnginetuneError, LimitsNotMetError, OutOfMemoryError
 from enginetune.api.figures import Speedup
 from enginetune.backends.base import Candidate, Workbench
 from enginetune.backends.registry import backend
 from enginetune.measure.messages import Confirm, Confirmation, Export, Exported, Race, RaceResult
-from enginetune.measure.statistics import ratio
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.search.budget import Clock
 from enginetune.search.finalists import FINALISTS, TIE, finalists, finals_cost, needs_race, standings
 from enginetune.search.loop import Listener
 from enginetune.search.space import Space
+from enginetune.search.tradeoffs import trade_off
 from enginetune.search.trial import Miss, Outcome, Trial, ranked, worst_miss
 
 _MAX_ATTEMPTS = 5
@@ -23,6 +24,8 @@ _MAX_ATTEMPTS = 5
 
 @dataclass(frozen=True)
 class Winner:
+    trial: Trial | None
+    """Absent for a baseline that was first run in the finals."""
     built: Candidate
     folder: Path
     """The very files that were confirmed."""
@@ -39,6 +42,7 @@ class Finals:
     clock: Clock
     listener: Listener
     notes: list[str] = field(default_factory=list)
+    default_builds: list[TradeOff] = field(default_factory=list)
     _misses: list[tuple[Miss, Candidate]] = field(default_factory=list)
     _inexact: set[tuple[object, ...]] = field(default_factory=set)
 
@@ -83,6 +87,11 @@ class Finals:
             return []
         limit = self.bench.spec.objective.max_latency_ms or float("inf")
         timings = {entrant: result.timings[entrant.key] for entrant in entrants if entrant.key in result.timings}
+        self.default_builds = [
+            trade_off(trial, timings[trial.candidate])
+            for trial in chosen
+            if self.space.is_default_build(trial.candidate) and trial.candidate in timings
+        ]
         return standings({entrant: timing for entrant, timing in timings.items() if timing.latency_ms.p99 <= limit})
 
     def _confirm(self, candidate: Candidate) -> Winner | None:
@@ -103,13 +112,15 @@ class Finals:
             if figures.accuracy.worst(self.bench.spec.accuracy)[0] > 1:
                 self._inexact.add(_arithmetic(candidate))
             return None
+        trial = next((trial for trial in self.trials if trial.candidate == candidate), None)
         if is_baseline:
-            return Winner(built, folder, figures.replace(baseline=figures.timing), Speedup(value=1, low=1, high=1))
+            return Winner(
+                trial, built, folder, figures.replace(baseline=figures.timing), Speedup(value=1, low=1, high=1)
+            )
         speedup = None
         if figures.baseline:
-            gain = ratio(figures.baseline.costs, figures.timing.costs)
-            speedup = Speedup(value=round(gain.value, 3), low=round(gain.low, 3), high=round(gain.high, 3))
-        return Winner(built, folder, figures, speedup)
+            speedup = figures.timing.speedup_over(figures.baseline)
+        return Winner(trial, built, folder, figures, speedup)
 
     def _measure(self, built: Candidate, folder: Path, baseline: Candidate | None) -> Confirmation:
         self.child.stop()

@@ -59,6 +59,7 @@ class Search:
     on_snapshot: Callable[[Snapshot], None] = lambda _: None
     expect: Callable[[list[Candidate]], None] = lambda _: None
     """Is told which candidates are likely to follow the one that starts."""
+    after_trial: Callable[[], None] = lambda: None
 
     def run(self) -> str:
         """Returns why it stopped."""
@@ -132,6 +133,7 @@ class Search:
             with suppress(EnginetuneError):  # Without the mark, the next attempt still finds the trial unfinished.
                 self.study.withdraw(claim)
             raise
+        self.after_trial()
         attempt = attempt.replace(seconds=time.monotonic() - started, clock=self.clock.used)
         self.listener.trial(self.study.finish(claim, attempt))
         return None

@@ -67,6 +67,8 @@ class Proposer:
                 yield (hunch := space.hunch(name, precision, self._batch, min(space.concurrency)))
                 if hunch in failed and hunch:  # Graph capture is what a model most often refuses.
                     yield space.candidate(space.point(hunch) | {f"{name}.{CUDA_GRAPH}": "0"})
+            if precision is Precision.FP16:
+                yield from self._default_builds(trials)
         # Each precision at each batch size, since the narrow ones often pay only at large batches.
         cells = {(trial.candidate.precision, trial.candidate.batch_size) for trial in trials}
         for trial in sorted((trial for trial in trials if trial.cost), key=cost_of):
@@ -74,6 +76,16 @@ class Proposer:
                 if (trial.candidate.precision, size) not in cells:
                     cells.add((trial.candidate.precision, size))
                     yield space.candidate(space.point(trial.candidate) | {BATCH: str(size)})
+
+    def _default_builds(self, trials: list[Trial]) -> Iterator[Candidate]:
+        """In fp16 where that passes the gate. They show what tuning adds to a back end, so no list narrows them."""
+        refused = {trial.candidate for trial in trials if trial.outcome is not Outcome.COMPLETED}
+        for name, branch in self._space.branches.items():
+            for precision in (Precision.FP16, Precision.TF32, Precision.FP32):
+                build = self.baseline.replace(backend=name, precision=precision)
+                if precision in branch.precisions and self._space.is_default_build(build) and build not in refused:
+                    yield build
+                    break
 
     def _pool(self, trials: list[Trial]) -> Iterator[Candidate | None]:
         for trial in (ranked(trials) or sorted(trials, key=cost_of))[:3]:

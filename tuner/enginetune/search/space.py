@@ -62,6 +62,10 @@ class Space:
     def is_baseline(self, candidate: Candidate) -> bool:
         return candidate == self.baseline(candidate.batch_size, candidate.concurrency)
 
+    def is_default_build(self, candidate: Candidate) -> bool:
+        """What a user of a back end other than the baseline's would have built by hand."""
+        return candidate.backend is not BackendName.ONNXRUNTIME and not candidate.options
+
     def candidate(self, point: Point) -> Candidate | None:
         """The one spelling of a point: options without effect are dropped, so that nothing is measured twice.
 
@@ -95,7 +99,10 @@ class Space:
         } | {f"{candidate.backend}.{o.name}": candidate.options.get(o.name, o.values[0]) for o in branch.options}
 
     def holds(self, candidate: Candidate) -> bool:
-        if self.is_baseline(candidate):
+        branch = self.branches.get(candidate.backend)
+        if self.is_baseline(candidate) or (
+            self.is_default_build(candidate) and branch and candidate.precision in branch.precisions
+        ):
             return candidate.batch_size in self.batch_sizes and candidate.concurrency in self.concurrency
         return self.candidate(self.point(candidate)) == candidate.replace(keep=())
 

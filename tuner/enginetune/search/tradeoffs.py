@@ -2,6 +2,7 @@
 
 from enginetune.api.engine import TradeOff
 from enginetune.api.spec import Precision, TuningJobSpec
+from enginetune.measure.timing import Timing
 from enginetune.search.trial import Trial, cost_of, is_accurate
 
 
@@ -21,17 +22,20 @@ def precision_by_batch(trials: list[Trial], spec: TuningJobSpec) -> list[TradeOf
     return [cells[cell] for cell in sorted(cells)]
 
 
+def trade_off(trial: Trial, timing: Timing) -> TradeOff:
+    assert trial.evaluation
+    return TradeOff(
+        trial=trial.number,
+        backend=trial.candidate.backend,
+        precision=trial.evaluation.precision,
+        batch_size=trial.candidate.batch_size,
+        concurrency=trial.candidate.concurrency,
+        latency_ms=timing.latency_ms,
+        throughput=timing.throughput,
+    )
+
+
 def _accurate(trials: list[Trial], spec: TuningJobSpec) -> list[TradeOff]:
     return [
-        TradeOff(
-            trial=trial.number,
-            backend=trial.candidate.backend,
-            precision=trial.evaluation.precision,
-            batch_size=trial.candidate.batch_size,
-            concurrency=trial.candidate.concurrency,
-            latency_ms=trial.evaluation.timing.latency_ms,
-            throughput=trial.evaluation.timing.throughput,
-        )
-        for trial in trials
-        if trial.evaluation and is_accurate(trial, spec)
+        trade_off(trial, trial.evaluation.timing) for trial in trials if trial.evaluation and is_accurate(trial, spec)
     ]

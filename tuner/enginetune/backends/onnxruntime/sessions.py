@@ -1,6 +1,7 @@
 """ONNX Runtime's sessions, behind the interfaces that the engine calls."""
 
 import functools
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,9 +11,11 @@ import numpy as np
 import onnxruntime
 
 from enginetune.api.errors import CandidateError
+from enginetune.api.figures import LayerTime
 from enginetune.api.spec import Precision
-from enginetune.backends.base import CUDA_GRAPH, Candidate
+from enginetune.backends.base import CUDA_GRAPH, PROFILE, Candidate
 from enginetune.backends.onnxruntime.options import provider_options, session_options
+from enginetune.backends.onnxruntime.profile import read_trace
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays
 
@@ -28,16 +31,25 @@ def _dtype(onnx_type: str) -> np.dtype[Any]:
 
 
 class _Session:
-    def __init__(self, path: Path, options: onnxruntime.SessionOptions, providers: list[Any]) -> None:
+    def __init__(
+        self, path: Path, candidate: Candidate, options: onnxruntime.SessionOptions, providers: list[Any]
+    ) -> None:
+        if candidate.options.get(PROFILE) == "1":
+            self._traces = tempfile.TemporaryDirectory()
+            options.enable_profiling, options.profile_file_prefix = True, f"{self._traces.name}/trace"
         self._session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
         self._session.disable_fallback()
         self.input_types: Mapping[str, np.dtype[Any]] = {i.name: _dtype(i.type) for i in self._session.get_inputs()}
         self._output_types = {output.name: _dtype(output.type) for output in self._session.get_outputs()}
 
+    def layer_times(self) -> list[LayerTime]:
+        with self._traces:
+            return read_trace(Path(self._session.end_profiling()))
+
 
 class CpuSession(_Session):
     def __init__(self, path: Path, candidate: Candidate) -> None:
-        super().__init__(path, session_options(candidate.options), [CPU])
+        super().__init__(path, candidate, session_options(candidate.options), [CPU])
         self._names = list(self._output_types)
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -53,7 +65,7 @@ class CudaSession(_Session):
             "user_compute_stream": str(stream),
             "use_tf32": "0" if candidate.precision is Precision.FP32 else "1",
         }
-        super().__init__(path, options, [(CUDA, provider), CPU])
+        super().__init__(path, candidate, options, [(CUDA, provider), CPU])
         self.notes = self._check_placement()
         self._run_options = onnxruntime.RunOptions()
         if candidate.options.get(CUDA_GRAPH) == "1":
