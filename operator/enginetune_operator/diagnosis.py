@@ -64,6 +64,10 @@ def _holdups(stage: Stage, job: BatchJob, observed: Observed) -> Iterator[Proble
     refusal = observed.pod_refusals.get(job.uid)
     if refusal and len(served) < stage.workers and all(refusal.at >= pod.created for pod in pods):
         yield why_refused(stage, refusal)
+    # An evicted pod vanishes while an older, failed one stays. That one is not what the stage now waits on.
+    for shown in (observed.status.prepare, *observed.status.targets):
+        if shown and (shown.run, shown.reason) == (stage.run, "Interrupted") and len(served) < stage.workers:
+            yield Problem.of("Interrupted", shown.message or "")
     yield from _setbacks(stage, [pod for pod in pods if pod.worker not in served])
 
 

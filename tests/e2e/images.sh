@@ -21,7 +21,7 @@ have() { buildah inspect --type image "$1" >/dev/null 2>&1; }
 
 build() {
   # The host's certificates let pip use the same mirror of the package index as the host does.
-  buildah bud --quiet --layers --pull-never --isolation chroot --network host \
+  buildah bud --layers --pull-never --isolation chroot --network host \
     --volume "$CERTIFICATES:$CERTIFICATES:ro" \
     --build-arg "PIP_INDEX_URL=${PIP_INDEX_URL:-}" --build-arg BASE_IMAGE=localhost/enginetune-base:e2e \
     --target "$1" --tag "localhost/enginetune-$1:e2e" . >"$OUT/$1.log" 2>&1 || { cat "$OUT/$1.log" >&2; return 1; }

@@ -106,8 +106,8 @@ def test_suspending_frees_the_gpu(job, witness):
 
 def test_an_outage_of_the_store_is_shown_and_waited_out(job, witness):
     pod = witness.next_worker()
-    scale("store", STORE, 0)
     down = time.monotonic()
+    scale("store", STORE, 0)
     status = job.wait_for_reason("StoreUnreachable")
     assert condition(status, "Stalled")["status"] == "False"
     # It stays down until the worker is done, so that it finds a result that it has not seen coming.

@@ -18,6 +18,8 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # SeaweedFS closes its volumes in a moment, but then waits for writes that can no longer succeed.
+      terminationGracePeriodSeconds: 10
       securityContext: {{- include "enginetune.podSecurity" . | nindent 8 }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson $store.nodeSelector }}

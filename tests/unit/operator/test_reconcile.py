@@ -182,6 +182,22 @@ def test_a_job_that_ran_out_of_retries_names_the_last_cause():
     assert "Raise spec.targets[a].resources.limits.memory" in world.condition("Stalled").message
 
 
+def test_an_eviction_is_not_blamed_on_an_earlier_failure():
+    world = World(tuning_job())
+    world.end(*world.run_until_tuning(), 137, reason="OOMKilled")
+    world.reconcile()
+    assert world.condition("Ready").reason == "OOMKilled"
+    (second,) = world.start_pods()
+    world.evict(second)
+    world.reconcile()
+    del world.pods[second["metadata"]["name"]]
+    world.reconcile()
+    assert world.condition("Ready").reason == "Interrupted"
+    world.start_pods()
+    world.reconcile()
+    assert world.condition("Ready").reason == "Tuning"
+
+
 def test_a_job_that_kueue_holds_back_is_left_alone():
     world = World(tuning_job())
     world.reconcile()
