@@ -3,7 +3,16 @@
 from typing import Literal
 
 from enginetune.api.base import Record
-from enginetune.api.figures import Accuracy, DeviceInfo, Latency, LayerTime, OutputAccuracy, Performance, Speedup
+from enginetune.api.figures import (
+    Accuracy,
+    DeviceInfo,
+    Latency,
+    LayerTime,
+    OutputAccuracy,
+    Performance,
+    RefitFigures,
+    Speedup,
+)
 from enginetune.api.signature import Signature
 from enginetune.api.spec import BackendName, DimRange, Goal, Io, Precision
 
@@ -54,6 +63,7 @@ class Result(Performance):
     speedup: Speedup | None = None
     """Over the untuned model, at the same batch size and concurrency. Absent if that could not run."""
     accuracy: Accuracy
+    refit: RefitFigures | None = None
 
 
 class EngineDescription(Result):

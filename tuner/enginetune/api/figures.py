@@ -79,6 +79,17 @@ class LayerTime(Record):
     ms: float
 
 
+class RefitFigures(Record):
+    """What it costs that an engine takes new weights."""
+
+    weights: int
+    """How many weights can be replaced."""
+    time_ms: float
+    """The time to replace them all, from the device's own memory."""
+    slowdown: Speedup | None = None
+    """How many times faster the same configuration is when it is built for fixed weights."""
+
+
 class Performance(Record):
     """The speed of one configuration."""
 

@@ -178,6 +178,21 @@ class Search(Record):
     """Seeds the search and the synthetic data."""
 
 
+class Refit(Record):
+    """Makes the engine take new weights after it is built, such as those of a merged LoRA."""
+
+    weights: list[Annotated[str, Field(min_length=1, max_length=512)]] = Field(
+        default=["*"], min_length=1, max_length=64
+    )
+    """Names of the model's weights, where * and ? are wildcards. Fewer refittable weights cost less latency."""
+    max_time: Duration | None = None
+    """The longest that replacing all of them may take, such as 200ms."""
+
+    @property
+    def max_time_ms(self) -> float | None:
+        return to_seconds(self.max_time) * 1000 if self.max_time else None
+
+
 class Budget(Record):
     """The search of each target ends at the first limit reached, or earlier when the gains have ended."""
 
@@ -219,6 +234,7 @@ class TuningJobSpec(Lifecycle):
     objective: Objective = Objective()
     accuracy: AccuracyLimits = AccuracyLimits()
     search: Search = Search()
+    refit: Refit | None = None
     budget: Budget = Budget()
     targets: list[Target] | None = Field(default=None, min_length=1, max_length=8)
     """Defaults to one GPU in a cluster, and to the best device present on a single machine."""

@@ -1,5 +1,6 @@
 """The commands, and the one place where an error becomes a message and an exit status."""
 
+import importlib.util
 import signal
 import sys
 from typing import Annotated
@@ -20,10 +21,15 @@ def build_app() -> typer.Typer:
     with tuner_installed():
         from enginetune.cli import pod, tune
 
+        names = (f"enginetune.cli.{name}" for name in ("catalog", "compare", "export", "refit", "report"))
+        others = [importlib.import_module(name) for name in names if importlib.util.find_spec(name)]
+
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_options)
     app.command()(tune.tune)
     app.command()(tune.validate)
+    for module in others:
+        module.register(app)
     app.add_typer(pod.app, name="pod", hidden=True)
     return app
 

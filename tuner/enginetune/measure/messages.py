@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from enginetune.api.base import Record
-from enginetune.api.figures import DeviceInfo, Latency, LayerTime
+from enginetune.api.figures import DeviceInfo, Latency, LayerTime, RefitFigures
 from enginetune.api.spec import Precision, TuningJobSpec
 from enginetune.backends.base import Candidate
 from enginetune.measure.accuracy import AccuracyReport
@@ -39,6 +39,7 @@ class Evaluation(Record):
     accuracy: AccuracyReport
     timing: Timing
     memory_bytes: int
+    refit: RefitFigures | None = None
     rewrite_seconds: float = 0
     build_seconds: float = 0
     """Building, loading, and the first call."""
@@ -115,6 +116,7 @@ class Confirmation(Record):
     host_latency_ms: Latency | None = None
     device_latency_ms: Latency | None = None
     shape_latency_ms: dict[str, Latency] = {}
+    refit: RefitFigures | None = None
     notes: list[str] = []
 
 

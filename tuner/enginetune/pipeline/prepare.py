@@ -10,7 +10,9 @@ from enginetune.api.errors import DiskFullError, EnginetuneError
 from enginetune.api.status import ModelStatus, brief
 from enginetune.model.prepare import prepare_model
 from enginetune.model.prepared import INFO_FILE, PreparedModel
+from enginetune.pipeline.reporting import failure_reported
 from enginetune.pipeline.run import Run
+from enginetune.refit.choice import check_refit
 from enginetune.search.offers import check_options
 from enginetune.store.objects import folder_digests
 
@@ -22,6 +24,11 @@ class _Pointer(Record):
 
 def prepare(run: Run) -> ModelStatus:
     """Do all that needs no GPU, and fail here if anything is wrong. Safe to repeat."""
+    with failure_reported(run, None):
+        return _prepare(run)
+
+
+def _prepare(run: Run) -> ModelStatus:
     check_options(run.job.spec)
     run.store.check()
     run.scratch.mkdir(parents=True, exist_ok=True)
@@ -30,6 +37,7 @@ def prepare(run: Run) -> ModelStatus:
             folder = Path(temporary) / "prepared"
             folder.mkdir()
             info = prepare_model(run.job.spec, folder).info
+            check_refit(run.job.spec, folder)
             # Named by content: a changed spec keeps its study unless it changes the model or the examples.
             identity = fingerprint(folder_digests(folder))
             prefix = f"{run.prefix}/prepared/{identity}"

@@ -19,12 +19,13 @@ from enginetune.api.spec import Target
 from enginetune.api.status import MAX_KEPT_NODES, Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
 from enginetune.backends.base import Workbench
 from enginetune.backends.registry import backend
+from enginetune.pipeline.reporting import REPORT_FILE, engine_report
 from enginetune.pipeline.run import Run
 from enginetune.runtime.stored import parse_record
 from enginetune.search.finals import Winner
 from enginetune.search.tradeoffs import pareto_front, precision_by_batch
 from enginetune.search.trial import Trial
-from enginetune.store.objects import bytes_digest, folder_digests
+from enginetune.store.objects import bytes_digest, file_digest, folder_digests
 
 TRIALS_FILE = "trials.jsonl"
 
@@ -49,6 +50,8 @@ def publish(run: Run, name: str, target: Target, bench: Workbench, findings: Fin
     winner, trials = findings.winner, findings.trials
     (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
     record = _record(run, name, target, bench, findings)
+    (winner.folder / REPORT_FILE).write_text(engine_report(run, record, trials), encoding="utf-8")
+    record = record.replace(files=record.files | {REPORT_FILE: file_digest(winner.folder / REPORT_FILE)})
     prefix = run.engine_prefix(name)
     if run.store.get(f"{prefix}/{ENGINE_FILE}") is not None:
         return  # An earlier attempt was still alive after all, and was first.
@@ -116,6 +119,7 @@ def _record(run: Run, name: str, target: Target, bench: Workbench, findings: Fin
         speedup=winner.speedup,
         baseline=baseline,
         accuracy=figures.accuracy.summary(info.data),
+        refit=figures.refit,
         signature=info.signature,
         front=pareto_front(trials, spec),
         precision_by_batch=precision_by_batch(trials, spec),

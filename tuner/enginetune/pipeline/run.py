@@ -28,7 +28,7 @@ class Run:
     def key(self) -> str:
         """Changes with every field of the spec that can change the result."""
         spec = self.job.spec
-        return fingerprint(spec.model, spec.inputs, spec.objective, spec.accuracy, spec.search, spec.budget)
+        return fingerprint(spec.model, spec.inputs, spec.objective, spec.accuracy, spec.search, spec.refit, spec.budget)
 
     def engine_prefix(self, name: str) -> str:
         return f"engines/{self.job.metadata.namespace}/{name}"

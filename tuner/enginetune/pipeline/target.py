@@ -1,6 +1,6 @@
 """Tunes one target, as one of its workers."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 from enginetune.api.base import fingerprint
 from enginetune.api.figures import DeviceInfo
@@ -14,6 +14,7 @@ from enginetune.measure.supervisor import Supervisor
 from enginetune.pipeline.observer import Observer
 from enginetune.pipeline.prepare import fetch_prepared, prepared_identity
 from enginetune.pipeline.publish import Findings, count_trials, publish, published
+from enginetune.pipeline.reporting import Known, failure_reported
 from enginetune.pipeline.run import LOCAL_UID, Run
 from enginetune.search.budget import Clock
 from enginetune.search.caches import SharedCaches
@@ -36,6 +37,11 @@ def tune_target(run: Run, target: Target, *, worker: int = 0, observer: Observer
 
     Running it again continues the study, or returns the outcome at once if there is one.
     """
+    with failure_reported(run, target.name) if worker == 0 else nullcontext(Known()) as known:
+        return _tune(run, target, worker, observer, known)
+
+
+def _tune(run: Run, target: Target, worker: int, observer: Observer, known: Known) -> TargetOutcome | None:
     spec = run.job.spec
     clock = Clock(spec.budget)
     identity = prepared_identity(run)
@@ -48,7 +54,9 @@ def tune_target(run: Run, target: Target, *, worker: int = 0, observer: Observer
     bench.folder.mkdir(parents=True, exist_ok=True)
     space, versions = build_space(bench), runtime_versions(device)
     # All that a trial's figures depend on. Limits and lists are not in it, so a change of those keeps the trials.
-    context = fingerprint(identity, device, versions, spec.objective.goal, spec.objective.io)
+    context = fingerprint(
+        identity, device, versions, spec.objective.goal, spec.objective.io, spec.refit and spec.refit.weights
+    )
     caches = SharedCaches(run.store, bench, versions)
 
     with ExitStack() as stack:
@@ -76,7 +84,8 @@ def tune_target(run: Run, target: Target, *, worker: int = 0, observer: Observer
             why = search.run()
         if worker != 0:
             return None
-        finals = Finals(bench, space, search.wait_for_others(), child, clock, observer)
+        known.device, known.trials = device, search.wait_for_others()
+        finals = Finals(bench, space, known.trials, child, clock, observer)
         findings = _decide(finals, why)
 
     observer.stage("Publishing")

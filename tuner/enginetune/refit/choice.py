@@ -1,0 +1,30 @@
+"""Which weights of a model a job wants to be refittable."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import onnx
+
+from enginetune.api.errors import InvalidSpecError
+from enginetune.api.spec import Refit, TuningJobSpec
+from enginetune.api.validation import suggestion
+from enginetune.model.prepared import MODEL_FILE
+
+_FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE}
+
+
+def check_refit(spec: TuningJobSpec, prepared: Path) -> None:
+    if spec.refit:
+        chosen_weights(spec.refit, prepared / MODEL_FILE)
+
+
+def chosen_weights(refit: Refit, model: Path) -> list[str]:
+    """Floating-point tensors only: the other constants are shapes and indices, which are part of the architecture."""
+    graph = onnx.load(model, load_external_data=False).graph
+    names = [tensor.name for tensor in graph.initializer if tensor.data_type in _FLOATS and tensor.dims]
+    chosen: set[str] = set()
+    for pattern in refit.weights:
+        if not (matches := {name for name in names if name == pattern or fnmatchcase(name, pattern)}):
+            raise InvalidSpecError(f"spec.refit.weights: no weight matches {pattern!r}; {suggestion(pattern, names)}")
+        chosen |= matches
+    return [name for name in names if name in chosen]
