@@ -41,6 +41,7 @@ NOT_MODELS = {
     "cut off or damaged: it has 1,000 bytes": WHOLE[:1000],
     # Without its last field, the list of opsets, the rest is still valid protobuf.
     "cut off or damaged": WHOLE[:-6],
+    "or damaged": WHOLE.replace(b"batch", b"b\xfftch"),
     "is not an ONNX model": bytes(range(255, -1, -1)),
 }
 

@@ -114,6 +114,16 @@ def test_scalars_are_never_batched_and_fixed_values_are_used(prepare):
     assert prepared.info.notes == ["Tuned and checked with normalise set to 1. Give your own in spec.inputs.values."]
 
 
+def test_a_fixed_value_fills_every_row_and_a_list_settles_its_axis(prepare):
+    n = Net("fixed")
+    n.op("Mul", [n.op("Add", ["x", "speaker"], "sum"), n.op("ReduceSum", ["gains"], "gain")], "y")
+    inputs = [tensor("x", ["batch", 8]), tensor("speaker", ["batch", 1]), tensor("gains", ["count"])]
+    prepared = prepare(n.build(inputs, [tensor("y", ["batch", 8])]), values={"speaker": 2, "gains": [1, 2, 3]})
+    signature = prepared.info.signature
+    assert (signature.batch_dim, signature.dims["count"].opt, signature.values) == ("batch", 3, {"gains": [1, 2, 3]})
+    assert values_of(prepared, "speaker").tolist() == [[2]] * 48
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

@@ -66,9 +66,9 @@ def resolve_dims(
         if name not in dims and name not in sums and (sizes := _sizes_seen(name, inputs, samples)):
             dims[name] = DimRange(min=min(sizes), opt=statistics.median_high(sizes), max=max(sizes))
     if missing := [name for name in names if name not in dims and name not in sums]:
-        users = [describe(spec) for spec in inputs if set(spec.shape) & set(missing)]
+        users = dict.fromkeys(next(describe(spec) for spec in inputs if name in spec.shape) for name in missing)
         raise InvalidSpecError(
-            f"The size of a dynamic axis decides what is fastest, so it is never guessed. For {', '.join(users[:6])}, "
+            f"The size of a dynamic axis decides what is fastest, so it is never guessed. For {', '.join(users)}, "
             f"set {' and '.join(f'spec.inputs.dims.{name}' for name in missing)} to one number or to "
             "{min, opt, max}, or give spec.inputs.samples."
         )

@@ -11,6 +11,7 @@ from enginetune.model import limits
 from enginetune.model.axes import shape_at
 from enginetune.model.batching import distance
 from enginetune.model.feed import Feed
+from enginetune.model.meaning import Kind
 from enginetune.model.prepared import Example, Purpose, ShapePoint
 from enginetune.model.reference import Reference, RunError
 
@@ -105,7 +106,11 @@ def _compute(reference: Reference, feed: Feed, purpose: Purpose, sizes: Mapping[
 
 
 def _does_not_run(cause: str, feed: Feed, sizes: Mapping[str, int]) -> BadInputError:
-    fields = ["spec.inputs.dims"] * bool(set(sizes) - {feed.batch}) + ["spec.inputs.values"] * bool(feed.values)
+    fields = ["spec.inputs.dims"] if set(sizes) - {feed.batch} else []
+    if settings := [
+        name for name, meaning in feed.meanings.items() if meaning.kind is Kind.SETTING or name in feed.values
+    ]:
+        fields.append(f"spec.inputs.values ({', '.join(settings[:8])})")
     if feed.samples:
         advice = f"Check {' and '.join(['the samples', *fields])}"
         return InvalidSamplesError(f"The original model fails on the samples{_at(sizes)}: {cause}. {advice}.")

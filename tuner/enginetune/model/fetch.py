@@ -11,6 +11,7 @@ from enginetune.api.errors import InvalidModelError, SourceNotFoundError
 from enginetune.api.validation import nearest
 from enginetune.model.recognize import recognize
 from enginetune.model.sources import Source
+from enginetune.model.tidy import all_nodes
 from enginetune.store.objects import file_digest
 
 _GENERIC_NAME = re.compile(r"model([_.-].*)?|onnx|models|snapshots|resolve|main|[0-9a-f]{40}|\d+|/", re.IGNORECASE)
@@ -45,7 +46,7 @@ class ModelFile:
             model = onnx.ModelProto.FromString(content)
         except DecodeError:
             model = onnx.ModelProto()
-        if model.HasField("graph") and (model.opset_import or model.ir_version in (1, 2)):
+        if model.HasField("graph") and (model.opset_import or model.ir_version in (1, 2)) and _has_text_names(model):
             return model
         if content.startswith(b"\x08"):
             raise InvalidModelError(
@@ -81,6 +82,14 @@ def not_found(source: Source, field: str) -> SourceNotFoundError:
     match = nearest(source.path.name, beside)
     advice = f"Did you mean {match}?" if match else f"Check {field}."
     return SourceNotFoundError(f"{source.show(source.path)} does not exist, or is an empty folder. {advice}")
+
+
+def _has_text_names(model: onnx.ModelProto) -> bool:
+    """Protobuf hands over a name that is not valid UTF-8 as bytes, in place of failing."""
+    values = [*model.graph.input, *model.graph.output, *model.graph.value_info]
+    names = [axis.dim_param for value in values for axis in value.type.tensor_type.shape.dim]
+    names += [value.name for value in values] + [node.name for node in all_nodes(model)]
+    return all(isinstance(name, str) for name in names)
 
 
 def _only_model(source: Source) -> PurePosixPath:

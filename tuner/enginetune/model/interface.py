@@ -27,6 +27,7 @@ def settle_signature(
         spec.replace(batch_axis=spec.shape.index(batch)) if batch and batch in spec.shape else spec
         for spec in plan.feed.inputs
     ]
+    fixed = plan.feed.values
     outputs = [_output(value, plan, examples) for value in model.graph.output]
     varies = any(
         len({example.outputs[spec.name].shape for example in group}) > 1
@@ -39,7 +40,7 @@ def settle_signature(
         batch_dim=batch,
         fixed_batch=1 if batch else _fixed_batch(plan),
         dims=plan.dims,
-        values=dict(plan.feed.values),
+        values={spec.name: fixed[spec.name] for spec in inputs if spec.name in fixed and _has_one_shape(spec, plan)},
         data_dependent_shapes=values_shape_outputs or varies,
     )
 
@@ -58,6 +59,14 @@ def largest_batch(signature: Signature, plan: Plan, largest: Example, asked: Seq
             f"The largest batch that fits is {fitting}."
         )
     return min(fitting, plan.batching.largest or fitting)
+
+
+def _has_one_shape(spec: TensorSpec, plan: Plan) -> bool:
+    """Whether its fixed value is all there is to know about an input, so that a caller may leave it out."""
+    value = plan.feed.values[spec.name]
+    if isinstance(value, list) and len(spec.shape) == 1 and (dim := plan.dims.get(str(spec.shape[0]))):
+        return dim.min == dim.max == len(value)
+    return all(isinstance(axis, int) for axis in spec.shape)
 
 
 def _output(value: onnx.ValueInfoProto, plan: Plan, examples: Mapping[ShapePoint, Sequence[Example]]) -> TensorSpec:

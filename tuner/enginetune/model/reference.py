@@ -69,7 +69,7 @@ class Reference:
         finally:
             timer.cancel()
         if not self.work:
-            events = json.loads(Path(self._session.end_profiling()).read_bytes(), strict=False)
+            events = json.loads(Path(self._session.end_profiling()).read_text("latin-1"), strict=False)
             self.work = 1 + sum(int(event.get("args", {}).get("output_size", 0)) for event in events)
         return {name: np.asarray(output) for name, output in zip(self._outputs, outputs, strict=True)}
 
@@ -99,4 +99,6 @@ def _why_not_loaded(cause: str, model: onnx.ModelProto) -> str:
                 f"The node {node.name} uses the custom operator {node.domain or 'ai.onnx'}::{operator}, which "
                 f"{runtime} lacks, so there is nothing to check an engine against. Export it with standard operators."
             )
-    return f"{runtime} cannot load the model on a CPU: {cause}. Export it again, in fp32 with standard operators."
+    lacks_kernel = "Could not find an implementation" in cause
+    advice = "Export it in fp32, or with an earlier opset" if lacks_kernel else "Check it with onnx.checker.check_model"
+    return f"{runtime} cannot load the model on a CPU: {cause}. {advice}."
