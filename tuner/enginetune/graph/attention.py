@@ -19,6 +19,7 @@ from enginetune.graph.edit import (
     scalar,
     sole_reader,
     split_constant,
+    typed,
 )
 from enginetune.graph.shapes import Shapes
 
@@ -79,7 +80,7 @@ def fuse_attention(model: ir.Model, shapes: Shapes) -> None:
             extras = [None, None, biases[shared]]
         scale = size**-0.5 if found.scale is None else found.scale
         fused = editor.add(found.last, MULTI_HEAD, *rows, *extras, num_heads=heads, scale=scale)
-        fused.dtype = found.query.dtype
+        typed(fused, found.query)
         split = editor.reshape(found.last, fused, [0, 0, heads, size])
         editor.replace(found.last.outputs[0], editor.add(found.last, "Transpose", split, perm=_SWAP_HEADS))
     editor.finish()

@@ -1,5 +1,6 @@
 """Reading and changing a graph: the few moves that every rewrite is made of."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -67,6 +68,12 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return [attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
 
 
+def typed(value: ir.Value, like: ir.Value) -> ir.Value:
+    """Gives a new value the element type of another, for where ONNX cannot infer it."""
+    value.type = copy.copy(like.type)
+    return value
+
+
 class Editor:
     """Adds nodes and constants under names that are new, and the same on every run."""
 
@@ -106,7 +113,7 @@ class Editor:
             node.replace_input_with(index, self.constant(array, old.name if old else f"{node.name}/{index}"))
 
     def add(self, near: ir.Node, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        """Adds a node that is named after a neighbour, and returns its output."""
+        """Adds a node that is named after a neighbour, and returns its output. Shapes works out its type."""
         domain, _, op_type = operator.rpartition("::")
         if domain:
             self.model.opset_imports.setdefault(domain, 1)
@@ -135,7 +142,7 @@ class Editor:
         if new.producer() is None or new.is_graph_output() or new.graph is not graph:
             new = self.add(maker, "Identity", new)
         old.name, new.name = new.name, old.name
-        new.type, new.shape = old.type and ir.TensorType(old.type.dtype), old.shape
+        new.type, new.shape = copy.copy(old.type), old.shape
         for index, output in enumerate(graph.outputs):
             if output is old:
                 graph.outputs[index] = new

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import ml_dtypes
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -12,117 +11,29 @@ from enginetune.graph.edit import CONTRIB, Editor, attribute, kind, made_by, ope
 from enginetune.model.prepared import Array
 
 HALF_TYPES = {Precision.FP16: ir.DataType.FLOAT16, Precision.BF16: ir.DataType.BFLOAT16}
+_LARGEST = {ir.DataType.FLOAT16: 65504.0, ir.DataType.BFLOAT16: 3.389e38}
 
 # These only move numbers, so they take the type that their input comes in.
-_MOVING = frozenset(
-    [
-        "Concat",
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "Pad",
-        "Reshape",
-        "Shape",
-        "Slice",
-        "SpaceToDepth",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Trilu",
-        "Unsqueeze",
-    ]
-)
-_FUSED = frozenset(
-    f"{CONTRIB}::{name}"
-    for name in [
-        "Attention",
-        "BiasGelu",
-        "FastGelu",
-        "Gelu",
-        "MultiHeadAttention",
-        "QuickGelu",
-        "SkipLayerNormalization",
-    ]
-)
+_MOVING = {
+    *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad"),
+    *("Reshape", "Shape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze"),
+}
+_FUSED = ("Attention", "BiasGelu", "FastGelu", "Gelu", "MultiHeadAttention", "QuickGelu", "SkipLayerNormalization")
 # Listed, because an operator that lacks a 16-bit GPU kernel would silently run on the CPU.
-_IN_BF16 = _FUSED | frozenset(
-    [
-        "Add",
-        "Attention",
-        "Concat",
-        "Conv",
-        "Div",
-        "Erf",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "Gelu",
-        "Gemm",
-        "Identity",
-        "LayerNormalization",
-        "MatMul",
-        "Max",
-        "Min",
-        "Mul",
-        "Relu",
-        "Reshape",
-        "Shape",
-        "Sigmoid",
-        "Slice",
-        "Softmax",
-        "Split",
-        "Squeeze",
-        "Sub",
-        "Tanh",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
-)
-_IN_FP16 = (_IN_BF16 | _MOVING) | frozenset(
-    [
-        "Abs",
-        "AveragePool",
-        "BatchNormalization",
-        "Clip",
-        "ConvTranspose",
-        "Einsum",
-        "Elu",
-        "Exp",
-        "GlobalAveragePool",
-        "GlobalMaxPool",
-        "GRU",
-        "HardSigmoid",
-        "HardSwish",
-        "InstanceNormalization",
-        "IsNaN",
-        "LeakyRelu",
-        "Log",
-        "LogSoftmax",
-        "LSTM",
-        "MaxPool",
-        "Neg",
-        "Pow",
-        "PRelu",
-        "Reciprocal",
-        "ReduceMax",
-        "ReduceMean",
-        "ReduceMin",
-        "ReduceSum",
-        "Resize",
-        "RMSNormalization",
-        "RotaryEmbedding",
-        "Selu",
-        "Softplus",
-        "Sqrt",
-        "Sum",
-    ]
-)
+_IN_BF16 = {
+    *(f"{CONTRIB}::{name}" for name in _FUSED),
+    *(_MOVING - {"DepthToSpace", "SpaceToDepth"}),
+    *("Abs", "Add", "Attention", "Conv", "Div", "Erf", "Gelu", "Gemm", "IsNaN", "LayerNormalization", "MatMul", "Max"),
+    *("Min", "Mul", "Neg", "Relu", "Sigmoid", "Softmax", "Sub", "Sum", "Tanh", "Where"),
+}
+_IN_FP16 = {
+    *_IN_BF16,
+    *_MOVING,
+    *("AveragePool", "BatchNormalization", "Clip", "ConvTranspose", "Einsum", "Elu", "Exp", "GlobalAveragePool"),
+    *("GlobalMaxPool", "GRU", "HardSigmoid", "HardSwish", "InstanceNormalization", "LeakyRelu", "Log", "LogSoftmax"),
+    *("LSTM", "MaxPool", "Pow", "PRelu", "Reciprocal", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Resize"),
+    *("RMSNormalization", "RotaryEmbedding", "Selu", "Softplus", "Sqrt"),
+}
 
 
 def convertible(model: ir.Model, dtype: ir.DataType, *, portable: bool) -> list[ir.Node]:
@@ -176,7 +87,7 @@ def to_half(model: ir.Model, dtype: ir.DataType, keep: Collection[str], *, porta
 
 def rounded(array: Array, dtype: ir.DataType) -> Array:
     """Finite numbers stay finite. A mask's "minus infinity" leaves room for the score that is added to it."""
-    limit = float(ml_dtypes.finfo(dtype.numpy()).max)
+    limit = _LARGEST[dtype]
     if array.size and not -limit <= array.min() <= array.max() <= limit:
         bound = np.where(np.abs(array) >= 1e29, limit / 2, limit)
         array = np.where(np.isfinite(array), np.clip(array, -bound, bound), array)
@@ -233,7 +144,7 @@ def narrow_io(model: ir.Model) -> None:
             for cast in casts:
                 editor.replace(cast.outputs[0], value)
     for index, value in enumerate(model.graph.outputs):
-        source = operands(cast)[0] if (cast := made_by(value, "Cast")) else None
+        source = operands(widening)[0] if (widening := made_by(value, "Cast")) else None
         is_free = source is not None and source.producer() is not None and not source.is_graph_output()
         if source and is_free and (source.dtype, value.dtype) == (ir.DataType.FLOAT16, ir.DataType.FLOAT):
             name, value.name = value.name, editor.value(value.name).name

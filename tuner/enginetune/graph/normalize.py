@@ -17,6 +17,7 @@ from enginetune.graph.edit import (
     scalar,
     sole_reader,
     split_constant,
+    typed,
 )
 from enginetune.graph.fold import fold
 from enginetune.graph.shapes import Shapes
@@ -51,7 +52,7 @@ def _lift_constants(model: ir.Model) -> None:
     for graph in model.graphs():
         for value in graph.initializers.values():
             assert value.const_value is not None
-            value.dtype, value.shape = value.const_value.dtype, value.const_value.shape
+            value.dtype, value.shape = value.const_value.dtype, ir.Shape(value.const_value.shape.numpy())
 
 
 def _outline(model: ir.Model) -> onnx.ModelProto:
@@ -154,5 +155,4 @@ def _gather_layer_norm(editor: Editor, shapes: Shapes, root: ir.Node) -> None:
     if add and (shift := split_constant(add)) and shapes.of(shift[1]) == width:
         last, inputs = add, [*inputs, shift[1]]
     fused = editor.add(last, "LayerNormalization", *inputs, axis=-1, epsilon=epsilon)
-    fused.dtype = source.dtype
-    editor.replace(last.outputs[0], fused)
+    editor.replace(last.outputs[0], typed(fused, source))

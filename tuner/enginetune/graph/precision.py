@@ -9,7 +9,7 @@ from enginetune.api.spec import DeviceKind, Precision
 from enginetune.graph.edit import operands
 from enginetune.graph.half import HALF_TYPES, computes, convertible, to_half
 from enginetune.graph.probe import channel_peaks, spans
-from enginetune.graph.quantize import normalized_inputs, quantizable, quantize_dynamic, quantize_static
+from enginetune.graph.quantize import input_widths, quantizable, quantize_dynamic, quantize_static
 from enginetune.graph.recipe import QUANTIZATION, Quantization, Recipe
 from enginetune.graph.stages import Stage
 from enginetune.model.prepared import PreparedModel
@@ -56,8 +56,8 @@ class Lowering:
         if self.method == Quantization.DYNAMIC:
             return quantize_dynamic(graph, models, None)
         if self.method == Quantization.BALANCED:
-            peaks = channel_peaks(self.model, self.stage, normalized_inputs(self.stage.load()))
-            return quantize_dynamic(graph, models, {own: peaks[like] for own, like in inputs.values() if like in peaks})
+            peaks = channel_peaks(self.model, self.stage, input_widths(self.stage.load()))
+            return quantize_dynamic(graph, models, {own: peaks[like] for own, like in inputs.values()})
         found = spans(self.model, self.stage)
         found |= {str(node.outputs[0].name): found[str(like.outputs[0].name)] for node, like in models.items()}
         if rest_in_fp16:

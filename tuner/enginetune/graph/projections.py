@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.attention import MULTI_HEAD
-from enginetune.graph.edit import CONTRIB, Editor, constant, made_by, operands, sole_reader, split_constant
+from enginetune.graph.edit import CONTRIB, Editor, constant, made_by, operands, sole_reader, split_constant, typed
 from enginetune.model.prepared import Array
 
 
@@ -39,8 +39,7 @@ def pack_projections(model: ir.Model) -> None:
         extras = [None, None, *node.inputs[5:]] if node.inputs[5:] else []
         settings = {name: attr.value for name, attr in node.attributes.items()}
         fused = editor.add(node, f"{CONTRIB}::Attention", parts[0].product.inputs[0], weight, bias, *extras, **settings)
-        fused.dtype = node.outputs[0].dtype
-        editor.replace(node.outputs[0], fused)
+        editor.replace(node.outputs[0], typed(fused, node.outputs[0]))
     editor.finish()
 
 

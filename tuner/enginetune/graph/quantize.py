@@ -6,17 +6,16 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from enginetune.graph.edit import CONTRIB, Editor, attribute, constant, kind, made_by, operands, sole_reader
+from enginetune.graph.edit import CONTRIB, Editor, attribute, constant, kind, operands, sole_reader, typed
 from enginetune.graph.probe import Span, reduce
 from enginetune.model.prepared import Array
 
 _PER_CHANNEL_OPSET = 13
 _LARGEST = {ir.DataType.INT8: 127, ir.DataType.FLOAT8E4M3FN: 448}
 _TINY = 1e-20
-_NORMS = (
-    *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
-    *(f"{CONTRIB}::SkipLayerNormalization", f"{CONTRIB}::SkipSimplifiedLayerNormalization"),
-)
+# An outlying channel peaks at this multiple of the median channel, or more.
+_OUTLYING = 2
+_MOST_OUTLIERS = 16
 
 
 def quantizable(model: ir.Model, *, static: bool) -> list[ir.Node]:
@@ -35,47 +34,63 @@ def quantizable(model: ir.Model, *, static: bool) -> list[ir.Node]:
     ]
 
 
-def normalized_inputs(model: ir.Model) -> dict[str, int]:
-    """The widths of the products' inputs that come from a norm, whose gain makes some channels far larger than others."""
-    nodes = [node for node in quantizable(model, static=False) if made_by(node.inputs[0], *_NORMS)]
-    return {str(operands(node)[0].name): len(_columns(node)) for node in nodes}
+def input_widths(model: ir.Model) -> dict[str, int]:
+    return {str(operands(node)[0].name): len(_columns(node)) for node in quantizable(model, static=False)}
 
 
 def quantize_dynamic(model: ir.Model, nodes: Collection[ir.Node], peaks: Mapping[str, Array] | None) -> None:
     """Scales each input by its range in that very run.
 
-    With `peaks`, inputs are evened out first, so that a few large numbers do not use up the 256 levels: the channels
-    of the inputs named there by shifting part of their size into the weights, and every row by its own peak.
+    Given the `peaks` of the inputs' channels, it keeps a few large numbers from using up the 256 levels: outlying
+    channels are multiplied apart in fp32, and each row of the rest gets a scale of its own.
     """
     editor = Editor(model)
     readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
     for node in nodes:
         readers[operands(node)[0]].append(node)
-    # The last first, so that an input that is another product's output is still in place.
-    for source, group in reversed(readers.items()):
-        near, weights, row_peak = group[0], [_columns(node) for node in group], None
-        if peaks is not None and source.name in peaks:
-            factor = _smoothing(peaks[source.name], weights)
-            weights = [weight * factor[:, None] for weight in weights]
-            source = editor.add(near, "Mul", source, editor.constant(1 / factor, f"{near.name}/smoothing"))
+    results = {}
+    for source, group in readers.items():
+        near, rest, row_peak, apart = group[0], source, None, None
+        outliers = _outliers(peaks[str(source.name)]) if peaks is not None else np.array([], np.int64)
+        ordinary = np.isin(np.arange(len(_columns(near))), outliers, invert=True).astype(np.float32)
+        if outliers.size:
+            apart = editor.add(near, "Gather", source, editor.constant(outliers, f"{near.name}/outliers"), axis=-1)
+            rest = editor.add(near, "Mul", source, editor.constant(ordinary, f"{near.name}/ordinary"))
         if peaks is not None:
-            low, high = (reduce(editor, near, operator, source, -1) for operator in ("ReduceMin", "ReduceMax"))
-            tiny = editor.constant(np.array(_TINY, np.float32), "tiny")
-            row_peak = editor.add(near, "Max", editor.add(near, "Neg", low), high, tiny)
-            source = editor.add(near, "Mul", source, editor.add(near, "Reciprocal", row_peak))
-        for node, weight in zip(group, weights, strict=True):
-            name, scale = operands(node)[1].name, _cpu_scale(weight)
-            levels = editor.constant(np.rint(weight / scale).astype(np.int8), f"{name}/quantized")
-            result = editor.add(
-                node, f"{CONTRIB}::DynamicQuantizeMatMul", source, levels, editor.constant(scale, f"{name}/scale")
-            )
+            row_peak = _row_peaks(editor, near, rest)
+            rest = editor.add(near, "Mul", rest, editor.add(near, "Reciprocal", row_peak))
+        for node in group:
+            name, weight = operands(node)[1].name, _columns(node)
+            result = _dynamic_product(editor, node, rest, weight * ordinary[:, None])
             if row_peak is not None:
                 result = editor.add(node, "Mul", result, row_peak)
+            if apart is not None:
+                exact = editor.add(node, "MatMul", apart, editor.constant(weight[outliers], f"{name}/outliers"))
+                result = editor.add(node, "Add", result, exact)
             for bias in operands(node)[2:]:
                 result = editor.add(node, "Add", result, bias)
-            result.dtype = ir.DataType.FLOAT
-            editor.replace(node.outputs[0], result)
+            results[node.outputs[0]] = typed(result, source)
+    for old, new in results.items():
+        editor.replace(old, new)
     editor.finish()
+
+
+def _outliers(peaks: Array) -> Array:
+    largest = np.argsort(-peaks, kind="stable")[: min(_MOST_OUTLIERS, len(peaks) // 16)]
+    return np.sort(largest[peaks[largest] > _OUTLYING * np.median(peaks)]).astype(np.int64)
+
+
+def _row_peaks(editor: Editor, near: ir.Node, value: ir.Value) -> ir.Value:
+    low, high = (reduce(editor, near, operator, value, -1) for operator in ("ReduceMin", "ReduceMax"))
+    tiny = editor.constant(np.array(_TINY, np.float32), "tiny")
+    return editor.add(near, "Max", editor.add(near, "Neg", low), high, tiny)
+
+
+def _dynamic_product(editor: Editor, node: ir.Node, source: ir.Value, columns: Array) -> ir.Value:
+    name, scale = operands(node)[1].name, _cpu_scale(columns)
+    levels = editor.constant(np.rint(columns / scale).astype(np.int8), f"{name}/quantized")
+    scales = editor.constant(scale, f"{name}/scale")
+    return editor.add(node, f"{CONTRIB}::DynamicQuantizeMatMul", source, levels, scales)
 
 
 def quantize_static(
@@ -117,8 +132,7 @@ def _round_trip(editor: Editor, near: ir.Node, value: ir.Value, span: Span, dtyp
     zero_point = editor.constant(np.array(zero).astype(dtype.numpy()), f"{value.name}/zero")
     levels = editor.add(near, "QuantizeLinear", value, scale, zero_point)
     result = editor.add(near, "DequantizeLinear", levels, scale, zero_point)
-    result.dtype = value.dtype
-    return result
+    return typed(result, value)
 
 
 def _quantize_weight(editor: Editor, node: ir.Node, dtype: ir.DataType, on_cpu: bool) -> None:
@@ -147,14 +161,7 @@ def _columns(node: ir.Node) -> Array:
 
 
 def _cpu_scale(columns: Array) -> Array:
-    """Without VNNI, x86 adds neighbouring products in 16 bits, which saturates unless the two weights sum to 128 or less."""
+    """Without VNNI, x86 adds neighbouring products in 16 bits, which saturates if their weights sum to over 128."""
     pairs = columns[: len(columns) - 1 : 2] + columns[1::2]
     peak = np.maximum(np.abs(columns).max(axis=0), np.abs(pairs).max(axis=0, initial=0))
     return np.asarray(np.maximum(peak / 127, _TINY), np.float32)
-
-
-def _smoothing(input_peaks: Array, weights: list[Array]) -> Array:
-    """A factor for each input channel that leaves the input and the weights equally uneven."""
-    weight_peaks = np.max([np.abs(weight).max(axis=1) for weight in weights], axis=0)
-    inputs, others = (np.maximum(peaks, peaks.max() / 1000 + _TINY) for peaks in (input_peaks, weight_peaks))
-    return np.asarray(np.sqrt(inputs / others), np.float32)

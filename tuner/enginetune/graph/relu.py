@@ -21,6 +21,7 @@ from enginetune.graph.edit import (
     operands,
     split_constant,
     subgraphs,
+    typed,
 )
 from enginetune.graph.probe import Span
 from enginetune.graph.shapes import Shapes
@@ -44,8 +45,8 @@ def fuse_relu(model: ir.Model, shapes: Shapes, spans: Mapping[str, Span], *, eve
     for node in list(model.graph):
         _rescale(editor, node, scales)
     for value in list(model.graph.outputs):
-        if value in scales and (node := value.producer()):
-            uses, unscaled = tuple(value.uses()), _unscaled(editor, node, value, scales[value])
+        if value in scales and (maker := value.producer()):
+            uses, unscaled = tuple(value.uses()), _unscaled(editor, maker, value, scales[value])
             editor.replace(value, unscaled, but=unscaled.producer())
             for reader, index in uses:
                 reader.replace_input_with(index, value)
@@ -97,7 +98,7 @@ def _rescale(editor: Editor, node: ir.Node, scales: Mapping[ir.Value, float]) ->
         inner = [each for body in subgraphs(node) for each in body.all_nodes()]
         for reader in (node, *inner):
             for index, value in enumerate(reader.inputs):
-                if value in scales:
+                if value is not None and value in scales:
                     reader.replace_input_with(index, _unscaled(editor, node, value, scales[value]))
         return
     for index, value in enumerate(node.inputs):
@@ -140,7 +141,7 @@ def _fused(editor: Editor, shapes: Shapes, relu: ir.Node) -> ir.Value | None:
     else:
         return None
     result = editor.add(relu, _BIAS_GELU, *inputs)
-    result.dtype = total.dtype
+    typed(result, total)
     return editor.reshape(relu, result, [-1, height, width, channels])
 
 

@@ -51,7 +51,7 @@ class Shapes:
 
     def of(self, value: ir.Value | None) -> Shape | None:
         if value is not None and value.const_value is not None:
-            return value.const_value.shape.numpy()
+            return tuple(value.const_value.shape.numpy())
         return self._shapes.get(value) if value is not None else None
 
     def rank(self, value: ir.Value | None) -> int | None:

@@ -13,9 +13,8 @@ from enginetune.graph.shapes import Shapes
 # From this position on, the inputs of these operators are read on the CPU.
 _FIRST_HOST_INPUT = {
     **dict.fromkeys(("ConstantOfShape", "Range"), 0),
-    **dict.fromkeys(
-        ["Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK", "Trilu", "Unsqueeze"], 1
-    ),
+    **dict.fromkeys(("Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK"), 1),
+    **dict.fromkeys(("Trilu", "Unsqueeze"), 1),
 }
 
 

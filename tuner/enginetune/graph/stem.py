@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from enginetune.graph.edit import Editor, attribute, constant, operands, sole_reader
+from enginetune.graph.edit import Editor, attribute, constant, operands, sole_reader, typed
 from enginetune.graph.shapes import Shapes
 from enginetune.model.prepared import Array
 
@@ -23,11 +23,11 @@ def pool_first(model: ir.Model) -> None:
         if pool is None or len(pool.outputs) > 1:
             continue
         result = editor.add(pool, "MaxPool", conv.outputs[0], **pool.attributes)
-        result.dtype = conv.outputs[0].dtype
+        typed(result, conv.outputs[0])
         if len(conv.inputs) > 2 and (bias := constant(conv.inputs[2])) is not None:
             spread = bias.reshape(-1, *[1] * len(attribute(pool, "kernel_shape")))
             result = editor.add(pool, "Add", result, editor.constant(spread, f"{operands(conv)[2].name}/pooled"))
-            result.dtype = conv.outputs[0].dtype
+            typed(result, conv.outputs[0])
             conv.resize_inputs(2)
         editor.replace(pool.outputs[0], editor.add(pool, "Relu", result))
     editor.finish()

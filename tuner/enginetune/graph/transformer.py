@@ -16,6 +16,7 @@ from enginetune.graph.edit import (
     scalar,
     sole_reader,
     split_constant,
+    typed,
 )
 from enginetune.graph.fold import fold
 from enginetune.graph.projections import drop_projection_biases, pack_projections
@@ -61,16 +62,15 @@ def _fuse_skip(editor: Editor, shapes: Shapes, norm: ir.Node) -> None:
         if is_private(branch) and (pair := _without_bias(shapes, branch)):
             inputs = [pair[0], skip, gain, shift[0] if shift else None, pair[1]]
     fused = editor.add(norm, f"{CONTRIB}::SkipLayerNormalization", *inputs, epsilon=attribute(norm, "epsilon", 1e-5))
-    fused.dtype = total.dtype
-    editor.replace(norm.outputs[0], fused)
+    editor.replace(norm.outputs[0], typed(fused, total))
     if not is_private(total):
         # Where the norm comes before each block, the sum goes on as the residual. It is the fourth output.
         node = fused.producer()
         assert node is not None
         node.resize_outputs(4)
         node.outputs[1].name = node.outputs[2].name = ""
-        node.outputs[3].name, node.outputs[3].dtype = editor.value(f"{node.name}/sum").name, total.dtype
-        editor.replace(total, node.outputs[3])
+        node.outputs[3].name = editor.value(f"{node.name}/sum").name
+        editor.replace(total, typed(node.outputs[3], total))
 
 
 def _fuse_gelu(editor: Editor, shapes: Shapes, node: ir.Node) -> None:
@@ -84,8 +84,7 @@ def _fuse_gelu(editor: Editor, shapes: Shapes, node: ir.Node) -> None:
     else:
         operator = "BiasGelu" if len(inputs) == 2 else "Gelu"
     fused = editor.add(last, f"{CONTRIB}::{operator}", *inputs)
-    fused.dtype = source.dtype
-    editor.replace(last.outputs[0], fused)
+    editor.replace(last.outputs[0], typed(fused, source))
 
 
 def _match_gelu(curve: ir.Node) -> tuple[ir.Value, ir.Node] | None:
