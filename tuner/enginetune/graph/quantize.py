@@ -14,8 +14,8 @@ _PER_CHANNEL_OPSET = 13
 _LARGEST = {ir.DataType.INT8: 127, ir.DataType.FLOAT8E4M3FN: 448}
 _TINY = 1e-20
 # An outlying channel peaks at this multiple of the median channel, or more.
-_OUTLYING = 2
-_MOST_OUTLIERS = 16
+_OUTLYING = 1.5
+_MOST_OUTLIERS = 32
 
 
 def quantizable(model: ir.Model, *, static: bool) -> list[ir.Node]:

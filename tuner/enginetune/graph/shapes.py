@@ -4,6 +4,7 @@ A size is a number or an expression in the model's named axes. ONNX's own infere
 a shape is computed in the graph, which exporters do before nearly every Reshape.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -13,8 +14,9 @@ import onnx
 import onnx_ir as ir
 import sympy
 from onnx.reference import ReferenceEvaluator
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from enginetune.graph.edit import CONTRIB, attribute, constant, kind, operands, subgraphs
+from enginetune.graph.edit import CONTRIB, attribute, constant, kind, operands, subgraphs, typed
 from enginetune.model.prepared import Array
 
 Size: TypeAlias = Any
@@ -93,6 +95,8 @@ class Shapes:
         return None
 
     def _visit_opaque(self, node: ir.Node) -> None:
+        if node.outputs[0].type is None and kind(node) in _typed_like_first_input():
+            typed(node.outputs[0], operands(node)[0])
         shape = self.of(node.inputs[0]) if node.inputs else None
         if shape is None:
             return
@@ -214,6 +218,15 @@ class Shapes:
                 self._contents[value] = content
                 return
         self._contents[value] = content.astype(value.dtype.numpy(), copy=False)
+
+
+@functools.cache
+def _typed_like_first_input() -> set[str]:
+    return {
+        f"{CONTRIB}::{schema.name}"
+        for schema in get_all_operator_schema()
+        if schema.domain == CONTRIB and schema.inputs and schema.inputs[0].typeStr == schema.outputs[0].typeStr
+    }
 
 
 def _plain(size: Size) -> Size:

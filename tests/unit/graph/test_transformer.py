@@ -1,0 +1,74 @@
+import numpy as np
+import onnx
+import pytest
+
+from enginetune.graph.rewrite import rewrite
+from tests.unit.graph.networks import CPU, HEADS, Encoder, error, operators, recipe, run, sentences
+
+RANGED = {"tokens": {"min": 2, "opt": 8, "max": 20}}
+STYLES = ["eager", "sdpa", "operator", "causal"]
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(("pack", "attention"), [(0, "MultiHeadAttention"), (1, "Attention")])
+def test_every_spelling_fuses_and_honours_its_mask_at_any_length(prepare, cache, style, pack, attention):
+    model = prepare(Encoder(style).model(), dims=RANGED)
+    path = rewrite(model, recipe(fuse_transformer=1, pack_projections=pack), cache).path
+
+    fused = [node for node in onnx.load(path).graph.node if node.op_type == attention and node.domain]
+    assert [onnx.helper.get_node_attr_value(node, "num_heads") for node in fused] == [HEADS, HEADS]
+    counts = operators(path)
+    assert counts["BiasGelu"] + counts["FastGelu"] == 2
+    assert counts["SkipLayerNormalization"] >= 3
+    assert not {"Softmax", "Transpose", "Reshape", "Erf", "Tanh", "ReduceMean"} & set(counts)
+    for inputs in (sentences(3, 2), sentences(1, 13), sentences(2, 20)):
+        assert error(run(path, inputs), run(model.path, inputs)) < 1e-5
+
+
+def test_a_row_with_no_visible_key_stays_finite(prepare, cache):
+    model = prepare(Encoder("sdpa").model(), dims=RANGED)
+    inputs = sentences(2, 8)
+    inputs["mask"][1] = 0
+
+    got = run(rewrite(model, recipe(fuse_transformer=1), cache).path, inputs)
+
+    assert np.isfinite(got).all()
+    assert error(got[0], run(model.path, inputs)[0]) < 1e-5
+
+
+def test_attention_whose_weights_are_an_output_is_left_alone(prepare, cache):
+    graph = Encoder("eager").model()
+    weights = next(node.output[0] for node in graph.graph.node if node.op_type == "Softmax")
+    graph.graph.output.append(onnx.helper.make_tensor_value_info(weights, 1, ["batch", HEADS, "tokens", "tokens"]))
+
+    counts = operators(rewrite(prepare(graph, dims=RANGED), recipe(fuse_transformer=1), cache).path)
+
+    assert (counts["Softmax"], counts["MultiHeadAttention"]) == (1, 1)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_pinning_every_axis_leaves_no_shape_arithmetic(prepare, cache, style):
+    model = prepare(Encoder(style).model(), dims={"tokens": 8})
+    path = rewrite(model, recipe(pin_dimensions=1, batch_size=3), cache).path
+
+    assert not {"Shape", "Slice", "Concat", "Range"} & set(operators(path))
+    assert [dim.dim_value for dim in onnx.load(path).graph.output[0].type.tensor_type.shape.dim] == [3, 8, 32]
+    assert error(run(path, sentences(3, 8)), run(model.path, sentences(3, 8))) < 1e-5
+
+
+def test_a_ranged_axis_stays_dynamic_and_a_gpu_makes_its_own_sizes(prepare, cache):
+    model = prepare(Encoder("sdpa").model(), dims=RANGED)
+    wanted = recipe(pin_dimensions=1, fuse_transformer=1)
+    on_gpu, on_cpu = (rewrite(model, each, cache).path for each in (wanted, wanted.replace(device=CPU)))
+
+    assert operators(on_gpu)["Range"] == operators(on_cpu)["Range"] + 1
+    for inputs in (sentences(2, 3), sentences(2, 17)):
+        assert error(run(on_gpu, inputs), run(model.path, inputs)) < 1e-5
+
+
+def test_a_portable_graph_has_standard_operators_only(prepare, cache):
+    model = prepare(Encoder("eager").model(), dims=RANGED)
+    path = rewrite(model, recipe("fp16", portable=True, fuse_transformer=1), cache).path
+
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    assert operators(path)["LayerNormalization"] == 4
