@@ -39,6 +39,40 @@ class ModelIdentity(Record):
     """Covers the ONNX file and its external weight files."""
 
 
+class ShapeChange(Record):
+    """Two engines at one shape."""
+
+    shape: str
+    """min, opt or max."""
+    before_ms: float
+    """The earlier engine's median time of a call, or its time for a sample when throughput is compared."""
+    after_ms: float
+    """The same for the later engine."""
+    speedup: float
+    """How many times faster the later engine is."""
+    low: float | None = None
+    """The lower end of the speed-up's 95% confidence interval. Recorded figures have none."""
+    high: float | None = None
+    """The upper end of that interval."""
+
+
+class Comparison(Record):
+    """An engine against the one that was current when it was tuned."""
+
+    against: str
+    """The name of that engine."""
+    method: Literal["side-by-side", "recorded", "none"]
+    """side-by-side: timed in turns. recorded: the figures of each from its own tuning. none: not comparable."""
+    why: str | None = None
+    """Why they were not timed side by side."""
+    goal: Goal
+    """What was compared."""
+    shapes: list[ShapeChange] = []
+    """One entry for each shape that both serve."""
+    regressed: bool = False
+    """Whether it is slower at any of them, beyond the tolerance."""
+
+
 class Result(Performance):
     """A configuration that won, and its figures."""
 
@@ -123,6 +157,9 @@ class StoredEngine(EngineDescription):
     created: str
     """An RFC 3339 time."""
     signature: Signature
+    comparison: Comparison | None = None
+    work: str | None = None
+    """Stands for all that was asked of the search. A job with the same value reuses this engine."""
     front: list[TradeOff] = []
     """Those that no other beats in both p99 latency and throughput, from the lowest latency up."""
     precision_by_batch: list[TradeOff] = []

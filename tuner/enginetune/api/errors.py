@@ -52,6 +52,12 @@ class IncompatibleEngineError(BadInputError):
     reason = "IncompatibleEngine"
 
 
+class EngineNotFoundError(BadInputError):
+    """The catalog has no engine that fits a name or a model."""
+
+    reason = "EngineNotFound"
+
+
 class InvalidInputsError(BadInputError, ValueError):
     """The arrays given to an engine do not fit its model, or the ranges that it was tuned for."""
 
@@ -67,6 +73,19 @@ class UnsuitableStoreError(BadInputError):
 class LimitsNotMetError(EnginetuneError):
     reason = "LimitsNotMet"
     exit_status = 3
+
+
+class RegressionError(EnginetuneError):
+    """An engine is slower than the one that it would replace."""
+
+    reason = "Regressed"
+    exit_status = 4
+
+
+class ClusterError(EnginetuneError):
+    """The API server cannot be reached, or refuses a request."""
+
+    reason = "ClusterUnavailable"
 
 
 class StoreUnreachableError(EnginetuneError):

@@ -2,16 +2,21 @@
 
 import json
 import os
+import uuid
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from pydantic import ValidationError
 
-from enginetune.api.engine import ENGINE_FILE, StoredEngine
+from enginetune.api.engine import ENGINE_FILE, EngineDescription, EngineSpec, StoredEngine
 from enginetune.api.errors import InvalidEngineError
+from enginetune.api.labels import is_object_name
 from enginetune.api.redact import redact
+from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.store.connect import local_path
 from enginetune.store.objects import Store, bytes_digest, file_digest
+
+PATIENCE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -23,32 +28,71 @@ class LocalEngine:
     digest: str
 
 
-def fetch(uri: str, digest: str | None = None) -> LocalEngine:
-    """Verify an engine's folder, after downloading it into the cache if it is remote."""
-    uri = uri.removesuffix(f"/{ENGINE_FILE}")
-    folder, where = local_path(uri), redact(uri)
-    store = None if folder else Store(uri, patience=30)
-    content = store.get(ENGINE_FILE) if store else _read(folder)
-    if content is None:
-        raise InvalidEngineError(
-            f"{where} has no {ENGINE_FILE}: it is not an engine, or publishing it was cut short. "
-            "Use the URI that the job's status gives as best.uri."
-        )
-    found = bytes_digest(content)
-    if digest and digest != found:
-        raise InvalidEngineError(f"{where} has the digest {found}, not {digest}. It is another engine, or was changed.")
-    record = parse_record(content, where)
-    folder = folder or _cache() / found.removeprefix("sha256:")
-    for name, expected in record.files.items():
-        path = folder / name
-        if path.is_file() and file_digest(path) == expected:
-            continue
-        if not (store.download(name, path) if store else path.is_file()):
-            raise InvalidEngineError(f"{where} lacks its file {name}. Copy the whole folder again, or tune again.")
-        if file_digest(path) != expected:
+@dataclass(frozen=True)
+class Origin:
+    """The folder of an engine, on this machine or in a store."""
+
+    uri: str
+    store: Store | None = None
+    """Its root is the engine's folder. Absent for a folder on this machine."""
+
+    @classmethod
+    def at(cls, uri: str) -> "Origin":
+        uri = uri.removesuffix(ENGINE_FILE) or "." if Path(uri).name == ENGINE_FILE else uri
+        return cls(uri, None if local_path(uri) else Store(uri, patience=PATIENCE_SECONDS))
+
+    def __str__(self) -> str:
+        return redact(self.uri)
+
+    def read(self, digest: str | None = None) -> tuple[StoredEngine, bytes]:
+        """The record, and engine.json as it is stored."""
+        content = self.store.get(ENGINE_FILE) if self.store else self._read_here()
+        if content is None:
             raise InvalidEngineError(
-                f"{name} in {where} does not have the digest that was tested. Copy it again, or tune again."
+                f"{self} has no {ENGINE_FILE}: it is not an engine, or publishing it was cut short. "
+                "Use the URI that the job's status gives as best.uri."
             )
+        if digest and digest != (found := bytes_digest(content)):
+            raise InvalidEngineError(
+                f"{self} has the digest {found}, not {digest}. It is another engine, or was changed."
+            )
+        return parse_record(content, str(self)), content
+
+    def missing(self, name: str) -> InvalidEngineError:
+        return InvalidEngineError(f"{self} lacks its file {name}. Copy the whole folder again, or tune again.")
+
+    def damaged(self, name: str) -> InvalidEngineError:
+        return InvalidEngineError(
+            f"{name} in {self} does not have the digest that was tested. Copy it again, or tune again."
+        )
+
+    def _read_here(self) -> bytes | None:
+        folder = local_path(self.uri)
+        return (folder / ENGINE_FILE).read_bytes() if folder and (folder / ENGINE_FILE).is_file() else None
+
+
+def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = None) -> LocalEngine:
+    """Verify an engine's folder, after downloading it into the cache if it is remote."""
+    origin = Origin.at(source) if isinstance(source, str) else source
+    try:
+        record, content = origin.read(digest)
+        found = bytes_digest(content)
+        folder = local_path(origin.uri) or (cache or _cache()) / found.removeprefix("sha256:")
+        for name, expected in record.files.items():
+            path = folder / name
+            if path.is_file() and file_digest(path) == expected:
+                continue
+            if not (origin.store and origin.store.download(name, path)):
+                raise origin.damaged(name) if path.is_file() else origin.missing(name)
+            if file_digest(path) != expected:
+                raise origin.damaged(name)
+        if origin.store and not (folder / ENGINE_FILE).exists():
+            # Under another name first, since other processes share the cache.
+            (partial := folder / f"{uuid.uuid4().hex}.partial").write_bytes(content)
+            partial.replace(folder / ENGINE_FILE)
+    except OSError as error:
+        advice = " Set XDG_CACHE_HOME to a folder with room that you may write." if origin.store else ""
+        raise InvalidEngineError(f"Cannot use {error.filename or origin}: {error.strerror}.{advice}") from None
     return LocalEngine(folder, record, found)
 
 
@@ -60,19 +104,27 @@ def parse_record(content: bytes, where: str) -> StoredEngine:
             raise InvalidEngineError(f"{where} has format version {version}, and this release reads 1. Upgrade it.")
         # Later releases may add fields within a format version.
         record = StoredEngine.model_validate(document, extra="ignore")
-    except ValueError as error:
+        if not is_object_name(record.name):
+            raise ValueError(f"name: {record.name[:80]!r} is not the name of an engine")
+        if not record.files:
+            raise ValueError("files: it lists none")
+    except (ValueError, RecursionError) as error:
         problem = error.errors()[0] if isinstance(error, ValidationError) else None
         cause = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" if problem else error
         raise InvalidEngineError(f"{ENGINE_FILE} in {where} is damaged ({cause}). Copy it again.") from None
     for name in record.files:
-        path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or "\\" in name or not path.parts:
-            raise InvalidEngineError(f"{ENGINE_FILE} in {where} names {name!r}, which is outside its folder.")
+        if {"", ".", ".."} & set(name.split("/")) or "\\" in name or not name.isprintable():
+            raise InvalidEngineError(
+                f"{ENGINE_FILE} in {where} names {name!r}, which is outside its folder. Do not use this engine."
+            )
     return record
 
 
-def _read(folder: Path | None) -> bytes | None:
-    return (folder / ENGINE_FILE).read_bytes() if folder and (folder / ENGINE_FILE).is_file() else None
+def catalog_spec(record: StoredEngine, uri: str, digest: str) -> EngineSpec:
+    """The part of a record that a catalog holds."""
+    description = {field: getattr(record, field) for field in EngineDescription.model_fields}
+    description["kept_nodes"] = record.kept_nodes[:MAX_KEPT_NODES]
+    return EngineSpec(uri=uri, digest=digest, **description)
 
 
 def _cache() -> Path:

@@ -1,6 +1,7 @@
 """From a URI and the environment to an obstore client."""
 
 import os
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,11 @@ def local_path(uri: str) -> Path | None:
     return None if "://" in uri else Path(uri).expanduser().resolve()
 
 
-def connect(uri: str, role: str, patience: float) -> ObjectStore:
+def connect(uri: str, role: str, patience: float, variables: Mapping[str, str] | None = None) -> ObjectStore:
     """A client for everything below `uri`, which retries with back-off for `patience` seconds.
 
     The cloud's usual variables apply. ENGINETUNE_<role>_ before one's name overrides it, so that
-    the model and the store can be in two accounts of one cloud.
+    the model and the store can be in two accounts of one cloud. `variables` override both.
     """
     if path := local_path(uri):
         return LocalStore(path, automatic_cleanup=True)
@@ -36,6 +37,7 @@ def connect(uri: str, role: str, patience: float) -> ObjectStore:
         raise InvalidSpecError(f"{redact(uri)} is not a store; give a folder, or an s3://, gs:// or az:// URI.")
     prefix = f"ENGINETUNE_{role}_"
     overrides = {name.removeprefix(prefix): value for name, value in os.environ.items() if name.startswith(prefix)}
+    overrides |= variables or {}
     config: Any = {name.lower(): value for name, value in overrides.items() if name.startswith(_VARIABLES[scheme])}
     # Plain HTTP can only come from an endpoint that the user spelled with http://.
     config.pop("aws_allow_http", None)

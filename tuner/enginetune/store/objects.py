@@ -2,8 +2,10 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +17,7 @@ from enginetune.api.redact import redact
 from enginetune.store.connect import connect, local_path
 
 R = TypeVar("R", bound=Record)
+_CHUNK_BYTES = 2**20
 
 
 def file_digest(path: Path) -> str:
@@ -32,10 +35,19 @@ def bytes_digest(content: bytes) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
 
+@dataclass(frozen=True)
+class Listed:
+    key: str
+    size: int
+    modified: datetime
+
+
 class Store:
     """The objects below one URI. Every write is atomic: a reader sees all of an object, or none."""
 
-    def __init__(self, uri: str, *, role: str = "STORE", patience: float = 120) -> None:
+    def __init__(
+        self, uri: str, *, role: str = "STORE", patience: float = 120, variables: Mapping[str, str] | None = None
+    ) -> None:
         self.folder = local_path(uri)
         """Where the objects are, if the store is a folder on this machine."""
         self.uri = self.folder.as_uri() if self.folder else uri.rstrip("/")
@@ -46,7 +58,7 @@ class Store:
                 raise UnsuitableStoreError(
                     f"Cannot use {self.folder} as a folder: {error.strerror}. Name another place."
                 ) from None
-        self._client = connect(uri, role, patience)
+        self._client = connect(uri, role, patience, variables)
 
     def uri_of(self, key: str) -> str:
         return (self.folder / key).as_uri() if self.folder else f"{self.uri}/{key}"
@@ -81,8 +93,12 @@ class Store:
 
     def sizes(self, prefix: str = "") -> dict[str, int]:
         """The size of each object in the folder `prefix` and below, by key."""
+        return {item.key: item.size for item in self.listing(prefix)}
+
+    def listing(self, prefix: str = "") -> list[Listed]:
         with self._errors():
-            return {meta["path"]: meta["size"] for meta in self._client.list(prefix or None).collect()}
+            found = self._client.list(prefix or None).collect()
+        return [Listed(meta["path"], meta["size"], meta["last_modified"]) for meta in found]
 
     def delete(self, *keys: str) -> None:
         with self._errors():
@@ -108,6 +124,20 @@ class Store:
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+        return True
+
+    def resume(self, key: str, path: Path) -> bool:
+        """Add to a file what it lacks of an object. False if there is no such object."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with self._errors():
+            try:
+                size = self._client.head(key)["size"]
+            except FileNotFoundError:
+                return False
+            with path.open("ab") as file:
+                if (start := file.tell()) < size:
+                    for chunk in self._client.get(key, options={"range": (start, size)}).stream(_CHUNK_BYTES):
+                        file.write(chunk)
         return True
 
     def upload_folder(self, folder: Path, prefix: str, *, last: str) -> None:

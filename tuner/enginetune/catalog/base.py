@@ -1,0 +1,70 @@
+"""What the catalog of a cluster and that of a store have in common."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from enginetune.api.catalog import Entry, Standing
+from enginetune.api.errors import EngineNotFoundError
+from enginetune.api.validation import nearest
+from enginetune.store.objects import Store
+
+
+class Catalog(Protocol):
+    """Its text says where it is."""
+
+    problems: list[str]
+    """What `entries` had to leave out, and why."""
+
+    def entries(self, namespace: str | None = None) -> list[Entry]: ...
+
+    def change(self, changes: list[tuple[Entry, Standing]]) -> None:
+        """Give engines of one slot a new standing, in order."""
+        ...
+
+    def remove(self, entry: Entry) -> None:
+        """Take an engine out of the catalog. Its files stay."""
+        ...
+
+    def connect(self, uri: str) -> AbstractContextManager[Store]:
+        """A client for a place in one of the stores that this catalog's engines are in."""
+        ...
+
+    def stores(self) -> list[str]:
+        """The URIs of the stores that it uses even when it has no engine there."""
+        ...
+
+    def manages(self, entry: Entry) -> bool:
+        """Whether the engine's standing is kept here, and not in another catalog that shares the store."""
+        ...
+
+    def in_use(self, namespace: str, job: str, uid: str) -> bool:
+        """Whether a job may still need its study."""
+        ...
+
+
+def engine_prefix(namespace: str, name: str) -> str:
+    return f"engines/{namespace}/{name}"
+
+
+def named(entries: list[Entry], name: str, catalog: Catalog) -> Entry:
+    found = [entry for entry in entries if entry.name == name]
+    if not found:
+        raise not_found("engine", name, (entry.name for entry in entries), catalog)
+    return found[0]
+
+
+def of_model(entries: list[Entry], model: str) -> list[Entry]:
+    """A model goes by its name in any case, or by the start of its digest."""
+    by_digest = model.startswith("sha256:")
+    return [
+        entry
+        for entry in entries
+        if (entry.spec.model.digest.startswith(model) if by_digest else entry.spec.model.name.lower() == model.lower())
+    ]
+
+
+def not_found(kind: str, name: str, known: Iterable[str], catalog: Catalog) -> EngineNotFoundError:
+    match = nearest(name, known)
+    advice = f"Did you mean {match}?" if match else "`enginetune catalog list` shows what it has."
+    return EngineNotFoundError(f"There is no {kind} named {name!r} in {catalog}. {advice}")

@@ -1,0 +1,106 @@
+"""The catalog of a cluster: its Engine objects."""
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+
+from enginetune.api import labels
+from enginetune.api.base import API_VERSION
+from enginetune.api.catalog import Entry, Standing
+from enginetune.api.errors import ClusterError, InvalidEngineError, UnsuitableStoreError
+from enginetune.api.redact import redact
+from enginetune.catalog.bundled import BUNDLED_URI, BundledStore, find_bundled, forwarded
+from enginetune.catalog.kube import Api, Document, RefusedError
+from enginetune.catalog.stored import LOCAL_UID
+from enginetune.runtime.stored import PATIENCE_SECONDS
+from enginetune.store.connect import local_path
+from enginetune.store.objects import Store
+
+_ENGINES = f"/apis/{API_VERSION}/engines"
+_ROLES = ("", "ENGINETUNE_STORE_")
+
+
+class ClusterCatalog:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self.problems: list[str] = []
+
+    def __str__(self) -> str:
+        return f"the cluster at {self._api.server}"
+
+    def entries(self, namespace: str | None = None) -> list[Entry]:
+        with _advice("Ask to be added to the chart's rbac.catalogReaders."):
+            objects = self._api.find(_ENGINES, f"{labels.NAMESPACE}={namespace}" if namespace else "")
+        entries, self.problems = [], []
+        for engine in objects:
+            try:
+                entries.append(Entry.of_object(engine))
+            except ValueError:
+                self.problems.append(f"This release cannot read the Engine {engine['metadata']['name']}. Upgrade it.")
+        return entries
+
+    def change(self, changes: list[tuple[Entry, Standing]]) -> None:
+        """The operator then moves the label that marks the current engine."""
+        for entry, standing in changes:
+            self._write("PATCH", entry, {"metadata": {"labels": standing.to_labels()}})
+
+    def remove(self, entry: Entry) -> None:
+        self._write("DELETE", entry, {"preconditions": {"resourceVersion": entry.resource_version}})
+
+    @contextmanager
+    def connect(self, uri: str) -> Iterator[Store]:
+        if local_path(uri):
+            raise InvalidEngineError(f"An Engine of {self} names {redact(uri)}, which is not in a store.")
+        is_bundled = f"{uri}/".startswith(f"{BUNDLED_URI}/")
+        if is_bundled and self._api.login.in_pod and not _is_set("AWS_"):
+            raise UnsuitableStoreError(
+                f"This pod has no keys to {BUNDLED_URI}. Copy the store's Secret into its namespace, "
+                "and name it in the container's envFrom."
+            )
+        if is_bundled and not (self._api.login.in_pod or _is_set("AWS_ENDPOINT")) and self._bundled:
+            with forwarded(self._api, self._bundled) as variables:
+                yield Store(uri, patience=PATIENCE_SECONDS, variables=variables)
+        else:
+            yield Store(uri, patience=PATIENCE_SECONDS)
+
+    def stores(self) -> list[str]:
+        return [BUNDLED_URI] if not self._api.login.in_pod and self._bundled else []
+
+    def manages(self, entry: Entry) -> bool:
+        return True
+
+    def in_use(self, namespace: str, job: str, uid: str) -> bool:
+        return uid == LOCAL_UID or uid in self._job_uids
+
+    @functools.cached_property
+    def _bundled(self) -> BundledStore | None:
+        return find_bundled(self._api)
+
+    @functools.cached_property
+    def _job_uids(self) -> set[str]:
+        with _advice("Only the TuningJobs tell which studies are abandoned."):
+            return {job["metadata"]["uid"] for job in self._api.find(f"/apis/{API_VERSION}/tuningjobs")}
+
+    def _write(self, method: str, entry: Entry, body: Document) -> None:
+        with _advice("Ask to be added to the chart's rbac.catalogEditors."):
+            self._api.call(method, f"{_ENGINES}/{entry.name}", body)
+
+
+def _is_set(start: str) -> bool:
+    return any(name.startswith(role + start) for name in os.environ for role in _ROLES)
+
+
+@contextmanager
+def _advice(when_forbidden: str) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        advice: dict[int, str] = {
+            HTTPStatus.UNAUTHORIZED: "Log in again.",
+            HTTPStatus.FORBIDDEN: when_forbidden,
+            HTTPStatus.NOT_FOUND: "Is enginetune's chart installed there?",
+            HTTPStatus.CONFLICT: "The Engine has just changed: run the command again.",
+        }
+        raise ClusterError(f"{error} {advice.get(error.code, '')}".strip()) from None

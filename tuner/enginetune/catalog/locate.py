@@ -1,0 +1,74 @@
+"""From what a user types to a catalog, and to a verified engine on this machine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from enginetune.api.catalog import Entry
+from enginetune.api.errors import BadInputError, EngineNotFoundError
+from enginetune.api.labels import is_object_name
+from enginetune.catalog.base import Catalog, named
+from enginetune.catalog.cluster import ClusterCatalog
+from enginetune.catalog.kube import Api, Login
+from enginetune.catalog.stored import StoreCatalog
+from enginetune.runtime.stored import PATIENCE_SECONDS, LocalEngine, Origin, fetch
+from enginetune.store.connect import local_path
+from enginetune.store.objects import Store
+
+DEFAULT_OUTPUT = "enginetune-output"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Which catalog. With nothing set: that of ./enginetune-output if there is one, else the cluster's."""
+
+    store: str | None = None
+    cluster: bool = False
+    kubeconfig: str | None = None
+    context: str | None = None
+
+    def open(self) -> Catalog:
+        login = Login(self.kubeconfig, self.context)
+        wants_cluster = self.cluster or self.kubeconfig or self.context
+        if self.store and wants_cluster:
+            raise BadInputError("Name one catalog: either --store, or --cluster, --kubeconfig and --context.")
+        if self.store or (not wants_cluster and Path(DEFAULT_OUTPUT, "engines").is_dir()):
+            return _store_catalog(self.store or DEFAULT_OUTPUT)
+        if not (wants_cluster or login.file or login.in_pod):
+            raise EngineNotFoundError(
+                f"There is no catalog here: ./{DEFAULT_OUTPUT} has no engines, and there is no kubeconfig. "
+                "Name the --output of `enginetune tune` with --store, or a cluster with --kubeconfig."
+            )
+        return ClusterCatalog(Api(login))
+
+
+def locate(reference: str, place: Place | None = None) -> LocalEngine:
+    """The engine in a folder, at a URI, or under a name in the catalog, with every digest checked."""
+    if is_location(reference):
+        return fetch(reference)
+    catalog = (place or Place()).open()
+    return fetch_entry(catalog, named(catalog.entries(), reference, catalog))
+
+
+def is_location(reference: str) -> bool:
+    """Whether it is a folder or a URI, and so needs no catalog."""
+    return not is_object_name(reference) or os.path.lexists(reference)
+
+
+def fetch_entry(catalog: Catalog, entry: Entry) -> LocalEngine:
+    with origin_of(catalog, entry) as origin:
+        return fetch(origin, entry.spec.digest)
+
+
+@contextmanager
+def origin_of(catalog: Catalog, entry: Entry) -> Iterator[Origin]:
+    with catalog.connect(entry.spec.uri) as store:
+        yield Origin(entry.spec.uri, None if store.folder else store)
+
+
+def _store_catalog(uri: str) -> StoreCatalog:
+    if (folder := local_path(uri)) and not folder.is_dir():
+        raise BadInputError(f"There is no folder {folder}. Give --store the --output of `enginetune tune`.")
+    return StoreCatalog(Store(uri, patience=PATIENCE_SECONDS))

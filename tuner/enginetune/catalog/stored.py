@@ -1,0 +1,100 @@
+"""The catalog of a store, such as the output folder of `enginetune tune`."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import filelock
+
+from enginetune.api.catalog import Entry, Standing
+from enginetune.api.engine import ENGINE_FILE, Comparison
+from enginetune.api.errors import InvalidEngineError
+from enginetune.api.gate import admission
+from enginetune.api.redact import redact
+from enginetune.catalog.base import engine_prefix
+from enginetune.runtime.stored import PATIENCE_SECONDS, catalog_spec, parse_record
+from enginetune.store.objects import Store, bytes_digest
+
+LOCAL_UID = "local"
+
+
+def scratch_folder(store: Path, namespace: str, job: str) -> Path:
+    """While a job runs on this machine, it holds the lock that has this name and `.lock`."""
+    return store / "scratch" / f"{namespace}.{job[:150]}"
+
+
+class StoreCatalog:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.problems: list[str] = []
+
+    def __str__(self) -> str:
+        return str(self._store.folder or redact(self._store.uri))
+
+    def entries(self, namespace: str | None = None) -> list[Entry]:
+        entries, self.problems = [], []
+        for key in self._store.sizes("engines"):
+            match key.split("/"):
+                case [_, owner, name, file] if file == ENGINE_FILE and namespace in (None, owner):
+                    try:
+                        entries.append(self._entry(owner, name))
+                    except InvalidEngineError as error:
+                        self.problems.append(str(error))
+        return entries
+
+    def admit(self, namespace: str, name: str, found: Comparison | None) -> tuple[Entry, Comparison | None]:
+        """Put a published engine through the gate, unless it has been. Also gives the comparison that decided."""
+        entry = self._entry(namespace, name)
+        if not self.manages(entry):
+            others = [other for other in self.entries(namespace) if other.name != name and self.manages(other)]
+            standing, found = admission(others, entry.spec, found)
+            self.change([(entry, standing)])
+            entry = entry.replace(standing=standing)
+        return entry, found
+
+    def change(self, changes: list[tuple[Entry, Standing]]) -> None:
+        for entry, standing in changes:
+            self._store.put_record(_standing_key(entry.slot.namespace, entry.name), standing)
+
+    def remove(self, entry: Entry) -> None:
+        namespace = entry.slot.namespace
+        self._store.delete(f"{engine_prefix(namespace, entry.name)}/{ENGINE_FILE}")
+        self._store.delete(_standing_key(namespace, entry.name))
+
+    def connect(self, uri: str) -> AbstractContextManager[Store]:
+        return nullcontext(Store(uri, patience=PATIENCE_SECONDS))
+
+    def stores(self) -> list[str]:
+        return [self._store.uri]
+
+    def manages(self, entry: Entry) -> bool:
+        return self._store.get(_standing_key(entry.slot.namespace, entry.name)) is not None
+
+    def in_use(self, namespace: str, job: str, uid: str) -> bool:
+        if uid != LOCAL_UID:
+            return True  # Only its cluster knows.
+        if not self._store.folder:
+            return False
+        try:
+            with filelock.FileLock(f"{scratch_folder(self._store.folder, namespace, job)}.lock", timeout=0):
+                return False
+        except filelock.Timeout:
+            return True
+
+    def _entry(self, namespace: str, name: str) -> Entry:
+        prefix = engine_prefix(namespace, name)
+        uri, content = self._store.uri_of(prefix), self._store.get(f"{prefix}/{ENGINE_FILE}") or b""
+        record = parse_record(content, redact(uri))
+        # Its place counts, so that a record cannot put itself into another namespace.
+        record = record.replace(source=record.source.replace(namespace=namespace))
+        standing = Standing(regressed=bool(record.comparison and record.comparison.regressed))
+        if stored := self._store.get(key := _standing_key(namespace, name)):
+            try:
+                standing = Standing.model_validate_json(stored, extra="ignore")
+            except ValueError:
+                raise InvalidEngineError(f"{key} in {self} is damaged. Delete it.") from None
+        spec = catalog_spec(record, uri, bytes_digest(content))
+        return Entry(name=name, created=record.created, spec=spec, standing=standing, work=record.work)
+
+
+def _standing_key(namespace: str, name: str) -> str:
+    return f"catalog/{namespace}/{name}.json"
