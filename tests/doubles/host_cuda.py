@@ -1,0 +1,79 @@
+"""A stand-in for the CUDA runtime on host memory, so that a machine without a GPU can run the code that drives one."""
+
+# ruff: noqa: N802, N815
+
+import ctypes
+import functools
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+
+_OK = 0
+
+
+class HostCuda:
+    """Work runs at once, or is recorded while its stream is being captured."""
+
+    cudaStreamNonBlocking = 1
+    cudaMemcpyKind = SimpleNamespace(cudaMemcpyDefault=4)
+    cudaStreamCaptureMode = SimpleNamespace(cudaStreamCaptureModeThreadLocal=1)
+
+    def __init__(self):
+        self._blocks, self._recordings, self._streams = {}, {}, itertools.count(1)
+
+    def launch(self, work, stream):
+        if stream in self._recordings:
+            self._recordings[stream].append(work)
+        else:
+            work()
+        return (_OK,)
+
+    def cudaGetDeviceProperties(self, device):
+        return _OK, SimpleNamespace(name=b"Host memory", major=9, minor=0)
+
+    def cudaMemGetInfo(self):
+        return _OK, 2**40 - sum(block.size for block in list(self._blocks.values())), 2**40
+
+    def cudaMalloc(self, size):
+        block = np.full(size + 256, 0xFF, np.uint8)
+        pointer = -(-block.ctypes.data // 256) * 256
+        self._blocks[pointer] = block
+        return _OK, pointer
+
+    def cudaFree(self, pointer):
+        self._blocks.pop(pointer).fill(0xFF)  # NaN, for whoever still reads it.
+
+    cudaMallocHost, cudaFreeHost = cudaMalloc, cudaFree
+
+    def cudaMemcpyAsync(self, target, source, size, kind, stream):
+        return self.launch(functools.partial(ctypes.memmove, target, source, size), stream)
+
+    def cudaStreamCreateWithFlags(self, flags):
+        return _OK, next(self._streams)
+
+    def cudaStreamSynchronize(self, stream):
+        assert stream not in self._recordings
+        return (_OK,)
+
+    def cudaStreamBeginCapture(self, stream, mode):
+        self._recordings[stream] = []
+        return (_OK,)
+
+    def cudaStreamIsCapturing(self, stream):
+        return _OK, stream in self._recordings
+
+    def cudaStreamEndCapture(self, stream):
+        return _OK, self._recordings.pop(stream)
+
+    def cudaGraphInstantiate(self, graph, flags):
+        return _OK, graph
+
+    def cudaGraphLaunch(self, graph, stream):
+        for work in graph:
+            work()
+        return (_OK,)
+
+    def cudaGraphDestroy(self, handle): ...
+
+    cudaGraphExecDestroy = cudaStreamDestroy = cudaGraphDestroy

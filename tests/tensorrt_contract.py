@@ -1,0 +1,146 @@
+"""The back-end contract for TensorRT, and what its sessions have to do beyond it."""
+
+import functools
+
+import numpy as np
+import onnx
+import pytest
+
+from enginetune.api.errors import CandidateError, InvalidInputsError
+from enginetune.api.spec import DeviceKind
+from enginetune.backends.base import CUDA_GRAPH, PROFILE, Profiling, Refitting, Workbench
+from enginetune.backends.registry import backend
+from enginetune.device.cuda import Buffer
+from enginetune.device.discover import describe
+from enginetune.device.transfer import upload
+from enginetune.graph.recipe import Graph
+from enginetune.model.prepare import prepare_model
+from enginetune.runtime.cuda_runner import CudaRunner
+from tests.backend_contract import BackendContract, images
+from tests.builders import assert_close, candidate, original, spec, workbench
+from tests.models import Net, tensor
+
+TENSORRT = backend("tensorrt")
+
+
+def open_runner(bench, batch_size=4, refittable=(), fixed_shapes=True, **options):
+    chosen = candidate("fp32", batch_size, backend="tensorrt", **options)
+    folder = TENSORRT.build(bench, Graph(bench.model.path, chosen.precision), chosen, refittable)
+    load = functools.partial(TENSORRT.load_device, folder, chosen)
+    return CudaRunner(load, capture=options.get(CUDA_GRAPH) == "1", fixed_shapes=fixed_shapes)
+
+
+def answer(runner, inputs, **types):
+    runner.submit(inputs)
+    return runner.result(types or {"y": np.float32})
+
+
+def on_device(runner, array):
+    placed = Buffer(array.nbytes).tensor(array.shape, array.dtype)
+    upload(array, placed, runner.stream)
+    return placed
+
+
+class TensorRtContract(BackendContract):
+    backend = "tensorrt"
+    device = DeviceKind.CUDA
+
+    def test_resident_tensors_give_the_answer_to_their_latest_values(self, load):
+        engine, expected = load("control_cnn")
+        with engine.resident(images(4, seed=1)) as batch:
+            for seed in (2, 3):
+                batch.write(images(4, seed))
+                batch.run()
+                assert_close(batch.read(), expected(images(4, seed)))
+
+
+class SessionContract:
+    @pytest.fixture
+    def cnn(self, tmp_path):
+        return workbench("control_cnn", tmp_path, DeviceKind.CUDA)
+
+    @pytest.fixture
+    def positives(self, tmp_path):
+        """A model whose output has a column for each positive input."""
+        net = Net("positives")
+        net.op("NonZero", [net.op("Relu", ["x"], "positive")], "y")
+        model = net.build([tensor("x", [1, 512])], [tensor("y", [2, "found"], onnx.TensorProto.INT64)])
+        onnx.save(model, tmp_path / "model.onnx")
+        (tmp_path / "prepared").mkdir()
+        job = spec(tmp_path / "model.onnx")
+        return Workbench(prepare_model(job, tmp_path / "prepared"), job, describe(DeviceKind.CUDA), tmp_path)
+
+    def test_the_data_can_decide_the_shape_of_an_output(self, positives):
+        runner = open_runner(positives, 1, fixed_shapes=False)
+        for count in (3, 500, 0, 40):
+            x = np.where(np.arange(512) < count, 1, -1).astype(np.float32)[None]
+            np.testing.assert_array_equal(answer(runner, {"x": x}, y=np.int64)["y"], np.nonzero(x > 0))
+
+    def test_such_an_output_can_be_bound_while_its_shape_stays(self, positives):
+        runner = open_runner(positives, 1)
+        x = np.where(np.arange(512) < 100, 1, -1).astype(np.float32)[None]
+        for moved in (x, x[:, ::-1]):
+            np.testing.assert_array_equal(answer(runner, {"x": moved}, y=np.int64)["y"], np.nonzero(moved > 0))
+        with pytest.raises(CandidateError, match=r"'y' has shape \(2, 412\), but was bound with shape \(2, 100\)"):
+            answer(runner, {"x": -x}, y=np.int64)
+
+    def test_a_shape_input_outside_its_range_is_refused_by_name(self, tmp_path):
+        bench = workbench("scalar_inputs", tmp_path, DeviceKind.CUDA)
+        runner = open_runner(bench, 1, fixed_shapes=False, shape_input_headroom="2")
+        inputs = {"x": np.ones((1, 64), np.float32), "temperature": np.float32(1), "normalise": np.True_}
+        assert answer(runner, inputs | {"k": np.int64(6)}, values=np.float32, indices=np.int64)["values"].shape == (
+            1,
+            6,
+        )
+        with pytest.raises(InvalidInputsError, match=r"'k' is \[7\], but this engine was built for \[2\] to \[6\]"):
+            runner.submit(inputs | {"k": np.int64(7)})
+
+    def test_a_shape_outside_the_profile_is_an_error_and_the_session_goes_on(self, cnn):
+        runner = open_runner(cnn)
+        answer(runner, images(4))
+        with pytest.raises(CandidateError, match=r"could not take input 'x' with shape \[3, 3, 32, 32\]"):
+            runner.submit(images(3))
+        assert_close(answer(runner, images(4, seed=1)), original(cnn.model.path, images(4, seed=1)))
+
+    def test_layers_are_timed_on_request(self, cnn):
+        runner = open_runner(cnn, **{PROFILE: "1"})
+        answer(runner, images(4))
+        assert isinstance(runner.session, Profiling)
+        layers = runner.session.layer_times()
+        assert sum(layer.ms for layer in layers) > 0
+        assert {layer.operator for layer in layers} - {"Layer"}
+
+    def test_only_a_refittable_plan_offers_to_refit(self, cnn):
+        assert not isinstance(open_runner(cnn).session, Refitting)
+
+    def test_refits_add_up_and_leave_other_sessions_alone(self, cnn, tmp_path):
+        names = ["c1_w", "c1_b", "y_w", "y_b"]
+        runner, other = (open_runner(cnn, refittable=names) for _ in range(2))
+        before, model = answer(runner, images(4)), onnx.load(cnn.model.path)
+        weights = {weight.name: weight for weight in model.graph.initializer}
+        # One of a node's weights alone, so that the other has to come from the build, and then from an earlier refit.
+        for seed, changed in enumerate([["y_w"], ["y_b", "c1_w"], ["y_w"], names]):
+            random = np.random.default_rng(seed)
+            new = {name: random.normal(0, 0.2, weights[name].dims).astype(np.float32) for name in changed}
+            runner.session.refit({name: on_device(runner, array) for name, array in new.items()})
+            for name, array in new.items():
+                weights[name].CopyFrom(onnx.numpy_helper.from_array(array, name))
+            onnx.save(model, tmp_path / "refitted.onnx")
+            assert_close(answer(runner, images(4)), original(tmp_path / "refitted.onnx", images(4)))
+        assert_close(answer(other, images(4)), before)
+
+    @pytest.mark.parametrize(
+        ("name", "array", "message"),
+        [
+            ("c2_b", np.ones(32, np.float32), "no refittable weights named 'c2_b'"),
+            ("c1_b", np.ones(15, np.float32), "holds 'c1_b' as 16 values of float32, not 15 of float32"),
+            ("c1_b", np.ones(16, np.float16), "holds 'c1_b' as 16 values of float32, not 16 of float16"),
+        ],
+    )
+    def test_a_refused_refit_changes_nothing(self, cnn, name, array, message):
+        runner = open_runner(cnn, refittable=["y_b", "c1_b"])
+        with pytest.raises(CandidateError, match=message):
+            runner.session.refit({"y_b": on_device(runner, np.ones(10, np.float32)), name: on_device(runner, array)})
+        unchanged = next(w for w in onnx.load(cnn.model.path).graph.initializer if w.name == "c1_b")
+        runner.session.refit({"c1_b": onnx.numpy_helper.to_array(unchanged)})
+        assert_close(answer(runner, images(4)), original(cnn.model.path, images(4)))

@@ -1,0 +1,4 @@
+"""The TensorRT back end, for TensorRT 11, 10 and RTX.
+
+`backend` and `options` import without TensorRT. The modules that import `library` are loaded on first use.
+"""

@@ -1,0 +1,97 @@
+"""Builds a plan from a graph, once for each set of options that change it."""
+
+from collections.abc import Collection, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+
+from enginetune.api.base import fingerprint
+from enginetune.api.errors import CandidateError
+from enginetune.api.spec import BackendName, Precision
+from enginetune.api.units import to_bytes
+from enginetune.backends.base import Candidate, Workbench
+from enginetune.backends.tensorrt import library, options
+from enginetune.backends.tensorrt.folder import PLAN_FILE, save_originals
+from enginetune.backends.tensorrt.library import trt
+from enginetune.backends.tensorrt.network import Network
+from enginetune.backends.tensorrt.progress import run_build
+from enginetune.backends.tensorrt.shapes import optimization_profile
+from enginetune.backends.tensorrt.timing_cache import timing_cache
+from enginetune.graph.cache import StepCache
+from enginetune.graph.recipe import Graph
+
+_TACTIC_SOURCES = {
+    "none": 0,
+    "edge_mask_convolutions": 1 << int(trt.TacticSource.EDGE_MASK_CONVOLUTIONS),
+    "jit_convolutions": 1 << int(trt.TacticSource.JIT_CONVOLUTIONS),
+}
+_TILING = {
+    "fast": trt.TilingOptimizationLevel.FAST,
+    "moderate": trt.TilingOptimizationLevel.MODERATE,
+    "full": trt.TilingOptimizationLevel.FULL,
+}
+_HARDWARE = {
+    "same_compute_capability": trt.HardwareCompatibilityLevel.SAME_COMPUTE_CAPABILITY,
+    "ampere_plus": trt.HardwareCompatibilityLevel.AMPERE_PLUS,
+}
+
+
+def build(bench: Workbench, graph: Graph, candidate: Candidate, refittable: Collection[str], seconds: float) -> Path:
+    """Two builds of one graph can choose other kernels, so the plan is kept: what is published is what was timed."""
+    chosen = options.for_build(candidate.options)
+    if ignored := sorted(chosen.keys() & library.IGNORED):
+        raise CandidateError(f"{library.TITLE} does not support {', '.join(ignored)}")
+    settings = options.BUILD_DEFAULTS | chosen
+    tf32, rows = candidate.precision is not Precision.FP32, candidate.rows_per_run
+
+    def write(folder: Path) -> None:
+        network = Network(graph.path)
+        config = configure(network, chosen, tf32=tf32)
+        library.aim(config, bench.device)
+        profile = optimization_profile(network, bench.model, rows, int(settings[options.SHAPE_HEADROOM]))
+        config.add_optimization_profile(profile)
+        if refittable:
+            config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
+            network.mark_refittable(refittable)
+            save_originals(graph.path, refittable, folder)
+        # The cache also holds compiled code, which must not stand in for that of another build route.
+        shares = library.HAS_TIMING_CACHE and options.BUILD_ROUTE not in chosen
+        shared = bench.shared(BackendName.TENSORRT)
+        with timing_cache(config, shared, int(settings[options.LEVEL])) if shares else nullcontext():
+            plan = run_build(network, config, bench.report, seconds)
+        (folder / PLAN_FILE).write_bytes(memoryview(plan))
+
+    # A rewritten graph's path is named after all that decides its content.
+    source = (bench.model.info, str(graph.path))
+    key = fingerprint(source, bench.device, library.VERSION, tf32, rows, chosen, sorted(refittable))
+    # Twice the room that graphs get: a plan takes minutes to make again.
+    return StepCache(bench.folder / "plans", 2 * bench.model.info.facts.weight_bytes).get(key, write)
+
+
+def configure(network: Network, chosen: Mapping[str, str], *, tf32: bool) -> trt.IBuilderConfig:
+    """`chosen` has the options that differ from TensorRT's defaults."""
+    config = network.builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Records the kind of each layer.
+    if not tf32:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    for name, value in chosen.items():
+        match name:
+            case options.LEVEL:
+                config.builder_optimization_level = int(value)
+            case options.WORKSPACE:
+                config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, to_bytes(value))
+            case options.TACTIC_SOURCES:
+                config.set_tactic_sources(_TACTIC_SOURCES[value])
+            case options.TILING:
+                config.tiling_optimization_level = _TILING[value]
+            case options.AUX_STREAMS:
+                config.max_aux_streams = int(value)
+            case options.SPARSITY:
+                config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
+            case options.BUILD_ROUTE:
+                library.set_build_route(config, value)
+            case options.VERSION_COMPATIBLE:
+                library.load_lean_runtime()
+                config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+            case options.HARDWARE_COMPATIBILITY:
+                config.hardware_compatibility_level = _HARDWARE[value]
+    return config

@@ -1,0 +1,112 @@
+"""The installed TensorRT, and all that differs between 11, 10 and RTX.
+
+Importing this raises BackendUnavailableError if there is none. It takes no GPU memory.
+"""
+
+import importlib
+from contextlib import suppress
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from enginetune.api.errors import BackendUnavailableError
+from enginetune.api.figures import DeviceInfo
+from enginetune.backends.tensorrt import options
+
+# Each product's usual name, then that of its bindings, which can be installed without the package that wraps them.
+_MODULES = ("tensorrt", "tensorrt_bindings", "tensorrt_rtx", "tensorrt_rtx_bindings")
+_OLDEST = (10, 13)  # The first release for CUDA 13, which ONNX Runtime needs.
+_OLDEST_GPU = (7, 5)
+_NOT_IN_RTX = frozenset(
+    {
+        options.AUX_STREAMS,
+        options.HARDWARE_COMPATIBILITY,
+        options.LEVEL,
+        options.SPARSITY,
+        options.TACTIC_SOURCES,
+        options.TILING,
+        options.VERSION_COMPATIBLE,
+    }
+)
+
+
+def _find() -> ModuleType:
+    for name in _MODULES:
+        try:
+            module = importlib.import_module(name)
+        except (ImportError, OSError) as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == name:
+                continue
+            raise BackendUnavailableError(
+                f"TensorRT is installed but does not load ({error}). Reinstall enginetune[gpu,tensorrt]."
+            ) from None
+        if hasattr(module, "Builder"):  # A mere folder of that name imports too.
+            return module
+    raise BackendUnavailableError("TensorRT is not installed. Install enginetune[gpu,tensorrt].")
+
+
+if TYPE_CHECKING:
+    import tensorrt as trt  # type: ignore[import-not-found, import-untyped, unused-ignore]
+else:
+    trt = _find()
+
+__all__ = ["trt"]
+
+_IS_RTX = "rtx" in trt.__name__
+_NUMBER = str(trt.__version__)
+VERSION = f"rtx-{_NUMBER}" if _IS_RTX else _NUMBER
+TITLE = f"TensorRT-RTX {_NUMBER}" if _IS_RTX else f"TensorRT {_NUMBER}"
+HAS_TIMING_CACHE = not _IS_RTX
+_HAS_BUILD_ROUTES = not _IS_RTX and hasattr(trt.IBuilderConfig, "build_route")
+# The options that this release accepts and does nothing with, or does not have.
+IGNORED = (_NOT_IN_RTX if _IS_RTX else frozenset()) | (set() if _HAS_BUILD_ROUTES else {options.BUILD_ROUTE})
+
+
+def why_unsupported(device: DeviceInfo) -> str | None:
+    gpu = f"{device.name} (compute capability {device.compute_capability})"
+    if _IS_RTX:
+        return None if _rtx_target(device) else f"{TITLE} does not support {gpu}. Install enginetune[gpu,tensorrt]."
+    if tuple(map(int, _NUMBER.split(".")[:2])) < _OLDEST:
+        return "{} is too old. Install {}.{} or later.".format(TITLE, *_OLDEST)
+    return f"{TITLE} does not support {gpu}." if device.capability < _OLDEST_GPU else None
+
+
+def create_network(builder: trt.Builder) -> trt.INetworkDefinition:
+    """A network that computes in the graph's own types. Only 10 has another kind."""
+    return builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+
+
+def aim(config: trt.IBuilderConfig, device: DeviceInfo) -> None:
+    """TensorRT builds for the GPU that it runs on. RTX would build for all that it supports."""
+    if _IS_RTX:
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(_rtx_target(device), 0)
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Else it may allocate while being captured.
+
+
+def all_build_routes(config: trt.IBuilderConfig) -> str:
+    return str(config.all_build_routes) if _HAS_BUILD_ROUTES else ""
+
+
+def set_build_route(config: trt.IBuilderConfig, route: str) -> None:
+    config.build_route = route
+
+
+def load_lean_runtime() -> None:
+    """A version-compatible plan embeds it. The builder finds a copy from pip only once that has been imported."""
+    with suppress(ImportError):
+        importlib.import_module("tensorrt_lean_libs")
+
+
+def tune_runtime(config: trt.IRuntimeConfig) -> object:
+    """Returns what has to live as long as the contexts that are made with this configuration."""
+    if not _IS_RTX:
+        return None
+    # RTX compiles on the GPU's machine. By default it swaps kernels in the background, under timings and captures.
+    config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+    kernels = config.create_runtime_cache()
+    config.set_runtime_cache(kernels)
+    return kernels
+
+
+def _rtx_target(device: DeviceInfo) -> "trt.ComputeCapability":
+    return trt.ComputeCapability.__members__.get("SM{}{}".format(*device.capability))

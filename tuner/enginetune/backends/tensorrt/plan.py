@@ -1,0 +1,86 @@
+"""A plan, loaded onto the GPU."""
+
+import json
+import weakref
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from enginetune.api.errors import CandidateError
+from enginetune.backends.tensorrt import library
+from enginetune.backends.tensorrt.folder import PLAN_FILE
+from enginetune.backends.tensorrt.library import trt
+from enginetune.backends.tensorrt.log import LOG, failure
+
+NUMPY_TYPES: dict[trt.DataType, np.dtype[Any]] = {
+    trt.DataType.BF16: np.dtype(ml_dtypes.bfloat16),
+    trt.DataType.BOOL: np.dtype(np.bool_),
+    trt.DataType.FLOAT: np.dtype(np.float32),
+    trt.DataType.FP8: np.dtype(ml_dtypes.float8_e4m3fn),
+    trt.DataType.HALF: np.dtype(np.float16),
+    trt.DataType.INT8: np.dtype(np.int8),
+    trt.DataType.INT32: np.dtype(np.int32),
+    trt.DataType.INT64: np.dtype(np.int64),
+    trt.DataType.UINT8: np.dtype(np.uint8),
+}
+
+
+class Plan:
+    def __init__(self, folder: Path, *, brings_runtime: bool) -> None:
+        """`brings_runtime` allows the plan to run the host code in it, which a version-compatible one needs."""
+        LOG.errors.clear()
+        self._runtime = trt.Runtime(LOG)
+        if brings_runtime:
+            self._runtime.engine_host_code_allowed = True
+        self.engine = self._runtime.deserialize_cuda_engine((folder / PLAN_FILE).read_bytes())
+        if self.engine is None:
+            raise failure("load the plan")
+        self._config = self.engine.create_runtime_config()
+        self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+        self._kept = library.tune_runtime(self._config)
+
+        self.inputs: dict[str, np.dtype[Any]] = {}
+        self.outputs: dict[str, np.dtype[Any]] = {}
+        # The least and the most that each input in host memory may hold.
+        self.shape_inputs: dict[str, tuple[list[int], list[int]]] = {}
+        for index in range(self.engine.num_io_tensors):
+            self._describe(self.engine.get_tensor_name(index))
+
+    def new_context(self) -> trt.IExecutionContext:
+        """A context without scratch memory."""
+        context = self.engine.create_execution_context(self._config)
+        if context is None:
+            raise failure("create an execution context")
+        context.nvtx_verbosity = trt.ProfilingVerbosity.NONE  # The plan's details would slow down every launch.
+        return context
+
+    def layer_kinds(self) -> dict[str, str]:
+        inspector = self.engine.create_engine_inspector()
+        layers = json.loads(inspector.get_engine_information(trt.LayerInformationFormat.JSON)).get("Layers", [])
+        return {layer.get("Name", ""): layer.get("LayerType", "") for layer in layers if isinstance(layer, dict)}
+
+    def _describe(self, name: str) -> None:
+        dtype = self.engine.get_tensor_dtype(name)
+        is_input = self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
+        on_host = self.engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        if dtype not in NUMPY_TYPES:
+            raise CandidateError(f"{name!r} has the type {dtype.name}, which NumPy cannot hold")
+        if on_host and not is_input:
+            raise CandidateError(f"TensorRT leaves the output {name!r} on the host; only outputs on the GPU are read")
+        (self.inputs if is_input else self.outputs)[name] = NUMPY_TYPES[dtype]
+        if on_host:
+            least, _, most = self.engine.get_tensor_profile_values(0, name)
+            self.shape_inputs[name] = (least, most)
+
+
+_loaded: weakref.WeakValueDictionary[object, Plan] = weakref.WeakValueDictionary()
+
+
+def shared_plan(folder: Path, *, brings_runtime: bool) -> Plan:
+    """The sessions of all streams use one copy of the weights."""
+    file = (folder / PLAN_FILE).stat()
+    key = (folder, file.st_ino, file.st_mtime_ns, brings_runtime)
+    plan = _loaded[key] = _loaded.get(key) or Plan(folder, brings_runtime=brings_runtime)
+    return plan

@@ -1,0 +1,62 @@
+"""Replaces weights in a loaded plan."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from enginetune.api.errors import CandidateError
+from enginetune.backends.tensorrt.folder import Originals
+from enginetune.backends.tensorrt.library import trt
+from enginetune.backends.tensorrt.log import LOG, failure
+from enginetune.backends.tensorrt.plan import NUMPY_TYPES, Plan
+from enginetune.device.tensor import DeviceTensor
+from enginetune.model.prepared import Array
+
+
+class Refitter:
+    def __init__(self, plan: Plan, originals: Originals, stream: int) -> None:
+        # One for all refits: it keeps its work space, so only the first of them allocates.
+        self._refitter = trt.Refitter(plan.engine, LOG)
+        self._plan, self._originals, self._stream = plan, originals, stream
+        # TensorRT holds only addresses, and reads them again whenever a weight that it merged with them changes.
+        self._given: dict[str, Array | DeviceTensor] = {}
+
+    def refit(self, weights: Mapping[str, Array | DeviceTensor]) -> None:
+        for name, values in weights.items():
+            self._check(name, values)
+        for name, values in weights.items():
+            self._set(name, values if isinstance(values, DeviceTensor) else np.array(values, order="C"))
+        supplied = set(weights)
+        while missing := self._refitter.get_missing_weights():
+            if lacking := [name for name in missing if name in supplied or name not in self._originals.names]:
+                raise CandidateError(
+                    f"TensorRT merged these weights with {lacking[0]!r}, and needs that to refit them. "
+                    "Add it to spec.refit and tune again."
+                )
+            for name in missing:
+                self._set(name, self._given[name] if name in self._given else self._originals.read(name))
+            supplied.update(missing)
+        if not self._refitter.refit_cuda_engine_async(self._stream):
+            raise failure("refit the engine, which may now hold a part of the new weights")
+
+    def _check(self, name: str, values: Array | DeviceTensor) -> None:
+        """The caller has checked them against the graph, but TensorRT's parser converts some types."""
+        held = self._refitter.get_weights_prototype(name) if name in self._originals.names else None
+        if held is None or held.size < 0:
+            raise CandidateError(f"this TensorRT plan has no refittable weights named {name!r}")
+        if (NUMPY_TYPES.get(held.dtype), held.size) != (values.dtype, math.prod(values.shape)):
+            raise CandidateError(
+                f"TensorRT holds {name!r} as {held.size} values of {NUMPY_TYPES.get(held.dtype, held.dtype.name)}, "
+                f"not {math.prod(values.shape)} of {values.dtype}"
+            )
+
+    def _set(self, name: str, values: Array | DeviceTensor) -> None:
+        if isinstance(values, DeviceTensor):
+            address, location = values.pointer, trt.TensorLocation.DEVICE
+        else:
+            address, location = values.ctypes.data, trt.TensorLocation.HOST
+        held = self._refitter.get_weights_prototype(name)
+        if not self._refitter.set_named_weights(name, trt.Weights(held.dtype, address, held.size), location):
+            raise failure(f"take new weights for {name!r}")
+        self._given[name] = values

@@ -1,0 +1,108 @@
+"""A plan on one CUDA stream, behind the interface that the engine calls."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from enginetune.api.errors import CandidateError
+from enginetune.api.figures import LayerTime
+from enginetune.backends.base import CUDA_GRAPH, PROFILE, Candidate
+from enginetune.backends.tensorrt import memory, options
+from enginetune.backends.tensorrt.context import Context, Output
+from enginetune.backends.tensorrt.folder import Originals, is_refittable
+from enginetune.backends.tensorrt.layers import LayerClock
+from enginetune.backends.tensorrt.plan import Plan, shared_plan
+from enginetune.backends.tensorrt.refit import Refitter
+from enginetune.device.tensor import DeviceTensor
+from enginetune.model.prepared import Array
+
+Tensors = Mapping[str, DeviceTensor]
+
+
+class Session:
+    def __init__(self, plan: Plan, candidate: Candidate, stream: int) -> None:
+        self.input_types: Mapping[str, np.dtype[Any]] = plan.inputs
+        self.notes = [
+            f"Input {name!r} decides shapes, and may be {least} to {most}"
+            for name, (least, most) in plan.shape_inputs.items()
+        ]
+        self._plan, self._stream = plan, stream
+        self._captured = candidate.options.get(CUDA_GRAPH) == "1"
+        self._clock = LayerClock() if candidate.options.get(PROFILE) == "1" else None
+        self._scratch = memory.DeviceMemory(plan.engine.device_memory_size_v2)
+        self._outputs = {name: Output(dtype) for name, dtype in plan.outputs.items()}
+        self._context = Context(plan, self._scratch, stream, self._clock)
+        # The inputs of the binding that the context is set up for, if any.
+        self._bound: Tensors | None = None
+
+    def run(self, inputs: Tensors) -> dict[str, DeviceTensor]:
+        self._bound = None
+        shapes = self._context.set_inputs(inputs)
+        for name, output in self._outputs.items():
+            shape = shapes[name]
+            self._context.set_output(name, output if shape is None else output.tensor(shape))
+        self._context.enqueue()
+        return {
+            name: output.tensor(output.shape if (shape := shapes[name]) is None else shape)
+            for name, output in self._outputs.items()
+        }
+
+    def bind(self, inputs: Tensors, outputs: Tensors) -> Callable[[], None]:
+        inputs, outputs, self._bound = dict(inputs), dict(outputs), None
+        if self._plan.shape_inputs or None in self._context.set_inputs(inputs).values():
+            if self._captured:
+                raise CandidateError("no CUDA graph can be captured: TensorRT needs the data to know some shapes")
+            return functools.partial(self._run_into, inputs, outputs)
+        if not self._captured:
+            return functools.partial(self._run_bound, inputs, outputs)
+        # A graph also records the state of its context, which therefore may never see other shapes.
+        context = Context(self._plan, self._scratch, self._stream)
+        _set_up(context, inputs, outputs)
+        return context.enqueue
+
+    def layer_times(self) -> list[LayerTime]:
+        return self._clock.medians(self._plan.layer_kinds()) if self._clock else []
+
+    def _run_bound(self, inputs: Tensors, outputs: Tensors) -> None:
+        if self._bound is not inputs:
+            self._bound = None
+            _set_up(self._context, inputs, outputs)
+            self._bound = inputs
+        self._context.enqueue()
+
+    def _run_into(self, inputs: Tensors, outputs: Tensors) -> None:
+        """TensorRT may want more room than the outputs turn out to need, so it cannot be given their addresses."""
+        for name, result in self.run(inputs).items():
+            _check_shape(name, result.shape, outputs[name])
+            memory.copy(outputs[name].pointer, result.pointer, result.nbytes, self._stream)
+
+
+class RefittableSession(Session):
+    def __init__(self, plan: Plan, originals: Originals, candidate: Candidate, stream: int) -> None:
+        super().__init__(plan, candidate, stream)
+        self._refitter = Refitter(plan, originals, stream)
+
+    def refit(self, weights: Mapping[str, Array | DeviceTensor]) -> None:
+        self._refitter.refit(weights)
+
+
+def open_session(folder: Path, candidate: Candidate, stream: int) -> Session:
+    brings_runtime = candidate.options.get(options.VERSION_COMPATIBLE) == "1"
+    if is_refittable(folder):
+        # A copy of its own: refitting is undefined while another stream uses the weights.
+        return RefittableSession(Plan(folder, brings_runtime=brings_runtime), Originals(folder), candidate, stream)
+    return Session(shared_plan(folder, brings_runtime=brings_runtime), candidate, stream)
+
+
+def _set_up(context: Context, inputs: Tensors, outputs: Tensors) -> None:
+    for name, shape in context.set_inputs(inputs).items():
+        _check_shape(name, shape, outputs[name])
+        context.set_output(name, outputs[name])
+
+
+def _check_shape(name: str, shape: tuple[int, ...] | None, bound: DeviceTensor) -> None:
+    if shape != bound.shape:
+        raise CandidateError(f"the output {name!r} has shape {shape}, but was bound with shape {bound.shape}")

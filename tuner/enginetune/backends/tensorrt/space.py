@@ -1,0 +1,67 @@
+"""TensorRT's search space for a model."""
+
+from collections.abc import Iterator
+
+from enginetune.api.errors import BackendUnavailableError, InvalidSpecError
+from enginetune.api.spec import BackendName, Precision
+from enginetune.backends.base import CUDA_GRAPH, Workbench
+from enginetune.backends.tensorrt import library, options, routes
+from enginetune.backends.tensorrt.options import CHOICES, DEFAULT
+from enginetune.backends.tensorrt.survey import Survey, survey
+from enginetune.graph.recipe import Offer, Option
+
+_AMPERE = (8, 0)
+_ON_SPARSE_CORES = frozenset({Precision.FP16, Precision.BF16, Precision.INT8, Precision.FP8})
+
+
+def offer(bench: Workbench, rewrites: Offer) -> Offer:
+    named = bench.spec.search.options.get(BackendName.TENSORRT, {})
+    for name in sorted(named.keys() & library.IGNORED):
+        if set(named[name]) != {options.BUILD_DEFAULTS[name]}:
+            raise BackendUnavailableError(
+                f"{library.TITLE} does not support {name}. Leave it out of spec.search.options.tensorrt."
+            )
+    found = survey(bench.model.path, bench.model.info.digest)
+    for route in named.get(options.BUILD_ROUTE, []):
+        if problem := routes.problem_with(route, found.knobs):
+            raise InvalidSpecError(f"spec.search.options.tensorrt.{options.BUILD_ROUTE}: {problem}")
+
+    searched = [option for option in _build_options(bench, found) if option.name not in library.IGNORED]
+    # An option that is only named still has its default, so that naming that too measures nothing twice.
+    unsearched = (named.keys() & options.BUILD_DEFAULTS.keys()) - {option.name for option in searched}
+    searched += [Option(name, (options.BUILD_DEFAULTS[name],)) for name in sorted(unsearched)]
+    no_graphs = _why_no_cuda_graphs(bench, found)
+    precisions = {*rewrites.precisions, *([Precision.TF32] if bench.device.capability >= _AMPERE else [])}
+    return Offer(
+        precisions=tuple(precision for precision in Precision if precision in precisions),
+        options=(*searched, *([] if no_graphs else [Option(CUDA_GRAPH, CHOICES[CUDA_GRAPH], hunch="1")])),
+        notes=(f"CUDA graphs skipped: {no_graphs}",) if no_graphs else (),
+    )
+
+
+def _build_options(bench: Workbench, found: Survey) -> Iterator[Option]:
+    operators = bench.model.info.facts.operators
+    # Level 5 times its generated kernels against the prebuilt ones, where level 3 picks by a rule that can be far off.
+    yield Option(options.LEVEL, CHOICES[options.LEVEL], hunch="5")
+    yield Option(options.WORKSPACE, (DEFAULT, "2Gi", "256Mi"))
+    yield Option(options.TILING, CHOICES[options.TILING])
+    yield Option(options.AUX_STREAMS, (DEFAULT, "0", "3"))
+    if {"Conv", "ConvTranspose"} & operators.keys():
+        yield Option(options.TACTIC_SOURCES, CHOICES[options.TACTIC_SOURCES])
+    if found.sparse and bench.device.capability >= _AMPERE:
+        yield Option(options.SPARSITY, CHOICES[options.SPARSITY], hunch="1", precisions=_ON_SPARSE_CORES)
+    if others := tuple(routes.worth_trying(found.knobs, operators)):
+        yield Option(options.BUILD_ROUTE, (DEFAULT, *others))
+
+
+def _why_no_cuda_graphs(bench: Workbench, found: Survey) -> str | None:
+    facts = bench.model.info.facts
+    if facts.control_flow_node:
+        return f"node {facts.control_flow_node} is control flow"
+    if bench.model.info.signature.data_dependent_shapes:
+        return "the shape of an output depends on the data"
+    if facts.unrepeatable_outputs:
+        return "they would replay the same random numbers"
+    if found.shape_inputs:
+        return f"TensorRT reads input {found.shape_inputs[0]!r} on the host, and a graph would replay its first value"
+    return None
