@@ -14,6 +14,7 @@ import safetensors.numpy
 from enginetune.api.errors import InvalidModelError, InvalidSpecError, SourceNotFoundError
 from enginetune.model import limits
 from enginetune.model.prepared import Purpose
+from enginetune.model.weights import tensor_bytes
 from enginetune.store.objects import file_digest
 from tests.models import Net, mlp, tensor, write_model
 
@@ -123,6 +124,13 @@ def test_weights_in_many_files_and_in_attributes_give_the_originals_outputs(prep
     assert len(list(path.parent.iterdir())) == 5
     example = prepared.examples(Purpose.SEARCH)[0]
     np.testing.assert_allclose(example.outputs["y"], original.run(None, example.inputs)[0], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("INT4", 3), ("UINT2", 2), ("FLOAT4E2M1", 3), ("INT64", 40), ("UNDEFINED", 0)]
+)
+def test_weights_of_less_than_a_byte_are_packed(kind, size):
+    assert tensor_bytes(onnx.TensorProto(data_type=onnx.TensorProto.DataType.Value(kind), dims=[5])) == size
 
 
 def relocate(path, location):

@@ -4,13 +4,13 @@ What remains is small, so that copying or inferring shapes costs the same whatev
 """
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import BinaryIO
 
 import onnx
-import onnx_ir
 from google.protobuf.message import Message
 from onnx import TensorProto
 
@@ -26,6 +26,7 @@ WEIGHTS_FILE = "weights.bin"
 # Runtimes read shapes and axes from small tensors while they load a graph, and cannot from an external file.
 _INLINE_BYTES = 64 * 2**10
 _ALIGNMENT = 4096
+_PACKED_TYPE = re.compile(r"(?:U?INT|FLOAT)([246])(?!\d)")
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,14 @@ def tensors(message: Message) -> Iterator[TensorProto]:
 
 def tensor_bytes(tensor: TensorProto) -> int:
     try:
-        return math.ceil(math.prod(tensor.dims) * onnx_ir.DataType(tensor.data_type).itemsize)
-    except (TypeError, ValueError):
+        name, dtype = (
+            TensorProto.DataType.Name(tensor.data_type),
+            onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type),
+        )
+    except (KeyError, ValueError):
         return 0
+    packed = _PACKED_TYPE.match(name)
+    return (math.prod(tensor.dims) * (int(packed[1]) if packed else 8 * dtype.itemsize) + 7) // 8
 
 
 def gather_weights(file: ModelFile, folder: Path) -> tuple[onnx.ModelProto, str]:
