@@ -28,8 +28,12 @@ build() {
 }
 
 archive() {
-  rm -f "$OUT/$1.tar"
-  buildah push --quiet "localhost/enginetune-$1:e2e" "docker-archive:$OUT/$1.tar:localhost/enginetune-$1:e2e"
+  local image=localhost/enginetune-$1:e2e id
+  id=$(buildah images --quiet "$image")
+  if [[ -f $OUT/$1.tar && $(cat "$OUT/$1.id" 2>/dev/null) == "$id" ]]; then return; fi
+  rm -f "$OUT/$1".{tar,id}
+  buildah push --quiet "$image" "docker-archive:$OUT/$1.tar:$image"
+  echo "$id" >"$OUT/$1.id"
 }
 
 mkdir -p "$OUT"
@@ -37,7 +41,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf --one-file-system "$scratch"' EXIT
 
 if ! have localhost/enginetune-base:e2e; then
-  debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates bookworm "$scratch/base" >"$OUT/base.log"
+  debootstrap --variant=minbase --include=python3,python3-venv,ca-certificates bookworm "$scratch/base" >"$OUT/base.log" ||
+    { tail "$OUT/base.log" >&2; exit 1; }
   rm -rf "$scratch"/base/{dev/*,var/cache/apt,var/lib/apt/lists,usr/share/{doc,locale,man}}
   from_folder localhost/enginetune-base:e2e "$scratch/base"
 fi

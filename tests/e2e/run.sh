@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # run.sh CMD...: builds the images, loads them into a cluster, and runs CMD with E2E_KUBECONFIG naming that cluster.
+# CMD is a program in the project's environment. Without one, this only builds the images.
 #
 # By default the cluster is a throw-away one from cluster.sh. To use another single-node cluster that you can spare:
 #
@@ -16,6 +17,7 @@ export K8S_STATE=$E2E_CACHE/cluster K8S_KEEP_LOGS=$E2E_CACHE/logs
 IMAGES=$E2E_CACHE/images
 
 "$HERE/requirements.sh" check
+(($#)) || exec "$HERE/images.sh" "$IMAGES"
 # The test cluster has no route out, so the model is fetched here and goes in through the store.
 "$(dirname "$1")/python" "$HERE/minilm.py" "$E2E_CACHE/minilm.onnx" &
 fetching=$!
