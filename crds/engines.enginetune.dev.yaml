@@ -203,6 +203,36 @@ spec:
                 - relativeError
                 - data
                 type: object
+              refit:
+                description: What it costs that an engine takes new weights.
+                properties:
+                  weights:
+                    description: How many weights can be replaced.
+                    type: integer
+                  timeMs:
+                    description: The time to replace them all, from the device's own memory.
+                    type: number
+                  slowdown:
+                    description: How many times faster the same configuration is when it is built for fixed weights.
+                    properties:
+                      value:
+                        description: The estimate.
+                        type: number
+                      low:
+                        description: The lower end of its 95% confidence interval.
+                        type: number
+                      high:
+                        description: The upper end of that interval.
+                        type: number
+                    required:
+                    - value
+                    - low
+                    - high
+                    type: object
+                required:
+                - weights
+                - timeMs
+                type: object
               source:
                 description: The job that made an engine.
                 properties:

@@ -415,6 +415,27 @@ spec:
                     maximum: 2147483648
                 type: object
                 default: {}
+              refit:
+                description: Makes the engine take new weights after it is built, such as those of a merged LoRA.
+                properties:
+                  weights:
+                    default:
+                    - '*'
+                    description: Names of the model's weights, where * and ? are wildcards. Fewer refittable weights cost
+                      less latency.
+                    items:
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    type: array
+                  maxTime:
+                    maxLength: 32
+                    pattern: ^(([0-9]+(\.[0-9]+)?) ?(us|µs|ms|s|m|h) ?)+$
+                    type: string
+                    description: The longest that replacing all of them may take, such as 200ms.
+                type: object
               budget:
                 description: The search of each target ends at the first limit reached, or earlier when the gains have ended.
                 properties:
@@ -904,6 +925,36 @@ spec:
                           required:
                           - relativeError
                           - data
+                          type: object
+                        refit:
+                          description: What it costs that an engine takes new weights.
+                          properties:
+                            weights:
+                              description: How many weights can be replaced.
+                              type: integer
+                            timeMs:
+                              description: The time to replace them all, from the device's own memory.
+                              type: number
+                            slowdown:
+                              description: How many times faster the same configuration is when it is built for fixed weights.
+                              properties:
+                                value:
+                                  description: The estimate.
+                                  type: number
+                                low:
+                                  description: The lower end of its 95% confidence interval.
+                                  type: number
+                                high:
+                                  description: The upper end of that interval.
+                                  type: number
+                              required:
+                              - value
+                              - low
+                              - high
+                              type: object
+                          required:
+                          - weights
+                          - timeMs
                           type: object
                         engine:
                           description: Its name in the catalog.

@@ -46,8 +46,10 @@ class Request(Record):
     """The room for the report, which the kubelet shares out among the containers of a pod."""
 
     def to_variable(self) -> str:
+        # Without defaults, so that an older tuner can still serve a job that uses no newer field.
+        text = self.model_dump_json(exclude_defaults=True)
         # Kubernetes expands $(NAME) in a variable. JSON can spell the sign so that it is not seen.
-        return self.to_json().replace("$", r"\u0024")
+        return text.replace("$", r"\u0024")
 
 
 class Problem(Record):
