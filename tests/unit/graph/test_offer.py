@@ -32,7 +32,7 @@ def hunches(found):
     [
         (GPU, True, "fp32 fp16 bf16 int8 fp8"),
         (T4, True, "fp32 fp16 int8"),
-        (GPU, False, "fp32 fp16 bf16"),
+        (GPU, False, "fp32 fp16"),
         (CPU, False, "fp32 int8"),
     ],
 )
@@ -86,4 +86,5 @@ def test_the_first_try_suits_the_model(network, prepare):
     assert set(hunches(offer(network, job(), GPU, portable=True))) == {"pin_dimensions", "narrow_io"}
     assert hunches(offer(network, job(), CPU, portable=False)) == {"quantization": "static"}
     assert {"fuse_transformer", "pack_projections"} < set(hunches(offer(encoder, job(), GPU, portable=False)))
+    assert "bf16" in offer(encoder, job(), GPU, portable=False).precisions
     assert hunches(offer(encoder, job(), CPU, portable=False)) == {"quantization": "balanced"}

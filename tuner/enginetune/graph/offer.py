@@ -41,7 +41,9 @@ class _Case:
     def __init__(self, model: PreparedModel, spec: TuningJobSpec, device: DeviceInfo, portable: bool) -> None:
         self.info, self.device, self.portable = model.info, device, portable
         self.named = spec.search.precisions or []
-        self.operators = set(model.info.facts.operators)
+        counts = model.info.facts.operators
+        self.operators = set(counts)
+        self.is_convolutional = counts.get("Conv", 0) > sum(counts.get(name, 0) for name in _PRODUCTS)
         self.on_gpu = device.kind == DeviceKind.CUDA
         batches = spec.search.batch_sizes
         self.in_bulk = max(batches) >= _LARGE_BATCH if batches else spec.objective.goal == Goal.THROUGHPUT
@@ -86,8 +88,7 @@ class _Case:
         methods, hunch = [Quantization.DYNAMIC, Quantization.BALANCED], Quantization.BALANCED
         if self._may_calibrate(Precision.INT8, "Static int8"):
             methods.append(Quantization.STATIC)
-            counts = self.info.facts.operators
-            if counts.get("Conv", 0) > sum(counts.get(name, 0) for name in _PRODUCTS):
+            if self.is_convolutional:
                 hunch = Quantization.STATIC
         return Option(QUANTIZATION, tuple(m.value for m in methods), hunch.value, frozenset({Precision.INT8}))
 
@@ -109,8 +110,8 @@ class _Case:
             return "ONNX Runtime has no fast GPU kernels for it; TensorRT has"
         if eight_bits and not _WEIGHTED & self.operators:
             return "the model has no convolution or matrix product"
-        if precision == Precision.BF16 and not self.portable and not _PRODUCTS & self.operators:
-            return "ONNX Runtime gains from it only in matrix products"
+        if precision == Precision.BF16 and not self.portable and self.is_convolutional:
+            return "ONNX Runtime's channels-last convolutions lack it"
         return None
 
     def _needs_calibration(self, precision: Precision) -> bool:
