@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from enginetune.api.errors import InvalidModelError, SourceNotFoundError
 from enginetune.api.validation import nearest
-from enginetune.model.recognize import recognize
+from enginetune.model.recognize import refuse_other_kinds
 from enginetune.model.sources import Source
 from enginetune.model.tidy import all_nodes
 from enginetune.store.objects import file_digest
@@ -62,8 +62,7 @@ def fetch_model(source: Source, pin: str | None) -> ModelFile:
         path = _only_model(source)
         if not (local := source.get(path)):
             raise SourceNotFoundError(f"{source.show(path)} is a broken link. Download or copy the model again.")
-    if kind := recognize(local):
-        raise InvalidModelError(f"{source.show(path)} is {kind[0]}, not an ONNX model. {kind[1]}.")
+    refuse_other_kinds(local, source.show(path))
     digest = file_digest(local)
     if pin and digest.removeprefix("sha256:") != pin.removeprefix("sha256:").lower():
         raise InvalidModelError(

@@ -9,17 +9,23 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from enginetune.api import errors
 from enginetune.api.spec import TuningJobSpec
 from enginetune.model.prepared import PreparedModel
+from enginetune.model.recognize import refuse_other_kinds
 
 _QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def prepare_model(spec: TuningJobSpec, folder: Path) -> PreparedModel:
     """Fill the empty `folder`. The same spec and files give the same bytes."""
+    # The commonest mistake need not wait for a process to start. The child explains any that this passes over.
+    with suppress(OSError):
+        if (path := Path(spec.model.uri)).is_file():
+            refuse_other_kinds(path, str(path))
     with tempfile.TemporaryDirectory(prefix="enginetune-prepare-") as scratch:
         failure = Path(scratch, "failure.json")
         command = [sys.executable, "-P", "-m", "enginetune.model.child", str(folder), scratch, str(failure)]

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from enginetune.api.errors import InvalidModelError
+
 _EXPORT = "Export the model to ONNX, with torch.onnx.export or optimum-cli"
 _UNPACK = "Unpack it, and name the file inside"
 
@@ -40,3 +42,8 @@ def recognize(file: Path) -> tuple[str, str] | None:
     if re.match(rb"\x08.[\x12\x1a\x22\x28\x32\x3a]", start, re.DOTALL):
         return None
     return next(((what, fix) for pattern, what, fix in _KINDS if re.match(pattern, start, re.DOTALL)), None)
+
+
+def refuse_other_kinds(file: Path, shown: str) -> None:
+    if kind := recognize(file):
+        raise InvalidModelError(f"{shown} is {kind[0]}, not an ONNX model. {kind[1]}.")
