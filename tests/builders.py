@@ -4,6 +4,7 @@ import atexit
 import functools
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -85,3 +86,12 @@ def assert_close(got, expected, tolerance=1e-4):
     for name, array in expected.items():
         assert (got[name].dtype, got[name].shape) == (array.dtype, array.shape), name
         assert np.linalg.norm(got[name].astype(float) - array) <= tolerance * np.linalg.norm(array), name
+
+
+def eventually(condition, seconds=60):
+    """The first true value of `condition`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return value

@@ -115,7 +115,8 @@ class Refitting(Protocol):
         """Replace some of those weights, named, shaped and typed as in that graph. The caller has checked all that.
 
         A session on a GPU gets DeviceTensors, which stay valid and unchanged until the next refit of the same name,
-        and queues the work on its stream. Bound calls stay valid, but their captured graphs need not.
+        and queues the work on its stream. Calls are bound and captured again afterwards,
+        unless the session's `reads_weights_in_place` is true and no address is new.
         """
         ...
 

@@ -1,10 +1,21 @@
 """Splits a candidate's options into those for the graph rewrites and the rest."""
 
-from enginetune.api.spec import BackendName
+from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.base import Candidate, Workbench
 from enginetune.backends.registry import backend
 from enginetune.graph.offer import offer
-from enginetune.graph.recipe import Offer, Recipe
+from enginetune.graph.recipe import (
+    FUSE_RELU,
+    PACK_PROJECTIONS,
+    QUANTIZATION,
+    RESHAPE_STEM,
+    SPARE_WIDE_KERNELS,
+    Offer,
+    Recipe,
+)
+
+_QUANTIZED = {Precision.INT8, Precision.FP8}
+_COMPUTE_WEIGHTS = {FUSE_RELU, PACK_PROJECTIONS, QUANTIZATION, RESHAPE_STEM, SPARE_WIDE_KERNELS}
 
 
 class Recipes:
@@ -16,7 +27,8 @@ class Recipes:
         """What the rewrites can do for this back end."""
         if name not in self._offers:
             bench = self._bench
-            self._offers[name] = offer(bench.model, bench.spec, bench.device, portable=backend(name).portable)
+            found = offer(bench.model, bench.spec, bench.device, portable=backend(name).portable)
+            self._offers[name] = _keeping_weights_apart(found) if bench.spec.refit else found
         return self._offers[name]
 
     def of(self, candidate: Candidate) -> Recipe:
@@ -29,3 +41,16 @@ class Recipes:
             options={name: value for name, value in candidate.options.items() if name in names},
             keep=candidate.keep,
         )
+
+
+def _keeping_weights_apart(found: Offer) -> Offer:
+    """A refit follows renames and casts, but not a weight that is rescaled or packed with others."""
+    dropped = [p.value for p in found.precisions if p in _QUANTIZED] + [
+        o.name for o in found.options if o.name in _COMPUTE_WEIGHTS
+    ]
+    note = f"{', '.join(dropped)} skipped: they compute new weights, which a refit could not follow"
+    return Offer(
+        precisions=tuple(precision for precision in found.precisions if precision not in _QUANTIZED),
+        options=tuple(option for option in found.options if option.name not in _COMPUTE_WEIGHTS),
+        notes=(*found.notes, note) if dropped else found.notes,
+    )

@@ -56,6 +56,9 @@ def _print_result(target: TargetStatus, best: Best) -> None:
         details.add_row("Copies", f"{best.host_latency_ms.p50:g} ms with them, {best.device_latency_ms.p50:g} without")
     if len(best.shape_latency_ms) > 1:
         details.add_row("Shapes", ", ".join(f"{point} {ms.p50:g} ms" for point, ms in best.shape_latency_ms.items()))
+    if best.refit:
+        cost = f"; fixed weights would be {best.refit.slowdown.value:.2f}x as fast" if best.refit.slowdown else ""
+        details.add_row("Refit", f"{best.refit.weights} weights in {best.refit.time_ms:g} ms{cost}")
     details.add_row("Memory", format_bytes(best.peak_memory_bytes))
     details.add_row("Trials", f"{trials.completed} completed, {trials.rejected} rejected, {trials.failed} failed")
     out.print(details)

@@ -8,6 +8,7 @@ import typer
 
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.signature import TensorSpec
+from enginetune.api.spec import BackendName
 from enginetune.api.status import TuningJobStatus
 from enginetune.cli import overrides
 from enginetune.cli.console import err, out
@@ -15,6 +16,7 @@ from enginetune.cli.progress import TerminalProgress
 from enginetune.cli.summary import print_summary
 from enginetune.pipeline import local
 from enginetune.pipeline.prepare import fetch_prepared, prepare, prepared_identity
+from enginetune.search.offers import DEFAULT, OTHER_OPTIONS
 
 
 def _flag(help_text: str, metavar: str) -> Any:
@@ -50,6 +52,10 @@ def tune(
     batch_size: Annotated[list[str] | None, _flag("Batch sizes to try, such as 1,8,32.", "LIST")] = None,
     concurrency: Annotated[list[str] | None, _flag("Numbers of calls in flight to try.", "LIST")] = None,
     option: Annotated[list[str] | None, _flag("Values to try for an option.", "BACKEND.NAME=LIST")] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Keep the options that are not named at their defaults.")
+    ] = False,
+    refit: Annotated[list[str] | None, _flag("Weights to make refittable: names, or '*' for all.", "PATTERN")] = None,
     trials: Annotated[str | None, _flag("The most configurations to try (default 60).", "COUNT")] = None,
     time: Annotated[str | None, _flag("The most time to take (default 20m).", "DURATION")] = None,
     seed: Annotated[str | None, _flag("Seeds the search and the synthetic data.", "NUMBER")] = None,
@@ -59,7 +65,7 @@ def tune(
     Flags override the job file. Exit status: 0 an engine was published, 2 bad input, 3 no configuration met the
     limits, 1 anything else.
     """
-    changes = {
+    changes: overrides.Overrides = {
         **_input_flags(samples, dim, value),
         ("objective", "goal"): goal,
         ("objective", "io"): io,
@@ -71,6 +77,8 @@ def tune(
         ("search", "batchSizes"): overrides.listed(batch_size),
         ("search", "concurrency"): overrides.listed(concurrency),
         ("search", "seed"): seed,
+        **{("search", "options", name.value, OTHER_OPTIONS): [DEFAULT] for name in BackendName if exact},
+        ("refit", "weights"): refit,
         ("budget", "trials"): trials,
         ("budget", "time"): time,
     }

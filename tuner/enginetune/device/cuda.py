@@ -36,6 +36,10 @@ def memory_in_use() -> int:
     return int(total - free)
 
 
+def wait_for_default_stream() -> None:
+    _value(runtime.cudaStreamSynchronize(0))
+
+
 class Stream:
     """A queue of GPU work that runs beside every other, the default stream included."""
 
@@ -88,6 +92,11 @@ class Buffer:
         memory = (ctypes.c_byte * self.size).from_address(pinned)
         weakref.finalize(memory, runtime.cudaFreeHost, pinned).atexit = False
         self._host = np.frombuffer(memoryview(memory), np.uint8)
+
+    @classmethod
+    def holding(cls, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
+        """A tensor in a buffer of its own."""
+        return cls(math.prod(shape) * dtype.itemsize).tensor(shape, dtype)
 
     def tensor(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
         host = self._host[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)

@@ -3,23 +3,19 @@
 import functools
 import logging
 import math
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from pathlib import Path
 
-from enginetune.api.figures import Latency
-from enginetune.api.spec import DeviceKind, Io, Precision
-from enginetune.backends.base import CUDA_GRAPH, PROFILE, STREAMS, Candidate, Profiling, Workbench
-from enginetune.backends.recipes import Recipes
-from enginetune.backends.registry import backend
+from enginetune.api.figures import Latency, RefitFigures
+from enginetune.api.spec import DeviceKind, Io
+from enginetune.backends.base import CUDA_GRAPH, PROFILE, STREAMS, Profiling, Workbench
 from enginetune.device.memory import MemoryMeter
-from enginetune.graph import repair
 from enginetune.graph.recipe import Recipe
-from enginetune.graph.rewrite import rewrite
+from enginetune.graph.repair import repair
 from enginetune.measure import messages, timing
 from enginetune.measure.accuracy import AccuracyReport
+from enginetune.measure.builder import Build, Builder
 from enginetune.measure.failures import describe_failure, is_disk_full
 from enginetune.measure.gate import Gate
 from enginetune.measure.workloads import timed_path, workload
@@ -34,11 +30,10 @@ _MAX_LAYERS = 1000
 
 class Examiner:
     def __init__(self, bench: Workbench, quiet: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-        """`quiet` is entered around every timing."""
+        """`quiet` is entered around the timing of a trial."""
         self._bench = bench
         self._quiet = quiet
-        self._recipes = Recipes(bench)
-        self._graphs = bench.folder / "graphs"
+        self._builder = Builder(bench)
         self._objective = bench.spec.objective
         self._on_gpu = bench.device.kind is DeviceKind.CUDA
         self._io = self._objective.io if self._on_gpu else Io.HOST
@@ -49,32 +44,32 @@ class Examiner:
 
     def evaluate(self, request: messages.Evaluate) -> messages.Evaluation:
         marks = [time.monotonic()]
-        rewrite(self._bench.model, self._recipes.of(request.candidate), self._graphs)
+        self._builder.rewrite(request.candidate)
         marks.append(time.monotonic())
-        folder, built = self._build(request.candidate)
-        inputs = self._gate.batches(ShapePoint.OPT, built.batch_size)[0].inputs
+        build = self._builder.build(request.candidate)
+        inputs = self._gate.batches(ShapePoint.OPT, build.candidate.batch_size)[0].inputs
         meter = MemoryMeter(self._bench.device.kind)
-        with self._open(folder, built) as engine:
+        with self._builder.open(build) as engine:
             meter.loaded()
             engine.warm_up(inputs)
             marks.append(time.monotonic())
-            accuracy = self._check(engine)
+            accuracy, refit = self._check(engine, self._gate, Purpose.SEARCH)
             marks.append(time.monotonic())
-            passed = accuracy.worst(self._bench.spec.accuracy)[0] <= 1
             with self._quiet():
                 measured = timing.measure(
                     workload(engine, inputs, self._io),
                     self._objective.goal,
                     # One that failed the gate is timed roughly, to tell whether it is worth repairing.
-                    request.seconds if passed else request.seconds / 5,
+                    request.seconds if self._excess(accuracy) <= 1 else request.seconds / 5,
                     to_beat=request.to_beat or math.inf,
                     max_p99_ms=self._objective.max_latency_ms,
                 )
             return messages.Evaluation(
-                precision=built.precision,
+                precision=build.candidate.precision,
                 accuracy=accuracy,
                 timing=measured,
                 memory_bytes=meter.peak(),
+                refit=refit,
                 rewrite_seconds=marks[1] - marks[0],
                 build_seconds=marks[2] - marks[1],
                 gate_seconds=marks[3] - marks[2],
@@ -83,7 +78,7 @@ class Examiner:
             )
 
     def rewrite(self, request: messages.Rewrite) -> messages.Done:
-        rewrite(self._bench.model, self._recipes.of(request.candidate), self._graphs)
+        self._builder.rewrite(request.candidate)
         return messages.Done()
 
     def repair(self, request: messages.Repair) -> messages.Repaired:
@@ -91,24 +86,23 @@ class Examiner:
 
         def excess(recipe: Recipe) -> float:
             try:
-                with self._open(*self._build(candidate.replace(keep=recipe.keep), recipe)) as engine:
-                    return self._check(engine).worst(self._bench.spec.accuracy)[0]
+                with self._builder.open(self._builder.build(candidate.replace(keep=recipe.keep))) as engine:
+                    return self._excess(self._check(engine, self._gate, Purpose.SEARCH)[0])
             except Exception as error:
                 if is_disk_full(error):
                     raise
                 logger.warning("A repair attempt failed: %s", describe_failure(error))
                 return math.inf
 
-        deadline = time.monotonic() + request.seconds
-        keep = repair.repair(self._bench.model, self._recipes.of(candidate), self._graphs, excess, deadline)
-        return messages.Repaired(keep=keep)
+        recipe, deadline = self._builder.recipes.of(candidate), time.monotonic() + request.seconds
+        return messages.Repaired(keep=repair(self._bench.model, recipe, self._builder.graphs, excess, deadline))
 
     def race(self, request: messages.Race) -> messages.RaceResult:
         workloads, problems = {}, {}
         with ExitStack() as engines:
             for candidate in request.candidates:
                 try:
-                    engine = engines.enter_context(self._open(*self._build(candidate)))
+                    engine = engines.enter_context(self._builder.open(self._builder.build(candidate)))
                     workloads[candidate.key] = self._workload(engine, self._gate, ShapePoint.OPT, self._io)
                 except Exception as error:
                     if is_disk_full(error):
@@ -118,28 +112,25 @@ class Examiner:
         return messages.RaceResult(timings=timings, problems=problems)
 
     def export(self, request: messages.Export) -> messages.Exported:
-        folder, built = self._build(request.candidate)
-        # Copied, since ONNX refuses external weights that have a second hard link.
-        shutil.copytree(folder, request.folder, copy_function=shutil.copyfile)
-        return messages.Exported(built=built)
+        build = self._builder.build(request.candidate)
+        build.copy_to(request.folder)
+        return messages.Exported(built=build.candidate)
 
     def confirm(self, request: messages.Confirm) -> messages.Confirmation:
-        gate = Gate(self._bench.model, Purpose.HOLDOUT)
+        gate, builder = Gate(self._bench.model, Purpose.HOLDOUT), self._builder
         meter = MemoryMeter(self._bench.device.kind)
         with ExitStack() as engines:
-            engine = engines.enter_context(self._open(request.folder, request.built))
+            engine = engines.enter_context(builder.open(Build(request.folder, request.built)))
             meter.loaded()
-            paths = [(timed_path(engine, io), engine.batch_size) for io in dict.fromkeys([self._io, Io.HOST])]
-            if engine.signature.batch_dim and engine.batch_size > 1:
-                paths.append((engine.run, 1))  # Callers may send fewer rows than were tuned.
-            accuracy = gate.check(*paths, threads=engine.concurrency)
+            accuracy, refit = self._check(engine, gate, Purpose.HOLDOUT)
             memory = meter.peak()
 
-            contenders = {"winner": self._workload(engine, gate, ShapePoint.OPT, self._io)}
-            if request.baseline:
-                baseline = engines.enter_context(self._open(*self._build(request.baseline)))
-                contenders["baseline"] = self._workload(baseline, gate, ShapePoint.OPT, self._io)
-            timings = timing.race(contenders, self._objective.goal, 0.75 * request.seconds)
+            rivals = {"baseline": builder.build(request.baseline)} if request.baseline else {}
+            if refit:
+                rivals["fixed weights"] = builder.build(request.built, refittable=False)
+            loaded = {"winner": engine} | {name: engines.enter_context(builder.open(b)) for name, b in rivals.items()}
+            workloads = {name: self._workload(each, gate, ShapePoint.OPT, self._io) for name, each in loaded.items()}
+            timings = timing.race(workloads, self._objective.goal, 0.75 * request.seconds)
 
             def latency(point: ShapePoint, io: Io) -> Latency:
                 if (point, io) == (ShapePoint.OPT, self._io):
@@ -152,6 +143,7 @@ class Examiner:
                 timing=timings["winner"],
                 baseline=timings.get("baseline"),
                 memory_bytes=memory,
+                refit=refit and refit.replace(slowdown=timings["fixed weights"].speedup_over(timings["winner"])),
                 host_latency_ms=latency(ShapePoint.OPT, Io.HOST) if self._on_gpu else None,
                 device_latency_ms=latency(ShapePoint.OPT, Io.DEVICE) if self._on_gpu else None,
                 shape_latency_ms={p: latency(p, self._io) for p in ShapePoint if p in self._bench.model.info.points},
@@ -159,30 +151,36 @@ class Examiner:
             )
 
     def profile(self, request: messages.Profile) -> messages.Profiled:
-        folder, built = self._build(request.candidate)
+        build = self._builder.build(request.candidate)
         # A replayed graph hides its layers from the runtime.
-        options = {name: value for name, value in built.options.items() if name not in (CUDA_GRAPH, STREAMS)}
-        plain = built.replace(options=options | {PROFILE: "1"}, batch_size=built.rows_per_run, concurrency=1)
-        inputs = self._gate.batches(ShapePoint.OPT, plain.batch_size)[0].inputs
-        with self._open(folder, plain) as engine:
+        options = {name: value for name, value in build.candidate.options.items() if name not in (CUDA_GRAPH, STREAMS)}
+        rows = build.candidate.rows_per_run
+        plain = build.candidate.replace(options=options | {PROFILE: "1"}, batch_size=rows, concurrency=1)
+        inputs = self._gate.batches(ShapePoint.OPT, rows)[0].inputs
+        with self._builder.open(Build(build.folder, plain)) as engine:
             for _ in range(_PROFILED_RUNS):
                 engine.run(inputs)
             session = engine.sessions[0]
             layers = session.layer_times() if isinstance(session, Profiling) else []
         return messages.Profiled(layers=sorted(layers, key=lambda layer: -layer.ms)[:_MAX_LAYERS])
 
-    def _build(self, candidate: Candidate, recipe: Recipe | None = None) -> tuple[Path, Candidate]:
-        graph = rewrite(self._bench.model, recipe or self._recipes.of(candidate), self._graphs)
-        # TF32 is a way to run an fp32 graph.
-        on_tensor_cores = candidate.precision is Precision.TF32 and graph.precision is Precision.FP32
-        built = candidate if on_tensor_cores else candidate.replace(precision=graph.precision)
-        return backend(built.backend).build(self._bench, graph, built), built
+    def _check(self, engine: Engine, gate: Gate, purpose: Purpose) -> tuple[AccuracyReport, RefitFigures | None]:
+        paths = [(timed_path(engine, self._io), engine.batch_size)]
+        if purpose is Purpose.HOLDOUT:  # Every other way in which a user can call it.
+            paths += [(engine.run, engine.batch_size)] if self._io is Io.DEVICE else []
+            paths += [(engine.run, 1)] if engine.signature.batch_dim and engine.batch_size > 1 else []
 
-    def _open(self, folder: Path, built: Candidate) -> Engine:
-        return Engine(folder, built, self._bench.model.info.signature, self._bench.device.kind)
+        def check(against: Gate) -> AccuracyReport:
+            return against.check(*paths, threads=engine.concurrency)
 
-    def _check(self, engine: Engine) -> AccuracyReport:
-        return self._gate.check((timed_path(engine, self._io), engine.batch_size), threads=engine.concurrency)
+        accuracy = check(gate)
+        if not self._builder.refit:
+            return accuracy, None
+        refitted, figures = self._builder.refit.prove(engine, purpose, check)
+        return max(accuracy, refitted, key=self._excess), figures
+
+    def _excess(self, accuracy: AccuracyReport) -> float:
+        return accuracy.worst(self._bench.spec.accuracy)[0]
 
     def _workload(self, engine: Engine, gate: Gate, point: ShapePoint, io: Io) -> timing.Workload:
         return workload(engine, gate.batches(point, engine.batch_size)[0].inputs, io)

@@ -83,9 +83,7 @@ class Resident:
 
     def read(self) -> Arrays:
         """Copy `outputs` to the host, in the original model's types."""
-        twins = {
-            n: t if t.host is not None else Buffer(t.nbytes).tensor(t.shape, t.dtype) for n, t in self.outputs.items()
-        }
+        twins = {n: t if t.host is not None else Buffer.holding(t.shape, t.dtype) for n, t in self.outputs.items()}
         for name, tensor in self.outputs.items():
             download(tensor, twins[name], self._first.stream)
         self._first.stream.wait()
@@ -96,7 +94,7 @@ class Resident:
         tensors = {}
         for name, part in parts.items():
             shape = (part.shape[0] * len(self._bindings), *part.shape[1:])
-            tensors[name] = Buffer(part.nbytes * len(self._bindings)).tensor(shape, part.dtype)
+            tensors[name] = Buffer.holding(shape, part.dtype)
         return tensors
 
     def _enqueue_part(self, index: int, binding: Binding) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from enginetune.backends.base import DeviceSession
+from enginetune.backends.base import DeviceSession, Refitting
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
 from enginetune.device.transfer import collect, download, upload
@@ -87,6 +87,14 @@ class CudaRunner:
         for name, tensor in tensors.items():
             upload(inputs[name], tensor, self.stream)
         return tensors
+
+    def refit(self, weights: Mapping[str, DeviceTensor], *, moved: bool) -> None:
+        """`moved` says that some are at addresses which the session has not seen."""
+        assert isinstance(self.session, Refitting)
+        self.session.refit(weights)
+        self.stream.wait()
+        if moved or not getattr(self.session, "reads_weights_in_place", False):
+            self._bindings.clear()
 
     def _bind(self, inputs: Arrays) -> Binding:
         tensors = self.place(inputs)

@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,8 +18,11 @@ from enginetune.backends.base import CUDA_GRAPH, Candidate
 from enginetune.backends.registry import backend
 from enginetune.graph.recipe import PIN_DIMENSIONS
 from enginetune.model.prepared import Arrays
+from enginetune.refit.plan import WEIGHTS_FILE, RefitPlan
+from enginetune.refit.weights import Weights, checked
 from enginetune.runtime.inputs import InputChecker
 from enginetune.runtime.lane import HostLane, Lane
+from enginetune.runtime.refitting import DeviceRefitter, refit_on_host
 from enginetune.runtime.rows import join_rows, take_rows
 
 if TYPE_CHECKING:
@@ -34,7 +38,14 @@ class Engine:
     record: StoredEngine
     """Its engine.json: the figures, the options, and what it was tuned on."""
 
-    def __init__(self, folder: Path, candidate: Candidate, signature: Signature, device: DeviceKind) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        candidate: Candidate,
+        signature: Signature,
+        device: DeviceKind,
+        refit_plan: RefitPlan | None = None,
+    ) -> None:
         self.signature = signature
         self.batch_size = candidate.batch_size
         self.concurrency = candidate.concurrency
@@ -47,6 +58,11 @@ class Engine:
         self._free: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         for lane in self._lanes:
             self._free.put(lane)
+        self._refit_plan = refit_plan or RefitPlan.read(folder)
+        self._refitter: DeviceRefitter | None = None
+        self._exclusive = threading.Lock()
+        if (folder / WEIGHTS_FILE).is_file():
+            self.refit(folder / WEIGHTS_FILE)
 
     @property
     def notes(self) -> list[str]:
@@ -93,6 +109,29 @@ class Engine:
         finally:
             self._free.put(lane)
 
+    def refit(self, weights: Weights) -> None:
+        """Replace weights, by their names in the original model: some or all of those that spec.refit named.
+
+        Takes a .safetensors or .onnx file, or a mapping to host arrays or to arrays on the GPU. All are checked before
+        any is applied. It waits for the calls in flight, so every call sees either the old weights or the new.
+        """
+        if not self._refit_plan:
+            raise InvalidInputsError("This engine has fixed weights. Tune the model again with spec.refit.")
+        fitting = checked(weights, self._refit_plan)
+        with self._exclusive:
+            lanes = [self._take_lane() for _ in range(self.concurrency)]
+            try:
+                if self.device is DeviceKind.CPU:
+                    return refit_on_host(self.sessions, fitting)
+                from enginetune.runtime.cuda_lane import CudaLane
+
+                runners = [runner for lane in lanes if isinstance(lane, CudaLane) for runner in lane.runners]
+                self._refitter = self._refitter or DeviceRefitter(runners)
+                return self._refitter.refit(fitting)
+            finally:
+                for lane in lanes:
+                    self._free.put(lane)
+
     def warm_up(self, inputs: Mapping[str, Any]) -> None:
         """Pay now for the first call with these shapes, which chooses kernels and captures graphs."""
         for _ in self._lanes:  # Lanes take turns.
@@ -100,9 +139,10 @@ class Engine:
 
     def close(self) -> None:
         """Free the engine's memory, once the calls in flight have ended."""
-        lanes, self._lanes = self._lanes, []
-        for _ in lanes:
-            self._free.get()
+        with self._exclusive:
+            lanes, self._lanes, self._refitter = self._lanes, [], None
+            for _ in lanes:
+                self._free.get()
 
     def __enter__(self) -> Self:
         return self

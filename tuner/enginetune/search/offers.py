@@ -12,6 +12,8 @@ from enginetune.graph.recipe import Offer, Option
 from enginetune.search.space import Branch, Space
 
 REWRITE_OPTIONS = {value for name, value in vars(recipe).items() if name.isupper() and isinstance(value, str)}
+# `"*": [default]` among a back end's options keeps all those that the job does not name at their defaults.
+OTHER_OPTIONS, DEFAULT = "*", "default"
 _THROUGHPUT_BATCHES = (1, 8, 32)
 _THROUGHPUT_CONCURRENCY = (1, 2, 4)
 
@@ -23,6 +25,8 @@ def check_options(spec: TuningJobSpec) -> None:
             continue
         known = {*BACKENDS[name].option_names, *REWRITE_OPTIONS, STREAMS}
         for option, values in options.items():
+            if (option, values) == (OTHER_OPTIONS, [DEFAULT]):
+                continue
             where = f"spec.search.options.{name}.{option}"
             if option not in known:
                 raise InvalidSpecError(f"{where}: no such option; {suggestion(option, known)}")
@@ -101,8 +105,9 @@ def _branch(bench: Workbench, name: BackendName, rewrites: Offer, own: Offer, ba
     if CUDA_GRAPH in options and batch > 1 and all(t.batch_axis == 0 for t in (*signature.inputs, *signature.outputs)):
         # Only a captured graph is queued fast enough for one thread to keep several streams busy.
         options[STREAMS] = Option(STREAMS, ("1", "2", "4"), needs={CUDA_GRAPH: "1"}, batch_multiple=True)
-    narrowed = {}
-    for option, values in search.options.get(name, {}).items():
+    asked = dict(search.options.get(name, {}))
+    narrowed = {key: option.values[:1] for key, option in options.items()} if asked.pop(OTHER_OPTIONS, None) else {}
+    for option, values in asked.items():
         if option not in options and (option in REWRITE_OPTIONS or option in (CUDA_GRAPH, STREAMS)):
             notes.append(f"{option} ignored: it cannot apply to this model on this device")
             continue

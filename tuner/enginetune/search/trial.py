@@ -65,6 +65,9 @@ def worst_miss(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> Miss:
         misses.append(
             Miss(figures.memory_bytes / memory, f"takes {used}; objective.maxMemory is {objective.max_memory}")
         )
+    if figures.refit and spec.refit and (limit := spec.refit.max_time_ms):
+        taken = figures.refit.time_ms
+        misses.append(Miss(taken / limit, f"a refit takes {taken:g} ms; refit.maxTime is {spec.refit.max_time}"))
     return max(misses)
 
 

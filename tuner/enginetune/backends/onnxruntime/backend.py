@@ -11,7 +11,9 @@ from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Candidate, DeviceSession, HostSession, Workbench
 from enginetune.backends.onnxruntime import options
+from enginetune.backends.onnxruntime.refit import with_overridable
 from enginetune.backends.onnxruntime.sessions import CUDA, CpuSession, CudaSession
+from enginetune.graph.cache import StepCache
 from enginetune.graph.recipe import Graph, Offer
 
 MODEL_FILE = "model.onnx"
@@ -39,7 +41,10 @@ class OnnxRuntime:
 
     def build(self, bench: Workbench, graph: Graph, candidate: Candidate, refittable: Collection[str] = ()) -> Path:
         # Its optimizer runs on load. A graph saved after that would be tied to this very CPU or GPU.
-        return graph.path.parent
+        if not refittable:
+            return graph.path.parent
+        cache = StepCache(bench.folder / "overridable", bench.model.info.facts.weight_bytes)
+        return with_overridable(graph.path, refittable, cache)
 
     def load_host(self, folder: Path, candidate: Candidate) -> HostSession:
         return CpuSession(folder / MODEL_FILE, candidate)

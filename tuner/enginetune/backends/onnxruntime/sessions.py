@@ -16,6 +16,7 @@ from enginetune.api.spec import Precision
 from enginetune.backends.base import CUDA_GRAPH, PROFILE, Candidate
 from enginetune.backends.onnxruntime.options import provider_options, session_options
 from enginetune.backends.onnxruntime.profile import read_trace
+from enginetune.backends.onnxruntime.refit import onnx_type
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays
 
@@ -39,8 +40,12 @@ class _Session:
             options.enable_profiling, options.profile_file_prefix = True, f"{self._traces.name}/trace"
         self._session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
         self._session.disable_fallback()
+        self._weights: dict[str, Any] = {}
         self.input_types: Mapping[str, np.dtype[Any]] = {i.name: _dtype(i.type) for i in self._session.get_inputs()}
         self._output_types = {output.name: _dtype(output.type) for output in self._session.get_outputs()}
+
+    def refit(self, weights: Mapping[str, Any]) -> None:
+        self._weights = {**self._weights, **weights}
 
     def layer_times(self) -> list[LayerTime]:
         with self._traces:
@@ -53,10 +58,12 @@ class CpuSession(_Session):
         self._names = list(self._output_types)
 
     def run(self, inputs: Arrays) -> Arrays:
-        return dict(zip(self._names, self._session.run(self._names, inputs), strict=True))
+        return dict(zip(self._names, self._session.run(self._names, inputs | self._weights), strict=True))
 
 
 class CudaSession(_Session):
+    reads_weights_in_place = True
+
     def __init__(self, path: Path, candidate: Candidate, stream: int) -> None:
         _find_cuda_libraries()
         options = session_options(candidate.options)
@@ -87,13 +94,13 @@ class CudaSession(_Session):
     def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
         binding = self._binding(inputs)
         for name, tensor in outputs.items():
-            binding.bind_output(name, "cuda", 0, tensor.dtype.type, list(tensor.shape), tensor.pointer)
+            binding.bind_output(name, "cuda", 0, onnx_type(tensor.dtype), list(tensor.shape), tensor.pointer)
         return functools.partial(self._session.run_with_iobinding, binding, self._run_options)
 
     def _binding(self, inputs: Mapping[str, DeviceTensor]) -> Any:
         binding = self._session.io_binding()
-        for name, tensor in inputs.items():
-            binding.bind_input(name, "cuda", 0, tensor.dtype.type, list(tensor.shape), tensor.pointer)
+        for name, tensor in {**inputs, **self._weights}.items():
+            binding.bind_input(name, "cuda", 0, onnx_type(tensor.dtype), list(tensor.shape), tensor.pointer)
         return binding
 
     def _check_placement(self) -> list[str]:

@@ -1,0 +1,109 @@
+"""One contract for every store: a folder, and a real S3 server."""
+
+import subprocess
+import sys
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import optuna
+import pytest
+from optuna.storages import JournalStorage
+
+from enginetune.api.errors import InvalidSpecError, StoreUnreachableError, UnsuitableStoreError
+from enginetune.store.journal import ObjectJournal
+from enginetune.store.objects import Store
+from tests.s3 import KEYS, free_ports
+
+WORKER = """
+import sys, optuna
+from enginetune.store.journal import ObjectJournal
+from enginetune.store.objects import Store
+storage = optuna.storages.JournalStorage(ObjectJournal(Store(sys.argv[1]), "journal"))
+study = optuna.create_study(study_name="shared", storage=storage, load_if_exists=True)
+study.optimize(lambda trial: int(sys.argv[2]), n_trials=10)
+"""
+
+
+def use(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(params=["folder", "s3"])
+def store(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        return Store(str(tmp_path / "a store"))
+    s3 = request.getfixturevalue("s3")
+    use(monkeypatch, s3.env)
+    return Store(f"{s3.uri}/{uuid.uuid4().hex}")
+
+
+def test_objects_come_back_as_they_were_written(store, tmp_path):
+    store.check()
+    (tmp_path / "large").write_bytes(content := bytes(range(256)) * 50_000)
+    store.put("a/large", tmp_path / "large")
+    store.put("ab", b"")
+    assert store.sizes("a") == {"a/large": len(content)}
+    assert store.download("a/large", tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == content
+    store.delete("a/large", "never there")
+    assert (store.get("a/large"), store.get("ab"), store.download("a/large", tmp_path / "none")) == (None, b"", False)
+
+
+def test_exactly_one_of_many_writers_creates_an_object(store):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda number: store.create("claim", b"%d" % number), range(8)))
+    assert sum(won) == 1
+    assert store.get("claim") == b"%d" % won.index(True)
+
+
+def test_processes_that_share_a_journal_lose_no_trial(store):
+    workers = [subprocess.Popen([sys.executable, "-c", WORKER, store.uri, str(number)]) for number in range(3)]
+    assert [worker.wait() for worker in workers] == [0, 0, 0]
+    study = optuna.load_study(study_name="shared", storage=JournalStorage(ObjectJournal(store, "journal")))
+    assert sorted(trial.value for trial in study.trials) == [0] * 10 + [1] * 10 + [2] * 10
+
+
+def test_a_roles_variables_override_the_usual_ones_and_never_show(s3, monkeypatch):
+    use(monkeypatch, s3.env | {"ENGINETUNE_STORE_AWS_SECRET_ACCESS_KEY": "not-the-right-key"})
+    Store(s3.uri, role="MODEL").check()
+    with pytest.raises(UnsuitableStoreError, match="refused a request") as raised:
+        Store(s3.uri).check()
+    assert "not-the-right-key" not in str(raised.value)
+
+
+def test_a_store_that_is_down_is_a_passing_error(monkeypatch):
+    use(monkeypatch, KEYS | {"AWS_ENDPOINT": f"http://127.0.0.1:{free_ports(1)[0]}"})
+    with pytest.raises(StoreUnreachableError, match="Cannot reach the store s3://bucket") as raised:
+        Store("s3://bucket", patience=0.5).get("key")
+    assert raised.value.transient
+
+
+def test_a_store_that_ignores_create_if_absent_is_refused(monkeypatch):
+    class Careless(BaseHTTPRequestHandler):
+        """Accepts every write, as S3 servers did before they knew If-None-Match."""
+
+        def do_PUT(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            answer = b"<DeleteResult><Deleted><Key>key</Key></Deleted></DeleteResult>"
+            self.send_response(200)
+            self.send_header("ETag", '"1"')
+            self.send_header("Content-Length", str(len(answer)))
+            self.end_headers()
+            self.wfile.write(answer)
+
+        do_POST = do_DELETE = do_PUT  # noqa: N815
+
+    with HTTPServer(("127.0.0.1", 0), Careless) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        use(monkeypatch, KEYS | {"AWS_ENDPOINT": f"http://127.0.0.1:{server.server_port}"})
+        with pytest.raises(UnsuitableStoreError, match="does not honour create-if-absent"):
+            Store("s3://bucket").check()
+        server.shutdown()
+
+
+def test_other_uris_are_refused():
+    with pytest.raises(InvalidSpecError, match=r"^ftp://host/x is not a store"):
+        Store("ftp://user:password@host/x")

@@ -1,0 +1,59 @@
+"""A real child process that is killed, frozen or starved costs one request."""
+
+import os
+import signal
+import threading
+
+import psutil
+import pytest
+
+from enginetune.measure import supervisor
+from enginetune.measure.lookahead import Lookahead
+from enginetune.measure.messages import Evaluate, Evaluation
+from enginetune.measure.supervisor import ChildFailure, Supervisor
+from tests.builders import candidate, eventually, workbench
+
+
+def evaluate(child, timeout=120, seconds=0.1, **options):
+    return child.ask(Evaluate(candidate=candidate(**options), seconds=seconds), Evaluation, timeout)
+
+
+def test_a_child_is_kept_after_an_error_and_replaced_after_a_crash_or_a_hang(tmp_path):
+    crashes = []
+    with Supervisor(workbench("control_cnn", tmp_path), lambda _: crashes and crashes.pop()()) as child:
+        evaluate(child)
+        first = child.pid
+        with pytest.raises(ChildFailure, match="intra_op_num_threads cannot be 'many'"):
+            evaluate(child, intra_op_num_threads="many")
+        assert child.pid == first
+
+        crashes.append(lambda: os.kill(first, signal.SIGSEGV))
+        with pytest.raises(ChildFailure, match="crashed with SIGSEGV") as crash:
+            evaluate(child, seconds=5)
+        assert "Segmentation fault" in crash.value.log
+
+        frozen = child.start().pid
+        os.kill(frozen, signal.SIGSTOP)
+        with pytest.raises(ChildFailure, match="hung"):
+            evaluate(child, timeout=0.5)
+        assert not psutil.pid_exists(frozen)
+        assert evaluate(child).timing.calls
+
+
+def test_a_child_is_stopped_before_the_container_runs_out_of_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "memory_limit", lambda: 2**20)
+    with Supervisor(workbench("control_cnn", tmp_path)) as child, pytest.raises(ChildFailure) as failure:
+        evaluate(child)
+    assert failure.value.out_of_memory
+
+
+def test_the_lookahead_fills_the_cache_and_stands_still_while_paused(tmp_path):
+    with Lookahead(workbench("control_cnn", tmp_path)) as lookahead:
+        lookahead.expect([candidate(pin_dimensions="1")])
+        process = psutil.Process(eventually(lambda: lookahead.pid))
+        lookahead.pause(True)
+        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        lookahead.pause(False)
+        eventually(lambda: list(tmp_path.glob("graphs/*/model.onnx")))
+    assert not process.is_running()
+    assert "enginetune-lookahead" not in {thread.name for thread in threading.enumerate()}

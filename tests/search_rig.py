@@ -1,0 +1,41 @@
+"""The real search loop, study and proposer, around a child whose answers come from a function."""
+
+from enginetune.api.spec import BackendName, Precision
+from enginetune.graph.recipe import Option
+from enginetune.measure.messages import Repair, Repaired
+from enginetune.pipeline.observer import Observer
+from enginetune.search.budget import Clock
+from enginetune.search.loop import Search
+from enginetune.search.proposer import Proposer
+from enginetune.search.repairs import Repairs
+from enginetune.search.space import Branch, Space
+from enginetune.search.study import Study
+
+
+def switches(count, precisions=(Precision.FP32,), batch_sizes=(1,)):
+    """A space of on/off options named o0, o1 and so on."""
+    options = tuple(Option(f"o{number}", ("0", "1")) for number in range(count))
+    return Space({BackendName.ONNXRUNTIME: Branch(precisions, options)}, batch_sizes, (1,), Precision.FP32)
+
+
+class ScriptedChild:
+    def __init__(self, evaluate, keep):
+        self._evaluate, self._keep = evaluate, keep
+
+    def ask(self, request, answer, timeout):
+        return Repaired(keep=self._keep) if isinstance(request, Repair) else self._evaluate(request.candidate)
+
+
+def search(store, bench, space, evaluate, *, worker=0, run="run", keep=None, hints=()):
+    spec = bench.spec
+    return Search(
+        spec=spec,
+        space=space,
+        study=Study(store, "study", space, spec, run, worker),
+        proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, hints),
+        repairs=Repairs(bench),
+        child=ScriptedChild(evaluate, keep),
+        clock=Clock(spec.budget),
+        worker=worker,
+        listener=Observer(),
+    )

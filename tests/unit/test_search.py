@@ -1,0 +1,184 @@
+"""The search loop on a real study. What a trial measures is scripted, so that outcomes are certain."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from enginetune.api.spec import Precision
+from enginetune.measure.supervisor import ChildFailure
+from enginetune.search.caches import SharedCaches
+from enginetune.search.explain import reversals
+from enginetune.search.tradeoffs import pareto_front, precision_by_batch
+from enginetune.search.trial import ranked
+from enginetune.store.objects import Store
+from tests import search_rig
+from tests.builders import candidate, evaluation, workbench
+from tests.search_rig import switches
+
+BOTH = (Precision.FP32, Precision.INT8)
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = folder
+        self.measured = []
+
+    def search(self, space, script=lambda _: evaluation(1), trials=60, fields=None, **arguments):
+        def evaluate(chosen):
+            self.measured.append(chosen)
+            return script(chosen)
+
+        bench = workbench("control_cnn", self.folder, budget={"trials": trials}, **fields or {})
+        return search_rig.search(Store(str(self.folder / "store")), bench, space, evaluate, **arguments)
+
+    def trials(self, *arguments, **keywords):
+        search = self.search(*arguments, **keywords)
+        self.why = search.run()
+        return search.wait_for_others()
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path)
+
+
+def faster_with(*names):
+    return lambda chosen: evaluation(0.8 ** len(set(names) & set(chosen.options)) * 1.03 ** len(chosen.options))
+
+
+def test_a_small_space_is_measured_once_each_starting_with_the_baseline(rig):
+    trials = rig.trials(switches(3))
+    assert rig.measured[0] == candidate()
+    assert len(rig.measured) == len(set(rig.measured)) == len(trials) == 8
+    assert rig.why == "every configuration was tried"
+
+
+def test_the_best_of_4096_is_found_and_the_search_ends_by_itself(rig):
+    trials = rig.trials(switches(12), faster_with("o1", "o5", "o9"), trials=100)
+    assert ranked(trials)[0].candidate == candidate(o1="1", o5="1", o9="1")
+    assert rig.why == "the gains had ended"
+
+
+def test_an_earlier_winner_is_tried_straight_after_the_baseline(rig):
+    rig.trials(switches(8), trials=2, hints=[candidate(o2="1", o7="1", gone="1")])
+    assert rig.measured == [candidate(), candidate(o2="1", o7="1")]
+
+
+def test_workers_share_the_budget_and_never_measure_the_same(rig):
+    searches = [rig.search(switches(8), trials=12, worker=worker) for worker in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda search: search.run(), searches))
+    assert len(rig.measured) == len(set(rig.measured)) == len(searches[0].wait_for_others()) == 12
+
+
+def test_an_interrupted_trial_is_tried_again_and_finished_ones_are_not(rig):
+    def interrupt_the_third(chosen):
+        if len(rig.measured) == 3:
+            raise KeyboardInterrupt
+        return evaluation(1)
+
+    with pytest.raises(KeyboardInterrupt):
+        rig.trials(switches(5), interrupt_the_third)
+    trials = rig.trials(switches(5), trials=5)
+    assert rig.measured[2] == rig.measured[3]
+    assert [trial.candidate for trial in trials] == rig.measured[:2] + rig.measured[3:]
+    assert {trial.outcome for trial in trials} == {"completed"}
+
+
+@pytest.mark.parametrize(("deaths", "outcome"), [(1, "completed"), (2, "failed")])
+def test_a_candidate_is_blamed_only_when_its_worker_dies_twice(rig, deaths, outcome):
+    for _ in range(deaths):
+        study = rig.search(switches(1)).study
+        study.recover()
+        assert study.claim(candidate(o0="1"), limit=9)
+    by_candidate = {trial.candidate: trial.outcome for trial in rig.trials(switches(1))}
+    assert by_candidate == {candidate(): "completed", candidate(o0="1"): outcome}
+
+
+def test_a_crash_is_one_failed_trial_with_its_log(rig):
+    def crash(chosen):
+        if chosen.options == {"o1": "1"}:
+            raise ChildFailure("crashed with SIGSEGV", "the log")
+        return evaluation(1)
+
+    trials = rig.trials(switches(2), crash)
+    assert [(t.reason, t.log) for t in trials if t.outcome == "failed"] == [("crashed with SIGSEGV", "the log")]
+    assert len(trials) == 4
+
+
+def test_failures_of_a_broken_machine_are_forgotten(rig):
+    def broken(chosen):
+        raise ChildFailure("cuDNN is missing")
+
+    assert len(rig.trials(switches(8), broken)) == 6
+    assert {trial.outcome for trial in rig.trials(switches(8), trials=3)} == {"completed"}
+
+
+def test_changed_limits_judge_the_stored_figures_again(rig):
+    strict = rig.trials(switches(1), faster_with("o0"), fields={"objective": {"maxLatency": "1ms"}})
+    assert [trial.reason for trial in strict] == ["p99 latency is 1.1 ms; objective.maxLatency is 1ms", None]
+    loose = rig.trials(switches(1), run="later")
+    assert [trial.outcome for trial in loose] == ["completed"] * 2
+    assert len(rig.measured) == 2
+
+
+def inexact_int8(ms):
+    def script(chosen):
+        narrow = chosen.precision == "int8"
+        error = 0.1 if narrow and not chosen.keep else 0
+        return evaluation(ms if narrow else 1, error, chosen.batch_size, chosen.precision)
+
+    return script
+
+
+def test_a_fast_but_inexact_precision_is_repaired_and_competes(rig):
+    trials = rig.trials(switches(1, BOTH), inexact_int8(0.5), keep=("fc",))
+    assert [t.candidate.keep for t in trials if t.candidate.precision == "int8"] == [(), ("fc",), ("fc",)]
+    assert ranked(trials)[0].candidate.keep == ("fc",)
+
+
+def test_a_slow_one_is_not_worth_repairing_and_a_hopeless_one_is_dropped(rig, tmp_path):
+    assert not any(trial.candidate.keep for trial in rig.trials(switches(1, BOTH), inexact_int8(2), keep=("fc",)))
+    trials = Rig(tmp_path / "other").trials(switches(2, BOTH), inexact_int8(0.5), keep=None)
+    assert sum(trial.candidate.precision == "int8" for trial in trials) == 1
+
+
+def test_every_precision_is_tried_at_every_batch_size_and_summed_up(rig):
+    def script(chosen):
+        setup, per_row = (3, 0.05) if chosen.precision == "int8" else (1, 0.2)
+        return evaluation(setup + per_row * chosen.batch_size, 0, chosen.batch_size, chosen.precision)
+
+    search = rig.search(switches(6, BOTH, (1, 32)), script, trials=4, fields={"objective": {"goal": "throughput"}})
+    search.run()
+    trials = search.wait_for_others()
+    table = [(cell.precision, cell.batch_size) for cell in precision_by_batch(trials, search.spec)]
+    assert table == [("fp32", 1), ("fp32", 32), ("int8", 1), ("int8", 32)]
+    assert [(point.precision, point.batch_size) for point in pareto_front(trials, search.spec)] == [table[0], table[3]]
+
+
+def test_each_setting_of_the_winner_is_turned_back_alone():
+    winner = candidate("int8", o0="1", o1="1").replace(keep=("fc",))
+    assert reversals(winner, switches(2, BOTH)) == {
+        "precision": candidate(o0="1", o1="1"),
+        "o0": winner.replace(options={"o1": "1"}),
+        "o1": winner.replace(options={"o0": "1"}),
+    }
+
+
+def test_cache_files_and_their_removal_reach_other_workers(tmp_path):
+    store = Store(str(tmp_path / "store"))
+
+    def worker(name, version="11"):
+        bench = workbench("control_cnn", tmp_path / name)
+        caches = SharedCaches(store, bench, {"tensorrt": version})
+        caches.sync()
+        return caches, bench.shared("tensorrt")
+
+    first, folder = worker("first")
+    (folder / "a").write_text("timings")
+    first.sync()
+    second, folder = worker("second")
+    (folder / "a").rename(folder / "merged")
+    second.sync()
+    assert {path.name: path.read_text() for path in worker("third")[1].iterdir()} == {"merged": "timings"}
+    assert not list(worker("upgraded", version="12")[1].iterdir())

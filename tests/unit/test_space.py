@@ -1,0 +1,93 @@
+"""What is searched for a model on a device. A description of a GPU is enough for that."""
+
+import random
+
+import pytest
+
+from enginetune.api.errors import BackendUnavailableError, InvalidSpecError
+from enginetune.api.figures import DeviceInfo
+from enginetune.api.spec import DeviceKind
+from enginetune.backends.onnxruntime import backend
+from enginetune.search.offers import build_space, check_options
+from tests.builders import candidate, spec, workbench
+
+H100 = DeviceInfo(kind="cuda", name="H100", compute_capability="9.0")
+
+
+@pytest.fixture
+def space(tmp_path, monkeypatch):
+    monkeypatch.setattr(backend.onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+
+    def space(name, device=H100, objective=None, **search):
+        search = {"backends": ["onnxruntime"]} | search
+        return build_space(workbench(name, tmp_path, device, objective=objective or {}, search=search))
+
+    return space
+
+
+def options(space):
+    return {axis.partition(".")[2]: values for axis, values in space.axes.items() if "." in axis}
+
+
+def test_a_cnn_on_a_gpu_gets_the_convolution_options(space):
+    found = space("control_cnn")
+    assert {"enable_cuda_graph", "prefer_nhwc", "fuse_conv_bias", "cudnn_conv_algo_search"} <= options(found).keys()
+    assert {"fp32", "tf32", "fp16"} <= set(found.axes["precision"])
+    assert found.baseline(1, 1) == candidate("tf32")
+
+
+def test_options_that_cannot_apply_leave_with_a_note(space):
+    found = space("control_flow", options={"onnxruntime": {"enable_cuda_graph": [1]}})
+    assert not {"enable_cuda_graph", "prefer_nhwc", "batch_streams"} & options(found).keys()
+    notes = "\n".join(found.notes)
+    assert "CUDA graphs skipped: node chosen is control flow" in notes
+    assert "no convolutions" in notes
+    assert "enable_cuda_graph ignored" in notes
+
+
+def test_the_goal_decides_the_batch_sizes_unless_the_model_does(space):
+    assert space("control_cnn").batch_sizes == (1,)
+    assert space("control_cnn", objective={"goal": "throughput"}).batch_sizes == (1, 8, 32)
+    assert space("fixed_batch", batchSizes=[8]).batch_sizes == (1,)
+
+
+def test_a_job_narrows_and_extends_the_space(space):
+    asked = {"prefer_nhwc": [True], "cudnn_conv1d_pad_to_nc1d": [0, 1]}
+    found = space("control_cnn", precisions=["FP16"], options={"onnxruntime": asked})
+    drawn = {found.sample(random.Random(seed)) for seed in range(50)}
+    assert {(each.precision, each.options["prefer_nhwc"]) for each in drawn} == {("fp16", "1")}
+    assert {each.options["cudnn_conv1d_pad_to_nc1d"] for each in drawn} == {"0", "1"}
+
+
+def test_a_star_keeps_the_other_options_at_their_defaults(space):
+    found = space("control_cnn", precisions=["fp16"], options={"onnxruntime": {"*": ["default"], "prefer_nhwc": [1]}})
+    assert found.everything(100) == [candidate("fp16", prefer_nhwc="1")]
+
+
+def test_an_option_without_effect_makes_no_new_candidate(space):
+    found = space("control_cnn", batchSizes=[2, 8])
+    for each in (found.sample(random.Random(seed)) for seed in range(200)):
+        assert found.holds(each)
+        assert each.streams == 1 or (each.options["enable_cuda_graph"] == "1" and each.batch_size % each.streams == 0)
+        assert "narrow_io" not in each.options or each.precision == "fp16"
+
+
+def test_a_job_that_leaves_nothing_to_try_says_why(space):
+    with pytest.raises(InvalidSpecError, match=r"search.precisions: fp8 cannot be used"):
+        space("control_cnn", DeviceKind.CPU, precisions=["fp8"])
+    with pytest.raises(BackendUnavailableError, match="tensorrt skipped"):
+        space("control_cnn", DeviceKind.CPU, backends=["tensorrt"])
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "words"),
+    [
+        ("enable_cuda_grahp", 1, "did you mean enable_cuda_graph"),
+        ("session.intra_op.allow_spining", 1, "did you mean session.intra_op.allow_spinning"),
+        ("graph_optimization_level", "fast", "one of all, extended"),
+        ("batch_streams", 0, "from 1 to 16"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_a_device_is_taken(option, value, words):
+    with pytest.raises(InvalidSpecError, match=f"spec.search.options.onnxruntime.{option}: .*{words}"):
+        check_options(spec(search={"options": {"onnxruntime": {option: [value]}}}))

@@ -1,0 +1,93 @@
+"""The statistics, and the rules for when to stop. Time here is a counter that the calls advance."""
+
+import random
+from contextlib import nullcontext
+
+import pytest
+
+from enginetune.api.spec import Goal
+from enginetune.measure import timing
+from enginetune.measure.statistics import ratio, typical
+from enginetune.search.finalists import standings
+from tests import builders
+from tests.builders import candidate
+
+
+class Time:
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    perf_counter = monotonic
+
+    def workload(self, seconds, rows=1):
+        def call():
+            self.now += seconds()
+
+        return timing.Workload(lambda: nullcontext([call]), rows)
+
+
+@pytest.fixture
+def time(monkeypatch):
+    monkeypatch.setattr(timing, "time", Time())
+    return timing.time
+
+
+@pytest.mark.parametrize("count", [5, 7, 30])
+def test_the_interval_holds_the_truth_about_95_times_in_100(count):
+    noise = random.Random(0)
+    intervals = [typical([2 * noise.lognormvariate(0, 0.1) for _ in range(count)]) for _ in range(2000)]
+    assert 0.92 < sum(each.low <= 2 <= each.high for each in intervals) / 2000 < 0.98
+
+
+def test_pairing_cancels_drift_and_trimming_a_disturbance():
+    drift = [1 + step / 10 for step in range(10)]
+    gain = ratio([2 * each for each in drift], [50, *drift[1:]])
+    assert (gain.low, gain.high) == pytest.approx((2, 2))
+
+
+def test_figures_leave_out_the_warm_up(time):
+    durations = iter([1.0])
+    result = timing.measure(time.workload(lambda: next(durations, 0.002), rows=8), Goal.LATENCY, seconds=1)
+    assert (result.latency_ms.p50, result.latency_ms.p99, result.throughput) == (2, 2, 4000)
+
+
+def test_a_noisy_call_is_repeated_longer_than_a_steady_one_and_a_loser_least(time):
+    noise = random.Random(0)
+
+    def calls(spread, **arguments):
+        workload = time.workload(lambda: 0.01 * noise.lognormvariate(0, spread))
+        return timing.measure(workload, Goal.LATENCY, seconds=5, **arguments).calls
+
+    assert calls(0.1, to_beat=2) < calls(0) < calls(0.1) / 5
+
+
+def test_a_race_finds_the_ratio_while_the_machine_slows_down(time):
+    slow, fast = (time.workload(lambda ms=ms: ms / 1000 * (1 + time.now / 20)) for ms in (3, 2))
+    result = timing.race({"slow": slow, "fast": fast}, Goal.LATENCY, seconds=10)
+    speedup = result["fast"].speedup_over(result["slow"])
+    assert speedup.low <= 1.5 <= speedup.high < 1.53
+
+
+def test_an_error_in_one_thread_ends_a_block():
+    def fail():
+        raise RuntimeError("lost the device")
+
+    with pytest.raises(RuntimeError, match="lost the device"):
+        timing.measure(timing.Workload(lambda: nullcontext([fail, lambda: None]), 1), Goal.THROUGHPUT, seconds=1)
+
+
+@pytest.mark.parametrize(
+    ("plain_ms", "spread", "plain_wins"), [(1.01, 0, True), (1.1, 0, False), (1.06, 0.3, True), (2, 0.3, False)]
+)
+def test_a_tie_goes_to_the_plainer_and_more_exact(plain_ms, spread, plain_wins):
+    plain, involved = candidate("fp32", a="1"), candidate("fp16")
+    wobble = [1 + spread * sign for sign in (-1, -0.5, 0, 0, 0, 0.5, 1)]
+    order = standings(
+        {
+            involved: builders.timing(1, costs=[1] * 7),
+            plain: builders.timing(plain_ms, costs=[plain_ms * each for each in wobble]),
+        }
+    )
+    assert order == ([plain, involved] if plain_wins else [involved, plain])
