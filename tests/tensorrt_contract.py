@@ -14,6 +14,8 @@ from enginetune.device.cuda import Buffer
 from enginetune.device.discover import describe
 from enginetune.device.transfer import upload
 from enginetune.graph.recipe import Graph
+from enginetune.measure import messages
+from enginetune.measure.examiner import Examiner
 from enginetune.model.prepare import prepare_model
 from enginetune.runtime.cuda_runner import CudaRunner
 from tests.backend_contract import BackendContract, images
@@ -55,6 +57,10 @@ class TensorRtContract(BackendContract):
 
 
 class SessionContract:
+    @pytest.fixture
+    def precision(self):
+        return "fp32"
+
     @pytest.fixture
     def cnn(self, tmp_path):
         return workbench("control_cnn", tmp_path, DeviceKind.CUDA)
@@ -144,3 +150,10 @@ class SessionContract:
         unchanged = next(w for w in onnx.load(cnn.model.path).graph.initializer if w.name == "c1_b")
         runner.session.refit({"c1_b": onnx.numpy_helper.to_array(unchanged)})
         assert_close(answer(runner, images(4)), original(cnn.model.path, images(4)))
+
+    def test_a_captured_engine_passes_the_gate_with_other_weights(self, tmp_path, precision):
+        bench = workbench("control_cnn", tmp_path, DeviceKind.CUDA, refit={"weights": ["*_w", "y_b"]})
+        chosen = candidate(precision, 2, concurrency=2, backend="tensorrt", enable_cuda_graph="1")
+        result = Examiner(bench).evaluate(messages.Evaluate(candidate=chosen, seconds=0.1))
+        assert result.accuracy.worst(bench.spec.accuracy)[0] <= 1
+        assert (result.precision, result.refit.weights) == (precision, 4)

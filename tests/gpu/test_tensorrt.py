@@ -41,7 +41,9 @@ class TestTwoStreams(TensorRtContract):
 
 
 class TestSessions(SessionContract):
-    pass
+    @pytest.fixture(params=["fp32", "fp16"])
+    def precision(self, request):
+        return request.param
 
 
 def test_a_job_tries_tensorrt_and_publishes_a_correct_engine(tmp_path):

@@ -7,6 +7,7 @@ that it was given. It refuses what TensorRT's documentation forbids. The builder
 import ctypes
 import functools
 import json
+import weakref
 from enum import IntEnum
 from types import SimpleNamespace
 
@@ -262,6 +263,11 @@ def _preload():
     onnxruntime.preload_dlls()
 
 
+def _run_in(context, run):
+    assert context(), "a graph was replayed after its context had been freed"
+    run()
+
+
 class IExecutionContext:
     profiler = None
 
@@ -329,7 +335,7 @@ class IExecutionContext:
         if _on_gpu():
             run()
         else:
-            cuda.runtime.launch(run, stream)
+            cuda.runtime.launch(functools.partial(_run_in, weakref.ref(self), run), stream)
         if engine._data_dependent:
             self._hand_over(binding.get_outputs(), stream)
         for number, node in enumerate(engine._nodes if self.profiler else [], 1):

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -39,7 +38,7 @@ class Originals:
     """The bytes of the weights that a plan was built with. Mapped, so they outlast the folder and cost no memory."""
 
     def __init__(self, folder: Path) -> None:
-        self._file: Any = safetensors.safe_open(folder / _ORIGINALS_FILE, "numpy")
+        self._file = safetensors.safe_open(folder / _ORIGINALS_FILE, "numpy")
         self.names = frozenset(self._file.keys())
 
     def read(self, name: str) -> Array:

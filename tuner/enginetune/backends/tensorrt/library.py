@@ -39,8 +39,13 @@ def _find() -> ModuleType:
             raise BackendUnavailableError(
                 f"TensorRT is installed but does not load ({error}). Reinstall enginetune[gpu,tensorrt]."
             ) from None
-        if hasattr(module, "Builder"):  # A mere folder of that name imports too.
-            return module
+        if not hasattr(module, "Builder"):  # A mere folder of that name imports too.
+            continue
+        if "rtx" not in name and tuple(map(int, module.__version__.split(".")[:2])) < _OLDEST:
+            raise BackendUnavailableError(
+                "TensorRT {} is too old. Install {}.{} or later.".format(module.__version__, *_OLDEST)
+            )
+        return module
     raise BackendUnavailableError("TensorRT is not installed. Install enginetune[gpu,tensorrt].")
 
 
@@ -64,9 +69,8 @@ IGNORED = (_NOT_IN_RTX if _IS_RTX else frozenset()) | (set() if _HAS_BUILD_ROUTE
 def why_unsupported(device: DeviceInfo) -> str | None:
     gpu = f"{device.name} (compute capability {device.compute_capability})"
     if _IS_RTX:
-        return None if _rtx_target(device) else f"{TITLE} does not support {gpu}. Install enginetune[gpu,tensorrt]."
-    if tuple(map(int, _NUMBER.split(".")[:2])) < _OLDEST:
-        return "{} is too old. Install {}.{} or later.".format(TITLE, *_OLDEST)
+        supported = _rtx_name(device) in trt.ComputeCapability.__members__
+        return None if supported else f"{TITLE} does not support {gpu}. Install enginetune[gpu,tensorrt]."
     return f"{TITLE} does not support {gpu}." if device.capability < _OLDEST_GPU else None
 
 
@@ -79,7 +83,7 @@ def aim(config: trt.IBuilderConfig, device: DeviceInfo) -> None:
     """TensorRT builds for the GPU that it runs on. RTX would build for all that it supports."""
     if _IS_RTX:
         config.num_compute_capabilities = 1
-        config.set_compute_capability(_rtx_target(device), 0)
+        config.set_compute_capability(trt.ComputeCapability.__members__[_rtx_name(device)], 0)
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Else it may allocate while being captured.
 
 
@@ -108,5 +112,5 @@ def tune_runtime(config: trt.IRuntimeConfig) -> object:
     return kernels
 
 
-def _rtx_target(device: DeviceInfo) -> "trt.ComputeCapability":
-    return trt.ComputeCapability.__members__.get("SM{}{}".format(*device.capability))
+def _rtx_name(device: DeviceInfo) -> str:
+    return "SM{}{}".format(*device.capability)

@@ -9,6 +9,7 @@ from enginetune.api.validation import suggestion
 from enginetune.backends.tensorrt.options import DEFAULT
 
 # There are over 200, and each costs a build. These come from NVIDIA's examples of tuning, and a job can name any other.
+# Each has the operator without which it is not tried.
 _SEARCHED = {
     "-kgen:codegen:cuda_tile": None,
     "-kgen:tiling": None,

@@ -11,7 +11,7 @@ from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
 from enginetune.backends.base import CUDA_GRAPH, PROFILE, Candidate
 from enginetune.backends.tensorrt import memory, options
-from enginetune.backends.tensorrt.context import Context, Output
+from enginetune.backends.tensorrt.context import Context, Output, Shape
 from enginetune.backends.tensorrt.folder import Originals, is_refittable
 from enginetune.backends.tensorrt.layers import LayerClock
 from enginetune.backends.tensorrt.plan import Plan, shared_plan
@@ -37,6 +37,8 @@ class Session:
         self._context = Context(plan, self._scratch, stream, self._clock)
         # The inputs of the binding that the context is set up for, if any.
         self._bound: Tensors | None = None
+        # A CUDA graph points into its context, which therefore has to outlive it and may never see other shapes.
+        self._graph_contexts: dict[tuple[Shape, ...], Context] = {}
 
     def run(self, inputs: Tensors) -> dict[str, DeviceTensor]:
         self._bound = None
@@ -58,10 +60,11 @@ class Session:
             return functools.partial(self._run_into, inputs, outputs)
         if not self._captured:
             return functools.partial(self._run_bound, inputs, outputs)
-        # A graph also records the state of its context, which therefore may never see other shapes.
-        context = Context(self._plan, self._scratch, self._stream)
-        _set_up(context, inputs, outputs)
-        return context.enqueue
+        shapes = tuple(inputs[name].shape for name in self._plan.inputs)
+        if shapes not in self._graph_contexts:
+            self._graph_contexts[shapes] = Context(self._plan, self._scratch, self._stream)
+        _set_up(self._graph_contexts[shapes], inputs, outputs)
+        return self._graph_contexts[shapes].enqueue
 
     def layer_times(self) -> list[LayerTime]:
         return self._clock.medians(self._plan.layer_kinds()) if self._clock else []
@@ -103,6 +106,6 @@ def _set_up(context: Context, inputs: Tensors, outputs: Tensors) -> None:
         context.set_output(name, outputs[name])
 
 
-def _check_shape(name: str, shape: tuple[int, ...] | None, bound: DeviceTensor) -> None:
+def _check_shape(name: str, shape: Shape | None, bound: DeviceTensor) -> None:
     if shape != bound.shape:
         raise CandidateError(f"the output {name!r} has shape {shape}, but was bound with shape {bound.shape}")

@@ -7,6 +7,7 @@ from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.base import CUDA_GRAPH, Workbench
 from enginetune.backends.tensorrt import library, options, routes
 from enginetune.backends.tensorrt.options import CHOICES, DEFAULT
+from enginetune.backends.tensorrt.sparsity import has_sparse_weights
 from enginetune.backends.tensorrt.survey import Survey, survey
 from enginetune.graph.recipe import Offer, Option
 
@@ -48,7 +49,7 @@ def _build_options(bench: Workbench, found: Survey) -> Iterator[Option]:
     yield Option(options.AUX_STREAMS, (DEFAULT, "0", "3"))
     if {"Conv", "ConvTranspose"} & operators.keys():
         yield Option(options.TACTIC_SOURCES, CHOICES[options.TACTIC_SOURCES])
-    if found.sparse and bench.device.capability >= _AMPERE:
+    if bench.device.capability >= _AMPERE and has_sparse_weights(bench.model.path):
         yield Option(options.SPARSITY, CHOICES[options.SPARSITY], hunch="1", precisions=_ON_SPARSE_CORES)
     if others := tuple(routes.worth_trying(found.knobs, operators)):
         yield Option(options.BUILD_ROUTE, (DEFAULT, *others))

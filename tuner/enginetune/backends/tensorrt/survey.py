@@ -11,7 +11,6 @@ from enginetune.api.errors import BackendUnavailableError, CandidateError
 from enginetune.backends.tensorrt import library
 from enginetune.backends.tensorrt.network import Network
 from enginetune.backends.tensorrt.routes import Knob, read_knobs
-from enginetune.backends.tensorrt.sparsity import has_sparse_weights
 
 _SECONDS = 300
 
@@ -21,7 +20,6 @@ class Survey(Record):
     """Why TensorRT cannot take the model."""
     shape_inputs: list[str] = []
     """Inputs whose values decide shapes. They are read on the host."""
-    sparse: bool = False
     knobs: dict[str, Knob] = {}
 
 
@@ -49,7 +47,6 @@ def _look(model: Path) -> Survey:
         return Survey(refusal=str(error))
     return Survey(
         shape_inputs=[tensor.name for tensor in network.inputs if tensor.is_shape_tensor],
-        sparse=has_sparse_weights(model),
         knobs=read_knobs(library.all_build_routes(network.builder.create_builder_config())),
     )
 

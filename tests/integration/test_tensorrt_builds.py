@@ -1,0 +1,226 @@
+"""Real plans, from TensorRT-RTX, which parses and builds without a GPU."""
+
+import dataclasses
+import importlib
+import itertools
+import re
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import hf_hub_download
+
+from enginetune.api.errors import BackendUnavailableError, CandidateError
+from enginetune.api.spec import Precision
+from enginetune.backends.base import Workbench
+from enginetune.backends.recipes import Recipes
+from enginetune.backends.registry import backend
+from enginetune.graph.recipe import Graph
+from enginetune.graph.rewrite import rewrite
+from enginetune.model.prepare import prepare_model
+from tests.builders import candidate, spec, workbench
+from tests.doubles.switch import unloaded_tensorrt
+from tests.models import Net, tensor
+from tests.tensorrt_releases import H100, RTX_GPU, need_rtx, unavailable
+
+TENSORRT = backend("tensorrt")
+PRECISIONS = ["fp32", "fp16", "bf16", "int8", "fp8"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def rtx():
+    need_rtx()
+    with unloaded_tensorrt() as patch:
+        for other in ("tensorrt", "tensorrt_bindings"):
+            patch.setitem(sys.modules, other, None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def minilm(tmp_path_factory):
+    try:
+        path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except OSError as error:
+        unavailable(f"needs all-MiniLM-L6-v2: {error}")
+    job = spec(path, inputs={"dims": {"sequence_length": {"min": 4, "opt": 8, "max": 32}}})
+    return Workbench(
+        prepare_model(job, tmp_path_factory.mktemp("prepared")), job, RTX_GPU, tmp_path_factory.mktemp("b")
+    )
+
+
+@pytest.fixture
+def cnn(tmp_path):
+    return workbench("multi_dynamic_axes", tmp_path, RTX_GPU)
+
+
+@pytest.fixture
+def profiles(monkeypatch):
+    """Collects the optimization profiles that builds are given."""
+    builder, made = importlib.import_module("enginetune.backends.tensorrt.builder"), []
+    make = builder.optimization_profile
+
+    def record(network, *rest):
+        profile = make(network, *rest)
+        read = {True: profile.get_shape_input, False: profile.get_shape}
+        made.append({t.name: [list(point) for point in read[t.is_shape_tensor](t.name)] for t in network.inputs})
+        return profile
+
+    monkeypatch.setattr(builder, "optimization_profile", record)
+    return made
+
+
+def build(bench, precision="fp32", batch_size=2, refittable=(), **options):
+    chosen = candidate(precision, batch_size, backend="tensorrt", **options)
+    graph = rewrite(bench.model, Recipes(bench).of(chosen), bench.folder / "graphs")
+    assert graph.precision == {"tf32": "fp32"}.get(precision, precision)
+    return TENSORRT.build(bench, graph, chosen, refittable) / "model.plan"
+
+
+def alike(*plans):
+    """Two builds of the same thing differ in a few bytes: the numbers in generated names."""
+    first, second = (np.fromfile(plan, np.uint8) for plan in plans)
+    return first.size == second.size and np.count_nonzero(first != second) < 500
+
+
+def offer(bench):
+    return TENSORRT.offer(bench, Recipes(bench).offer("tensorrt"))
+
+
+def test_a_cnn_builds_in_every_precision_for_its_range_of_sizes(cnn, profiles):
+    plans = [build(cnn, precision) for precision in PRECISIONS]
+    assert not any(itertools.starmap(alike, itertools.combinations(plans, 2)))
+    assert profiles == [{"x": [[2, 3, 8, 8], [2, 3, 16, 16], [2, 3, 32, 32]]}] * 5
+
+
+def test_tf32_is_off_for_fp32_only(cnn, monkeypatch):
+    builder, allowed = importlib.import_module("enginetune.backends.tensorrt.builder"), []
+
+    def record(network, config, *_):
+        allowed.append(config.get_flag(builder.trt.BuilderFlag.TF32))
+        return b"plan"
+
+    monkeypatch.setattr(builder, "run_build", record)
+    for precision in ("fp32", "tf32"):
+        build(cnn, precision)
+    assert allowed == [False, True]
+
+
+def test_minilm_builds_in_every_precision_and_its_weights_shrink(minilm, profiles):
+    shown = []
+    sizes = {p: build(dataclasses.replace(minilm, report=shown.append), p).stat().st_size for p in PRECISIONS}
+    shares = {precision: size / minilm.model.info.facts.weight_bytes for precision, size in sizes.items()}
+    # Half of the weights are embeddings, which stay in 16 bits.
+    assert shares == pytest.approx({"fp32": 1, "fp16": 0.5, "bf16": 0.5, "int8": 0.38, "fp8": 0.38}, abs=0.06)
+    assert [profile["input_ids"] for profile in profiles] == [[[2, 4], [2, 8], [2, 32]]] * 5
+    assert any(re.match(r"TensorRT: Building engine \d+/\d+", line) for line in shown)
+
+
+def test_pinned_and_narrowed_graphs_build_for_the_rows_of_one_stream(cnn, profiles):
+    build(cnn, "fp16", 8, pin_dimensions="1", narrow_io="1", enable_cuda_graph="1", batch_streams="2")
+    assert profiles == [{"x": [[4, 3, 8, 8], [4, 3, 16, 16], [4, 3, 32, 32]]}]
+
+
+def test_a_shape_input_gets_a_range_around_its_value(tmp_path, profiles):
+    build(workbench("scalar_inputs", tmp_path, RTX_GPU), batch_size=1)
+    assert profiles[0]["k"] == [[1], [3], [12]]
+
+
+def test_only_options_that_change_a_plan_build_another(cnn, profiles):
+    first = build(cnn)
+    assert build(cnn, enable_cuda_graph="1", workspace="default") == first
+    assert build(cnn, batch_size=4, batch_streams="2") == first
+    assert len(profiles) == 1
+    assert [file.name for file in first.parent.iterdir()] == ["model.plan"]
+    assert not alike(build(cnn, workspace="256Mi"), first)
+    assert build(cnn, batch_size=3) != first
+
+
+def test_rtx_is_not_offered_what_leaves_its_plans_the_same(cnn, monkeypatch):
+    assert [option.name for option in offer(cnn).options] == ["workspace", "enable_cuda_graph"]
+    ignored = {
+        "builder_optimization_level": "5",
+        "max_aux_streams": "3",
+        "sparse_weights": "1",
+        "tactic_sources": "none",
+        "tiling_optimization_level": "full",
+    }
+    with pytest.raises(CandidateError, match=r"TensorRT-RTX \S+ does not support builder_optimization_level, max_aux"):
+        build(cnn, **ignored)
+    monkeypatch.setattr("enginetune.backends.tensorrt.library.IGNORED", frozenset())
+    assert alike(build(cnn, **ignored), build(cnn))
+
+
+def test_a_job_that_names_what_rtx_lacks_is_told_so(tmp_path):
+    bench = workbench("control_cnn", tmp_path, RTX_GPU, search={"options": {"tensorrt": {"version_compatible": [1]}}})
+    with pytest.raises(BackendUnavailableError, match=r"does not support version_compatible\. Leave it out"):
+        offer(bench)
+
+
+def test_rtx_refuses_an_h100_and_takes_a_4090():
+    assert re.fullmatch(r"rtx-[\d.]+", TENSORRT.version(RTX_GPU))
+    with pytest.raises(BackendUnavailableError, match=r"does not support NVIDIA H100 .*\(compute capability 9.0\)"):
+        TENSORRT.version(H100)
+
+
+def test_an_operator_that_tensorrt_lacks_is_named_before_any_trial(tmp_path):
+    bench = workbench("contrib_op", tmp_path, RTX_GPU)
+    with pytest.raises(BackendUnavailableError, match=r"cannot take node fused \(FusedGemm\): it has no such operator"):
+        offer(bench)
+
+
+def test_a_parser_error_names_the_node_the_operator_and_the_reason(cnn, tmp_path):
+    net = Net("antialias")
+    net.op("Resize", ["x", "", net.const("scales", [1, 1, 0.5, 0.5])], "smaller", mode="linear", antialias=1)
+    model = net.build([tensor("x", [1, 3, 8, 8])], [tensor("smaller", [1, 3, 4, 4])], opset=18)
+    onnx.save(model, tmp_path / "resize.onnx")
+    with pytest.raises(CandidateError, match=r"(?i)cannot take node smaller \(Resize\): .*antialias"):
+        TENSORRT.build(cnn, Graph(tmp_path / "resize.onnx", Precision.FP32), candidate(backend="tensorrt"))
+
+
+def test_a_file_that_is_no_model_is_an_error(cnn, tmp_path):
+    (tmp_path / "noise.onnx").write_bytes(np.random.default_rng(0).bytes(100))
+    with pytest.raises(CandidateError, match="TensorRT c"):
+        TENSORRT.build(cnn, Graph(tmp_path / "noise.onnx", Precision.FP32), candidate(backend="tensorrt"))
+
+
+def test_a_failed_build_gives_tensorrts_reason_and_leaves_nothing(tmp_path):
+    bench = workbench("control_cnn", tmp_path, RTX_GPU)
+    with pytest.raises(CandidateError, match=r"could not build the model: .*within workspace limit"):
+        build(bench, workspace="1")
+    assert not [path for path in (tmp_path / "plans").iterdir() if path.is_dir()]
+    assert build(bench).exists()
+
+
+def test_a_build_stops_at_its_deadline(cnn, monkeypatch):
+    monkeypatch.setattr(TENSORRT, "build_seconds", 0)
+    with pytest.raises(CandidateError, match="stopped at its limit of 0 s"):
+        build(cnn)
+
+
+def test_ctrl_c_cancels_a_build(minilm, monkeypatch):
+    progress = importlib.import_module("enginetune.backends.tensorrt.progress")
+    answers, step = [], progress._Monitor.step_complete
+    monkeypatch.setattr(progress._Monitor, "step_complete", lambda *a: answers.append(step(*a)) or answers[-1])
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        build(dataclasses.replace(minilm, report=interrupt), batch_size=3)
+    assert answers[-1] is False
+
+
+def test_the_parser_knows_the_weights_by_their_names_in_the_graph(tmp_path):
+    network = importlib.import_module("enginetune.backends.tensorrt.network")
+    parsed = network.Network(workbench("control_cnn", tmp_path).model.path)
+    with pytest.raises(CandidateError, match=r"cannot refit c9_w: .* Leave them out of spec.refit"):
+        parsed.mark_refittable(["c1_w", "c1_b", "y_w", "y_b", "c9_w"])
+    assert parsed.definition.are_weights_marked_refittable("y_w")
+
+
+def test_a_damaged_plan_is_an_error(cnn):
+    plan = build(cnn)
+    plan.write_bytes(plan.read_bytes()[:1000])
+    with pytest.raises(CandidateError, match="TensorRT could not load the plan: "):
+        TENSORRT.load_device(plan.parent, candidate(backend="tensorrt"), 0)
