@@ -14,6 +14,7 @@ NEEDS_ACTION = frozenset(
 # These are part of a cluster's normal day, and are not warned about.
 ROUTINE = frozenset({"Interrupted", "Queued"})
 
+_KILLED = 137
 _PULL_FAILURES = ("ErrImageNeverPull", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 
 
@@ -33,6 +34,9 @@ def why_failed(stage: Stage, pod: Pod) -> Problem:
             f"The pod {pod.name} needed more memory than {room}. Raise {stage.path}.resources.{field}.memory.",
         )
     cause = pod.complaint or (f"exit status {pod.exit.status}" if pod.exit else "it never started")
+    if pod.exit and pod.exit.status == _KILLED:
+        # The container runtime does not always notice that the kernel killed for memory.
+        cause += ": it was killed, perhaps for lack of memory"
     return Problem.of("PodFailed", f"The pod {pod.name} failed ({cause}). See `kubectl logs {pod.name}`.")
 
 

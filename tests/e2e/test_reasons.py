@@ -25,10 +25,11 @@ def assert_told(job, reason, *words, stalled, since=None):
     return status
 
 
-def first_exit(job):
-    """For causes that only show after some work: the time of the first failure of a pod."""
-    states = [pod["status"].get("containerStatuses", [{}])[0].get("state", {}) for pod in job.owned("pods")]
-    return min(state["terminated"]["finishedAt"] for state in states if state.get("terminated", {}).get("exitCode"))
+def first_exit(job, reason):
+    """For causes that only show after some work: when the kubelet first saw a pod end for this reason."""
+    containers = [container for pod in job.owned("pods") for container in pod["status"].get("containerStatuses", [])]
+    ends = [container["state"].get("terminated", {}) for container in containers]
+    return min(end["finishedAt"] for end in ends if end.get("reason") == reason)
 
 
 @pytest.fixture(scope="module")
@@ -97,14 +98,15 @@ def test_too_little_memory(namespace):
     job = submit(
         namespace, "no-memory", prepare={"resources": {"requests": {"cpu": "20m"}, "limits": {"memory": "24Mi"}}}
     )
-    until(lambda: [pod for pod in job.owned("pods") if pod["status"]["phase"] == "Failed"], "the pod to be killed")
     words = ("24Mi", "spec.prepare.resources.limits.memory")
-    assert_told(job, "OOMKilled", *words, stalled=False, since=lambda: first_exit(job))
+    assert_told(job, "OOMKilled", *words, stalled=False, since=lambda: first_exit(job, "OOMKilled"))
     job.delete()
 
 
 def test_limits_that_nothing_meets(namespace):
     job = submit(namespace, "too-strict", objective={"maxLatency": "1us"}, targets=[cpu(resources=ONE_GPU_SLOT)])
-    status = assert_told(job, "LimitsNotMet", "nearest", "maxLatency", stalled=True, since=lambda: first_exit(job))
+    status = assert_told(
+        job, "LimitsNotMet", "nearest", "maxLatency", stalled=True, since=lambda: first_exit(job, "Error")
+    )
     assert status["targets"][0]["trials"]["rejected"] > 0
     assert job.engines() == []
