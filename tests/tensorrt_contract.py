@@ -68,6 +68,8 @@ class SessionContract:
     @pytest.fixture
     def positives(self, tmp_path):
         """A model whose output has a column for each positive input."""
+        if TENSORRT.version(describe(DeviceKind.CUDA)).startswith("rtx"):
+            pytest.skip("TensorRT-RTX cannot parse NonZero")
         net = Net("positives")
         net.op("NonZero", [net.op("Relu", ["x"], "positive")], "y")
         model = net.build([tensor("x", [1, 512])], [tensor("y", [2, "found"], onnx.TensorProto.INT64)])
