@@ -120,3 +120,9 @@ def promotion(entries: list[Entry], chosen: Entry, *, pin: bool) -> list[tuple[E
         (chosen, Standing(revision=revision, pinned=pin)),
         *((entry, entry.standing.replace(pinned=False)) for entry in pinned),
     ]
+
+
+def reusable(entries: Iterable[Entry], slot: Slot, work: str) -> Entry | None:
+    """What an identical job has published. Never another namespace's, whose figures are that team's word."""
+    twins = [entry for entry in entries if entry.slot == slot and entry.work == work]
+    return max(twins, key=lambda e: (not e.held_back, e.standing.revision, e.created, e.name), default=None)

@@ -76,6 +76,15 @@ def admission(entries: list[Entry], engine: EngineSpec, found: Comparison | None
     return Standing(revision=next_revision(entries, slot)), found
 
 
+def readmission(entries: list[Entry], twin: Entry) -> Standing | None:
+    """The new standing of a reused engine, if it takes over as it would have after being tuned again."""
+    current = current_of(entries, twin.slot)
+    if not current or current.name == twin.name or (twin.held_back and not why_unrelated(current.spec, twin.spec)):
+        return None
+    standing, _ = admission(entries, twin.spec, None)
+    return None if standing.regressed else standing
+
+
 def verdict(comparison: Comparison) -> str:
     """One line, which gives the worst shape and says how it was measured."""
     if not comparison.shapes:
@@ -85,6 +94,10 @@ def verdict(comparison: Comparison) -> str:
     how = "timed side by side" if comparison.method == "side-by-side" else f"by recorded figures, as {comparison.why}"
     interval = f" (95%: {worst.low:.2f} to {worst.high:.2f})" if worst.low and worst.high else ""
     return f"{worst.speedup:.2f}x{interval} the speed of {comparison.against}{shape}, {how}"
+
+
+def gate_note(comparison: Comparison) -> str:
+    return f"Held back: {verdict(comparison)}" if comparison.regressed else verdict(comparison)
 
 
 def work_key(spec: TuningJobSpec, target: Target, *context: object) -> str:

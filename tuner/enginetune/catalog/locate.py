@@ -13,9 +13,9 @@ from enginetune.catalog.base import Catalog, named
 from enginetune.catalog.cluster import ClusterCatalog
 from enginetune.catalog.kube import Api, Login
 from enginetune.catalog.stored import StoreCatalog
-from enginetune.runtime.stored import PATIENCE_SECONDS, LocalEngine, Origin, fetch
+from enginetune.runtime.stored import PATIENCE_SECONDS, LocalEngine, Origin, catalog_spec, fetch
 from enginetune.store.connect import local_path
-from enginetune.store.objects import Store
+from enginetune.store.objects import Store, bytes_digest
 
 DEFAULT_OUTPUT = "enginetune-output"
 
@@ -55,6 +55,13 @@ def locate(reference: str, place: Place | None = None) -> LocalEngine:
 def is_location(reference: str) -> bool:
     """Whether it is a folder or a URI, and so needs no catalog."""
     return not is_object_name(reference) or os.path.lexists(reference)
+
+
+def entry_at(uri: str) -> Entry:
+    """An engine outside any catalog. Only its record is read."""
+    origin = Origin.at(uri)
+    record, content = origin.read()
+    return Entry(name=record.name, created=record.created, spec=catalog_spec(record, origin.uri, bytes_digest(content)))
 
 
 def fetch_entry(catalog: Catalog, entry: Entry) -> LocalEngine:

@@ -11,7 +11,7 @@ from enginetune.api.errors import InvalidEngineError
 from enginetune.api.gate import admission
 from enginetune.api.redact import redact
 from enginetune.catalog.base import engine_prefix
-from enginetune.runtime.stored import PATIENCE_SECONDS, catalog_spec, parse_record
+from enginetune.runtime.stored import PATIENCE_SECONDS, Origin, catalog_spec, parse_record
 from enginetune.store.objects import Store, bytes_digest
 
 LOCAL_UID = "local"
@@ -41,15 +41,19 @@ class StoreCatalog:
                         self.problems.append(str(error))
         return entries
 
-    def admit(self, namespace: str, name: str, found: Comparison | None) -> tuple[Entry, Comparison | None]:
-        """Put a published engine through the gate, unless it has been. Also gives the comparison that decided."""
+    def admit(self, namespace: str, name: str) -> tuple[Entry, Comparison | None]:
+        """Put a published engine through the gate, unless it has been.
+
+        Also gives the comparison that decided, if the current engine has changed since the one in its record.
+        """
         entry = self._entry(namespace, name)
-        if not self.manages(entry):
-            others = [other for other in self.entries(namespace) if other.name != name and self.manages(other)]
-            standing, found = admission(others, entry.spec, found)
-            self.change([(entry, standing)])
-            entry = entry.replace(standing=standing)
-        return entry, found
+        if self.manages(entry):
+            return entry, None
+        recorded = Origin.at(entry.spec.uri).read()[0].comparison
+        others = [other for other in self.entries(namespace) if self.manages(other)]
+        standing, found = admission(others, entry.spec, recorded)
+        self.change([(entry, standing)])
+        return entry.replace(standing=standing), None if found == recorded else found
 
     def change(self, changes: list[tuple[Entry, Standing]]) -> None:
         for entry, standing in changes:

@@ -24,14 +24,16 @@ from enginetune.api.spec import BackendName, DeviceKind, Target, TuningJob
 from enginetune.api.status import Condition, ModelStatus, Phase, TargetStatus, TuningJobStatus, brief
 from enginetune.api.validation import parse_job, suggestion
 from enginetune.backends.registry import backend
+from enginetune.catalog.locate import DEFAULT_OUTPUT
+from enginetune.catalog.stored import scratch_folder
 from enginetune.device.discover import describe
+from enginetune.pipeline.cataloguing import tune_or_reuse
 from enginetune.pipeline.observer import Observer
 from enginetune.pipeline.prepare import prepare
 from enginetune.pipeline.run import Run
-from enginetune.pipeline.target import tune_target
 from enginetune.store.objects import Store
 
-DEFAULT_OUTPUT = "enginetune-output"
+__all__ = ["DEFAULT_OUTPUT", "final_status", "open_run", "read_job", "tune"]
 
 
 def tune(
@@ -55,9 +57,8 @@ def tune(
         results, errors = [], []
         for chosen in targets:
             try:
-                outcome = tune_target(run, chosen, observer=observer)
-                assert outcome, "worker 0 always has an outcome"
-                results.append(outcome.status.replace(notes=brief([*skipped, *outcome.status.notes])))
+                status = tune_or_reuse(run, chosen, model, observer)
+                results.append(status.replace(notes=brief([*skipped, *status.notes])))
             except EnginetuneError as error:
                 errors.append(error)
                 results.append(
@@ -98,7 +99,7 @@ def open_run(job: TuningJob, output: Path) -> Iterator[Run]:
     store = Store(str(output))
     assert store.folder
     # In the output folder, so that a model moves into the store without a copy, and the next run finds leftovers.
-    scratch = store.folder / "scratch" / f"{job.metadata.namespace}.{job.metadata.name[:150]}"
+    scratch = scratch_folder(store.folder, job.metadata.namespace, job.metadata.name)
     try:
         with filelock.FileLock(f"{scratch}.lock", timeout=0):
             shutil.rmtree(scratch, ignore_errors=True)

@@ -1,27 +1,29 @@
 """The publish stage: from a confirmed winner to a stored engine, and from that to a target's outcome."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 
 from enginetune.api.engine import (
     ENGINE_FILE,
+    Comparison,
     Contribution,
-    EngineDescription,
     EngineSource,
-    EngineSpec,
     ModelIdentity,
     StoredEngine,
     TradeOff,
 )
 from enginetune.api.figures import LayerTime, Performance
+from enginetune.api.gate import gate_note
 from enginetune.api.spec import Target
-from enginetune.api.status import MAX_KEPT_NODES, Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
+from enginetune.api.status import Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
 from enginetune.backends.base import Workbench
 from enginetune.backends.registry import backend
 from enginetune.pipeline.reporting import REPORT_FILE, engine_report
 from enginetune.pipeline.run import Run
-from enginetune.runtime.stored import parse_record
+from enginetune.runtime.stored import catalog_spec, parse_record
 from enginetune.search.finals import Winner
 from enginetune.search.tradeoffs import pareto_front, precision_by_batch
 from enginetune.search.trial import Trial
@@ -46,10 +48,21 @@ def count_trials(trials: list[Trial]) -> TrialCounts:
     return TrialCounts(**Counter(trial.outcome.value for trial in trials))
 
 
-def publish(run: Run, name: str, target: Target, bench: Workbench, findings: Findings) -> None:
+def publish(
+    run: Run,
+    name: str,
+    target: Target,
+    bench: Workbench,
+    findings: Findings,
+    compare: Callable[[StoredEngine, Path], Comparison | None],
+    work: str | None,
+) -> None:
+    """`compare` holds the new engine against the current one."""
     winner, trials = findings.winner, findings.trials
     (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
-    record = _record(run, name, target, bench, findings)
+    record = _record(run, name, target, bench, findings).replace(work=work)
+    if comparison := compare(record, winner.folder):
+        record = record.replace(comparison=comparison, notes=[gate_note(comparison), *record.notes])
     (winner.folder / REPORT_FILE).write_text(engine_report(run, record, trials), encoding="utf-8")
     record = record.replace(files=record.files | {REPORT_FILE: file_digest(winner.folder / REPORT_FILE)})
     prefix = run.engine_prefix(name)
@@ -69,9 +82,7 @@ def published(run: Run, name: str) -> TargetOutcome | None:
         return None
     uri = run.store.uri_of(prefix)
     record = parse_record(content, uri)
-    description = {field: getattr(record, field) for field in EngineDescription.model_fields}
-    description["kept_nodes"] = record.kept_nodes[:MAX_KEPT_NODES]
-    engine = EngineSpec(uri=uri, digest=bytes_digest(content), **description)
+    engine = catalog_spec(record, uri, bytes_digest(content))
     lines = (run.store.get(f"{prefix}/{TRIALS_FILE}") or b"").splitlines()
     status = TargetStatus(
         name=record.source.target,

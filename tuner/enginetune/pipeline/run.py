@@ -5,9 +5,9 @@ from pathlib import Path
 
 from enginetune.api.base import fingerprint
 from enginetune.api.spec import TuningJob
+from enginetune.catalog.base import engine_prefix
+from enginetune.catalog.stored import LOCAL_UID
 from enginetune.store.objects import Store
-
-LOCAL_UID = "local"
 
 
 @dataclass(frozen=True)
@@ -31,4 +31,4 @@ class Run:
         return fingerprint(spec.model, spec.inputs, spec.objective, spec.accuracy, spec.search, spec.refit, spec.budget)
 
     def engine_prefix(self, name: str) -> str:
-        return f"engines/{self.job.metadata.namespace}/{name}"
+        return engine_prefix(self.job.metadata.namespace, name)

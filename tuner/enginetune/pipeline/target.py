@@ -3,10 +3,12 @@
 from contextlib import ExitStack, nullcontext
 
 from enginetune.api.base import fingerprint
+from enginetune.api.catalog import Entry
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import DeviceKind, Target
 from enginetune.api.status import Leader, Phase, TargetOutcome, TargetStatus, brief
 from enginetune.backends.base import Workbench
+from enginetune.catalog.stored import LOCAL_UID
 from enginetune.device.discover import describe
 from enginetune.device.host import usable_cores
 from enginetune.measure.lookahead import Lookahead
@@ -15,7 +17,9 @@ from enginetune.pipeline.observer import Observer
 from enginetune.pipeline.prepare import fetch_prepared, prepared_identity
 from enginetune.pipeline.publish import Findings, count_trials, publish, published
 from enginetune.pipeline.reporting import Known, failure_reported
-from enginetune.pipeline.run import LOCAL_UID, Run
+from enginetune.pipeline.run import Run
+from enginetune.pipeline.upgrade import Upgrade
+from enginetune.runtime.loading import candidate_of
 from enginetune.search.budget import Clock
 from enginetune.search.caches import SharedCaches
 from enginetune.search.explain import Explainer
@@ -32,16 +36,27 @@ from enginetune.search.trial import Trial, ranked
 _CORES_FOR_LOOKAHEAD = 4
 
 
-def tune_target(run: Run, target: Target, *, worker: int = 0, observer: Observer) -> TargetOutcome | None:
+def tune_target(
+    run: Run,
+    target: Target,
+    *,
+    worker: int = 0,
+    observer: Observer,
+    current: Entry | None = None,
+    work: str | None = None,
+) -> TargetOutcome | None:
     """Search, after `prepare`. Worker 0 goes on to the finals and publishes; the others return None.
 
+    `current` is the engine that the winner would replace, and `work` the key under which later jobs reuse it.
     Running it again continues the study, or returns the outcome at once if there is one.
     """
     with failure_reported(run, target.name) if worker == 0 else nullcontext(Known()) as known:
-        return _tune(run, target, worker, observer, known)
+        return _tune(run, target, worker, observer, known, current, work)
 
 
-def _tune(run: Run, target: Target, worker: int, observer: Observer, known: Known) -> TargetOutcome | None:
+def _tune(
+    run: Run, target: Target, worker: int, observer: Observer, known: Known, current: Entry | None, work: str | None
+) -> TargetOutcome | None:
     spec = run.job.spec
     clock = Clock(spec.budget)
     identity = prepared_identity(run)
@@ -58,6 +73,7 @@ def _tune(run: Run, target: Target, worker: int, observer: Observer, known: Know
         identity, device, versions, spec.objective.goal, spec.objective.io, spec.refit and spec.refit.weights
     )
     caches = SharedCaches(run.store, bench, versions)
+    hints = [*([candidate_of(current.spec)] if current else []), *read_hints(run.store, bench)]
 
     with ExitStack() as stack:
         lookahead = (
@@ -70,7 +86,7 @@ def _tune(run: Run, target: Target, worker: int, observer: Observer, known: Know
             spec=spec,
             space=space,
             study=Study(run.store, f"{run.prefix}/studies/{target.name}-{context}", space, spec, name, worker),
-            proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, read_hints(run.store, bench)),
+            proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, hints),
             repairs=Repairs(bench),
             child=child,
             clock=clock,
@@ -89,7 +105,7 @@ def _tune(run: Run, target: Target, worker: int, observer: Observer, known: Know
         findings = _decide(finals, why)
 
     observer.stage("Publishing")
-    publish(run, name, target, bench, findings)
+    publish(run, name, target, bench, findings, Upgrade(run.store, bench, current, clock.race_seconds).compare, work)
     leave_hint(run.store, bench, findings.winner.built)
     return published(run, name)
 

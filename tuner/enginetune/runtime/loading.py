@@ -1,14 +1,40 @@
 """`enginetune.load`: from a stored engine to a running one."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import cast
 
-from enginetune.api.engine import Result, StoredEngine
+from enginetune.api.engine import EngineDescription, Result, StoredEngine
 from enginetune.api.errors import BackendUnavailableError, DeviceUnavailableError, IncompatibleEngineError
+from enginetune.api.figures import DeviceInfo
+from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Candidate
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.stored import fetch
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Where an engine is to run. Whatever is left out is taken from this machine."""
+
+    kind: DeviceKind | None = None
+    """Rules out the other kind of device."""
+    gpu: DeviceInfo | None = None
+    versions: Mapping[BackendName, str] = field(default_factory=dict)
+
+    def device_of(self, kind: DeviceKind) -> DeviceInfo:
+        if self.kind not in (None, kind):
+            raise DeviceUnavailableError(f"The device here is {self.kind}.")
+        return self.gpu if self.gpu and kind is DeviceKind.CUDA else describe(kind)
+
+    def version_of(self, name: BackendName, device: DeviceInfo) -> str:
+        return self.versions.get(name) or backend(name).version(device)
+
+
+HERE = Platform()
 
 
 def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version: bool = False) -> Engine:
@@ -37,23 +63,33 @@ def candidate_of(result: Result) -> Candidate:
     )
 
 
-def mismatch(record: StoredEngine, *, any_version: bool = False) -> str | None:
-    """Why this machine cannot load an engine, naming both sides."""
-    tuned = record.device
+def mismatch(engine: EngineDescription, platform: Platform = HERE, *, any_version: bool = False) -> str | None:
+    """Why an engine cannot be loaded, naming both sides. It continues a sentence that starts with the engine."""
+    tuned = engine.device
     try:
-        here = describe(tuned.kind)
-        runtime = backend(record.backend)
-        installed = runtime.version(here)
+        device = platform.device_of(tuned.kind)
+        if not _fits(engine, device):
+            return (
+                f"was tuned on {tuned.name} (compute capability {tuned.compute_capability}), but the GPU here is "
+                f"{device.name} ({device.compute_capability}). Tune the model for this GPU."
+            )
+        installed = platform.version_of(engine.backend, device)
     except (DeviceUnavailableError, BackendUnavailableError) as error:
-        return f"was tuned for {record.backend} {record.runtime_version} on {tuned.name}. {error}"
-    if here.compute_capability != tuned.compute_capability:
+        return f"was tuned for {engine.backend} {engine.runtime_version} on {tuned.name}. {error}"
+    if not any_version and not runs_with(engine, installed):
         return (
-            f"was tuned on {tuned.name} (compute capability {tuned.compute_capability}), but this machine has "
-            f"{here.name} ({here.compute_capability}). Tune the model for this GPU."
-        )
-    if not any_version and not runtime.runs(record, installed):
-        return (
-            f"was tuned with {record.backend} {record.runtime_version}, but {installed} is installed. "
-            "Install that version or tune again; load(..., any_version=True) tries it untested."
+            f"was tuned with {engine.backend} {engine.runtime_version}, but the version here is {installed}. "
+            "Install that version, or tune again."
         )
     return None
+
+
+def runs_with(engine: EngineDescription, version: str) -> bool:
+    # A back end reads only the version and the options, which a catalog's entry has too.
+    return backend(engine.backend).runs(cast(StoredEngine, engine), version)
+
+
+def _fits(engine: EngineDescription, device: DeviceInfo) -> bool:
+    if runs_on := getattr(backend(engine.backend), "runs_on", None):
+        return bool(runs_on(engine, device))
+    return device.compute_capability == engine.device.compute_capability

@@ -1,0 +1,109 @@
+"""Compares two engines: side by side where both load on this machine, else by their recorded figures."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from enginetune.api.base import Record
+from enginetune.api.engine import Comparison, EngineDescription, StoredEngine
+from enginetune.api.gate import SHAPES, by_records, is_slower
+from enginetune.catalog.duel import REQUEST_FILE, RESULT_FILE, Contender, Duel, Outcome
+from enginetune.catalog.trial_inputs import Calls
+from enginetune.measure.timing import MIN_ROUNDS
+from enginetune.runtime.loading import HERE, mismatch
+from enginetune.runtime.stored import LocalEngine
+
+_LOADING_SECONDS = 300
+_MAX_CAUSE_LENGTH = 120
+
+
+class LayerChange(Record):
+    """One layer, or one kind of operator. A time is absent on the side that lacks it."""
+
+    name: str
+    operator: str
+    before_ms: float | None = None
+    after_ms: float | None = None
+
+    @property
+    def change_ms(self) -> float:
+        return (self.after_ms or 0) - (self.before_ms or 0)
+
+
+def why_not_here(engine: EngineDescription) -> str | None:
+    """Another version of its runtime does not count: that would hide just the slowdown that an upgrade brings."""
+    if not mismatch(engine, HERE):
+        return None
+    if mismatch(engine, HERE, any_version=True):
+        return f"{engine.backend} on {engine.device.name} is not available here"
+    return f"{engine.backend} {engine.runtime_version} is not installed here"
+
+
+def compare(
+    before: LocalEngine, after: LocalEngine, calls: Calls, seconds: float, tolerance: float | None = None
+) -> Comparison:
+    old, new = before.record, after.record
+    why = why_not_here(old) or why_not_here(new)
+    if not why:
+        outcome = _duel(before, after, calls, seconds)
+        if outcome.shapes:
+            return Comparison(
+                against=old.name,
+                method="side-by-side",
+                goal=new.goal,
+                shapes=outcome.shapes,
+                regressed=any(is_slower(change, tolerance) for change in outcome.shapes),
+            )
+        why = f"running both failed: {outcome.error[:_MAX_CAUSE_LENGTH]}" if outcome.error else "no input fits both"
+    return by_records(old.name, old, new, why, tolerance)
+
+
+def layer_changes(before: StoredEngine, after: StoredEngine) -> list[LayerChange]:
+    """The largest change first. Where a rewrite or a builder has renamed most layers, it goes by operator."""
+    if not (before.layers and after.layers):
+        return []
+    shared = {layer.name for layer in before.layers} & {layer.name for layer in after.layers}
+    by_name = 2 * len(shared) >= min(len(before.layers), len(after.layers))
+
+    def times(record: StoredEngine) -> dict[tuple[str, str], float]:
+        sums: dict[tuple[str, str], float] = {}
+        for layer in record.layers:
+            key = (layer.name if by_name else "(all)", layer.operator)
+            sums[key] = sums.get(key, 0) + layer.ms
+        return sums
+
+    old, new = times(before), times(after)
+    changes = [
+        LayerChange(name=key[0], operator=key[1], before_ms=old.get(key), after_ms=new.get(key)) for key in old | new
+    ]
+    return sorted(changes, key=lambda change: -abs(change.change_ms))
+
+
+def _duel(before: LocalEngine, after: LocalEngine, calls: Calls, seconds: float) -> Outcome:
+    first, second = (Contender(folder=engine.folder, record=engine.record) for engine in (before, after))
+    shapes = sorted(calls, key=lambda shape: SHAPES.index(shape) if shape in SHAPES else len(SHAPES))
+    slowest_ms = max(
+        ms.p99 for c in (first, second) for ms in (c.record.latency_ms, *c.record.shape_latency_ms.values())
+    )
+    timeout = _LOADING_SECONDS + seconds + 20 * MIN_ROUNDS * len(shapes) * slowest_ms / 1000
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        for shape, call in calls.items():
+            arrays = (call[spec.name] for spec in after.record.signature.inputs)
+            np.savez(folder / f"{shape}.npz", *arrays, allow_pickle=False)
+        request = Duel(before=first, after=second, shapes=shapes, seconds=seconds)
+        (folder / REQUEST_FILE).write_text(request.to_json(), encoding="utf-8")
+        command = [sys.executable, "-P", "-m", "enginetune.catalog.duel", temporary]
+        try:
+            environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+            status = subprocess.run(command, capture_output=True, env=environment, timeout=timeout).returncode
+        except subprocess.TimeoutExpired:
+            return Outcome(error=f"no answer after {timeout:.0f} s")
+        if status:
+            return Outcome(error=f"a crash with {signal.Signals(-status).name if status < 0 else f'status {status}'}")
+        return Outcome.model_validate_json((folder / RESULT_FILE).read_bytes())

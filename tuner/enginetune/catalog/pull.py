@@ -1,0 +1,97 @@
+"""Copies an engine into a folder: verified, whole or not at all, and continuing where an earlier try stopped."""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from enginetune.api.engine import ENGINE_FILE, StoredEngine
+from enginetune.api.errors import BadInputError, DiskFullError, InvalidEngineError
+from enginetune.runtime.stored import LocalEngine, Origin, fetch
+from enginetune.store.objects import Store, bytes_digest, file_digest
+
+_STAGING = ".enginetune-pull"
+# What the root of a fresh volume may hold.
+_HARMLESS = {"lost+found"}
+
+
+def pull(origin: Origin, digest: str | None, folder: Path) -> LocalEngine:
+    """`folder` is new, empty, or holds an engine, which stays in place until the new one is whole."""
+    record, content = origin.read(digest)
+    folder = folder.resolve()
+    with suppress(InvalidEngineError):
+        return fetch(str(folder), bytes_digest(content))
+    try:
+        # An existing folder may be a mounted volume, which cannot be renamed, and whose parent may be read-only.
+        staging = folder / _STAGING if folder.exists() else folder.with_name(f".{folder.name}{_STAGING}")
+        replaced = _files_to_replace(folder)
+        with _exclusive(staging):
+            _download(origin, record, staging)
+            (staging / ENGINE_FILE).write_bytes(content)
+            if folder.exists():
+                _swap(staging, folder, replaced, record)
+            else:
+                staging.rename(folder)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise DiskFullError(f"The disk that holds {folder} is full. Free some space and pull again.") from None
+        raise BadInputError(
+            f"Cannot write {error.filename or folder}: {error.strerror}. Name another folder."
+        ) from None
+    return LocalEngine(folder, record, bytes_digest(content))
+
+
+def _files_to_replace(folder: Path) -> list[str]:
+    names = {path.name for path in folder.iterdir()} - _HARMLESS if folder.exists() else set()
+    with suppress(InvalidEngineError):
+        return list(Origin.at(str(folder)).read()[0].files)
+    if names and _STAGING not in names:
+        raise BadInputError(f"{folder} holds files that are not an engine's. Name a new or an empty folder.")
+    return []
+
+
+@contextmanager
+def _exclusive(staging: Path) -> Iterator[None]:
+    """Waits for another pull, as when replicas share a volume."""
+    while True:
+        staging.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(staging, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if staging.exists() and os.path.samestat(staging.stat(), os.fstat(descriptor)):
+                yield
+                return
+        finally:
+            os.close(descriptor)
+
+
+def _download(origin: Origin, record: StoredEngine, staging: Path) -> None:
+    for path in [path for path in staging.rglob("*") if path.is_file()]:
+        if path.relative_to(staging).as_posix() not in record.files:
+            path.unlink()  # From a pull of another engine.
+    store = origin.store or Store(origin.uri)
+    for name, expected in record.files.items():
+        path = staging / name
+        # What an earlier try left can be wrong, so that gets a second go from the start.
+        for _ in range(2 if path.exists() else 1):
+            if not store.resume(name, path):
+                raise origin.missing(name)
+            if file_digest(path) == expected:
+                break
+            path.unlink()
+        else:
+            raise origin.damaged(name)
+
+
+def _swap(staging: Path, folder: Path, replaced: list[str], record: StoredEngine) -> None:
+    """engine.json leaves first and arrives last, so whoever finds it finds a whole engine."""
+    for name in (ENGINE_FILE, *replaced):
+        if (folder / name).parent.resolve().is_relative_to(folder):
+            (folder / name).unlink(missing_ok=True)
+    for name in (*record.files, ENGINE_FILE):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).replace(folder / name)
+    shutil.rmtree(staging)

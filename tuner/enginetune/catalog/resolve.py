@@ -1,0 +1,88 @@
+"""Picks the engine that will load on a platform, or says of each why it will not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from enginetune.api.catalog import Entry, by_slot, succession
+from enginetune.api.errors import (
+    BackendUnavailableError,
+    BadInputError,
+    IncompatibleEngineError,
+)
+from enginetune.api.spec import BackendName, DeviceKind, Goal
+from enginetune.backends.registry import backend
+from enginetune.runtime.loading import Platform, mismatch, runs_with
+
+_MOST_REASONS = 12
+
+
+@dataclass(frozen=True)
+class Resolution:
+    entry: Entry
+    passed_over: str | None
+    """Why the current engine of its slot was not taken, if it was not."""
+
+
+def resolve(entries: list[Entry], platform: Platform) -> Resolution:
+    """`entries` are those of one model. Current engines come first, then the GPU, then the very same device."""
+    _check_one_owner(entries)
+    choices, reasons = [], {}
+    for slot, group in by_slot(entries).items():
+        line = succession(group, slot)
+        for entry in sorted(group, key=lambda entry: line.index(entry) if entry in line else len(line)):
+            if reason := mismatch(entry.spec, platform) or _why_barred(entry, line):
+                reasons[entry.name] = f"{entry.name} {reason}"
+            else:
+                choices.append(Resolution(entry, reasons.get(line[0].name)))
+                break
+    if not choices:
+        listed = [f"  {reason}" for reason in reasons.values()]
+        listed[_MOST_REASONS:] = [f"  ... and {len(listed) - _MOST_REASONS} more"] * (len(listed) > _MOST_REASONS)
+        raise IncompatibleEngineError("\n".join([f"No engine of {entries[0].slot.model} can be used:", *listed]))
+    return min(choices, key=lambda choice: _preference(choice, platform))
+
+
+def stale(entries: list[Entry], versions: Mapping[BackendName, str]) -> tuple[dict[str, str], set[BackendName]]:
+    """For each engine that these versions, or else the installed ones, cannot load: the version in question.
+
+    Also gives the back ends whose version is not known.
+    """
+    found, unknown = {}, set()
+    for entry in entries:
+        name = entry.spec.backend
+        try:
+            version = versions.get(name) or backend(name).version(entry.spec.device)
+        except BackendUnavailableError:
+            unknown.add(name)
+            continue
+        if not runs_with(entry.spec, version):
+            found[entry.name] = version
+    return found, unknown
+
+
+def _check_one_owner(entries: list[Entry]) -> None:
+    """Otherwise any team could put its engine into another's service, by giving a model the same name."""
+    if len(namespaces := sorted({entry.slot.namespace for entry in entries})) > 1:
+        raise BadInputError(
+            f"The namespaces {', '.join(namespaces)} each have engines of {entries[0].slot.model}. "
+            "Choose one with --namespace."
+        )
+
+
+def _why_barred(entry: Entry, line: list[Entry]) -> str | None:
+    """An earlier engine stands in for the current one on a platform that is not yet upgraded, but only then."""
+    if entry not in line:
+        return f"was held back as slower. To accept it: enginetune catalog promote {entry.name}"
+    current = line[0]
+    if entry is not current and current.standing.pinned:
+        return f"is not used while {current.name} is pinned."
+    if entry.spec.model.digest != current.spec.model.digest:
+        return "is of an earlier version of the model."
+    return None
+
+
+def _preference(choice: Resolution, platform: Platform) -> tuple[bool, bool, bool, float, str]:
+    spec = choice.entry.spec
+    cost = spec.latency_ms.p50 if spec.goal is Goal.LATENCY else -spec.throughput
+    elsewhere = platform.device_of(spec.device.kind).name != spec.device.name
+    return choice.passed_over is not None, spec.device.kind is DeviceKind.CPU, elsewhere, cost, choice.entry.name

@@ -1,0 +1,1 @@
+"""From engines to a model repository for the Triton Inference Server."""

@@ -1,0 +1,49 @@
+"""`enginetune export`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from enginetune.api.units import format_bytes
+from enginetune.cli import places
+from enginetune.cli.console import err, out
+from enginetune.cli.places import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, flag, print_json
+
+
+def register(app: typer.Typer) -> None:
+    group = typer.Typer(no_args_is_help=True, help="Put an engine into the form that a model server takes.")
+    group.command()(triton)
+    app.add_typer(group, name="export")
+
+
+def triton(
+    engines: Annotated[
+        list[str],
+        typer.Argument(metavar="ENGINE...", help="A name, a folder or a URI. Several: TensorRT's for different GPUs."),
+    ],
+    repository: Annotated[Path, typer.Argument(metavar="DIR", help="The model repository. It may hold other models.")],
+    name: Annotated[str | None, flag("The model's name in Triton (default: that of the tuned model).", "TEXT")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export of that name.")] = False,
+    as_json: Json = False,
+    store: StoreFlag = None,
+    cluster: ClusterFlag = False,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Write a model repository for Triton, and warn of each tuned setting that it cannot express."""
+    from enginetune.catalog.locate import locate
+    from enginetune.catalog.triton.repository import export
+
+    place = places.place(store, cluster, kubeconfig, context)
+    exported = export([locate(engine, place) for engine in engines], repository, name, force=force)
+    for warning in exported.warnings:
+        err.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+    if as_json:
+        print_json(exported.to_wire())
+        return
+    lines = [f"Wrote {exported.folder}. It was tuned and tested with {exported.runtime}: use a Triton that has it."]
+    if exported.pool_bytes:
+        lines.append(f"Its tensors need {format_bytes(exported.pool_bytes)} of the CUDA memory pool on each GPU.")
+    out.print("\n".join([*lines, "", shlex.join(["tritonserver", *exported.server_flags])]), soft_wrap=True)

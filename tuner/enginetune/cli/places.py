@@ -1,0 +1,61 @@
+"""The options that say which catalog a command works on, and where an engine is to run."""
+
+import json
+import re
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from enginetune.api.errors import BadInputError
+from enginetune.api.figures import DeviceInfo
+from enginetune.api.spec import BackendName, DeviceKind
+
+if TYPE_CHECKING:
+    from enginetune.catalog.locate import Place
+    from enginetune.runtime.loading import Platform
+
+
+def flag(help_text: str, metavar: str, *names: str) -> Any:
+    return typer.Option(*names, help=help_text, metavar=metavar, show_default=False)
+
+
+StoreFlag = Annotated[
+    str | None, flag("The --output of `enginetune tune`, or a store's URI (default ./enginetune-output).", "DIR|URI")
+]
+ClusterFlag = Annotated[bool, typer.Option("--cluster", help="Use the cluster's catalog even if there is a local one.")]
+Kubeconfig = Annotated[str | None, flag("Use this cluster (default KUBECONFIG, then ~/.kube/config).", "FILE")]
+Context = Annotated[str | None, flag("Use this context of the kubeconfig.", "NAME")]
+Namespace = Annotated[str | None, flag("Only the engines from this namespace.", "NAME", "--namespace", "-n")]
+TargetName = Annotated[str | None, flag("Only the engines of this target.", "NAME")]
+Device = Annotated[str | None, flag("cpu, cuda, or a GPU's compute capability such as 9.0.", "KIND")]
+Runtimes = Annotated[
+    list[str] | None, flag("A version in place of the installed one, as in onnxruntime=1.30.0.", "BACKEND=VERSION")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def place(store: str | None, cluster: bool, kubeconfig: str | None, context: str | None) -> "Place":
+    from enginetune.catalog.locate import Place
+
+    return Place(store, cluster, kubeconfig, context)
+
+
+def platform(device: str | None, runtimes: list[str] | None) -> "Platform":
+    from enginetune.runtime.loading import Platform
+
+    versions = {}
+    for text in runtimes or []:
+        name, _, version = text.partition("=")
+        if name.lower() not in tuple(BackendName) or not version:
+            raise BadInputError(f"--runtime {text}: give {' or '.join(BackendName)}, then = and a version.")
+        versions[BackendName(name)] = version
+    if device and re.fullmatch(r"[0-9]{1,2}\.[0-9]", device):
+        gpu = DeviceInfo(kind=DeviceKind.CUDA, name="the given one", compute_capability=device)
+        return Platform(DeviceKind.CUDA, gpu, versions)
+    if device and device.lower() not in tuple(DeviceKind):
+        raise BadInputError(f"--device {device}: give cpu, cuda, or a compute capability such as 9.0.")
+    return Platform(DeviceKind(device) if device else None, None, versions)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
