@@ -4,6 +4,8 @@ VENV ?= .venv
 RUNTIME ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 BIN := $(VENV)/bin
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start hundreds of Python processes, which should not each compile the project.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint crds
 

@@ -21,6 +21,8 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 CASES = ["resnet50:1", "resnet50:32", "bert-base:1", "bert-base:32"]
 TERAFLOPS = 790  # What a large fp16 matrix product reaches on an H100 or H200.
 
@@ -37,6 +39,8 @@ def run_case(case: str, arguments: argparse.Namespace, ready: Any, gpu: Any) -> 
         calls = {}
         try:
             torch_models.export(name, model)
+            # For random weights, random inputs are the real ones. Rewrites that calibrate need samples.
+            np.savez(folder / "samples.npz", **{k: t.numpy() for k, t in torch_models.example(name, 48).items()})
             calls["defaults"] = rivals.defaults(name, model, inputs, resident=on_device)
             if on_device:
                 calls["torch.compile"] = rivals.torch_compile(name, batch)
@@ -55,9 +59,10 @@ def run_case(case: str, arguments: argparse.Namespace, ready: Any, gpu: Any) -> 
 def tune(model: Path, batch: int, dims: dict, arguments: argparse.Namespace, store: Path, label: str) -> dict:
     command = [sys.executable, "-m", "enginetune", "tune", str(model), "--json", "--output", str(store)]
     command += ["--target", "gpu", "--batch-size", str(batch), "--time", arguments.time, "--io", arguments.io]
-    command += [f"--dim={axis}={size}" for axis, size in dims.items()]
     if arguments.io == "device":  # Resident tensors have the tuned graph's types, which must be the rivals'.
-        command += ["--option", "onnxruntime.narrow_io=0"]
+        command += ["--samples", str(store.with_name("samples.npz")), "--option", "onnxruntime.narrow_io=0"]
+    else:
+        command += [f"--dim={axis}={size}" for axis, size in dims.items()]
     started = time.monotonic()
     status = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["targets"][0]
     seconds = time.monotonic() - started

@@ -37,10 +37,8 @@ def job(uri, name="test", **fields):
 
 
 def quick_job(uri, trials=3, **fields):
-    """A job on the CPU whose finals take about a second each."""
-    return job(
-        uri, **{"budget": {"trials": trials, "time": "30s"}, "targets": [{"name": "cpu", "device": "cpu"}]} | fields
-    )
+    """A job on the CPU that ends after a few trials."""
+    return job(uri, **{"budget": {"trials": trials}, "targets": [{"name": "cpu", "device": "cpu"}]} | fields)
 
 
 @functools.cache

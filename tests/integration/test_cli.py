@@ -36,7 +36,7 @@ def model(tmp_path):
 @pytest.fixture
 def tune(model, tmp_path):
     """The arguments of a short run. A large batch makes a call long enough to time on a busy machine."""
-    return ["tune", model, "--output", tmp_path / "out", "--target=cpu", "--time=45s", "--batch-size=16"]
+    return ["tune", model, "--output", tmp_path / "out", "--target=cpu", "--batch-size=16"]
 
 
 def engines(folder):
@@ -65,7 +65,7 @@ def test_a_bare_model_becomes_an_engine_and_a_second_run_finds_it(model, tune, t
     (path,) = engines(tmp_path / "out")
 
     path.write_text(json.dumps(json.loads(path.read_text()) | {"runtimeVersion": "1.2.3"}))
-    with pytest.raises(IncompatibleEngineError, match=r"tuned with onnxruntime 1.2.3, but \S+ is installed"):
+    with pytest.raises(IncompatibleEngineError, match=r"tuned with onnxruntime 1.2.3, but .* is 1\.\d+"):
         enginetune.load(path.parent)
 
 

@@ -23,7 +23,7 @@ def finals(bench, claims):
         for number, (chosen, ms) in enumerate(claims.items())
     ]
     with Supervisor(bench) as child:
-        contest = Finals(bench, build_space(bench), trials, child, Clock(Budget(time="20s")), Observer())
+        contest = Finals(bench, build_space(bench), trials, child, Clock(Budget(trials=6)), Observer())
         return contest.run(), "\n".join(contest.notes)
 
 

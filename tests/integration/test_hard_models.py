@@ -17,7 +17,7 @@ import enginetune
 from enginetune.api.errors import InvalidInputsError
 from tests.models import write_model
 
-BRIEF = ["--target", "cpu", "--trials", "2", "--time", "15s"]
+BRIEF = ["--target", "cpu", "--trials", "2"]
 RNG = np.random.default_rng(0)
 
 

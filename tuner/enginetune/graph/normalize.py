@@ -70,13 +70,15 @@ def _outline(model: ir.Model) -> onnx.ModelProto:
 
 def _infer_types(model: ir.Model) -> None:
     """Types the values that Shapes cannot: those in and after control flow. Drops stated shapes, which may be stale."""
-    values = {out.name: out for node in model.graph.all_nodes() for out in node.outputs if not out.is_graph_output()}
-    for value in values.values():
-        value.shape = None
+    values = [output for node in model.graph.all_nodes() for output in node.outputs]
+    for value in values:
+        if not value.is_graph_output():
+            value.shape = None
     inferred = ir.serde.deserialize_model(onnx.shape_inference.infer_shapes(_outline(model)))
-    for found in (output for node in inferred.graph.all_nodes() for output in node.outputs):
-        if found.name in values and values[found.name].type is None:
-            values[found.name].type = found.type
+    # Paired by place, since the two branches of an If may use one name for values of different types.
+    for value, found in zip(values, (out for node in inferred.graph.all_nodes() for out in node.outputs), strict=False):
+        if value.type is None and value.name == found.name:
+            value.type = found.type
 
 
 def _upgrade(model: ir.Model, opset: int, shapes: Shapes) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from enginetune.api.figures import DeviceInfo
-from enginetune.api.spec import DeviceKind, Goal, Precision, TuningJobSpec
+from enginetune.api.spec import DeviceKind, Goal, Io, Precision, TuningJobSpec
 from enginetune.graph.recipe import (
     FUSE_RELU,
     FUSE_TRANSFORMER,
@@ -47,6 +47,7 @@ class _Case:
         self.on_gpu = device.kind == DeviceKind.CUDA
         batches = spec.search.batch_sizes
         self.in_bulk = max(batches) >= _LARGE_BATCH if batches else spec.objective.goal == Goal.THROUGHPUT
+        self.resident = spec.objective.io == Io.DEVICE
         self.notes: list[str] = []
 
     def precisions(self) -> tuple[Precision, ...]:
@@ -82,7 +83,8 @@ class _Case:
             yield self._quantization()
         in_fp16 = frozenset(precisions) & {Precision.FP16, Precision.INT8, Precision.FP8}
         if self.on_gpu and in_fp16 and any(t.dtype == "float32" for t in (*signature.inputs, *signature.outputs)):
-            yield Option(NARROW_IO, _SWITCH, "1", in_fp16)
+            # With host arrays the cast falls to the CPU, which takes longer than the smaller copy saves.
+            yield Option(NARROW_IO, _SWITCH, "1" if self.resident else None, in_fp16)
 
     def _quantization(self) -> Option:
         methods, hunch = [Quantization.DYNAMIC, Quantization.BALANCED], Quantization.BALANCED

@@ -16,6 +16,18 @@ FUSE_RELU = "fuse_relu"
 SPARE_WIDE_KERNELS = "spare_wide_kernels"
 QUANTIZATION = "quantization"
 NARROW_IO = "narrow_io"
+REWRITE_OPTIONS = frozenset(
+    {
+        PIN_DIMENSIONS,
+        FUSE_TRANSFORMER,
+        PACK_PROJECTIONS,
+        RESHAPE_STEM,
+        FUSE_RELU,
+        SPARE_WIDE_KERNELS,
+        QUANTIZATION,
+        NARROW_IO,
+    }
+)
 
 
 class Quantization(StrEnum):

@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.1
 _LOG_BYTES = 4000
 # Under cgroup v2 the kernel ends every process of a container that runs out of memory, so act before it does.
 _MEMORY_SHARE = 0.92
-_POISONED = re.compile(r"cuda(Error| failure| error)|CUDNN|CUBLAS|captur|allocat", re.IGNORECASE)
+_POISONED = re.compile(r"cuda(Error| failure| error)|CUDNN|CUBLAS|allocat", re.IGNORECASE)
 
 
 class ChildFailure(CandidateError):  # noqa: N818

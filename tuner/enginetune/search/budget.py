@@ -12,6 +12,7 @@ class Clock:
 
     def __init__(self, budget: Budget) -> None:
         self.total = budget.seconds
+        self._trials = budget.trials
         self._started = time.monotonic()
 
     def catch_up(self, used: float) -> None:
@@ -33,8 +34,8 @@ class Clock:
 
     @property
     def race_seconds(self) -> float:
-        """The most that each of the two races of the finals may take."""
-        return min(5.0, max(0.5, self.total / 30))
+        """The most that each of the two races of the finals may take. A budget of few trials is a quick look too."""
+        return max(0.5, min(5.0, self.total / 30, self._trials / 6))
 
 
 def start_up_seconds(trials: list[Trial]) -> float:

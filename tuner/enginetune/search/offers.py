@@ -7,11 +7,9 @@ from enginetune.api.validation import suggestion
 from enginetune.backends.base import CUDA_GRAPH, STREAMS, Workbench
 from enginetune.backends.recipes import Recipes
 from enginetune.backends.registry import BACKENDS, backend
-from enginetune.graph import recipe
-from enginetune.graph.recipe import Offer, Option
+from enginetune.graph.recipe import REWRITE_OPTIONS, Offer, Option
 from enginetune.search.space import Branch, Space
 
-REWRITE_OPTIONS = {value for name, value in vars(recipe).items() if name.isupper() and isinstance(value, str)}
 # `"*": [default]` among a back end's options keeps all those that the job does not name at their defaults.
 OTHER_OPTIONS, DEFAULT = "*", "default"
 _THROUGHPUT_BATCHES = (1, 8, 32)

@@ -14,6 +14,8 @@ from enginetune.search.space import BATCH, Space
 from enginetune.search.surrogate import predict
 from enginetune.search.trial import Outcome, Trial, cost_of, ranked
 
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
 _LIKELIEST_FIRST = (Precision.FP16, Precision.TF32, Precision.FP32, Precision.INT8, Precision.BF16, Precision.FP8)
 _MAX_ENUMERATED = 2000
 _MAX_FITTED = 100

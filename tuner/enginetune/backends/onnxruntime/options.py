@@ -105,7 +105,7 @@ def _cuda_options(bench: Workbench, rewrites: Offer) -> Iterator[Option | str]:
     if operators & _CONVOLUTIONS:
         yield Option("prefer_nhwc", _SWITCH, hunch="1")
         yield Option("fuse_conv_bias", _SWITCH, hunch="1")
-        yield Option("cudnn_conv_algo_search", ("EXHAUSTIVE", "HEURISTIC"))
+        yield Option("cudnn_conv_algo_search", ("EXHAUSTIVE", "HEURISTIC"), hunch="HEURISTIC")
         yield Option("cudnn_conv_use_max_workspace", _ON_BY_DEFAULT)
     else:
         yield "cuDNN and NHWC options skipped: the model has no convolutions"

@@ -1,0 +1,90 @@
+"""Refit on ONNX Runtime's CPU provider, from the job to the command."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import enginetune
+from enginetune.api.errors import CandidateError, InvalidInputsError, InvalidSpecError
+from enginetune.backends.onnxruntime.sessions import CpuSession
+from enginetune.graph.recipe import Recipe
+from enginetune.graph.rewrite import rewrite
+from enginetune.measure import messages
+from enginetune.measure.builder import Builder
+from enginetune.measure.examiner import Examiner
+from enginetune.refit.choice import chosen_weights
+from tests.backend_contract import images
+from tests.builders import assert_close, candidate, original, quick_job, workbench
+from tests.models import write_model
+from tests.refit_contract import RefitContract, new_weights, with_weights
+
+
+class TestExact(RefitContract):
+    pass
+
+
+class TestThroughCasts(RefitContract):
+    precision = "fp16"
+    options = {"pin_dimensions": "1"}
+
+    def test_a_weight_too_large_for_the_engines_type_is_refused(self, engine):
+        with pytest.raises(InvalidInputsError, match="the engine's float16 cannot"):
+            engine.refit({"y_b": np.full(10, 1e6, np.float32)})
+
+
+def test_a_refit_without_effect_fails_the_gate(tmp_path, monkeypatch):
+    monkeypatch.setattr(CpuSession, "refit", lambda *_: None)
+    bench = workbench("control_cnn", tmp_path, refit={})
+    result = Examiner(bench).evaluate(messages.Evaluate(candidate=candidate(), seconds=0.1))
+    assert result.accuracy.worst(bench.spec.accuracy)[0] > 1
+
+
+def test_a_rewrite_that_computes_with_a_refittable_weight_is_noticed(tmp_path):
+    bench = workbench("control_cnn", tmp_path, refit={"weights": ["y_w"]})
+    builder, recipe = Builder(bench), Recipe(device=bench.device, precision="int8", batch_size=1)
+    with pytest.raises(CandidateError, match="could not be refitted"):
+        builder.refit.plan(recipe, rewrite(bench.model, recipe, builder.graphs))
+
+
+def test_a_pattern_that_matches_nothing_is_refused(tmp_path):
+    bench = workbench("control_cnn", tmp_path, refit={"weights": ["c1w"]})
+    with pytest.raises(InvalidSpecError, match="no weight matches 'c1w'; did you mean c1_w"):
+        chosen_weights(bench.spec.refit, bench.model.path)
+
+
+def test_an_engine_with_fixed_weights_says_so(tmp_path):
+    builder = Builder(workbench("control_cnn", tmp_path))
+    with pytest.raises(InvalidInputsError, match=r"Tune the model again with spec\.refit"):
+        builder.open(builder.build(candidate())).refit(new_weights(0))
+
+
+def test_the_command_makes_new_engines_and_leaves_the_old_one(tmp_path):
+    model = write_model("control_cnn", tmp_path)
+    job = quick_job(model, trials=1, refit={"weights": ["c1_w", "y_*"], "maxTime": "10s"})
+    best = enginetune.tune(job, output=tmp_path / "out").targets[0].best
+    assert best.refit.weights == 3
+    assert best.refit.slowdown.low <= best.refit.slowdown.high
+
+    def refit(engine, weights, label):
+        command = [sys.executable, "-m", "enginetune", "refit", engine, weights, "--output", tmp_path / label]
+        return subprocess.run(command, capture_output=True, text=True), list((tmp_path / label).iterdir())
+
+    safetensors.numpy.save_file(new_weights(1, "y_w"), tmp_path / "part.safetensors")
+    done, (first,) = refit(best.uri, tmp_path / "part.safetensors", "first")
+    assert "measured with other weights" in done.stdout
+    changed = with_weights(model, new_weights(1, "y_w"), tmp_path / "changed.onnx")
+    assert_close(enginetune.load(first).run(images(3)), original(changed, images(3)))
+
+    whole = with_weights(model, new_weights(2), tmp_path / "whole.onnx")
+    done, (second,) = refit(first, whole, "second")
+    assert "Checked against" in done.stdout
+    assert_close(enginetune.load(second).run(images(3)), original(whole, images(3)))
+
+    beyond = with_weights(model, {"c2_b": np.ones(32, np.float32)}, tmp_path / "beyond.onnx")
+    done, written = refit(best.uri, beyond, "third")
+    assert (done.returncode, written) == (3, [])
+    assert "changed more than the refittable weights" in done.stderr
+    assert_close(enginetune.load(best.uri).run(images(3)), original(model, images(3)))

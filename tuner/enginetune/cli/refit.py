@@ -1,0 +1,45 @@
+"""`enginetune refit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from enginetune.api.spec import AccuracyLimits
+from enginetune.cli import overrides, places
+from enginetune.cli.console import out
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(refit)
+
+
+def refit(
+    engine: Annotated[str, typer.Argument(help="A folder, a URI, or a name in the catalog.")],
+    weights: Annotated[Path, typer.Argument(help="A .safetensors file, or a whole .onnx model with the new weights.")],
+    output: Annotated[Path, typer.Option(metavar="DIR", help="Gets the new engine's folder.")] = Path(),
+    samples: Annotated[
+        str | None, places.flag("Real inputs, to check the result against an ONNX model.", "FILE")
+    ] = None,
+    max_relative_error: Annotated[float, typer.Option(min=1e-12, help="The limit of that check.")] = 0.01,
+    store: places.StoreFlag = None,
+    cluster: places.ClusterFlag = False,
+    kubeconfig: places.Kubeconfig = None,
+    context: places.Context = None,
+) -> None:
+    """Make a copy of a refittable engine that has new weights, without building it again."""
+    from enginetune.catalog.locate import locate
+    from enginetune.pipeline.refit import refit_stored
+
+    folder, record = refit_stored(
+        locate(engine, places.place(store, cluster, kubeconfig, context)),
+        weights,
+        output,
+        samples=samples and overrides.absolute(samples),
+        limits=AccuracyLimits(max_relative_error=max_relative_error),
+    )
+    if weights.suffix == ".onnx":
+        out.print(f"Checked against {weights}: relative error {record.accuracy.relative_error:.2g}", soft_wrap=True)
+    for note in record.notes:
+        out.print(f"Note: {note}", style="dim", soft_wrap=True)
+    out.print(f"engine = enginetune.load({str(folder)!r})", soft_wrap=True)
