@@ -1,0 +1,174 @@
+"""`enginetune export triton`. Every configuration is read with Triton's own schema."""
+
+import importlib.util
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from google.protobuf import text_format
+
+from enginetune.backends.onnxruntime import options as onnxruntime_options
+from tests.engines import FORMAT_1, H100, L4, enginetune, installed_apart, write_engine
+from tests.models import Net, tensor, write_model
+
+# From "Model Config Options" in the README of triton-inference-server/onnxruntime_backend.
+DOCUMENTED_PARAMETERS = {
+    "enable_mem_arena",
+    "enable_mem_pattern",
+    "execution_mode",
+    "inter_op_thread_count",
+    "intra_op_thread_count",
+    "memory.enable_memory_arena_shrinkage",
+    "session.use_device_allocator_for_initializers",
+}
+# That README refers to ONNX Runtime's CUDA provider for the parameters of the accelerator named cuda.
+DOCUMENTED_CUDA_OPTIONS = {
+    "arena_extend_strategy",
+    "cudnn_conv1d_pad_to_nc1d",
+    "cudnn_conv_algo_search",
+    "cudnn_conv_use_max_workspace",
+    "fuse_conv_bias",
+    "gpu_mem_limit",
+    "prefer_nhwc",
+    "sdpa_kernel",
+    "tunable_op_enable",
+    "tunable_op_tuning_enable",
+    "use_tf32",
+}
+PLAN = {"backend": "tensorrt", "runtimeVersion": "11.4.0.1", "precision": "fp16", "batchSize": 8}
+
+
+@pytest.fixture(scope="module")
+def schema():
+    # Only this file, since the package around it needs an older protobuf.
+    file = installed_apart("tritonclient", "2.75.0") / "tritonclient/grpc/model_config_pb2.py"
+    found = importlib.util.spec_from_file_location("model_config_pb2", file)
+    module = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def export(tmp_path, schema):
+    def run(*variants):
+        folders = [write_engine(tmp_path / f"e{i}", f"e{i}", **fields) for i, fields in enumerate(variants)]
+        answer = enginetune("export", "triton", *folders, tmp_path / "models", "--json")
+        assert answer.status == 0, answer.err
+        config = text_format.Parse((tmp_path / "models/token_ids/config.pbtxt").read_text(), schema.ModelConfig())
+        assert set(config.parameters) <= DOCUMENTED_PARAMETERS
+        assert set(cuda_options(config)) <= DOCUMENTED_CUDA_OPTIONS
+        return config, " ".join(answer.json["warnings"]), answer.json
+
+    return run
+
+
+def cuda_options(config):
+    accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
+    return {key: value for each in accelerators if each.name == "cuda" for key, value in each.parameters.items()}
+
+
+def with_model(model, inputs, outputs, **signature):
+    signature |= {"inputs": inputs, "outputs": outputs}
+    return {"files": {"model.onnx": model.SerializeToString()}, "signature": signature, "shapes": {}}
+
+
+def test_batching_instances_and_session_options_carry_over(export, schema, tmp_path):
+    options = {"intra_op_num_threads": "2", "graph_optimization_level": "basic", "execution_mode": "parallel"}
+    config, warnings, _ = export({"batchSize": 8, "concurrency": 2, "options": options})
+    assert (config.backend, config.max_batch_size, config.dynamic_batching.preferred_batch_size) == (
+        "onnxruntime",
+        8,
+        [8],
+    )
+    assert [(group.count, group.kind) for group in config.instance_group] == [(2, schema.ModelInstanceGroup.KIND_CPU)]
+    assert [(i.data_type, i.dims) for i in config.input] == [(schema.TYPE_INT64, [-1])] * 3
+    assert [(o.name, o.data_type, o.dims) for o in config.output] == [("y", schema.TYPE_FP32, [4])]
+    parameters = {key: value.string_value for key, value in config.parameters.items()}
+    assert (parameters, config.optimization.graph.level) == ({"intra_op_thread_count": "2", "execution_mode": "1"}, -1)
+    assert not warnings
+    assert (tmp_path / "models/token_ids/1/model.onnx").read_bytes() == (FORMAT_1 / "engine/model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("name", sorted(onnxruntime_options.NAMES))
+def test_every_option_is_expressed_or_warned_of(export, name):
+    value = {"graph_optimization_level": "extended", "execution_mode": "parallel"}.get(name, "1")
+    config, warnings, _ = export({"device": H100, "precision": "tf32", "options": {name: value}})
+    expressed = bool(config.parameters or cuda_options(config) or config.optimization.graph.level)
+    assert expressed != (f"cannot express {name}={value}" in warnings)
+
+
+def test_true_fp32_turns_tf32_off_and_cuda_graphs_stay_off(export):
+    config, warnings, _ = export({"device": H100, "options": {"prefer_nhwc": "1", "enable_cuda_graph": "1"}})
+    assert cuda_options(config) == {"prefer_nhwc": "1", "use_tf32": "0"}
+    assert "cannot express enable_cuda_graph=1" in warnings
+
+
+def test_the_pool_holds_the_largest_tensors_of_all_calls_in_flight(export):
+    _, _, result = export({"device": H100, "batchSize": 32768, "concurrency": 2})
+    needed = 2 * 2 * 32768 * (3 * 64 * 8 + 4 * 4)
+    assert result["poolBytes"] == needed
+    assert f"--cuda-memory-pool-byte-size=0:{needed}" in result["serverFlags"]
+
+
+def test_the_configuration_follows_the_rewritten_graph(export, schema):
+    odd, net = 'x "\\\n} é', Net("pinned")
+    net.op("Mul", [odd, "scale"], "y")
+    half = onnx.TensorProto.FLOAT16
+    model = net.build([tensor(odd, [4, 3], half), tensor("scale", [], half)], [tensor("y", [4, 3], half)])
+    rows = {"dtype": "float32", "shape": ["batch", 3], "batchAxis": 0}
+    inputs = [{"name": odd, **rows}, {"name": "scale", "dtype": "float32", "shape": []}]
+    fields = with_model(model, inputs, [{"name": "y", **rows}], batchDim="batch", values={"scale": 0.5})
+    config, warnings, _ = export(fields | {"batchSize": 4, "options": {"pin_dimensions": "1", "narrow_io": "1"}})
+    assert (config.max_batch_size, config.HasField("dynamic_batching")) == (0, False)
+    described = [(i.name, i.data_type, i.dims, i.HasField("reshape")) for i in config.input]
+    assert described == [(odd, schema.TYPE_FP16, [4, 3], False), ("scale", schema.TYPE_FP16, [1], True)]
+    assert all(words in warnings for words in ("pin_dimensions=0", "are FP16", "scale=0.5"))
+
+
+def test_external_weights_travel_with_the_model(export, tmp_path):
+    path = write_model("external_data", tmp_path)
+    inputs, outputs = ([{"name": n, "dtype": "float32", "shape": ["batch", 1], "batchAxis": 0}] for n in "xy")
+    files = {file.name: file.read_bytes() for file in path.parent.iterdir()}
+    export({"files": files, "signature": {"inputs": inputs, "outputs": outputs, "batchDim": "batch"}})
+    session = onnxruntime.InferenceSession(tmp_path / "models/token_ids/1/model.onnx/model.onnx")
+    assert session.run(None, {"x": np.ones((2, 64), np.float32)})[0].shape == (2, 10)
+
+
+def test_plans_for_several_gpus_share_one_model(export, tmp_path):
+    plans = [PLAN | {"device": gpu, "files": {"model.plan": gpu["name"].encode()}} for gpu in (H100, L4)]
+    config, warnings, _ = export(plans[0] | {"options": {"enable_cuda_graph": "1"}}, plans[1])
+    for gpu in (H100, L4):
+        file = tmp_path / "models/token_ids/1" / config.cc_model_filenames[gpu["computeCapability"]]
+        assert file.read_text() == gpu["name"]
+    assert (config.backend, config.input[0].dims, config.optimization.cuda.graphs) == ("tensorrt", [8, -1], True)
+    assert [spec.input["input_ids"].dim for spec in config.optimization.cuda.graph_spec] == [[8, 16], [8, 2], [8, 64]]
+    assert "batches of exactly 8" in warnings
+    assert "e1 was tuned with another" in warnings
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"device": H100}, "one compute capability"),
+        ({"batchSize": 4}, "differ in the batch size"),
+        ({"runtimeVersion": "10.16.1.11"}, "differ in the version"),
+        ({"backend": "onnxruntime"}, "Only TensorRT engines"),
+        ({"files": {"model.plan": b"", "refit.safetensors": b""}}, "would serve the old ones"),
+    ],
+)
+def test_engines_that_cannot_share_a_model_are_refused(tmp_path, change, message):
+    plan = PLAN | {"files": {"model.plan": b""}}
+    first = write_engine(tmp_path / "a", "a", **plan, device=H100)
+    second = write_engine(tmp_path / "b", "b", **(plan | {"device": L4} | change))
+    answer = enginetune("export", "triton", first, second, tmp_path / "models")
+    assert (answer.status, (tmp_path / "models").exists()) == (2, False)
+    assert message in answer.err
+
+
+def test_an_export_replaces_only_an_export_and_only_when_told_to(tmp_path):
+    command = ["export", "triton", FORMAT_1 / "engine", tmp_path]
+    assert [enginetune(*command, *flags).status for flags in ([], [], ["--force"])] == [0, 2, 0]
+    (tmp_path / "notes").mkdir()
+    assert [enginetune(*command, "--force", "--name", name).status for name in ("notes", "../up")] == [2, 2]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["notes", "token_ids"]
