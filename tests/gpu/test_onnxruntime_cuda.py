@@ -9,6 +9,7 @@ from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.transfer import upload
 from enginetune.measure import messages
 from enginetune.measure.examiner import Examiner
+from enginetune.measure.supervisor import Supervisor
 from enginetune.runtime import cuda_lane, cuda_runner
 from tests.backend_contract import BackendContract, images
 from tests.builders import assert_close, candidate, job, original, workbench
@@ -85,3 +86,11 @@ def test_a_tuned_engine_loads_and_gives_the_originals_outputs(tmp_path, gpu):
         outputs = engine.run(images(5))
     assert_close(outputs, original(model, images(5)), tolerance=0.01)
     assert outputs["y"].dtype == np.float32
+
+
+def test_a_profile_names_the_layers(tmp_path):
+    bench = workbench("control_cnn", tmp_path, DeviceKind.CUDA)
+    request = messages.Profile(candidate=candidate(batch_size=4, enable_cuda_graph="1", batch_streams="2"))
+    with Supervisor(bench) as child, child.variables(CUDA_LAUNCH_BLOCKING="1"):
+        layers = child.ask(request, messages.Profiled, 120).layers
+    assert sum("Conv" in layer.operator for layer in layers) == 2

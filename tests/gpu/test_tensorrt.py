@@ -9,10 +9,12 @@ import pytest
 
 import enginetune
 from enginetune.api.errors import BackendUnavailableError
+from enginetune.api.spec import DeviceKind
 from tests.backend_contract import images
 from tests.builders import assert_close, job, original
 from tests.doubles.switch import stand_in_tensorrt
 from tests.models import write_model
+from tests.refit_contract import RefitContract
 from tests.tensorrt_contract import TENSORRT, SessionContract, TensorRtContract
 
 
@@ -44,6 +46,16 @@ class TestSessions(SessionContract):
     @pytest.fixture(params=["fp32", "fp16"])
     def precision(self, request):
         return request.param
+
+
+class TestRefit(RefitContract):
+    backend = "tensorrt"
+    device = DeviceKind.CUDA
+    options = {"enable_cuda_graph": "1"}
+
+
+class TestRefitThroughCasts(TestRefit):
+    precision = "fp16"
 
 
 def test_a_job_tries_tensorrt_and_publishes_a_correct_engine(tmp_path):

@@ -4,10 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from enginetune.api.spec import Precision
+from enginetune.api.spec import BackendName, Precision
+from enginetune.graph.recipe import Option
 from enginetune.measure.supervisor import ChildFailure
 from enginetune.search.caches import SharedCaches
 from enginetune.search.explain import reversals
+from enginetune.search.finalists import finalists
+from enginetune.search.space import Branch, Space
 from enginetune.search.tradeoffs import pareto_front, precision_by_batch
 from enginetune.search.trial import ranked
 from enginetune.store.objects import Store
@@ -182,3 +185,16 @@ def test_cache_files_and_their_removal_reach_other_workers(tmp_path):
     second.sync()
     assert {path.name: path.read_text() for path in worker("third")[1].iterdir()} == {"merged": "timings"}
     assert not list(worker("upgraded", version="12")[1].iterdir())
+
+
+def test_a_default_build_races_but_cannot_win_against_an_option_that_the_job_asked_for(rig):
+    branch = Branch((Precision.FP32, Precision.FP16), (Option("portable", ("0", "1")),), {"portable": ("1",)})
+    space = Space({BackendName.TENSORRT: branch}, (1,), (1,), Precision.FP32)
+
+    def script(chosen):
+        ms = 9 if chosen.backend == "onnxruntime" else 2 + len(chosen.options)
+        return evaluation(ms, error=0.1 if chosen.precision == "fp16" else 0)
+
+    entrants = [trial.candidate for trial in finalists(rig.trials(space, script), space)]
+    assert entrants == [candidate(backend="tensorrt", portable="1"), candidate(backend="tensorrt"), candidate()]
+    assert [space.may_win(entrant) for entrant in entrants] == [True, False, True]

@@ -36,6 +36,11 @@ def memory_in_use() -> int:
     return int(total - free)
 
 
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Queue a copy between any two of pinned and GPU memory."""
+    _value(runtime.cudaMemcpyAsync(target, source, size, runtime.cudaMemcpyKind.cudaMemcpyDefault, stream))
+
+
 def wait_for_default_stream() -> None:
     _value(runtime.cudaStreamSynchronize(0))
 
@@ -49,8 +54,7 @@ class Stream:
         weakref.finalize(self, runtime.cudaStreamDestroy, self._stream).atexit = False
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """Queue a copy between any two of pinned and GPU memory."""
-        _value(runtime.cudaMemcpyAsync(target, source, size, runtime.cudaMemcpyKind.cudaMemcpyDefault, self._stream))
+        copy(target, source, size, self.handle)
 
     def wait(self) -> None:
         _value(runtime.cudaStreamSynchronize(self._stream))
@@ -81,13 +85,18 @@ class Stream:
         return replay
 
 
-class Buffer:
+class DeviceMemory:
+    def __init__(self, size: int) -> None:
+        self.size = max(size, 256)  # An empty tensor still needs an address.
+        self.pointer = int(_value(runtime.cudaMalloc(self.size)))
+        weakref.finalize(self, runtime.cudaFree, self.pointer).atexit = False
+
+
+class Buffer(DeviceMemory):
     """GPU memory, and as much pinned host memory to copy it through."""
 
     def __init__(self, size: int) -> None:
-        self.size = max(size, 256)  # An empty tensor still needs an address.
-        self._device = int(_value(runtime.cudaMalloc(self.size)))
-        weakref.finalize(self, runtime.cudaFree, self._device).atexit = False
+        super().__init__(size)
         pinned = int(_value(runtime.cudaMallocHost(self.size)))
         memory = (ctypes.c_byte * self.size).from_address(pinned)
         weakref.finalize(memory, runtime.cudaFreeHost, pinned).atexit = False
@@ -100,4 +109,4 @@ class Buffer:
 
     def tensor(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
         host = self._host[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
-        return DeviceTensor(self._device, shape, dtype, owner=self, host=host)
+        return DeviceTensor(self.pointer, shape, dtype, owner=self, host=host)

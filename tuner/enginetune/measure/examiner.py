@@ -48,7 +48,7 @@ class Examiner:
         marks.append(time.monotonic())
         build = self._builder.build(request.candidate)
         inputs = self._gate.batches(ShapePoint.OPT, build.candidate.batch_size)[0].inputs
-        meter = MemoryMeter(self._bench.device.kind)
+        meter, built = MemoryMeter(self._bench.device.kind), time.monotonic()
         with self._builder.open(build) as engine:
             meter.loaded()
             engine.warm_up(inputs)
@@ -72,6 +72,7 @@ class Examiner:
                 refit=refit,
                 rewrite_seconds=marks[1] - marks[0],
                 build_seconds=marks[2] - marks[1],
+                load_seconds=marks[2] - built,
                 gate_seconds=marks[3] - marks[2],
                 measure_seconds=time.monotonic() - marks[3],
                 notes=engine.notes,

@@ -43,6 +43,8 @@ class Evaluation(Record):
     rewrite_seconds: float = 0
     build_seconds: float = 0
     """Building, loading, and the first call."""
+    load_seconds: float = 0
+    """The part of that which is paid again when what was built is kept."""
     gate_seconds: float = 0
     measure_seconds: float = 0
     notes: list[str] = []

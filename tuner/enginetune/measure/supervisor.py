@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Self, TypeVar
 
 import psutil
@@ -46,8 +46,10 @@ class Supervisor:
         self._setup = Setup(model=bench.model.folder, spec=bench.spec, device=bench.device, folder=bench.folder)
         self._on_timing = on_timing
         self._report = bench.report
+        self.device = bench.device
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process: subprocess.Popen[bytes] | None = None
+        self._variables = {"OPENBLAS_NUM_THREADS": "1"}
         self._memory = _MEMORY_SHARE * memory_limit()
 
     @property
@@ -65,7 +67,7 @@ class Supervisor:
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 bufsize=0,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | self._variables,
                 process_group=0,  # Ctrl-C is for the parent to act on.
             )
             self._send(self._setup)
@@ -96,6 +98,17 @@ class Supervisor:
                 self.stop()
             raise ChildFailure(redact(reply.error), self._log_since(log_start))
         return answer.model_validate(reply.result)
+
+    @contextmanager
+    def variables(self, **variables: str) -> Iterator[None]:
+        """Have the requests in this block answered by a child with these in its environment."""
+        usual, self._variables = self._variables, self._variables | variables
+        self.stop()
+        try:
+            yield
+        finally:
+            self._variables = usual
+            self.stop()
 
     def stop(self) -> None:
         """End the child. The next request gets a fresh one."""

@@ -52,7 +52,7 @@ def race_cost(entrants: list[Trial], trials: list[Trial], seconds: float) -> flo
     """An estimate of the seconds that a fresh process takes to load these and race them for `seconds`."""
     evaluations = [trial.evaluation for trial in entrants if trial.evaluation]
     rounds = 2 * MIN_ROUNDS * sum(e.timing.latency_ms.p50 for e in evaluations) / 1000
-    return start_up_seconds(trials) + sum(e.build_seconds for e in evaluations) + max(seconds, rounds)
+    return start_up_seconds(trials) + sum(e.load_seconds for e in evaluations) + max(seconds, rounds)
 
 
 def confirmation_cost(winner: Trial, baseline: Trial, trials: list[Trial], seconds: float) -> float:

@@ -1,11 +1,12 @@
 """Measures why the winner is fast: what each of its settings adds, and where its time goes."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from enginetune.api.engine import Contribution
 from enginetune.api.figures import LayerTime
-from enginetune.api.spec import Precision
+from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.base import Candidate
 from enginetune.measure.messages import Profile, Profiled, Race, RaceResult
 from enginetune.measure.supervisor import ChildFailure, Supervisor
@@ -48,10 +49,14 @@ class Explainer:
     clock: Clock
 
     def layers(self, winner: Trial) -> list[LayerTime]:
-        if self._time_left() < self._loading(winner) + 1:
+        loading = winner.evaluation.load_seconds if winner.evaluation else 0
+        if self._time_left() < start_up_seconds(self.trials) + loading + 1:
             return []
+        on_gpu = self.child.device.kind is DeviceKind.CUDA
         try:
-            return self.child.ask(Profile(candidate=winner.candidate), Profiled, self._time_left()).layers
+            # A trace is taken on the host, which sees what a kernel takes only if it waits for each one.
+            with self.child.variables(CUDA_LAUNCH_BLOCKING="1") if on_gpu else nullcontext():
+                return self.child.ask(Profile(candidate=winner.candidate), Profiled, self._time_left()).layers
         except ChildFailure as failure:
             logger.warning("The winner could not be profiled: %s", failure)
             return []
@@ -60,12 +65,10 @@ class Explainer:
         others = reversals(winner.candidate, self.space)
         values = {PRECISION: winner.candidate.precision.value, **winner.candidate.options}
         found = {name: self._from_trials(name, values[name], winner, other) for name, other in others.items()}
-        # Those that no trial speaks for come first, in case the time runs out.
-        waiting = sorted(others, key=lambda name: found[name].source is not None)
-        while waiting and self._time_left() > race_cost(
-            [winner] * (len(waiting[:_GROUP]) + 1), self.trials, self._seconds
-        ):
-            group, waiting = waiting[:_GROUP], waiting[_GROUP:]
+        # In case the time runs out: first what the job insisted on, then what no trial speaks for.
+        waiting = sorted(others, key=lambda name: (self.space.may_win(others[name]), found[name].source is not None))
+        while waiting and (size := self._group_size(winner)):
+            group, waiting = waiting[:size], waiting[size:]
             request = Race(candidates=[winner.candidate, *(others[name] for name in group)], seconds=self._seconds)
             try:
                 result = self.child.ask(request, RaceResult, self._time_left())
@@ -87,16 +90,18 @@ class Explainer:
     def _seconds(self) -> float:
         return self.clock.race_seconds / 2
 
+    def _group_size(self, winner: Trial) -> int:
+        """How many more there is time to build and race. Each is taken to cost what the winner did."""
+        each = winner.evaluation.build_seconds if winner.evaluation else 0
+        spare = self._time_left() - race_cost([winner], self.trials, self._seconds)
+        return max(0, min(_GROUP, int(spare / (each + 0.1))))
+
     def _from_trials(self, name: str, value: str, winner: Trial, other: Candidate) -> Contribution:
         trial = next((trial for trial in self.trials if trial.candidate == other), None)
         if trial is None or not winner.cost:
             return Contribution(setting=name, value=value)
         gain = round(trial.cost / winner.cost, 3) if trial.cost else None
         return Contribution(setting=name, value=value, source="trials", gain=gain, needed=trial.error)
-
-    def _loading(self, trial: Trial) -> float:
-        building = trial.evaluation.build_seconds if trial.evaluation else 0
-        return building if self.child.pid else building + start_up_seconds(self.trials)
 
     def _time_left(self) -> float:
         return self.clock.left + 0.03 * self.clock.total

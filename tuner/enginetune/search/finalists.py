@@ -26,7 +26,8 @@ def plainness(candidate: Candidate) -> tuple[int, int, int, int]:
 def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list[Trial]:
     """The best few, the plainest of those that come close, the best default build, and the best baseline."""
     feasible = ranked(trials)
-    close = [trial for trial in feasible if cost_of(trial) <= _WITHIN_REACH * cost_of(feasible[0])]
+    eligible = [trial for trial in feasible if space.may_win(trial.candidate)]
+    close = [trial for trial in eligible if cost_of(trial) <= _WITHIN_REACH * cost_of(eligible[0])]
     chosen = close[:count]
     if count > 1 and len(close) > count:
         level = [trial for trial in close if cost_of(trial) <= TIE**2 * cost_of(close[0])]

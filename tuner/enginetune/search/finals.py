@@ -61,7 +61,7 @@ class Finals:
     def _order(self) -> Iterator[Candidate]:
         feasible = [trial.candidate for trial in ranked(self.trials)]
         attempts = 0
-        for candidate in dict.fromkeys([*self._race(), *feasible]):
+        for candidate in filter(self.space.may_win, dict.fromkeys([*self._race(), *feasible])):
             # Other options will not cure a precision that failed on the unseen samples.
             if _arithmetic(candidate) in self._inexact and not self.space.is_baseline(candidate):
                 continue

@@ -1,8 +1,10 @@
 """Builds the space from what the rewrites and the back ends offer, narrowed or extended by the job."""
 
+import math
+
 from enginetune.api.errors import BackendUnavailableError, InvalidSpecError
 from enginetune.api.figures import DeviceInfo
-from enginetune.api.spec import BackendName, DeviceKind, Goal, Precision, TuningJobSpec
+from enginetune.api.spec import BackendName, DeviceKind, Goal, Io, Precision, TuningJobSpec
 from enginetune.api.validation import suggestion
 from enginetune.backends.base import CUDA_GRAPH, STREAMS, Workbench
 from enginetune.backends.recipes import Recipes
@@ -12,6 +14,7 @@ from enginetune.search.space import Branch, Space
 
 # `"*": [default]` among a back end's options keeps all those that the job does not name at their defaults.
 OTHER_OPTIONS, DEFAULT = "*", "default"
+_MANY_VALUES = 2_000_000  # About a millisecond of copying.
 _THROUGHPUT_BATCHES = (1, 8, 32)
 _THROUGHPUT_CONCURRENCY = (1, 2, 4)
 
@@ -102,7 +105,8 @@ def _branch(bench: Workbench, name: BackendName, rewrites: Offer, own: Offer, ba
     signature = bench.model.info.signature
     if CUDA_GRAPH in options and batch > 1 and all(t.batch_axis == 0 for t in (*signature.inputs, *signature.outputs)):
         # Only a captured graph is queued fast enough for one thread to keep several streams busy.
-        options[STREAMS] = Option(STREAMS, ("1", "2", "4"), needs={CUDA_GRAPH: "1"}, batch_multiple=True)
+        hunch = "2" if _copies_are_slow(bench, batch) else None
+        options[STREAMS] = Option(STREAMS, ("1", "2", "4"), hunch, needs={CUDA_GRAPH: "1"}, batch_multiple=True)
     asked = dict(search.options.get(name, {}))
     narrowed = {key: option.values[:1] for key, option in options.items()} if asked.pop(OTHER_OPTIONS, None) else {}
     for option, values in asked.items():
@@ -119,6 +123,16 @@ def _branch(bench: Workbench, name: BackendName, rewrites: Offer, own: Offer, ba
         narrowed[option] = tuple(dict.fromkeys(values))
     precisions = tuple(p for p in own.precisions if p in (search.precisions or own.precisions))
     return Branch(precisions, tuple(options.values()), narrowed)
+
+
+def _copies_are_slow(bench: Workbench, batch: int) -> bool:
+    signature = bench.model.info.signature
+    sizes = {name: dim.opt for name, dim in signature.dims.items()} | {signature.batch_dim or "": batch}
+    values = sum(
+        math.prod(sizes.get(axis, 1) if isinstance(axis, str) else axis for axis in tensor.shape)
+        for tensor in (*signature.inputs, *signature.outputs)
+    )
+    return bench.spec.objective.io is Io.HOST and values > _MANY_VALUES
 
 
 def _join(notes: list[str]) -> str:

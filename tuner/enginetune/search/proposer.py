@@ -43,7 +43,7 @@ class Proposer:
 
     def opening(self, trials: list[Trial], taken: set[Candidate], mend: Mend) -> list[Candidate]:
         """What is worth trying whatever the trials so far say, in order."""
-        return _untried(self._opening(trials), taken, mend)
+        return _untried(self._opening(trials, mend), taken, mend)
 
     def promising(self, trials: list[Trial], taken: set[Candidate], mend: Mend) -> list[Candidate]:
         """Other candidates, the most promising first. None means that the space is exhausted."""
@@ -55,7 +55,7 @@ class Proposer:
             return pool
         return [pool[index] for index in np.argsort(-self._promise(pool, trials[-_MAX_FITTED:], timed), kind="stable")]
 
-    def _opening(self, trials: list[Trial]) -> Iterator[Candidate | None]:
+    def _opening(self, trials: list[Trial], mend: Mend) -> Iterator[Candidate | None]:
         space = self._space
         yield self.baseline
         # Those that failed the gate again, once they have been repaired.
@@ -70,7 +70,7 @@ class Proposer:
                 if hunch in failed and hunch:  # Graph capture is what a model most often refuses.
                     yield space.candidate(space.point(hunch) | {f"{name}.{CUDA_GRAPH}": "0"})
             if precision is Precision.FP16:
-                yield from self._default_builds(trials)
+                yield from self._default_builds(trials, mend)
         # Each precision at each batch size, since the narrow ones often pay only at large batches.
         cells = {(trial.candidate.precision, trial.candidate.batch_size) for trial in trials}
         for trial in sorted((trial for trial in trials if trial.cost), key=cost_of):
@@ -79,13 +79,15 @@ class Proposer:
                     cells.add((trial.candidate.precision, size))
                     yield space.candidate(space.point(trial.candidate) | {BATCH: str(size)})
 
-    def _default_builds(self, trials: list[Trial]) -> Iterator[Candidate]:
+    def _default_builds(self, trials: list[Trial], mend: Mend) -> Iterator[Candidate]:
         """In fp16 where that passes the gate. They show what tuning adds to a back end, so no list narrows them."""
         refused = {trial.candidate for trial in trials if trial.outcome is not Outcome.COMPLETED}
         for name, branch in self._space.branches.items():
             for precision in (Precision.FP16, Precision.TF32, Precision.FP32):
-                build = self.baseline.replace(backend=name, precision=precision)
-                if precision in branch.precisions and self._space.is_default_build(build) and build not in refused:
+                build = precision in branch.precisions and mend(
+                    self.baseline.replace(backend=name, precision=precision)
+                )
+                if build and self._space.is_default_build(build) and build not in refused:
                     yield build
                     break
 

@@ -99,10 +99,15 @@ class Space:
         } | {f"{candidate.backend}.{o.name}": candidate.options.get(o.name, o.values[0]) for o in branch.options}
 
     def holds(self, candidate: Candidate) -> bool:
+        """Whether its trial counts for this job."""
         branch = self.branches.get(candidate.backend)
-        if self.is_baseline(candidate) or (
-            self.is_default_build(candidate) and branch and candidate.precision in branch.precisions
-        ):
+        if self.is_default_build(candidate) and branch and candidate.precision in branch.precisions:
+            candidate = self.baseline(candidate.batch_size, candidate.concurrency)
+        return self.may_win(candidate)
+
+    def may_win(self, candidate: Candidate) -> bool:
+        """A default build always races, but cannot win against options that the job asked for, such as portability."""
+        if self.is_baseline(candidate):
             return candidate.batch_size in self.batch_sizes and candidate.concurrency in self.concurrency
         return self.candidate(self.point(candidate)) == candidate.replace(keep=())
 

@@ -9,8 +9,8 @@ import numpy as np
 from enginetune.api.errors import CandidateError, InvalidInputsError
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import failure
-from enginetune.backends.tensorrt.memory import DeviceMemory
 from enginetune.backends.tensorrt.plan import Plan
+from enginetune.device.cuda import DeviceMemory
 from enginetune.device.tensor import DeviceTensor
 
 Shape = tuple[int, ...]

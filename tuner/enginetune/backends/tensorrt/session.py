@@ -10,12 +10,13 @@ import numpy as np
 from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
 from enginetune.backends.base import CUDA_GRAPH, PROFILE, Candidate
-from enginetune.backends.tensorrt import memory, options
+from enginetune.backends.tensorrt import options
 from enginetune.backends.tensorrt.context import Context, Output, Shape
 from enginetune.backends.tensorrt.folder import Originals, is_refittable
 from enginetune.backends.tensorrt.layers import LayerClock
 from enginetune.backends.tensorrt.plan import Plan, shared_plan
 from enginetune.backends.tensorrt.refit import Refitter
+from enginetune.device import cuda
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array
 
@@ -32,7 +33,7 @@ class Session:
         self._plan, self._stream = plan, stream
         self._captured = candidate.options.get(CUDA_GRAPH) == "1"
         self._clock = LayerClock() if candidate.options.get(PROFILE) == "1" else None
-        self._scratch = memory.DeviceMemory(plan.engine.device_memory_size_v2)
+        self._scratch = cuda.DeviceMemory(plan.engine.device_memory_size_v2)
         self._outputs = {name: Output(dtype) for name, dtype in plan.outputs.items()}
         self._context = Context(plan, self._scratch, stream, self._clock)
         # The inputs of the binding that the context is set up for, if any.
@@ -80,7 +81,7 @@ class Session:
         """TensorRT may want more room than the outputs turn out to need, so it cannot be given their addresses."""
         for name, result in self.run(inputs).items():
             _check_shape(name, result.shape, outputs[name])
-            memory.copy(outputs[name].pointer, result.pointer, result.nbytes, self._stream)
+            cuda.copy(outputs[name].pointer, result.pointer, result.nbytes, self._stream)
 
 
 class RefittableSession(Session):
