@@ -4,14 +4,16 @@ import json
 import logging
 import os
 import sys
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from enginetune.api.redact import redact
 
 LEVEL_VARIABLE = "ENGINETUNE_LOG_LEVEL"
-# What a line can be about. Give one as `extra={"trial": 7}`, or for a whole process to `for_pod`.
+# What a line can be about. Give one as `extra={"trial": 7}`, for a task to `about`, or for a process to `for_pod`.
 FIELDS = ("namespace", "job", "target", "worker", "trial", "outcome", "reason")
 _OWN_LOGGERS = ("enginetune", "enginetune_operator")
+_TASK: ContextVar[dict[str, str]] = ContextVar("enginetune_log_context")
 
 
 class JsonFormatter(logging.Formatter):
@@ -22,11 +24,12 @@ class JsonFormatter(logging.Formatter):
         self._context = context
 
     def format(self, record: logging.LogRecord) -> str:
+        context = self._context | _TASK.get({})
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "message": redact(record.getMessage()),
-            **{name: getattr(record, name, self._context.get(name)) for name in FIELDS},
+            **{name: getattr(record, name, context.get(name)) for name in FIELDS},
             "logger": record.name,
             "exception": redact(self.formatException(record.exc_info)) if record.exc_info else None,
         }
@@ -36,8 +39,7 @@ class JsonFormatter(logging.Formatter):
 class ReadableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        job = f"{record.__dict__['job']}: " if hasattr(record, "job") else ""
-        text = redact(f"{level}{job}{super().format(record)}")
+        text = redact(f"{level}{super().format(record)}")
         # A name in a model must not move the cursor or recolour the terminal.
         return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
 
@@ -62,6 +64,11 @@ def for_pod(**context: str | int | None) -> None:
     """JSON, with `context` on every line. Someone who runs a pod's command by hand still gets readable lines."""
     _install(ReadableFormatter() if sys.stderr.isatty() else JsonFormatter(**context), logging.INFO)
     logging.captureWarnings(True)
+
+
+def about(**context: str) -> None:
+    """What the lines of this asyncio task are about from now on."""
+    _TASK.set(context)
 
 
 def _install(formatter: logging.Formatter, level: int) -> None:

@@ -28,6 +28,7 @@ def render(story: Story) -> str:
         code=engine and verdict.loading_code(engine, redact(story.uri)),
         copies=engine and verdict.copies(engine),
         effects=engine and verdict.effects(engine),
+        unmeasured=engine and verdict.unmeasured(engine),
         progress=plots.progress(story),
         front=plots.front(story),
         precisions=[precision for precision in Precision if precision in timed],

@@ -17,14 +17,19 @@ _MEANINGS = {
     "precision": "The number format of weights and activations",
     "batch_streams": "Splits a batch over streams, so that copies overlap with compute",
     "cudnn_conv_algo_search": "How cuDNN picks a kernel for each convolution",
+    "cudnn_conv_use_max_workspace": "Lets cuDNN use more memory for faster kernels",
     "enable_cuda_graph": "Launches all kernels of a call as one graph",
     "fuse_conv_bias": "Adds the bias inside each convolution's kernel",
+    "fuse_relu": "Makes one kernel of a ReLU and the bias or residual before it",
     "fuse_transformer": "Fuses attention, layer norm and GELU",
     "graph_optimization_level": "Which of its own rewrites ONNX Runtime applies",
     "intra_op_num_threads": "The threads that share one operator",
+    "narrow_io": "Copies inputs and outputs as fp16",
     "pack_projections": "Computes query, key and value in one product",
     "pin_dimensions": "Fixes dynamic axes, so that shape arithmetic folds away",
     "prefer_nhwc": "Keeps channels last, as tensor cores want them",
+    "quantization": "Where the scales of int8 activations come from",
+    "reshape_stem": "Reads blocks of pixels as channels in the first convolution",
     "sdpa_kernel": "Which attention kernel runs",
 }
 
@@ -114,7 +119,7 @@ def copies(engine: StoredEngine) -> Copies | None:
         )
     elif share >= _COPIES_DOMINATE:
         advice = (
-            "A faster model would gain little now. Send smaller inputs, such as uint8 pixels that the model "
+            "A faster model will not shorten them. Send smaller inputs, such as uint8 pixels that the model "
             "converts, and pool or drop outputs that you do not need. If the steps before and after run on the GPU, "
             "keep the tensors there and tune with objective.io: device."
         )
@@ -122,12 +127,19 @@ def copies(engine: StoredEngine) -> Copies | None:
 
 
 def effects(engine: StoredEngine) -> list[Effect]:
-    """The largest gain first."""
+    """Those that were measured, the largest gain first."""
     largest = max((each.gain - 1 for each in engine.contributions if each.gain), default=0)
     found = []
-    for each in sorted(engine.contributions, key=lambda each: -(each.gain or 0)):
+    measured = [each for each in engine.contributions if each.gain or each.needed]
+    for each in sorted(measured, key=lambda each: -(each.gain or 0)):
         gain = each.gain or 1
         # Two trials have no interval, and differ by a few percent by chance.
         clear = not each.interval.low <= 1 <= each.interval.high if each.interval else abs(gain - 1) > 0.03
         found.append(Effect(each, _MEANINGS.get(each.setting, ""), clear, (gain - 1) / largest if gain > 1 else 0))
     return found
+
+
+def unmeasured(engine: StoredEngine) -> dict[str, str]:
+    settings = engine.options | {each.setting: each.value for each in engine.contributions}
+    measured = {effect.contribution.setting for effect in effects(engine)}
+    return {name: value for name, value in settings.items() if name not in measured}
