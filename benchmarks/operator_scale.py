@@ -125,6 +125,7 @@ def main():
     results = []
     for count in counts:
         results.append(measure(count))
+        print(f"{count} jobs: {results[-1]}", file=sys.stderr)
         kubectl("delete", "namespace", f"load-{count}", f"--wait={count != counts[-1]}")
     table = Table("", *(f"{count:,} jobs" for count in counts), "Growth")
     for name, first in results[0].items():

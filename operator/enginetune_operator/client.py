@@ -42,6 +42,11 @@ class Client:
 
     def __init__(self) -> None:
         self._login = open_session()
+        self._newest: dict[str, int] = {}
+
+    def note_version(self, plural: str, version: str) -> None:
+        """From now on, `find` takes this kind from the API server's cache, in no older a state than this."""
+        self._newest[plural] = max(self._newest.get(plural, 0), int(version))
 
     async def call(self, method: str, path: str, body: Manifest | None = None, **query: str) -> Manifest:
         login = self._login
@@ -56,7 +61,11 @@ class Client:
         return answer
 
     async def find(self, plural: str, namespace: str | None, selector: str) -> list[Manifest]:
-        items: list[Manifest] = (await self.call("GET", path_of(plural, namespace), labelSelector=selector))["items"]
+        query = {"labelSelector": selector}
+        if plural in self._newest:
+            # Without a version, some servers decode every object of the namespace from etcd to answer.
+            query |= {"resourceVersion": str(self._newest[plural]), "resourceVersionMatch": "NotOlderThan"}
+        items: list[Manifest] = (await self.call("GET", path_of(plural, namespace), None, **query))["items"]
         return items
 
     async def close(self) -> None:

@@ -5,6 +5,7 @@ import base64
 import logging
 import time
 from collections import Counter
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
@@ -33,9 +34,9 @@ log = logging.getLogger(__name__)
 class Controller:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._client = Client()
+        self.client = Client()
         self._failures: Counter[Key] = Counter()
-        self.observer = Observer(self._client)
+        self.observer = Observer(self.client)
         self.queue = WorkQueue()
         self.busy_since: dict[Key, float] = {}
 
@@ -44,7 +45,7 @@ class Controller:
             await asyncio.gather(*(self._work() for _ in range(_WORKERS)))
         finally:
             await self.observer.close()
-            await self._client.close()
+            await self.client.close()
 
     async def _work(self) -> None:
         while True:
@@ -87,13 +88,13 @@ class Controller:
         if plan.status:
             # The document's resourceVersion makes this fail if the spec has changed, so no result lands on a newer one.
             document = observed.document | {"status": plan.status.to_wire()}
-            await self._client.call("PUT", f"{path_of('tuningjobs', namespace, name)}/status", document)
+            await self.client.call("PUT", f"{path_of('tuningjobs', namespace, name)}/status", document)
         for event in plan.events:
             log.info("%s/%s: %s: %s", namespace, name, event.reason, event.message)
             # An Event is a courtesy. A quota on them, or a namespace that is going away, must not hold up a job.
             with suppress(ApiError):
                 manifest = event_manifest(event, observed.metadata, observed.now)
-                await self._client.call("POST", path_of("events", namespace), manifest)
+                await self.client.call("POST", path_of("events", namespace), manifest)
 
     async def _carry_out(self, action: Action, observed: Observed) -> dict[str, Refusal]:
         """Returns the refusal of an object, if there was one, by the object's name."""
@@ -103,7 +104,7 @@ class Controller:
                 return {}
             case StartJob():
                 name, refused = action.job["metadata"]["name"], set(_REFUSED)
-                creation = self._start(action, observed.metadata["namespace"])
+                creation: Awaitable[object] = self._start(action, observed.metadata["namespace"])
             case PublishEngine():
                 name, refused = action.engine["metadata"]["name"], {*_REFUSED, HTTPStatus.CONFLICT}
                 creation = self._create("engines", None, action.engine)
@@ -115,9 +116,9 @@ class Controller:
             return {name: Refusal(error.code, error.message)}
         return {}
 
-    async def _create(self, plural: str, namespace: str | None, manifest: Manifest) -> None:
+    async def _create(self, plural: str, namespace: str | None, manifest: Manifest) -> Manifest:
         # Strictly, so that a misspelt field in a pod template is an error and is not dropped.
-        await self._client.call("POST", path_of(plural, namespace), manifest, fieldValidation="Strict")
+        return await self.client.call("POST", path_of(plural, namespace), manifest, fieldValidation="Strict")
 
     async def _start(self, action: StartJob, namespace: str) -> None:
         if action.store_secret and (folder := self._settings.store_credentials):
@@ -128,7 +129,8 @@ class Controller:
             except ApiError as error:
                 if error.code != HTTPStatus.CONFLICT:
                     raise
-        await self._create("jobs", namespace, action.job)
+        job = await self._create("jobs", namespace, action.job)
+        self.client.note_version("jobs", job["metadata"]["resourceVersion"])
 
     async def _delete(self, action: Delete, owner: Manifest) -> None:
         preconditions = {"uid": action.uid}
@@ -136,4 +138,4 @@ class Controller:
             # A job that was just edited has not expired.
             preconditions["resourceVersion"] = owner["resourceVersion"]
         options = {"propagationPolicy": "Background", "preconditions": preconditions}
-        await self._client.call("DELETE", path_of(action.plural, owner["namespace"], action.name), options)
+        await self.client.call("DELETE", path_of(action.plural, owner["namespace"], action.name), options)

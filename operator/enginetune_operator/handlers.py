@@ -50,11 +50,13 @@ def kopf_registry(controller: Controller, health: Health) -> kopf.OperatorRegist
 
     @kopf.on.event("", "v1", "pods", registry=registry)
     async def pod_changed(body: kopf.Body, **_: Any) -> None:
+        controller.client.note_version("pods", body.metadata["resourceVersion"])
         if key := _owner(body):
             controller.queue.add(key)
 
     @kopf.on.event("batch", "v1", "jobs", registry=registry)
     async def job_changed(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
+        controller.client.note_version("jobs", body.metadata["resourceVersion"])
         if key := _owner(body):
             controller.queue.add(key)
             owners[body.metadata["uid"]] = key

@@ -1,7 +1,7 @@
 """Looks at one TuningJob and all that belongs to it.
 
-Every look is a fresh read, which the API server answers from its own cache. The operator keeps no copy that could
-be stale, and its memory does not grow with the objects in the cluster.
+Every look is a fresh read, no older than the last event or write. The operator keeps no copy that could drift, and
+its memory hardly grows with the objects in the cluster.
 """
 
 import asyncio
@@ -37,12 +37,14 @@ class Observer:
             raise
         uid = document["metadata"]["uid"]
         selector = f"{labels.JOB_UID}={uid}"
-        # Jobs before pods: when a Job is complete, the pods read afterwards have their results.
         jobs = [BatchJob.of(job) for job in await self._client.find("jobs", key.namespace, selector)]
         jobs = [job for job in jobs if job.owner_uid == uid]
-        pods = [Pod.of(pod) for pod in await self._client.find("pods", key.namespace, selector)]
+        status = document.get("status", {})
+        is_new = not jobs and not status.get("observedGeneration")
+        pods = [] if is_new else [Pod.of(pod) for pod in await self._client.find("pods", key.namespace, selector)]
+        is_over = "completionTime" in status and status.get("observedGeneration") == document["metadata"]["generation"]
         has_result = any(pod.exit and pod.exit.report and pod.exit.report.engine for pod in pods)
-        engines = await self._client.find("engines", None, selector) if has_result else []
+        engines = await self._client.find("engines", None, selector) if has_result and not is_over else []
 
         job_uids = {job.uid for job in jobs}
         running = {pod.name: pod.address for pod in pods if pod.address and pod.job_uid in job_uids}

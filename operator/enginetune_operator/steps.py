@@ -56,7 +56,7 @@ def advance(
         return Step(Phase.SUSPENDED if stage.job.spec.suspend else Phase.PENDING, actions=stop(job))
     if not job:
         return _start(stage, observed, settings) if gate is Gate.GO else Step(Phase.PENDING)
-    if job.complete:
+    if job.complete and not any(pod.worker == 0 and not pod.failed for pod in observed.pods_of(job)):
         # Its pod vanished before it was read. The next one finds the result in the store.
         return Step(_busy(stage), actions=stop(job))
     # The Job replaces a failed pod only once all of its containers have ended.

@@ -1,9 +1,13 @@
 """Hands out the jobs that need a look, each to one worker at a time."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
+
+# While new jobs keep coming, routine work slows to a trickle, and leaves the API server's time to them.
+_BURST_SECONDS = 0.5
 
 
 class Key(NamedTuple):
@@ -21,6 +25,8 @@ class WorkQueue:
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._taken: set[Key] = set()
         self._changed = asyncio.Event()
+        self._last_taken = {True: float("-inf"), False: float("-inf")}
+        """By whether the entry was urgent."""
 
     def add(self, key: Key, *, urgent: bool = False) -> None:
         if urgent or key in self._urgent:
@@ -41,7 +47,9 @@ class WorkQueue:
     async def take(self) -> AsyncIterator[Key]:
         while (key := self._pop()) is None:
             self._changed.clear()
-            await self._changed.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_BURST_SECONDS / 2 if self._routine else None):
+                    await self._changed.wait()
         self._taken.add(key)
         try:
             yield key
@@ -50,8 +58,11 @@ class WorkQueue:
             self._changed.set()
 
     def _pop(self) -> Key | None:
-        for waiting in (self._urgent, self._routine):
+        now = time.monotonic()
+        held_back = all(now - taken < _BURST_SECONDS for taken in self._last_taken.values())
+        for waiting in (self._urgent,) if held_back else (self._urgent, self._routine):
             if key := next((key for key in waiting if key not in self._taken), None):
                 del waiting[key]
+                self._last_taken[waiting is self._urgent] = now
                 return key
         return None

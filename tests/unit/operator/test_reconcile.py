@@ -233,3 +233,12 @@ def test_the_status_stays_under_32_kib():
     world.reconcile()
     assert world.status.phase is Phase.SUCCEEDED
     assert len(world.status.to_json().encode()) < 32 * 1024
+
+
+def test_a_complete_job_whose_pod_is_seen_late_is_not_run_again():
+    world = World(tuning_job())
+    world.run_until_tuning()
+    world.job_for("gpu")["status"]["conditions"] = [{"type": "Complete", "status": "True"}]
+    assert world.reconcile().actions == ()
+    world.pods.clear()
+    assert [action.plural for action in world.reconcile().actions] == ["jobs"]

@@ -20,9 +20,10 @@ def test_urgent_keys_go_first_and_repeats_collapse():
             queue.add(key)
         queue.add(NEW, urgent=True)
         queue.add(NEW)
-        queue.add_later(OLD, 0.01)
-        for _ in range(4):
-            async with queue.take() as key:
+        for index in range(4):
+            if index == 3:
+                queue.add_later(OLD, 0.01)
+            async with asyncio.timeout(30), queue.take() as key:
                 taken.append(key)
         return taken
 
