@@ -49,8 +49,6 @@ def torch_compile(name: str, batch: int) -> Call:
     torch.set_grad_enabled(False)
     module = torch_models.build(name, "sdpa").cuda().half().to(memory_format=torch.channels_last)
     inputs = [tensor.cuda() for tensor in torch_models.example(name, batch).values()]
-    for tensor in inputs:  # Spares it a copy into the graph's own buffers, as the others are spared.
-        torch._dynamo.mark_static_address(tensor)
 
     @torch.compile(mode="reduce-overhead")
     def forward(*tensors: torch.Tensor) -> torch.Tensor:
@@ -63,6 +61,9 @@ def torch_compile(name: str, batch: int) -> Call:
 
     for _ in range(4):
         call()
+    # Freezing folds whatever it takes for a constant, so make sure that the inputs still count.
+    first = forward(*inputs).clone()
+    assert not torch.equal(first, forward(inputs[0].flip(-1), *inputs[1:]))
     return call
 
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError, EnginetuneError
 from enginetune.api.spec import DeviceKind, Precision
+from enginetune.graph.embeddings import fuse_constant_embeddings
 from enginetune.graph.fold import fold, pin
 from enginetune.graph.half import narrow_io
 from enginetune.graph.normalize import LAYER_NORM_OPSET, normalize
@@ -106,13 +107,16 @@ def _pinned(model: PreparedModel, recipe: Recipe, stage: Stage) -> Stage:
     batch_dim = model.info.signature.batch_dim
     sizes = _fixed_sizes(model) | ({batch_dim: recipe.batch_size} if batch_dim else {})
     for_capture = recipe.device.kind == DeviceKind.CUDA and not recipe.portable
+    fuse = recipe.has(FUSE_TRANSFORMER) and not recipe.portable
 
     def change(graph: ir.Model) -> None:
         shapes = pin(graph, sizes, _largest(model))
         if for_capture:
             make_sizes_on_device(graph, shapes)
+        if fuse:
+            fuse_constant_embeddings(graph, Shapes(graph, _largest(model)))
 
-    return stage.then(change, "pin", sizes, for_capture)
+    return stage.then(change, "pin", sizes, for_capture, fuse)
 
 
 def _fixed_sizes(model: PreparedModel) -> dict[str, int]:

@@ -58,7 +58,7 @@ class Explainer:
             with self.child.variables(CUDA_LAUNCH_BLOCKING="1") if on_gpu else nullcontext():
                 return self.child.ask(Profile(candidate=winner.candidate), Profiled, self._time_left()).layers
         except ChildFailure as failure:
-            logger.warning("The winner could not be profiled: %s", failure)
+            _mention("The winner could not be profiled", failure)
             return []
 
     def contributions(self, winner: Trial) -> list[Contribution]:
@@ -73,7 +73,7 @@ class Explainer:
             try:
                 result = self.child.ask(request, RaceResult, self._time_left())
             except ChildFailure as failure:
-                logger.warning("The winner's settings could not be raced: %s", failure)
+                _mention("The winner's settings could not be raced", failure)
                 break
             ours = result.timings.get(winner.candidate.key)
             for name in group:
@@ -105,3 +105,8 @@ class Explainer:
 
     def _time_left(self) -> float:
         return self.clock.left + 0.03 * self.clock.total
+
+
+def _mention(what: str, failure: ChildFailure) -> None:
+    if not failure.timed_out:  # That is only the budget ending.
+        logger.warning("%s: %s", what, failure)
