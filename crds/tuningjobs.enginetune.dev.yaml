@@ -621,6 +621,14 @@ spec:
                 required:
                 - uri
                 type: object
+              rerun:
+                default: 0
+                description: At 0, a job that is identical to a finished one gets that job's engine. Raise it to tune from
+                  scratch.
+                exclusiveMaximum: true
+                minimum: 0
+                type: integer
+                maximum: 2147483648
             required:
             - model
             type: object
@@ -636,12 +644,13 @@ spec:
                 type: integer
                 description: The generation of the spec that this status is about.
               conditions:
-                description: Ready, Reconciling and Stalled.
+                description: Ready, Reconciling and Stalled. Also Regressed, once an engine has been held against the current
+                  one.
                 items:
                   description: One aspect of a job's state, as kstatus and `kubectl wait` read it.
                   properties:
                     type:
-                      description: Ready, Reconciling or Stalled.
+                      description: Ready, Reconciling, Stalled or Regressed.
                       type: string
                     status:
                       description: Whether it holds.
@@ -681,6 +690,9 @@ spec:
                   name:
                     type: string
                     description: A readable name, taken from its URI.
+                  inputsDigest:
+                    type: string
+                    description: Stands for the shapes and the values that it is tuned on.
                   data:
                     enum:
                     - samples
@@ -977,6 +989,70 @@ spec:
                       - uri
                       - digest
                       type: object
+                    comparison:
+                      description: An engine against the one that was current when it was tuned.
+                      properties:
+                        against:
+                          description: The name of that engine.
+                          type: string
+                        method:
+                          description: 'side-by-side: timed in turns. recorded: the figures of each from its own tuning. none:
+                            not comparable.'
+                          enum:
+                          - side-by-side
+                          - recorded
+                          - none
+                          type: string
+                        why:
+                          type: string
+                          description: Why they were not timed side by side.
+                        goal:
+                          type: string
+                          description: 'What was compared. One of: latency, throughput.'
+                          pattern: (?i)^(latency|throughput)$
+                        shapes:
+                          description: One entry for each shape that both serve.
+                          items:
+                            description: Two engines at one shape.
+                            properties:
+                              shape:
+                                description: min, opt or max.
+                                type: string
+                              beforeMs:
+                                description: The earlier engine's median time of a call, or its time for a sample when throughput
+                                  is compared.
+                                type: number
+                              afterMs:
+                                description: The same for the later engine.
+                                type: number
+                              speedup:
+                                description: How many times faster the later engine is.
+                                type: number
+                              low:
+                                type: number
+                                description: The lower end of the speed-up's 95% confidence interval. Recorded figures have
+                                  none.
+                              high:
+                                type: number
+                                description: The upper end of that interval.
+                            required:
+                            - shape
+                            - beforeMs
+                            - afterMs
+                            - speedup
+                            type: object
+                          type: array
+                        regressed:
+                          description: Whether it is slower at any of them, beyond the tolerance.
+                          type: boolean
+                      required:
+                      - against
+                      - method
+                      - goal
+                      type: object
+                    reusedFrom:
+                      type: string
+                      description: The identical job that had published the engine, if nothing was tuned.
                     notes:
                       description: What was left out of the search and why, and other things worth knowing.
                       items:

@@ -1,5 +1,6 @@
 """What the reconciler asks for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,6 +21,13 @@ class PublishEngine:
 
 
 @dataclass(frozen=True)
+class LabelEngine:
+    name: str
+    labels: Mapping[str, str | None]
+    """None removes a label."""
+
+
+@dataclass(frozen=True)
 class Delete:
     """Removes an object in the job's namespace, unless another has taken its name."""
 
@@ -28,7 +36,7 @@ class Delete:
     uid: str
 
 
-Action = StartJob | PublishEngine | Delete
+Action = StartJob | PublishEngine | LabelEngine | Delete
 
 
 @dataclass(frozen=True)

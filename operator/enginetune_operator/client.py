@@ -50,7 +50,9 @@ class Client:
 
     async def call(self, method: str, path: str, body: Manifest | None = None, **query: str) -> Manifest:
         login = self._login
-        async with login.aiohttp_session.request(method, login.server + path, json=body, params=query) as response:
+        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else None
+        request = login.aiohttp_session.request(method, login.server + path, json=body, params=query, headers=headers)
+        async with request as response:
             answer: Manifest = await response.json()
         if response.status == HTTPStatus.UNAUTHORIZED and login is self._login:
             # The token has expired, and the kubelet has put a new one in its place.

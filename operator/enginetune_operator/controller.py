@@ -6,15 +6,16 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from http import HTTPStatus
 
 import aiohttp
 
 from enginetune.api.redact import redact
-from enginetune_operator.actions import Action, Delete, Plan, PublishEngine, StartJob
+from enginetune_operator.actions import Action, Delete, LabelEngine, Plan, PublishEngine, StartJob
 from enginetune_operator.client import ApiError, Client, path_of
+from enginetune_operator.curator import Curator
 from enginetune_operator.manifests import event_manifest
 from enginetune_operator.observed import Manifest, Observed, Refusal
 from enginetune_operator.observer import Observer
@@ -37,12 +38,14 @@ class Controller:
         self.client = Client()
         self._failures: Counter[Key] = Counter()
         self.observer = Observer(self.client)
+        self.curator = Curator(self.client, settings.namespaces)
+        self._admitting = asyncio.Lock()
         self.queue = WorkQueue()
         self.busy_since: dict[Key, float] = {}
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(*(self._work() for _ in range(_WORKERS)))
+            await asyncio.gather(self.curator.run(), *(self._work() for _ in range(_WORKERS)))
         finally:
             await self.observer.close()
             await self.client.close()
@@ -70,9 +73,19 @@ class Controller:
         return float(min(0.1 * 2 ** min(self._failures[key], 10), _LONGEST_BACKOFF))
 
     async def _reconcile(self, key: Key) -> float | None:
+        async with AsyncExitStack() as locks:
+            return await self._converge(key, locks)
+
+    async def _converge(self, key: Key, locks: AsyncExitStack) -> float | None:
+        alone = False
         refusals: dict[str, Refusal] = {}
         while observed := await self.observer.observe(key):
             plan = reconcile(replace(observed, refusals=refusals), self._settings)
+            if not alone and any(isinstance(action, PublishEngine | LabelEngine) for action in plan.actions):
+                # Two jobs that finish together must not both be judged against the engine from before them.
+                await locks.enter_async_context(self._admitting)
+                alone = True
+                continue
             refused: dict[str, Refusal] = {}
             for action in plan.actions:
                 refused |= await self._carry_out(action, observed)
@@ -101,6 +114,9 @@ class Controller:
         match action:
             case Delete():
                 await self._delete(action, observed.metadata)
+                return {}
+            case LabelEngine():
+                await self.curator.label(action)
                 return {}
             case StartJob():
                 name, refused = action.job["metadata"]["name"], set(_REFUSED)

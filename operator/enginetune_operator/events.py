@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from enginetune.api.gate import verdict
 from enginetune.api.status import Phase, PrepareStatus, TargetStatus, TuningJobStatus
 from enginetune_operator.actions import Event
 from enginetune_operator.diagnosis import ROUTINE
@@ -30,4 +31,8 @@ def _stage_events(
         yield Event(after.reason, f"{prefix}{after.message}", warning=after.reason not in ROUTINE)
     if isinstance(after, TargetStatus) and (best := after.best) and not (before and before.phase is after.phase):
         gain = f", {best.speedup.value:.2f}x the baseline" if best.speedup else ""
-        yield Event("Published", f"{prefix}the engine is {best.engine} ({best.backend} {best.precision}{gain}).")
+        reason = "Reused" if after.reused_from else "Published"
+        yield Event(reason, f"{prefix}the engine is {best.engine} ({best.backend} {best.precision}{gain}).")
+        if after.comparison and after.comparison.regressed:
+            advice = f"To accept it: enginetune catalog promote {best.engine}"
+            yield Event("Regressed", f"{prefix}held back at {verdict(after.comparison)}. {advice}", warning=True)

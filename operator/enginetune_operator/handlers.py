@@ -1,4 +1,4 @@
-"""The kopf handlers. Each only notes which TuningJob needs a look.
+"""The kopf handlers. Each only notes which TuningJob, or which part of the catalog, needs a look.
 
 They are all plain event handlers, with which kopf adds no finalizer or annotation, and writes nothing.
 """
@@ -47,6 +47,10 @@ def kopf_registry(controller: Controller, health: Health) -> kopf.OperatorRegist
     async def tuning_job_changed(body: kopf.Body, **_: Any) -> None:
         unseen = body.status.get("observedGeneration") != body.metadata["generation"]
         controller.queue.add(Key(body.metadata["namespace"], body.metadata["name"]), urgent=unseen)
+
+    @kopf.on.event(GROUP, VERSION, "engines", registry=registry)
+    async def engine_changed(body: kopf.Body, **_: Any) -> None:
+        controller.curator.notice(dict(body.metadata.labels))
 
     @kopf.on.event("", "v1", "pods", registry=registry)
     async def pod_changed(body: kopf.Body, **_: Any) -> None:

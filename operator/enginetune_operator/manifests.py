@@ -2,6 +2,7 @@
 
 from enginetune.api import labels, protocol
 from enginetune.api.base import API_VERSION
+from enginetune.api.catalog import WORK, Standing
 from enginetune.api.engine import EngineSpec
 from enginetune.api.placement import Lifecycle
 from enginetune.api.spec import DeviceKind, SecretRef
@@ -47,6 +48,7 @@ def start_job(stage: Stage, owner: Manifest, settings: Settings) -> StartJob:
         }
     metadata = _owned(stage, stage.name)
     metadata["labels"] |= {key: value for key, value in owner.get("labels", {}).items() if key.startswith(_KUEUE)}
+    metadata["labels"] |= {WORK: stage.work} if stage.work else {}
     spec = {
         "completionMode": "Indexed",
         "completions": stage.workers,
@@ -72,9 +74,12 @@ def start_job(stage: Stage, owner: Manifest, settings: Settings) -> StartJob:
     return StartJob({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}, secret)
 
 
-def engine_manifest(name: str, engine: EngineSpec, job_uid: str) -> Manifest:
+def engine_manifest(name: str, engine: EngineSpec, job_uid: str, standing: Standing, work: str | None) -> Manifest:
     """It has no owner, since it outlives its job."""
-    metadata = {"name": name, "labels": labels.engine_labels(engine) | {labels.JOB_UID: job_uid}}
+    marks = {
+        key: value for key, value in (standing.to_labels() | {labels.JOB_UID: job_uid, WORK: work}).items() if value
+    }
+    metadata = {"name": name, "labels": labels.engine_labels(engine) | marks}
     return {"apiVersion": API_VERSION, "kind": "Engine", "metadata": metadata, "spec": engine.to_wire()}
 
 
@@ -194,6 +199,7 @@ def _request(stage: Stage, image: str, report_bytes: int, settings: Settings) ->
         store=spec.storage.uri if spec.storage else settings.store_uri,
         store_patience_seconds=settings.store_patience_seconds,
         target=stage.target.name if stage.target else None,
+        current=stage.current,
         report_bytes=min(report_bytes, protocol.MAX_REPORT_BYTES),
     )
 

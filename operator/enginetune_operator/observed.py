@@ -1,6 +1,7 @@
 """What the reconciler is told about the cluster: the few facts that matter, read from the API's objects."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -8,6 +9,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from enginetune.api import labels
+from enginetune.api.catalog import WORK, Entry
 from enginetune.api.protocol import Progress, Report
 from enginetune.api.status import TuningJobStatus
 from enginetune_operator.clock import to_moment
@@ -138,6 +140,8 @@ class BatchJob:
     complete: bool
     failure: str | None
     deleting: bool
+    work: str | None = None
+    """As it was when the Job started. The chart's images may have changed since."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -150,7 +154,17 @@ class BatchJob:
             complete=_condition(manifest, "True", "Complete") is not None,
             failure=failed.get("message", "") if failed else None,
             deleting="deletionTimestamp" in manifest["metadata"],
+            work=manifest["metadata"].get("labels", {}).get(WORK),
         )
+
+
+def entries_of(engines: Sequence[Manifest]) -> list[Entry]:
+    """Without those that only a later release can read."""
+    entries = []
+    for engine in engines:
+        with suppress(ValidationError):
+            entries.append(Entry.of_object(engine))
+    return entries
 
 
 @dataclass(frozen=True)
@@ -172,6 +186,8 @@ class Observed:
     pods: Sequence[Pod] = ()
     engines: Mapping[str, str] = field(default_factory=dict)
     """The digest of each Engine that this job has published, by name."""
+    catalog: list[Entry] = field(default_factory=list)
+    """The engines of this model from this namespace, while the job is not over."""
     progress: Mapping[str, Progress] = field(default_factory=dict)
     """By the name of the pod."""
     pod_refusals: Mapping[str, Refusal] = field(default_factory=dict)

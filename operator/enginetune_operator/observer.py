@@ -12,9 +12,10 @@ import aiohttp
 from yarl import URL
 
 from enginetune.api import labels
+from enginetune.api.catalog import Entry
 from enginetune.api.protocol import METRICS_PORT, PROGRESS_PATH, Progress
 from enginetune_operator.client import ApiError, Client, path_of
-from enginetune_operator.observed import BatchJob, Observed, Pod, Refusal
+from enginetune_operator.observed import BatchJob, Manifest, Observed, Pod, Refusal, entries_of
 from enginetune_operator.workqueue import Key
 
 _MAX_PROGRESS_BYTES = 2**16
@@ -55,9 +56,20 @@ class Observer:
             jobs=jobs,
             pods=pods,
             engines={engine["metadata"]["name"]: engine["spec"]["digest"] for engine in engines},
+            catalog=[] if is_over else await self._catalog(key.namespace, status, pods),
             progress={name: progress for name, progress in zip(running, answers, strict=True) if progress},
             pod_refusals={job: self.pod_refusals[job] for job in job_uids if job in self.pod_refusals},
         )
+
+    async def _catalog(self, namespace: str, status: Manifest, pods: list[Pod]) -> list[Entry]:
+        reports = [pod.exit.report for pod in pods if pod.exit and pod.exit.report]
+        names = {status.get("model", {}).get("name")}
+        names |= {report.model.name for report in reports if report.model}
+        names |= {report.engine.model.name for report in reports if report.engine}
+        if not (models := sorted({labels.label_value(name) for name in names if name})):
+            return []
+        selector = f"{labels.NAMESPACE}={namespace},{labels.MODEL} in ({','.join(models)})"
+        return entries_of(await self._client.find("engines", None, selector))
 
     async def _progress(self, address: str) -> Progress | None:
         """None for a pod that is starting, or that a network policy hides. Its result arrives all the same."""

@@ -9,6 +9,7 @@ from enginetune.api.status import Phase, PrepareStatus, TargetStatus, TuningJobS
 from enginetune.api.validation import parse_job
 from enginetune_operator import metering
 from enginetune_operator.actions import Action, Delete, Plan
+from enginetune_operator.cataloguing import informed, with_images_compared
 from enginetune_operator.clock import to_moment
 from enginetune_operator.events import events_between
 from enginetune_operator.observed import Observed
@@ -71,14 +72,18 @@ def _advance_all(
     model = first.report.model if first.report else before.model if recorded_prepare else None
 
     gate = Gate.STOP if suspended or first.phase is Phase.FAILED else Gate.GO if model else Gate.HOLD
+    targets = [informed(stage, model, observed.catalog, settings) for stage in targets]
     steps = [advance(stage, recorded.get(stage.run), gate, observed, settings) for stage in targets]
+    statuses = [
+        _target_status(stage, step, recorded.get(stage.run), observed)
+        for stage, step in zip(targets, steps, strict=True)
+    ]
+    engines = {entry.name: entry.spec for entry in observed.catalog}
+    engines |= {r.engine_name: r.engine for step in steps if (r := step.report) and r.engine_name and r.engine}
     status = TuningJobStatus(
         model=model,
         prepare=PrepareStatus(phase=first.phase, run=prepare.run, **_explanation(first)),
-        targets=[
-            _target_status(stage, step, recorded.get(stage.run), observed)
-            for stage, step in zip(targets, steps, strict=True)
-        ],
+        targets=with_images_compared(targets, statuses, engines),
     )
     return [action for step in (first, *steps) for action in step.actions], status
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from enginetune.api.base import fingerprint
+from enginetune.api.catalog import Entry
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.placement import Lifecycle, Placement
 from enginetune.api.redact import redact
@@ -25,6 +26,12 @@ class Stage:
     run: str
     """Changes with every part of the spec that the stage depends on. A result counts only for its own run."""
     defaults: tuple[Placement, ...]
+    work: str | None = None
+    """Once the model is prepared: equal for targets of identical jobs. None if that cannot be told."""
+    twin: Entry | None = None
+    """What an identical job has published."""
+    current: Entry | None = None
+    """The engine that the winner would replace."""
 
     @property
     def placement(self) -> Placement:

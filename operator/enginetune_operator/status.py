@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from enginetune.api.gate import regressed_condition
 from enginetune.api.protocol import Problem
 from enginetune.api.status import Condition, Phase, PrepareStatus, Summary, TargetStatus, TuningJobStatus
 from enginetune_operator.clock import to_text
@@ -30,7 +31,10 @@ def completed(status: TuningJobStatus, observed: Observed) -> TuningJobStatus:
         status.replace(
             phase=phase,
             observed_generation=observed.metadata["generation"],
-            conditions=_conditions(phase, _headline(phase, status.prepare, status.targets), observed),
+            conditions=[
+                *_conditions(phase, _headline(phase, status.prepare, status.targets), observed),
+                *_regressed(status.targets, observed),
+            ],
             summary=_summary(status.targets),
             completion_time=ended if phase in FINISHED else None,
             gpu_seconds=before.gpu_seconds,
@@ -86,6 +90,15 @@ def _conditions(phase: Phase, headline: Problem, observed: Observed) -> list[Con
         )
         for kind, true in holds.items()
     ]
+
+
+def _regressed(targets: Sequence[TargetStatus], observed: Observed) -> list[Condition]:
+    """Apart from Ready: the job has done its work, and what is in service is as fast as before."""
+    if not (found := regressed_condition(targets, to_text(observed.now))):
+        return []
+    same = (old for old in observed.status.conditions if (old.type, old.status) == (found.type, found.status))
+    since = next(same, found).last_transition_time
+    return [found.replace(last_transition_time=since, observed_generation=observed.metadata["generation"])]
 
 
 def _summary(targets: Sequence[TargetStatus]) -> Summary:

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from enginetune.api.catalog import Entry
 from enginetune.api.engine import EngineSource
+from enginetune.api.gate import admission, readmission
 from enginetune.api.protocol import FINAL_EXIT_STATUSES, Problem, Report
 from enginetune.api.status import Phase, PrepareStatus, TargetStatus
-from enginetune_operator.actions import Action, Delete, PublishEngine
+from enginetune_operator.actions import Action, Delete, LabelEngine, PublishEngine
+from enginetune_operator.cataloguing import judged, reuse_report
 from enginetune_operator.diagnosis import why_failed, why_refused, why_waiting
 from enginetune_operator.manifests import engine_manifest, start_job
 from enginetune_operator.observed import BatchJob, Observed, Pod
@@ -54,6 +57,8 @@ def advance(
         return Step(Phase.FAILED, problem)
     if gate is Gate.STOP:
         return Step(Phase.SUSPENDED if stage.job.spec.suspend else Phase.PENDING, actions=stop(job))
+    if not job and gate is Gate.GO and stage.twin:
+        return _reuse(stage.twin, observed)
     if not job:
         return _start(stage, observed, settings) if gate is Gate.GO else Step(Phase.PENDING)
     if job.complete and not any(pod.worker == 0 and not pod.failed for pod in observed.pods_of(job)):
@@ -74,6 +79,12 @@ def _busy(stage: Stage) -> Phase:
     return Phase.TUNING if stage.target else Phase.PREPARING
 
 
+def _reuse(twin: Entry, observed: Observed) -> Step:
+    standing = readmission(observed.catalog, twin)
+    actions = (LabelEngine(twin.name, standing.to_labels()),) if standing else ()
+    return Step(Phase.SUCCEEDED, report=reuse_report(twin, takes_over=standing is not None), actions=actions)
+
+
 def _start(stage: Stage, observed: Observed, settings: Settings) -> Step:
     if refusal := observed.refusals.get(stage.name):
         if refusal.code in _INVALID:
@@ -90,7 +101,7 @@ def _end(stage: Stage, job: BatchJob, observed: Observed) -> Step | None:
     pods = observed.pods_of(job)
     for pod in pods:
         if pod.worker == 0 and pod.exit and not pod.failed:
-            return _result(stage, pod, pod.exit.report or Report(), observed)
+            return _result(stage, job, pod, pod.exit.report or Report(), observed)
     # The pods that a failed Job stops on its way out are not the cause.
     failed = [pod for pod in pods if pod.failed and pod.disruption is None and not pod.deleting]
     final = [pod for pod in failed if pod.exit and pod.exit.status in FINAL_EXIT_STATUSES]
@@ -102,7 +113,7 @@ def _end(stage: Stage, job: BatchJob, observed: Observed) -> Step | None:
     return Step(Phase.FAILED, why_failed(stage, failed[-1]) if failed else gone)
 
 
-def _result(stage: Stage, pod: Pod, report: Report, observed: Observed) -> Step:
+def _result(stage: Stage, job: BatchJob, pod: Pod, report: Report, observed: Observed) -> Step:
     if not stage.target and report.model:
         return Step(Phase.SUCCEEDED, report=report)
     if stage.target and report.engine and report.engine_name and report.target:
@@ -110,8 +121,13 @@ def _result(stage: Stage, pod: Pod, report: Report, observed: Observed) -> Step:
         metadata = stage.job.metadata
         source = EngineSource(namespace=metadata.namespace, job=metadata.name, target=stage.target.name)
         engine = report.engine.replace(source=source)
-        manifest = engine_manifest(report.engine_name, engine, stage.uid)
-        return _publish(stage, PublishEngine(manifest), report.replace(engine=engine), observed)
+        standing, comparison = admission(observed.catalog, engine, engine.comparison)
+        if admitted := next((entry for entry in observed.catalog if entry.name == report.engine_name), None):
+            comparison = admitted.spec.comparison
+        manifest = engine_manifest(
+            report.engine_name, engine.replace(comparison=comparison), stage.uid, standing, job.work
+        )
+        return _publish(stage, PublishEngine(manifest), judged(report.replace(engine=engine), comparison), observed)
     if report.problem:
         return Step(Phase.FAILED, why_failed(stage, pod))
     advice = f"Check that {stage.path}.image is an enginetune tuner of the operator's version."

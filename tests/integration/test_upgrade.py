@@ -76,7 +76,9 @@ def test_a_new_runtime_is_held_against_the_recorded_figures_of_the_old(store, ol
 
 def test_a_narrowed_search_is_held_back_until_it_is_promoted(store, job, newer):
     catalog(store, "promote", newer.name, "--unpin")
-    (target,) = enginetune.tune(job(1, "narrow"), output=store).targets
+    status = enginetune.tune(job(1, "narrow"), output=store)
+    assert [(each.type, each.status) for each in status.conditions] == [("Ready", "True"), ("Regressed", "True")]
+    (target,) = status.targets
     found = fetch(target.best.uri).record.comparison
     assert (found.against, found.method, found.regressed) == (newer.name, "side-by-side", True)
     assert [change.shape for change in found.shapes] == ["min", "opt", "max"]
@@ -93,7 +95,7 @@ def test_a_narrowed_search_is_held_back_until_it_is_promoted(store, job, newer):
 def test_an_identical_job_finishes_from_the_catalog(store, job, newer):
     (target,) = enginetune.tune(job(256, "repeat"), output=store).targets
     assert target.best.engine == newer.name
-    assert target.notes[0].startswith("Reused from the identical job newer")
+    assert target.reused_from == "newer"
     assert not list(store.glob("jobs/default/repeat/*/studies"))
 
 

@@ -17,6 +17,9 @@ spec:
     served: true
     storage: true
     additionalPrinterColumns:
+    - name: Current
+      type: string
+      jsonPath: .metadata.labels.enginetune\.dev/current
     - name: Model
       type: string
       jsonPath: .spec.model.name
@@ -41,6 +44,18 @@ spec:
     - name: Speedup
       type: number
       jsonPath: .spec.speedup.value
+    - name: Pinned
+      type: string
+      jsonPath: .metadata.labels.enginetune\.dev/pinned
+      priority: 1
+    - name: Regressed
+      type: string
+      jsonPath: .metadata.labels.enginetune\.dev/regressed
+      priority: 1
+    - name: Target
+      type: string
+      jsonPath: .spec.source.target
+      priority: 1
     - name: Throughput
       type: number
       jsonPath: .spec.throughput
@@ -346,6 +361,66 @@ spec:
                 - batchSize
                 - latencyMs
                 - throughput
+                type: object
+              comparison:
+                description: An engine against the one that was current when it was tuned.
+                properties:
+                  against:
+                    description: The name of that engine.
+                    type: string
+                  method:
+                    description: 'side-by-side: timed in turns. recorded: the figures of each from its own tuning. none: not
+                      comparable.'
+                    enum:
+                    - side-by-side
+                    - recorded
+                    - none
+                    type: string
+                  why:
+                    type: string
+                    description: Why they were not timed side by side.
+                  goal:
+                    type: string
+                    description: 'What was compared. One of: latency, throughput.'
+                    pattern: (?i)^(latency|throughput)$
+                  shapes:
+                    description: One entry for each shape that both serve.
+                    items:
+                      description: Two engines at one shape.
+                      properties:
+                        shape:
+                          description: min, opt or max.
+                          type: string
+                        beforeMs:
+                          description: The earlier engine's median time of a call, or its time for a sample when throughput
+                            is compared.
+                          type: number
+                        afterMs:
+                          description: The same for the later engine.
+                          type: number
+                        speedup:
+                          description: How many times faster the later engine is.
+                          type: number
+                        low:
+                          type: number
+                          description: The lower end of the speed-up's 95% confidence interval. Recorded figures have none.
+                        high:
+                          type: number
+                          description: The upper end of that interval.
+                      required:
+                      - shape
+                      - beforeMs
+                      - afterMs
+                      - speedup
+                      type: object
+                    type: array
+                  regressed:
+                    description: Whether it is slower at any of them, beyond the tolerance.
+                    type: boolean
+                required:
+                - against
+                - method
+                - goal
                 type: object
               uri:
                 description: The folder that holds the engine. enginetune.load takes it.

@@ -38,7 +38,7 @@ metadata:
 rules:
   - apiGroups: [enginetune.dev]
     resources: [engines]
-    verbs: [list, create]
+    verbs: [list, watch, create, patch]  # patch: the labels that say which is current; the CRD keeps the spec as it is
   {{- if not .Values.watchNamespaces }}
   {{- include "enginetune.namespacedRules" . | nindent 2 }}
   {{- end }}

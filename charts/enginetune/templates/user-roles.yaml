@@ -22,6 +22,20 @@ rules:
   - apiGroups: [enginetune.dev]
     resources: [tuningjobs]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+---
+# For `enginetune catalog promote` and `prune`. It covers every namespace's engines, so nobody has it by default.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-curate
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [enginetune.dev]
+    resources: [engines]
+    verbs: [get, list, watch, patch, delete]
+  - apiGroups: [enginetune.dev]
+    resources: [tuningjobs]
+    verbs: [list]  # to tell which studies are abandoned
 {{- with .Values.rbac.catalogReaders }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -6,7 +6,7 @@ from enginetune.api.protocol import Problem, Report
 from enginetune.api.status import ModelStatus, Phase, TargetStatus, TrialCounts
 from enginetune_operator.settings import Settings
 
-PREPARED = Report(model=ModelStatus(digest="sha256:" + "ab" * 32, name="tiny"))
+PREPARED = Report(model=ModelStatus(digest="sha256:" + "ab" * 32, name="tiny", inputs_digest="inputs"))
 
 
 def settings(**changes):

@@ -10,9 +10,9 @@ from dataclasses import replace
 from enginetune.api import labels
 from enginetune.api.protocol import REQUEST_VARIABLE, Request
 from enginetune.api.status import TuningJobStatus
-from enginetune_operator.actions import PublishEngine, StartJob
+from enginetune_operator.actions import LabelEngine, PublishEngine, StartJob
 from enginetune_operator.clock import to_text
-from enginetune_operator.observed import BatchJob, Observed, Pod, Refusal
+from enginetune_operator.observed import BatchJob, Observed, Pod, Refusal, entries_of
 from enginetune_operator.reconcile import reconcile
 from tests.unit.operator.builders import PREPARED, settings, tuned
 
@@ -61,6 +61,7 @@ class World:
             jobs=[BatchJob.of(job) for job in self.jobs.values()],
             pods=[Pod.of(pod) for pod in self.pods.values()],
             engines={name: engine["spec"]["digest"] for name, engine in self.engines.items()},
+            catalog=entries_of(list(self.engines.values())),
         )
 
     def reconcile(self, observed=None, *, writes=None, **seen):
@@ -86,7 +87,13 @@ class World:
             return self.jobs.setdefault(job["metadata"]["name"], job) is job
         if isinstance(action, PublishEngine):
             self.publications.append(action.engine["metadata"]["name"])
-            return self.engines.setdefault(self.publications[-1], action.engine) is action.engine
+            engine = copy.deepcopy(action.engine)
+            engine["metadata"]["creationTimestamp"] = to_text(self.now)
+            return self.engines.setdefault(self.publications[-1], engine) is engine
+        if isinstance(action, LabelEngine):
+            metadata = self.engines[action.name]["metadata"]
+            metadata["labels"] = {key: value for key, value in (metadata["labels"] | action.labels).items() if value}
+            return True
         objects = {"jobs": self.jobs, "pods": self.pods, "tuningjobs": {}}[action.plural]
         if action.name not in objects or objects[action.name]["metadata"]["uid"] != action.uid:
             return False

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from enginetune.api import catalog
 from enginetune.api.base import GROUP, VERSION
 from enginetune.api.engine import EngineSpec
 from enginetune.api.spec import TuningJob, TuningJobSpec
@@ -31,6 +32,10 @@ def _keyed_by(schema: Schema, key: str) -> None:
 
 def _column(name: str, path: str, kind: str = "string", *, wide: bool = False) -> Schema:
     return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
+
+
+def _label(key: str) -> str:
+    return ".metadata.labels." + key.replace(".", r"\.")
 
 
 def _job_spec() -> Schema:
@@ -104,6 +109,7 @@ def engine_definition() -> Schema:
     spec = structural_schema(EngineSpec, defaults=False)
     _require(spec, "self == oldSelf", "an Engine records what was measured and cannot change; tune again instead")
     columns = [
+        _column("Current", _label(catalog.CURRENT)),
         _column("Model", ".spec.model.name"),
         _column("Device", ".spec.device.name"),
         _column("Backend", ".spec.backend"),
@@ -112,6 +118,9 @@ def engine_definition() -> Schema:
         _column("Batch", ".spec.batchSize", "integer"),
         _column("P50-ms", ".spec.latencyMs.p50", "number"),
         _column("Speedup", ".spec.speedup.value", "number"),
+        _column("Pinned", _label(catalog.PINNED), wide=True),
+        _column("Regressed", _label(catalog.REGRESSED), wide=True),
+        _column("Target", ".spec.source.target", wide=True),
         _column("Throughput", ".spec.throughput", "number", wide=True),
         _column("Namespace", ".spec.source.namespace", wide=True),
         _column("Job", ".spec.source.job", wide=True),

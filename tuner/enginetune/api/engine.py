@@ -116,6 +116,7 @@ class EngineDescription(Result):
     """The range served for each dynamic axis other than the batch."""
     baseline: Performance | None = None
     """The untuned model on the same device. Absent if it could not run there."""
+    comparison: Comparison | None = None
 
 
 class EngineSpec(EngineDescription):
@@ -157,7 +158,6 @@ class StoredEngine(EngineDescription):
     created: str
     """An RFC 3339 time."""
     signature: Signature
-    comparison: Comparison | None = None
     work: str | None = None
     """Stands for all that was asked of the search. A job with the same value reuses this engine."""
     front: list[TradeOff] = []

@@ -1,9 +1,13 @@
 """The upgrade gate's verdict: whether a new engine is slower than the one that it would replace."""
 
+from collections.abc import Sequence
+
 from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry, Slot, Standing, current_of, next_revision
 from enginetune.api.engine import Comparison, EngineDescription, EngineSpec, ShapeChange
+from enginetune.api.protocol import MAX_MESSAGE_LENGTH
 from enginetune.api.spec import DeviceKind, Goal, Target, TuningJobSpec
+from enginetune.api.status import Condition, TargetStatus
 
 SHAPES = ("min", "opt", "max")
 # Two loads of one engine differ by up to 2%. Figures from two days differ by more, and have no interval.
@@ -98,6 +102,26 @@ def verdict(comparison: Comparison) -> str:
 
 def gate_note(comparison: Comparison) -> str:
     return f"Held back: {verdict(comparison)}" if comparison.regressed else verdict(comparison)
+
+
+def reuse_note(job: str) -> str:
+    return f"Reused from the identical job {job}. Raise spec.rerun to tune it again"
+
+
+def regressed_condition(targets: Sequence[TargetStatus], since: str) -> Condition | None:
+    """None until some target has been compared."""
+    compared = [(target.name, target.comparison) for target in targets if target.comparison]
+    slower = [(name, comparison) for name, comparison in compared if comparison.regressed]
+    if not compared:
+        return None
+    message = " ".join(f"Target {name}: {gate_note(comparison)}." for name, comparison in slower or compared)
+    return Condition(
+        type="Regressed",
+        status="True" if slower else "False",
+        reason="SlowerThanCurrent" if slower else "GatePassed",
+        message=message[:MAX_MESSAGE_LENGTH],
+        last_transition_time=since,
+    )
 
 
 def work_key(spec: TuningJobSpec, target: Target, *context: object) -> str:

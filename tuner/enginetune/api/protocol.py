@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from enginetune.api.base import Record
+from enginetune.api.catalog import Entry
 from enginetune.api.engine import EngineSpec
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.redact import redact
@@ -42,6 +43,8 @@ class Request(Record):
     store_patience_seconds: float = 300
     target: str | None = None
     """Absent for the pod that prepares the model."""
+    current: Entry | None = None
+    """The engine that the target's winner would replace."""
     report_bytes: int = MAX_REPORT_BYTES
     """The room for the report, which the kubelet shares out among the containers of a pod."""
 
@@ -86,7 +89,7 @@ class Report(Record):
 
     model: ModelStatus | None = None
     target: TargetStatus | None = None
-    """Without `best`, which would repeat most of `engine`."""
+    """Without `best` and `comparison`, which would repeat most of `engine`."""
     engine_name: str | None = None
     engine: EngineSpec | None = None
     problem: Problem | None = None
@@ -94,13 +97,13 @@ class Report(Record):
     @classmethod
     def of_outcome(cls, outcome: TargetOutcome) -> Self:
         name = outcome.status.best.engine if outcome.status.best else None
-        return cls(target=outcome.status.replace(best=None), engine_name=name, engine=outcome.engine)
+        return cls(target=outcome.status.replace(best=None, comparison=None), engine_name=name, engine=outcome.engine)
 
     @property
     def outcome(self) -> TargetOutcome | None:
         if not (self.target and self.engine and self.engine_name):
             return None
-        status = self.target.replace(best=Best.of(self.engine_name, self.engine))
+        status = self.target.replace(best=Best.of(self.engine_name, self.engine), comparison=self.engine.comparison)
         return TargetOutcome(status=status, engine=self.engine)
 
     def encode(self, limit: int = MAX_REPORT_BYTES) -> str:

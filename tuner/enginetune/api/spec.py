@@ -239,6 +239,8 @@ class TuningJobSpec(Lifecycle):
     targets: list[Target] | None = Field(default=None, min_length=1, max_length=8)
     """Defaults to one GPU in a cluster, and to the best device present on a single machine."""
     storage: Storage | None = None
+    rerun: int = Field(default=0, ge=0, lt=2**31)
+    """At 0, a job that is identical to a finished one gets that job's engine. Raise it to tune from scratch."""
 
     @model_validator(mode="after")
     def _distinct_targets(self) -> Self:

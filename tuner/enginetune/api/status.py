@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Literal
 
 from enginetune.api.base import Record
-from enginetune.api.engine import EngineSpec, Result
+from enginetune.api.engine import Comparison, EngineSpec, Result
 from enginetune.api.figures import DataKind, Performance
 
 # These keep a status small whatever the model and the number of trials.
@@ -26,7 +26,7 @@ class Condition(Record):
     """One aspect of a job's state, as kstatus and `kubectl wait` read it."""
 
     type: str
-    """Ready, Reconciling or Stalled."""
+    """Ready, Reconciling, Stalled or Regressed."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -46,6 +46,8 @@ class ModelStatus(Record):
     """Covers the ONNX file and its external weight files."""
     name: str | None = None
     """A readable name, taken from its URI."""
+    inputs_digest: str | None = None
+    """Stands for the shapes and the values that it is tuned on."""
     data: DataKind | None = None
     """samples if the job gave real inputs, else synthetic."""
     notes: list[str] = []
@@ -108,6 +110,9 @@ class TargetStatus(Record):
     baseline: Performance | None = None
     """The untuned model on the same device, at the winner's batch size and concurrency."""
     best: Best | None = None
+    comparison: Comparison | None = None
+    reused_from: str | None = None
+    """The identical job that had published the engine, if nothing was tuned."""
     notes: list[str] = []
     """What was left out of the search and why, and other things worth knowing."""
     run: str | None = None
@@ -150,7 +155,7 @@ class TuningJobStatus(Record):
     observed_generation: int | None = None
     """The generation of the spec that this status is about."""
     conditions: list[Condition] = []
-    """Ready, Reconciling and Stalled."""
+    """Ready, Reconciling and Stalled. Also Regressed, once an engine has been held against the current one."""
     model: ModelStatus | None = None
     targets: list[TargetStatus] = []
     """One entry for each target."""

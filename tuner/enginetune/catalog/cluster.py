@@ -84,7 +84,7 @@ class ClusterCatalog:
             return {job["metadata"]["uid"] for job in self._api.find(f"/apis/{API_VERSION}/tuningjobs")}
 
     def _write(self, method: str, entry: Entry, body: Document) -> None:
-        with _advice("Ask to be added to the chart's rbac.catalogEditors."):
+        with _advice("Ask for a binding to the chart's ClusterRole whose name ends in -curate."):
             self._api.call(method, f"{_ENGINES}/{entry.name}", body)
 
 

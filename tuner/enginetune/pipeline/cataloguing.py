@@ -1,13 +1,12 @@
 """On one machine, does for a target what the operator does in a cluster: reuse, and the gate's decision."""
 
 from enginetune.api.catalog import Entry, Slot, current_of, reusable
-from enginetune.api.gate import gate_note, readmission, work_key
+from enginetune.api.gate import gate_note, readmission, reuse_note, work_key
 from enginetune.api.spec import Target
 from enginetune.api.status import ModelStatus, TargetStatus
 from enginetune.catalog.stored import StoreCatalog
 from enginetune.device.discover import describe
 from enginetune.pipeline.observer import Observer
-from enginetune.pipeline.prepare import prepared_identity
 from enginetune.pipeline.publish import published
 from enginetune.pipeline.run import Run
 from enginetune.pipeline.target import tune_target
@@ -17,10 +16,10 @@ from enginetune.search.offers import runtime_versions
 def tune_or_reuse(run: Run, target: Target, model: ModelStatus, observer: Observer) -> TargetStatus:
     catalog, metadata = StoreCatalog(run.store), run.job.metadata
     slot, device = Slot(metadata.namespace, model.name or "", target.name), describe(target.device)
-    work = work_key(run.job.spec, target, prepared_identity(run), device, runtime_versions(device))
+    work = work_key(run.job.spec, target, model.digest, model.inputs_digest, device, runtime_versions(device))
     entries = [entry for entry in catalog.entries(slot.namespace) if catalog.manages(entry)]
 
-    twin = reusable(entries, slot, work)
+    twin = None if run.job.spec.rerun else reusable(entries, slot, work)
     if twin and (standing := readmission(entries, twin)):
         catalog.change([(twin, standing)])
     outcome = published(run, twin.name) if twin else None
@@ -29,13 +28,15 @@ def tune_or_reuse(run: Run, target: Target, model: ModelStatus, observer: Observ
     assert outcome.status.best
     entry, late_comparison = catalog.admit(slot.namespace, outcome.status.best.engine)
 
-    notes = []
+    status = outcome.status
     if (job := entry.spec.source.job) != metadata.name:
-        notes.append(f"Reused from the identical job {job}. Set spec.rerun to tune it again")
+        # What the gate said then is still true only of an engine that it still holds back.
+        comparison = status.comparison if entry.held_back else None
+        status = status.replace(reused_from=job, comparison=comparison, notes=[reuse_note(job)])
     if late_comparison:
-        notes.append(gate_note(late_comparison))
-    notes += _not_current(entry, current_of(catalog.entries(slot.namespace), slot))
-    return outcome.status.replace(notes=[*notes, *outcome.status.notes])
+        status = status.replace(comparison=late_comparison, notes=[gate_note(late_comparison), *status.notes])
+    current = current_of(catalog.entries(slot.namespace), slot)
+    return status.replace(notes=[*_not_current(entry, current), *status.notes])
 
 
 def _not_current(entry: Entry, current: Entry | None) -> list[str]:

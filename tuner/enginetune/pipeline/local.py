@@ -19,6 +19,7 @@ from enginetune.api.errors import (
     EnginetuneError,
     InvalidSpecError,
 )
+from enginetune.api.gate import regressed_condition
 from enginetune.api.jobfile import read_jobs
 from enginetune.api.spec import BackendName, DeviceKind, Target, TuningJob
 from enginetune.api.status import Condition, ModelStatus, Phase, TargetStatus, TuningJobStatus, brief
@@ -89,7 +90,8 @@ def final_status(
         last_transition_time=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
     )
     phase = Phase.FAILED if error else Phase.SUCCEEDED
-    return TuningJobStatus(phase=phase, conditions=[ready], model=model, targets=targets or [])
+    conditions = filter(None, [ready, regressed_condition(targets or [], ready.last_transition_time)])
+    return TuningJobStatus(phase=phase, conditions=list(conditions), model=model, targets=targets or [])
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from enginetune.api.base import Record, fingerprint
 from enginetune.api.errors import DiskFullError, EnginetuneError
 from enginetune.api.status import ModelStatus, brief
 from enginetune.model.prepare import prepare_model
-from enginetune.model.prepared import INFO_FILE, PreparedModel
+from enginetune.model.prepared import INFO_FILE, PreparedModel, Purpose, ShapePoint, arrays_digest
 from enginetune.pipeline.reporting import failure_reported
 from enginetune.pipeline.run import Run
 from enginetune.refit.choice import check_refit
@@ -36,7 +36,8 @@ def _prepare(run: Run) -> ModelStatus:
         with tempfile.TemporaryDirectory(dir=run.scratch) as temporary:
             folder = Path(temporary) / "prepared"
             folder.mkdir()
-            info = prepare_model(run.job.spec, folder).info
+            model = prepare_model(run.job.spec, folder)
+            info, inputs = model.info, _inputs_digest(model)
             check_refit(run.job.spec, folder)
             # Named by content: a changed spec keeps its study unless it changes the model or the examples.
             identity = fingerprint(folder_digests(folder))
@@ -48,7 +49,9 @@ def _prepare(run: Run) -> ModelStatus:
             raise
         raise DiskFullError(f"The disk that holds {run.scratch} is full. Free some space and run again.") from None
     run.store.put_record(_pointer_key(run), _Pointer(prepared=identity))
-    return ModelStatus(digest=info.digest, name=info.name, data=info.data, notes=brief(info.notes))
+    return ModelStatus(
+        digest=info.digest, name=info.name, inputs_digest=inputs, data=info.data, notes=brief(info.notes)
+    )
 
 
 def prepared_identity(run: Run) -> str:
@@ -68,6 +71,14 @@ def fetch_prepared(run: Run, identity: str) -> PreparedModel:
     if fingerprint(folder_digests(folder)) != identity:
         raise EnginetuneError("The prepared model in the store is damaged or incomplete. Create the job again.")
     return PreparedModel.open(folder)
+
+
+def _inputs_digest(model: PreparedModel) -> str:
+    """Without the reference's outputs, whose last bits depend on the CPU that prepared them."""
+    sets = [(purpose, point) for purpose in (Purpose.SEARCH, Purpose.HOLDOUT) for point in model.info.points]
+    sets.append((Purpose.CALIBRATION, ShapePoint.OPT))
+    digests = [arrays_digest(example.inputs).hex() for chosen in sets for example in model.examples(*chosen)]
+    return fingerprint(model.info.signature, digests)
 
 
 def _keep(run: Run, folder: Path, prefix: str) -> None:

@@ -90,6 +90,7 @@ def published(run: Run, name: str) -> TargetOutcome | None:
         trials=count_trials([Trial.model_validate_json(line) for line in lines]),
         baseline=record.baseline,
         best=Best.of(name, engine),
+        comparison=record.comparison,
         notes=brief(record.notes),
     )
     return TargetOutcome(status=status, engine=engine)

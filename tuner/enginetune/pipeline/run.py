@@ -28,7 +28,8 @@ class Run:
     def key(self) -> str:
         """Changes with every field of the spec that can change the result."""
         spec = self.job.spec
-        return fingerprint(spec.model, spec.inputs, spec.objective, spec.accuracy, spec.search, spec.refit, spec.budget)
+        parts = (spec.model, spec.inputs, spec.objective, spec.accuracy, spec.search, spec.refit, spec.budget)
+        return fingerprint(*parts, spec.rerun)
 
     def engine_prefix(self, name: str) -> str:
         return engine_prefix(self.job.metadata.namespace, name)

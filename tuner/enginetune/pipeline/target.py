@@ -70,7 +70,13 @@ def _tune(
     space, versions = build_space(bench), runtime_versions(device)
     # All that a trial's figures depend on. Limits and lists are not in it, so a change of those keeps the trials.
     context = fingerprint(
-        identity, device, versions, spec.objective.goal, spec.objective.io, spec.refit and spec.refit.weights
+        identity,
+        device,
+        versions,
+        spec.objective.goal,
+        spec.objective.io,
+        spec.refit and spec.refit.weights,
+        spec.rerun,
     )
     caches = SharedCaches(run.store, bench, versions)
     hints = [*([candidate_of(current.spec)] if current else []), *read_hints(run.store, bench)]

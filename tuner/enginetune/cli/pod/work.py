@@ -42,7 +42,9 @@ def tune_as_worker(request: Request, scratch: Path, worker: int, board: Board) -
     target = next((target for target in request.job.spec.targets or [] if target.name == request.target), None)
     if not target:
         raise InvalidSpecError(f"The request names the target {request.target}, which its job does not have.")
-    outcome = tune_target(_run(request, scratch), target, worker=worker, observer=PodObserver())
+    outcome = tune_target(
+        _run(request, scratch), target, worker=worker, current=request.current, observer=PodObserver()
+    )
     if not outcome:
         return Report(target=board.target)
     log.info("Published %s.", outcome.engine.uri)
