@@ -68,6 +68,30 @@ store:
       # Peers to admit besides the pods labelled enginetune.dev/store-access: "true".
       extraFrom: []
 
+# See docs/monitoring.md. The monitors and the alerts need the Prometheus Operator's CRDs.
+monitoring:
+  # On the monitors and the rule, for a Prometheus that selects them by label.
+  labels: {}
+  # Scrapes the operator.
+  serviceMonitor: {enabled: false, interval: 30s}
+  # Scrapes the tuning pods.
+  podMonitor: {enabled: false, interval: 15s}
+  # prometheus.io/scrape and prometheus.io/port on all of those pods, in place of the monitors.
+  annotations: {enabled: false}
+  alerts:
+    enabled: false
+    # Names of alerts to leave out.
+    disabled: []
+    # Added to every alert.
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    # Empty means the release's.
+    namespace: ""
+    labels: {grafana_dashboard: "1"}
+    annotations: {}
+
 rbac:
   # Let the built-in view, edit and admin roles cover TuningJobs.
   aggregate: true

@@ -33,10 +33,12 @@ class Health:
         trace.on_request_end.append(note)
         return trace
 
+    def stale(self, now: float) -> list[str]:
+        return [path for path, at in self.opened.items() if at is None or now - at > _STALE_SECONDS]
+
     def faults(self, now: float) -> list[str]:
-        stale = [path for path, at in self.opened.items() if at is None or now - at > _STALE_SECONDS]
         hung = [key for key, at in self._busy_since.items() if now - at > _HUNG_SECONDS]
-        return [f"no watch on {path}" for path in stale] + [f"stuck on {'/'.join(key)}" for key in hung]
+        return [f"no watch on {path}" for path in self.stale(now)] + [f"stuck on {'/'.join(key)}" for key in hung]
 
     async def answer(self, _: web.Request) -> web.Response:
         faults = self.faults(time.monotonic())

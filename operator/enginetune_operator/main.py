@@ -2,17 +2,19 @@
 
 import argparse
 import asyncio
-import logging
 from pathlib import Path
 
 import kopf
 import yaml
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
+from enginetune.api import logs
 from enginetune_operator.client import path_of
-from enginetune_operator.controller import Controller
 from enginetune_operator.handlers import WATCHED, kopf_registry, kopf_settings
 from enginetune_operator.health import PORT, Health
+from enginetune_operator.metrics.exporter import Exporter
+from enginetune_operator.metrics.timing import TimedController
 from enginetune_operator.settings import Settings
 
 
@@ -24,9 +26,7 @@ def main() -> None:
         settings = Settings.model_validate(yaml.safe_load(path.read_bytes()))
     except (OSError, ValueError, yaml.YAMLError) as error:
         parser.error(f"cannot use {path}; check the chart's values: {error}")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
-    # kopf would log a line for every event that it handles.
-    logging.getLogger("kopf.objects").setLevel(logging.WARNING)
+    logs.for_pod()
     try:
         asyncio.run(_serve(settings))
     except kopf.LoginError as error:
@@ -34,18 +34,24 @@ def main() -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    controller = Controller(settings)
+    metrics = CollectorRegistry()
+    controller = TimedController(settings, metrics)
     scopes: list[str | None] = [*settings.namespaces] or [None]
-    health = Health([path_of(plural, scope) for plural in WATCHED for scope in scopes], controller.busy_since)
+    paths = [path_of("engines"), *(path_of(plural, scope) for plural in WATCHED for scope in scopes)]
+    health = Health(paths, controller.busy_since)
+    exporter = Exporter(controller.client, settings.namespaces, health, metrics)
+    handlers = kopf_registry(controller, health)
+    exporter.watch(handlers)
     app = web.Application()
     app.router.add_get("/healthz", health.answer)
+    app.router.add_get("/metrics", exporter.answer)
     server = web.AppRunner(app, access_log=None)
     await server.setup()
     await web.TCPSite(server, port=PORT).start()
     working = asyncio.create_task(controller.run())
     try:
         await kopf.operator(
-            registry=kopf_registry(controller, health),
+            registry=handlers,
             settings=kopf_settings(),
             standalone=True,
             clusterwide=not settings.namespaces,

@@ -18,6 +18,7 @@ STORE = "app.kubernetes.io/component=store"
 VALUES = {
     "image": {"tag": "e2e"},
     "store": {"bundled": {"image": "localhost/enginetune-store:e2e", "size": "2Gi", "storageClassName": "e2e-store"}},
+    "monitoring": {"annotations": {"enabled": True}, "dashboard": {"enabled": True}},
     # Many pods share two cores.
     "tuner": {"all": {"resources": {"requests": {"cpu": "20m", "memory": "64Mi"}}}},
 }

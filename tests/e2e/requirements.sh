@@ -31,13 +31,29 @@ install() {
     DEBIAN_FRONTEND=noninteractive "${apt[@]}"
   fi
   if ((${#conda[@]})); then "${mamba[@]}"; fi
+  have_prometheus || unpack_prometheus
 }
+
+have_prometheus() { PATH=$PATH:$TOOLS/bin hash prometheus promtool 2>/dev/null; }
+
+# Installing Debian's package would start a server that listens on every address, so only its programs are taken.
+unpack_prometheus() (
+  folder=$(mktemp -d)
+  trap 'rm -rf "$folder"' EXIT
+  cd "$folder"
+  chown _apt .
+  ((${#debian[@]})) || apt-get update -q
+  apt-get download -q prometheus
+  dpkg-deb --extract prometheus_*.deb .
+  command install -D -t "$TOOLS/bin" usr/bin/prometheus usr/bin/promtool
+)
 
 check() {
   local advice=()
   ((EUID == 0)) || advice+=("Run as root: debootstrap and the cluster need it.")
   ((${#debian[@]} == 0)) || advice+=("Install: ${apt[*]}")
   ((${#conda[@]} == 0)) || advice+=("Install: ${mamba[*]}")
+  have_prometheus || advice+=("Put prometheus and promtool on PATH, or run: $0 install")
   if [[ -z ${E2E_KUBECONFIG:-} && ! -d /sys/fs/cgroup/memory ]]; then
     advice+=("The built-in cluster needs cgroup v1. Use kind instead:"
       "  kind create cluster --kubeconfig kind.kubeconfig"

@@ -17,6 +17,10 @@ spec:
       labels: {{- include "enginetune.selector" (list . "operator") | nindent 8 }}
       annotations:
         enginetune.dev/settings-checksum: {{ include (print .Template.BasePath "/settings.yaml") . | sha256sum }}
+        {{- if .Values.monitoring.annotations.enabled }}
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8080"
+        {{- end }}
         {{- with .Values.operator.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

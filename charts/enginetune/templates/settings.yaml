@@ -1,4 +1,8 @@
-{{- $pods := dict "all" .Values.tuner.all }}
+{{- $pods := dict "all" (deepCopy .Values.tuner.all) }}
+{{- if .Values.monitoring.annotations.enabled }}
+{{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "9090" }}
+{{- $_ := set $pods "all" (merge $pods.all (dict "podTemplate" (dict "metadata" (dict "annotations" $scrape)))) }}
+{{- end }}
 {{- range $group, $target := dict "prepare" "tuner-cpu" "cpu" "tuner-cpu" "cuda" "tuner-gpu" }}
 {{- $image := $.Values.tuner.all.image | default (include "enginetune.image" (list $ $target)) }}
 {{- $_ := set $pods $group (merge (deepCopy (get $.Values.tuner $group | default dict)) (dict "image" $image)) }}

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from pydantic import ValidationError
 
+from enginetune.api import logs
 from enginetune.api.errors import EnginetuneError, InvalidSpecError, StoreUnreachableError
 from enginetune.api.protocol import MAX_REPORT_BYTES, REQUEST_VARIABLE, Problem, Report, Request
-from enginetune.api.redact import redact
 from enginetune.cli.pod.progress import Board, serving
 
 _TERMINATED = 128 + signal.SIGTERM
@@ -24,12 +24,14 @@ log = logging.getLogger(__name__)
 
 def run_in_pod(work: Callable[[Request, Board], Report], report_file: Path, address: str, port: int) -> int:
     """Returns the exit status."""
-    _log_without_credentials()
+    logs.for_pod()
     signal.signal(signal.SIGTERM, _leave)
-    board, limit = Board(), MAX_REPORT_BYTES
+    board, limit = Board("", None), MAX_REPORT_BYTES
     try:
         request = _read_request()
-        limit = request.report_bytes
+        job, worker = request.job.metadata, worker_number() if request.target else None
+        logs.for_pod(namespace=job.namespace, job=job.name, target=request.target, worker=worker)
+        board, limit = Board(job.name, request.target), request.report_bytes
         with serving(board, address, port), _watching_store(request.store, board):
             report, status = work(request, board), 0
     except (KeyboardInterrupt, SystemExit):
@@ -37,7 +39,7 @@ def run_in_pod(work: Callable[[Request, Board], Report], report_file: Path, addr
         problem = Problem.of("Interrupted", "The pod was told to stop.")
         report, status = Report(target=board.target, problem=problem), _TERMINATED
     except EnginetuneError as error:
-        log.error("%s: %s", error.reason, error)
+        log.error("%s: %s", error.reason, error, extra={"reason": error.reason})
         report, status = Report(target=board.target, problem=Problem.from_error(error)), error.exit_status
     except Exception as error:
         log.exception("The tuner has a bug.")
@@ -47,6 +49,10 @@ def run_in_pod(work: Callable[[Request, Board], Report], report_file: Path, addr
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     report_file.write_text(report.encode(limit), encoding="utf-8")
     return status
+
+
+def worker_number() -> int:
+    return int(os.environ.get("JOB_COMPLETION_INDEX", "0"))
 
 
 def _leave(*_: object) -> NoReturn:
@@ -81,6 +87,7 @@ def _watching_store(uri: str, board: Board) -> Iterator[None]:
                 try:
                     store.get("checks/reachable")
                 except StoreUnreachableError as error:
+                    board.metrics.store_errors.inc()
                     # Kept as first seen: the wording varies with each attempt, and each change is a status write.
                     board.problem = board.problem or Problem.from_error(error)
                 else:
@@ -92,14 +99,3 @@ def _watching_store(uri: str, board: Board) -> Iterator[None]:
         yield
     finally:
         done.set()
-
-
-def _log_without_credentials() -> None:
-    class Redacting(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return redact(super().format(record))
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(Redacting("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("enginetune").setLevel(logging.INFO)

@@ -5,28 +5,41 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from http.server import ThreadingHTTPServer
+from typing import TYPE_CHECKING
 
 from prometheus_client import MetricsHandler
 
 from enginetune.api.protocol import PROGRESS_PATH, Problem, Progress
 from enginetune.api.status import TargetStatus
+from enginetune.cli.pod.metrics import WorkerMetrics
+
+if TYPE_CHECKING:
+    from enginetune.search.trial import Trial
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
 class Board:
     """Written by the work and by the watch on the store, and read by the server."""
 
-    target: TargetStatus | None = None
-    problem: Problem | None = None
+    def __init__(self, job: str, target: str | None) -> None:
+        self.target: TargetStatus | None = None
+        self.problem: Problem | None = None
+        self.metrics = WorkerMetrics(job, target, lambda: self.target.best_so_far if self.target else None)
+
+    def trial(self, trial: "Trial") -> None:
+        self.metrics.count(trial)
+        figures = trial.evaluation
+        result = f"{figures.timing.latency_ms.p50:g} ms" if figures and not trial.reason else trial.reason
+        fields = {"trial": trial.number, "outcome": trial.outcome.value}
+        log.info("Trial %d %s: %s: %s", trial.number, trial.outcome, trial.candidate, result, extra=fields)
 
 
 @contextmanager
 def serving(board: Board, address: str, port: int) -> Iterator[None]:
     class Handler(MetricsHandler):
+        registry = board.metrics.registry
         timeout = 10
 
         def do_GET(self) -> None:  # noqa: N802

@@ -1,0 +1,1 @@
+"""What the operator tells Prometheus. docs/monitoring.md lists it all."""
