@@ -8,7 +8,9 @@ import filelock
 import pytest
 
 import enginetune
+from enginetune.catalog.prune import Pruning
 from enginetune.catalog.pull import pull
+from enginetune.catalog.stored import StoreCatalog
 from enginetune.runtime.stored import Origin, fetch
 from enginetune.store.objects import Store
 from tests import engines
@@ -135,6 +137,20 @@ def test_pulls_into_one_folder_take_turns(tmp_path):
     assert {engine.digest for engine in pulled} == {fetch(str(tmp_path / "shared")).digest}
 
 
+def test_prune_never_follows_a_uri_to_the_files_of_another_engine(store, history):
+    theirs = publish(store, "theirs", namespace="other")
+
+    class Misled(StoreCatalog):
+        def entries(self, namespace=None):
+            found = super().entries(namespace)
+            return [e.replace(spec=e.spec.replace(uri=theirs.as_uri())) if e.name == "slow" else e for e in found]
+
+    removals, problems = Pruning(Misled(Store(str(store)))).run()
+    assert [removal.name for removal in removals] == ["first"]
+    assert "slow is kept" in problems[0]
+    assert fetch(str(theirs)).record.name == "theirs"
+
+
 @pytest.fixture
 def bucket(s3, tmp_path, monkeypatch):
     for name, value in s3.env.items():
@@ -158,6 +174,17 @@ def test_a_pull_from_s3_continues_where_it_stopped(bucket, tmp_path, leftover):
     assert catalog(*command).status == 0
     assert (tmp_path / "served/weights").read_bytes() == weights
     assert not (tmp_path / ".served.enginetune-pull").exists()
+
+
+def test_a_flipped_byte_in_s3_leaves_the_served_engine_in_place(bucket, tmp_path):
+    write_engine(tmp_path / "served", "earlier")
+    bucket.upload_folder(write_engine(tmp_path / "source", files={"weights": b"0"}), "engine", last="engine.json")
+    bucket.put("engine/weights", b"1")
+    uri = bucket.uri_of("engine")
+    assert f"weights in {uri} does not have the digest" in catalog("pull", uri, "served").err
+    assert fetch("served").record.name == "earlier"
+    with pytest.raises(enginetune.EnginetuneError, match="does not have the digest"):
+        enginetune.load(uri)
 
 
 def test_prune_leaves_the_engines_and_studies_of_a_cluster_to_that_cluster(bucket, tmp_path):

@@ -57,6 +57,10 @@ def flip_a_byte(folder):
     (folder / "model.onnx").write_bytes(content)
 
 
+def without_the_model(document):
+    return {"files": {name: digest for name, digest in document["files"].items() if name != "model.onnx"}}
+
+
 def naming(path):
     def damage(folder):
         # With the right digest, so that only the path is wrong.
@@ -74,6 +78,7 @@ DAMAGES = {
     "a path that climbs": (naming("../outside.onnx"), "outside its folder"),
     "an absolute path": (naming("{parent}/outside.onnx"), "outside its folder"),
     "half a record": (lambda folder: (folder / "engine.json").write_text('{"name": "fi'), "is damaged"),
+    "an unlisted model": (lambda folder: edit(folder, without_the_model), "model.onnx in .* has no digest"),
     "no files": (lambda folder: edit(folder, lambda _: {"files": {}}), "lists none"),
     "a later format": (lambda folder: edit(folder, lambda _: {"formatVersion": 2}), "format version 2"),
 }

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 import enginetune
+from enginetune.pipeline.observer import Observer
 from enginetune.runtime.stored import fetch
 from tests import engines
 from tests.builders import quick_job
@@ -97,6 +98,17 @@ def test_an_identical_job_finishes_from_the_catalog(store, job, newer):
     assert target.best.engine == newer.name
     assert target.reused_from == "newer"
     assert not list(store.glob("jobs/default/repeat/*/studies"))
+
+
+def test_a_job_that_asks_to_run_again_is_not_reused(store, job, newer):
+    class StopAtTheFirstTrial(Observer):
+        def stage(self, text):
+            if text.startswith("Trying"):
+                raise KeyboardInterrupt
+
+    again = job(256, "newer")
+    with pytest.raises(KeyboardInterrupt):
+        enginetune.tune(again.replace(spec=again.spec.replace(rerun=1)), output=store, observer=StopAtTheFirstTrial())
 
 
 def test_the_current_configuration_is_tried_first(tmp_path):

@@ -21,6 +21,8 @@ _HARMLESS = {"lost+found"}
 def pull(origin: Origin, digest: str | None, folder: Path) -> LocalEngine:
     """`folder` is new, empty, or holds an engine, which stays in place until the new one is whole."""
     record, content = origin.read(digest)
+    if not origin.store:
+        fetch(origin, digest)  # A damaged folder fails before anything is written.
     folder = folder.resolve()
     with suppress(InvalidEngineError):
         return fetch(str(folder), bytes_digest(content))

@@ -117,7 +117,7 @@ def resolve(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Name the engine that will load on this machine, or on the one described. Else say why each will not."""
+    """Name the engine that will load here, or say why none will. --device and --runtime describe another machine."""
     catalog = places.place(store, cluster, kubeconfig, context).open()
     entries = _entries(catalog, namespace, target)
     entry = _choose(model, entries, catalog, places.platform(device, runtime), by_name=False)
@@ -175,7 +175,7 @@ def promote(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Make an engine current, even one that the gate held back, and pin it so that no later job replaces it."""
+    """Make an engine current and pin it, or roll back. It may be one that the gate held back."""
     from enginetune.catalog.promote import engine_to_promote
 
     catalog = places.place(store, cluster, kubeconfig, context).open()
@@ -204,7 +204,7 @@ def prune(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Remove the engines that are neither current nor pinned, with their files, and abandoned studies."""
+    """Remove unused engines and abandoned studies, with their files. Current and pinned engines stay."""
     from enginetune.catalog.prune import Pruning
 
     try:

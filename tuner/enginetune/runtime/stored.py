@@ -17,6 +17,8 @@ from enginetune.store.connect import local_path
 from enginetune.store.objects import Store, bytes_digest, file_digest
 
 PATIENCE_SECONDS = 30
+# Loading finds these by their names, so each must be one that was tested.
+_LOADED_BY_NAME = ("model.onnx", "model.plan", "refit.json", "refit.safetensors")
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = 
                 raise origin.damaged(name) if path.is_file() else origin.missing(name)
             if file_digest(path) != expected:
                 raise origin.damaged(name)
+        if strays := [name for name in _LOADED_BY_NAME if name not in record.files and (folder / name).exists()]:
+            raise InvalidEngineError(f"{strays[0]} in {origin} has no digest in {ENGINE_FILE}. Copy the engine again.")
         if origin.store and not (folder / ENGINE_FILE).exists():
             # Under another name first, since other processes share the cache.
             (partial := folder / f"{uuid.uuid4().hex}.partial").write_bytes(content)
