@@ -31,6 +31,7 @@ def test_it_leads_with_the_verdict_and_how_to_load_the_engine():
     [
         ({"speedup": {"value": 1, "low": 1, "high": 1}}, "is fastest on NVIDIA L4 with ONNX Runtime's defaults"),
         ({"speedup": None, "baseline": None}, "The untuned model could not run"),
+        ({"io": "device"}, "tensors that stay on the GPU"),
         ({"goal": "throughput", "concurrency": 2}, "2 at a time, give 500 samples a second, against 125"),
     ],
 )

@@ -66,7 +66,9 @@ def progress(story: Story) -> Plot | None:
     end = max(trial.clock for trial in story.trials)
     unit, seconds = ("minutes", 60) if end > 300 else ("seconds", 1)
     baseline = [headline(story.engine.baseline, goal)] if story.engine and story.engine.baseline else []
-    x, y = linear([end / seconds]), fitting([*baseline, *(headline(timing, goal) for _, timing in timed)])
+    # A logarithmic axis spreads the small values, which are the interesting ones only for latency.
+    scale = fitting if goal is Goal.LATENCY else linear
+    x, y = linear([end / seconds]), scale([*baseline, *(headline(timing, goal) for _, timing in timed)])
 
     def place(trial: Trial, timing: Timing) -> Place:
         return _across(x, trial.clock / seconds), _down(y, headline(timing, goal))
@@ -95,7 +97,7 @@ def front(story: Story) -> Plot | None:
         return None
     limit = objective.max_latency_ms
     x = fitting([limit or 0, *(timing.latency_ms.p99 for _, timing in timed)])
-    y = fitting(timing.throughput for _, timing in timed)
+    y = linear(timing.throughput for _, timing in timed)
 
     def place(figures: Timing | Performance) -> Place:
         return _across(x, figures.latency_ms.p99), _down(y, figures.throughput)

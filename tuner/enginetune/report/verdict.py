@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from enginetune.api.engine import Contribution, StoredEngine
 from enginetune.api.redact import redact
-from enginetune.api.spec import BackendName, Goal, Io
+from enginetune.api.spec import BackendName, DeviceKind, Goal, Io
 from enginetune.report.numbers import number, times
 from enginetune.report.story import Story
 
 BACKEND_NAMES = {BackendName.ONNXRUNTIME: "ONNX Runtime", BackendName.TENSORRT: "TensorRT"}
-# From this share of a call, saving on copies gains more than any likely gain in the model.
-_COPIES_DOMINATE = 0.4
+_COPIES_DOMINATE = 0.5
 _MEANINGS = {
     "precision": "The number format of weights and activations",
     "batch_streams": "Splits a batch over streams, so that copies overlap with compute",
@@ -85,6 +84,8 @@ def verdict(story: Story) -> Verdict:
 
 def _speed(engine: StoredEngine) -> str:
     how = f"With {BACKEND_NAMES[engine.backend]} in {engine.precision}"
+    if engine.io is Io.DEVICE and engine.device.kind is DeviceKind.CUDA:
+        how += " and tensors that stay on the GPU"
     if engine.goal is Goal.THROUGHPUT:
         calls = f", {engine.concurrency} at a time," if engine.concurrency > 1 else ""
         return f"{how}, batches of {engine.batch_size}{calls} give {number(engine.throughput)} samples a second"
