@@ -90,6 +90,13 @@ def race(uri: str, inputs: dict, calls: dict, *, resident: bool) -> dict:
     return {"raceMs": {name: measured.latency_ms.p50 for name, measured in timings.items()}}
 
 
+def overhead(result: dict) -> float:
+    """The share of the search's time that went to anything but rewriting, building, gating and timing candidates."""
+    stages = ("rewriteSeconds", "buildSeconds", "gateSeconds", "measureSeconds")
+    work = [sum(t["evaluation"][s] for s in stages) if "evaluation" in t else t["seconds"] for t in result["log"]]
+    return 1 - sum(work) / result["log"][-1]["clock"]
+
+
 def report(cases: list[str], folder: Path) -> None:
     gains: dict[str, list[float]] = {}
     for case in cases:
@@ -105,6 +112,7 @@ def report(cases: list[str], folder: Path) -> None:
         print(
             f"  reported {best['latencyMs']['p50']} ms, loaded {ours} ms; floor {result['floorMs'] / ours:.0%} of that"
         )
+        print(f"  the tuner's own share of the search: {overhead(result):.0%}")
         for rival, ms in race_ms.items():
             print(f"  {rival:14} {ms:7.3f} ms  {ms / ours:.2f}x")
             gains.setdefault(rival, []).append(ms / ours)
