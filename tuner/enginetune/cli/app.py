@@ -1,6 +1,5 @@
 """The commands, and the one place where an error becomes a message and an exit status."""
 
-import importlib.util
 import signal
 import sys
 from typing import Annotated
@@ -9,6 +8,7 @@ import typer
 from rich.text import Text
 
 import enginetune
+from enginetune.api import logs
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.extras import tuner_installed
 from enginetune.api.redact import redact
@@ -19,22 +19,18 @@ INTERRUPTED = 130
 
 def build_app() -> typer.Typer:
     with tuner_installed():
-        from enginetune.cli import pod, tune
-
-        names = (f"enginetune.cli.{name}" for name in ("catalog", "compare", "export", "refit", "report"))
-        others = [importlib.import_module(name) for name in names if importlib.util.find_spec(name)]
+        from enginetune.cli import catalog, compare, export, pod, refit, report, tune
 
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_options)
-    app.command()(tune.tune)
-    app.command()(tune.validate)
-    for module in others:
+    for module in (tune, report, catalog, compare, export, refit):
         module.register(app)
     app.add_typer(pod.app, name="pod", hidden=True)
     return app
 
 
 def run() -> None:
+    logs.for_terminal()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         build_app()(prog_name="enginetune")

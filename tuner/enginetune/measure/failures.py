@@ -11,7 +11,7 @@ _SOURCE_LOCATION = re.compile(r"\S*/\S+\.(cc|cu|h):\d+ [^()]*\((?:[^()]|\([^()]*
 
 def describe_failure(error: BaseException) -> str:
     text = _SOURCE_LOCATION.sub("", " ".join(str(error).split()))
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : ", "", text)
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : (FAIL : )?", "", text)
     if not isinstance(error, EnginetuneError) and type(error).__module__ == "builtins":
         text = f"{type(error).__name__}: {text}"
     return text[:600]
