@@ -141,10 +141,20 @@ def test_plans_for_several_gpus_share_one_model(export, tmp_path):
     for gpu in (H100, L4):
         file = tmp_path / "models/token_ids/1" / config.cc_model_filenames[gpu["computeCapability"]]
         assert file.read_text() == gpu["name"]
-    assert (config.backend, config.input[0].dims, config.optimization.cuda.graphs) == ("tensorrt", [8, -1], True)
-    assert [spec.input["input_ids"].dim for spec in config.optimization.cuda.graph_spec] == [[8, 16], [8, 2], [8, 64]]
-    assert "batches of exactly 8" in warnings
+    assert (config.backend, config.input[0].dims, config.optimization.cuda.graphs) == ("tensorrt", [-1], True)
+    graphs = [(spec.batch_size, spec.input["input_ids"].dim) for spec in config.optimization.cuda.graph_spec]
+    assert graphs == [(8, [16]), (8, [2]), (8, [64])]
+    assert (config.max_batch_size, config.dynamic_batching.preferred_batch_size) == (8, [8])
     assert "e1 was tuned with another" in warnings
+
+
+def test_a_pinned_plan_takes_whole_batches_only(export):
+    options = {"pin_dimensions": "1", "enable_cuda_graph": "1"}
+    config, warnings, _ = export(PLAN | {"device": H100, "files": {"model.plan": b"plan"}, "options": options})
+    graph = config.optimization.cuda.graph_spec[0]
+    assert (config.max_batch_size, config.input[0].dims) == (0, [8, -1])
+    assert (graph.batch_size, graph.input["input_ids"].dim) == (0, [8, 16])
+    assert "tensorrt.pin_dimensions=0" in warnings
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def offer(bench):
 def test_a_cnn_builds_in_every_precision_for_its_range_of_sizes(cnn, profiles):
     plans = [build(cnn, precision) for precision in PRECISIONS]
     assert not any(itertools.starmap(alike, itertools.combinations(plans, 2)))
-    assert profiles == [{"x": [[2, 3, 8, 8], [2, 3, 16, 16], [2, 3, 32, 32]]}] * 5
+    assert profiles == [{"x": [[1, 3, 8, 8], [2, 3, 16, 16], [2, 3, 32, 32]]}] * 5
 
 
 def test_tf32_is_off_for_fp32_only(cnn, monkeypatch):
@@ -112,7 +112,7 @@ def test_minilm_builds_in_every_precision_and_its_weights_shrink(minilm, profile
     shares = {precision: size / minilm.model.info.facts.weight_bytes for precision, size in sizes.items()}
     # Half of the weights are embeddings, which stay in 16 bits.
     assert shares == pytest.approx({"fp32": 1, "fp16": 0.5, "bf16": 0.5, "int8": 0.38, "fp8": 0.38}, abs=0.06)
-    assert [profile["input_ids"] for profile in profiles] == [[[2, 4], [2, 8], [2, 32]]] * 5
+    assert [profile["input_ids"] for profile in profiles] == [[[1, 4], [2, 8], [2, 32]]] * 5
     assert any(re.match(r"TensorRT: Building engine \d+/\d+", line) for line in shown)
 
 

@@ -58,7 +58,7 @@ DNS_LABEL = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 
 # 1, "1" and true all mean "1".
 OptionValue = Annotated[str, BeforeValidator(_option_text), _ANY_SCALAR]
-InputValue = Annotated[bool | int | float | list[bool | int | float], _ANY_SCALAR]
+InputValue = Annotated[int | float | bool | list[int | float | bool], _ANY_SCALAR]
 Uri = Annotated[str, Field(min_length=1, max_length=4096)]
 BatchSize = Annotated[int, Field(ge=1, le=65536)]
 Concurrency = Annotated[int, Field(ge=1, le=64)]

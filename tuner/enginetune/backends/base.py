@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from enginetune.api.base import Record, fingerprint
-from enginetune.api.engine import StoredEngine
+from enginetune.api.engine import EngineDescription
 from enginetune.api.figures import DeviceInfo, LayerTime
 from enginetune.api.spec import BackendName, Precision, TuningJobSpec
 from enginetune.device.tensor import DeviceTensor
@@ -152,6 +152,10 @@ class Backend(Protocol):
 
     def load_device(self, folder: Path, candidate: Candidate, stream: int) -> DeviceSession: ...
 
-    def runs(self, engine: StoredEngine, installed_version: str) -> bool:
+    def runs(self, engine: EngineDescription, installed_version: str) -> bool:
         """Whether the installed version counts as the one that the engine was tuned with."""
+        ...
+
+    def runs_on(self, engine: EngineDescription, device: DeviceInfo) -> bool:
+        """Whether the engine can be loaded on a device that may not be the one that it was tuned on."""
         ...

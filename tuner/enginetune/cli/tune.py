@@ -61,6 +61,7 @@ def tune(
     refit: Annotated[list[str] | None, flag("Weights to make refittable: names, or '*' for all.", "PATTERN")] = None,
     trials: Annotated[str | None, flag("The most configurations to try (default 60).", "COUNT")] = None,
     time: Annotated[str | None, flag("The most time to take (default 20m).", "DURATION")] = None,
+    rerun: Annotated[str | None, flag("Raise it to tune a finished job from scratch.", "NUMBER")] = None,
     seed: Annotated[str | None, flag("Seeds the search and the synthetic data.", "NUMBER")] = None,
 ) -> None:
     """Tune a model on this machine and publish the best engine. Run it again to resume.
@@ -82,6 +83,7 @@ def tune(
         ("search", "seed"): seed,
         **{("search", "options", name.value, OTHER_OPTIONS): [DEFAULT] for name in BackendName if exact},
         ("refit", "weights"): refit,
+        ("rerun",): rerun,
         ("budget", "trials"): trials,
         ("budget", "time"): time,
     }

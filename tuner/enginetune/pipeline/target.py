@@ -34,6 +34,8 @@ from enginetune.search.study import Study
 from enginetune.search.trial import Trial, ranked
 
 _CORES_FOR_LOOKAHEAD = 4
+# The upgrade gate starts a process and loads two engines.
+_GATE_START_SECONDS = 8
 
 
 def tune_target(
@@ -78,6 +80,8 @@ def _tune(
         spec.refit and spec.refit.weights,
         spec.rerun,
     )
+    if current:
+        clock.set_aside(clock.race_seconds + _GATE_START_SECONDS)
     caches = SharedCaches(run.store, bench, versions)
     hints = [*([candidate_of(current.spec)] if current else []), *read_hints(run.store, bench)]
 

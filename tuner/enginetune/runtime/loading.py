@@ -3,9 +3,8 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import cast
 
-from enginetune.api.engine import EngineDescription, Result, StoredEngine
+from enginetune.api.engine import EngineDescription, Result
 from enginetune.api.errors import BackendUnavailableError, DeviceUnavailableError, IncompatibleEngineError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
@@ -68,7 +67,7 @@ def mismatch(engine: EngineDescription, platform: Platform = HERE, *, any_versio
     tuned = engine.device
     try:
         device = platform.device_of(tuned.kind)
-        if not _fits(engine, device):
+        if not backend(engine.backend).runs_on(engine, device):
             return (
                 f"was tuned on {tuned.name} (compute capability {tuned.compute_capability}), but the GPU here is "
                 f"{device.name} ({device.compute_capability}). Tune the model for this GPU."
@@ -85,11 +84,4 @@ def mismatch(engine: EngineDescription, platform: Platform = HERE, *, any_versio
 
 
 def runs_with(engine: EngineDescription, version: str) -> bool:
-    # A back end reads only the version and the options, which a catalog's entry has too.
-    return backend(engine.backend).runs(cast(StoredEngine, engine), version)
-
-
-def _fits(engine: EngineDescription, device: DeviceInfo) -> bool:
-    if runs_on := getattr(backend(engine.backend), "runs_on", None):
-        return bool(runs_on(engine, device))
-    return device.compute_capability == engine.device.compute_capability
+    return backend(engine.backend).runs(engine, version)

@@ -19,6 +19,10 @@ class Clock:
         """Account for time that an earlier attempt, or another worker, is known to have used."""
         self._started = min(self._started, time.monotonic() - used)
 
+    def set_aside(self, seconds: float) -> None:
+        """Keep part of the budget for work that follows the finals."""
+        self.total -= min(seconds, self.total / 4)
+
     @property
     def used(self) -> float:
         return time.monotonic() - self._started

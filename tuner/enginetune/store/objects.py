@@ -1,6 +1,7 @@
 """An object store, with errors that say what should happen next."""
 
 import hashlib
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from enginetune.api.redact import redact
 from enginetune.store.connect import connect, local_path
 
 R = TypeVar("R", bound=Record)
+_PAUSE_SECONDS = 1
 _CHUNK_BYTES = 2**20
 
 
@@ -58,6 +60,7 @@ class Store:
                 raise UnsuitableStoreError(
                     f"Cannot use {self.folder} as a folder: {error.strerror}. Name another place."
                 ) from None
+        self._patience = patience
         self._client = connect(uri, role, patience, variables)
 
     def uri_of(self, key: str) -> str:
@@ -83,13 +86,15 @@ class Store:
 
     def create(self, key: str, content: bytes) -> bool:
         """Write an object unless it exists. Of several writers with different content, exactly one gets True."""
-        with self._errors():
+        deadline = time.monotonic() + self._patience
+        while True:
             try:
-                self._client.put(key, content, mode="create")
-            except AlreadyExistsError:
-                # When the answer to a write is lost, its retry collides with the write itself.
-                return self.get(key) == content
-        return True
+                return self._create_once(key, content)
+            except StoreUnreachableError:
+                # obstore does not repeat a conditional write whose connection broke. Here that is safe.
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(_PAUSE_SECONDS)
 
     def sizes(self, prefix: str = "") -> dict[str, int]:
         """The size of each object in the folder `prefix` and below, by key."""
@@ -157,6 +162,15 @@ class Store:
                 f"The store {redact(self.uri)} does not honour create-if-absent (If-None-Match: *), "
                 "so workers would lose trials. Upgrade it or use another store."
             )
+
+    def _create_once(self, key: str, content: bytes) -> bool:
+        with self._errors():
+            try:
+                self._client.put(key, content, mode="create")
+            except AlreadyExistsError:
+                # When the answer to a write is lost, its retry collides with the write itself.
+                return self.get(key) == content
+        return True
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

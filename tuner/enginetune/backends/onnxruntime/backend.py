@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from enginetune.api.engine import StoredEngine
+from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
@@ -52,5 +52,8 @@ class OnnxRuntime:
     def load_device(self, folder: Path, candidate: Candidate, stream: int) -> DeviceSession:
         return CudaSession(folder / MODEL_FILE, candidate, stream)
 
-    def runs(self, engine: StoredEngine, installed_version: str) -> bool:
+    def runs(self, engine: EngineDescription, installed_version: str) -> bool:
         return engine.runtime_version.split(".")[:2] == installed_version.split(".")[:2]
+
+    def runs_on(self, engine: EngineDescription, device: DeviceInfo) -> bool:
+        return device.compute_capability == engine.device.compute_capability

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from enginetune.api.engine import StoredEngine
+from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
@@ -52,14 +52,14 @@ class TensorRt:
 
         return open_session(folder, candidate, stream)
 
-    def runs(self, engine: StoredEngine, installed_version: str) -> bool:
+    def runs(self, engine: EngineDescription, installed_version: str) -> bool:
         """A plan needs the very release that built it. A version-compatible one takes any later one too."""
         if installed_version == engine.runtime_version:
             return True
         built, installed = _numbers(engine.runtime_version), _numbers(installed_version)
         return engine.options.get(options.VERSION_COMPATIBLE) == "1" and () < built <= installed
 
-    def runs_on(self, engine: StoredEngine, device: DeviceInfo) -> bool:
+    def runs_on(self, engine: EngineDescription, device: DeviceInfo) -> bool:
         """Whether the plan can be loaded on a GPU that may not be the one that it was tuned on."""
         if engine.options.get(options.HARDWARE_COMPATIBILITY) == "ampere_plus":
             return device.capability >= (8, 0)

@@ -12,7 +12,7 @@ _LARGEST_VALUE = 2**31 - 1
 
 
 def optimization_profile(network: Network, model: PreparedModel, rows: int, headroom: int) -> trt.IOptimizationProfile:
-    """The batch is not a range, since an engine on a GPU pads every call to `rows`."""
+    """An engine pads every call to `rows`. The batch starts at 1 for servers that cannot pad, such as Triton."""
     profile = network.builder.create_optimization_profile()
     for tensor in network.inputs:
         if -1 in tuple(tensor.shape):
@@ -30,7 +30,7 @@ def _sizes(signature: Signature, tensor: trt.ITensor, rows: int) -> Range:
         if parsed >= 0 or isinstance(axis, int):
             points = (parsed if parsed >= 0 else int(axis),) * 3
         elif axis == signature.batch_dim:
-            points = (rows,) * 3
+            points = (1, rows, rows)
         else:
             points = (signature.dims[axis].min, signature.dims[axis].opt, signature.dims[axis].max)
         for shape, size in zip(sizes, points, strict=True):

@@ -62,24 +62,26 @@ def _optimization(record: StoredEngine, interface: Interface, options: Translati
         found["execution_accelerators"] = {"gpu_execution_accelerator": accelerator}
     if options.cuda_graphs:
         # Triton replays a graph only for the very shapes that it was captured with.
+        batched = interface.batched
+        rows = candidate_of(record).rows_per_run if batched else 0
         shapes = [
-            {tensor.spec.name: {"dim": shape_of(tensor.spec, record, shape)} for tensor in interface.inputs}
+            {tensor.spec.name: {"dim": shape_of(tensor.spec, record, shape)[batched:]} for tensor in interface.inputs}
             for shape in ("opt", "min", "max")
         ]
         distinct = [inputs for index, inputs in enumerate(shapes) if inputs not in shapes[:index]]
-        found["cuda"] = {"graphs": True, "graph_spec": [{"batch_size": 0, "input": entries(i)} for i in distinct]}
+        found["cuda"] = {"graphs": True, "graph_spec": [{"batch_size": rows, "input": entries(i)} for i in distinct]}
     return found
 
 
 def _interface_warnings(record: StoredEngine, interface: Interface) -> list[str]:
     warnings, rows = [], candidate_of(record).rows_per_run
     if record.signature.batch_dim and not interface.batched:
-        if record.backend is BackendName.TENSORRT:
-            warnings.append(f"No dynamic batching: the plan takes batches of exactly {rows}, and Triton cannot pad.")
+        if record.backend is BackendName.TENSORRT and rows == 1:
+            warnings.append("No dynamic batching: the plan was tuned for batches of one.")
         elif record.options.get(PIN_DIMENSIONS) == "1":
             warnings.append(
                 f"No dynamic batching: {PIN_DIMENSIONS}=1 fixed the batch at {rows}, and Triton cannot pad. "
-                f"To get it, tune with --option onnxruntime.{PIN_DIMENSIONS}=0."
+                f"To get it, tune with --option {record.backend}.{PIN_DIMENSIONS}=0."
             )
         else:
             warnings.append(f"No dynamic batching: not every tensor has the batch first. Send {rows} rows a call.")

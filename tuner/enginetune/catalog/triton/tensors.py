@@ -13,7 +13,7 @@ from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import BackendName
 from enginetune.backends.onnxruntime.backend import MODEL_FILE
 from enginetune.catalog.triton.pbtxt import Message, Word
-from enginetune.graph.recipe import NARROW_IO
+from enginetune.graph.recipe import NARROW_IO, PIN_DIMENSIONS
 from enginetune.runtime.loading import candidate_of
 from enginetune.runtime.stored import LocalEngine
 
@@ -87,8 +87,10 @@ def _of_graph(spec: TensorSpec, declared: onnx.TypeProto.Tensor) -> Tensor:
 
 
 def _of_plan(spec: TensorSpec, record: StoredEngine) -> Tensor:
-    """A plan's profile holds one batch size."""
-    sizes = zip(shape_of(spec, record, "min"), shape_of(spec, record, "max"), strict=True)
+    smallest = shape_of(spec, record, "min")
+    if spec.batch_axis is not None and record.options.get(PIN_DIMENSIONS) != "1":
+        smallest[spec.batch_axis] = 1
+    sizes = zip(smallest, shape_of(spec, record, "max"), strict=True)
     may_be_narrow = spec.dtype == "float32" and record.options.get(NARROW_IO) == "1"
     dims = tuple(least if least == most else ANY_SIZE for least, most in sizes)
     return Tensor(spec, None if may_be_narrow else spec.dtype, dims)

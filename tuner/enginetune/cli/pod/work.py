@@ -52,7 +52,7 @@ def tune_as_worker(request: Request, scratch: Path, worker: int, board: Board) -
 
 
 def _run(request: Request, scratch: Path) -> "Run":
-    from enginetune.cli.pod.store import PatientStore
     from enginetune.pipeline.run import Run
+    from enginetune.store.objects import Store
 
-    return Run(request.job, PatientStore(request.store, request.store_patience_seconds), scratch, request.uid)
+    return Run(request.job, Store(request.store, patience=request.store_patience_seconds), scratch, request.uid)

@@ -1,0 +1,42 @@
+"""The manual's jobs parse, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from enginetune.api.jobfile import read_jobs
+from enginetune.api.validation import parse_job
+from enginetune.search.offers import check_options
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
+
+
+def test_the_jobs_in_the_manual_are_valid():
+    blocks = [block for page in PAGES for block in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL)]
+    jobs = [yaml.safe_load(block) for block in blocks if "kind: TuningJob" in block]
+    assert jobs
+    for job in jobs:
+        check_options(parse_job(job).spec)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
+def test_the_example_jobs_are_valid(path):
+    (job,) = read_jobs(path)
+    check_options(job.spec)
+    assert job.metadata.name == path.stem
