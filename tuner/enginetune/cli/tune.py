@@ -1,5 +1,6 @@
 """`enginetune tune` and `enginetune validate`."""
 
+import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import typer
 
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.signature import TensorSpec
-from enginetune.api.spec import BackendName
+from enginetune.api.spec import BackendName, TuningJob
 from enginetune.api.status import TuningJobStatus
 from enginetune.cli import overrides
 from enginetune.cli.console import err, out
@@ -95,6 +96,7 @@ def tune(
         print(status.to_json(indent=2))
     else:
         print_summary(status)
+        out.print(_report_command(tuning_job, output), soft_wrap=True)
 
 
 def validate(
@@ -123,6 +125,13 @@ def validate(
     ]
     lines += [f"Data    {model.data}", *(f"Note: {note}" for note in model.notes)]
     out.print("\n".join(lines), soft_wrap=True)
+
+
+def _report_command(job: TuningJob, output: str) -> str:
+    words = ["enginetune", "report", job.metadata.name]
+    words += [] if job.metadata.namespace == "default" else ["--namespace", job.metadata.namespace]
+    words += [] if output == local.DEFAULT_OUTPUT else ["--store", output]
+    return f"For the full report: {shlex.join(words)}"
 
 
 @contextmanager

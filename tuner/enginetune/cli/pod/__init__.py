@@ -7,7 +7,6 @@ import typer
 
 from enginetune.api import protocol
 from enginetune.cli.pod.lifetime import run_in_pod, worker_number
-from enginetune.cli.pod.progress import Board
 from enginetune.cli.pod.work import prepare_model, tune_as_worker
 
 app = typer.Typer(help="Commands for the pods that the operator starts.", no_args_is_help=True)
@@ -37,12 +36,7 @@ def tune(
     port: _Port = protocol.METRICS_PORT,
 ) -> None:
     """Take part in the search of one target. Worker 0 also runs the finals and publishes."""
-
-    def work(request: protocol.Request, board: Board) -> protocol.Report:
-        from enginetune.pipeline.observer import Observer
-
-        # The worker's observer leaves `trial` to its base class. This process runs nothing else.
-        Observer.trial = lambda _, trial: board.trial(trial)  # type: ignore[method-assign, assignment]
-        return tune_as_worker(request, scratch, worker_number(), board)
-
-    raise typer.Exit(run_in_pod(work, report, address, port))
+    worker = worker_number()
+    raise typer.Exit(
+        run_in_pod(lambda request, board: tune_as_worker(request, scratch, worker, board), report, address, port)
+    )

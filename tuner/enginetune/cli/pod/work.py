@@ -14,6 +14,7 @@ from enginetune.cli.pod.progress import Board
 
 if TYPE_CHECKING:
     from enginetune.pipeline.run import Run
+    from enginetune.search.trial import Trial
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,9 @@ def tune_as_worker(request: Request, scratch: Path, worker: int, board: Board) -
     class PodObserver(Observer):
         def stage(self, text: str) -> None:
             log.info("%s", text)
+
+        def trial(self, trial: "Trial") -> None:
+            board.trial(trial)
 
         def progress(self, status: TargetStatus) -> None:
             if not board.target or board.target.trials != status.trials:
