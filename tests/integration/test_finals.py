@@ -7,7 +7,8 @@ import pytest
 from enginetune.api.errors import LimitsNotMetError
 from enginetune.api.spec import Budget
 from enginetune.backends.base import Workbench
-from enginetune.measure.supervisor import Supervisor
+from enginetune.measure import messages
+from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.model.prepared import Example, PreparedModel, Purpose, ShapePoint, write_examples
 from enginetune.pipeline.observer import Observer
 from enginetune.search.budget import Clock
@@ -29,7 +30,8 @@ def finals(bench, claims):
 
 def test_a_gain_that_does_not_repeat_is_not_reported(tmp_path):
     slower = candidate(graph_optimization_level="disabled", execution_mode="parallel", enable_cpu_mem_arena="0")
-    winner, notes = finals(workbench("control_cnn", tmp_path), {candidate(): 2, slower: 1})
+    search = {"options": {"onnxruntime": {name: [value] for name, value in slower.options.items()}}}
+    winner, notes = finals(workbench("control_cnn", tmp_path, search=search), {candidate(): 2, slower: 1})
     assert winner.built == candidate()
     assert (winner.speedup.low, winner.speedup.high) == (1, 1)
     assert "No clear gain" in notes
@@ -49,3 +51,48 @@ def test_the_last_check_uses_samples_that_the_search_never_saw(tmp_path):
     write_examples(model.folder, model.info.signature, Purpose.HOLDOUT, ShapePoint.OPT, other)
     with pytest.raises(LimitsNotMetError, match=r"nearest miss .* relative error of 2"):
         finals(Workbench(model, bench.spec, bench.device, tmp_path), {candidate(): 1})
+
+
+class ScriptedChild:
+    """Confirms each candidate with the figures, or the failure, that a function gives."""
+
+    def __init__(self, confirm):
+        self._confirm = confirm
+
+    def stop(self):
+        pass
+
+    def ask(self, request, answer, timeout):
+        if isinstance(request, messages.Race):
+            raise ChildFailure("no race")
+        if isinstance(request, messages.Export):
+            return messages.Exported(built=request.candidate)
+        figures = self._confirm(request)
+        return messages.Confirmation(accuracy=figures.accuracy, timing=figures.timing, memory_bytes=0)
+
+
+def scripted_winner(bench, claims, confirm):
+    trials = [judge(n, 0, c, Attempt(evaluation=e), bench.spec) for n, (c, e) in enumerate(claims.items())]
+    return Finals(bench, build_space(bench), trials, ScriptedChild(confirm), Clock(Budget()), Observer()).run().built
+
+
+def test_after_a_miss_a_finalist_with_room_to_spare_gets_its_turn(tmp_path):
+    search = {"batchSizes": [8, 32], "options": {"onnxruntime": {"inter_op_num_threads": list(range(9))}}}
+    bench = workbench("control_cnn", tmp_path, objective={"goal": "throughput", "maxLatency": "10ms"}, search=search)
+    claims = {candidate(batch_size=32, inter_op_num_threads=str(n)): evaluation(8.9, rows=32) for n in range(8)}
+    claims[roomy := candidate(batch_size=8, inter_op_num_threads="0")] = evaluation(4, rows=8)
+    assert scripted_winner(bench, claims, lambda r: evaluation(1.1 * claims[r.built].timing.latency_ms.p50)) == roomy
+
+
+@pytest.mark.parametrize(("error", "published"), [("crashed with SIGSEGV", False), (messages.BASELINE_FAILED, True)])
+def test_only_the_baselines_failure_earns_a_second_confirmation(tmp_path, error, published):
+    def confirm(request):
+        if request.baseline:
+            raise ChildFailure(error)
+        return evaluation(1)
+
+    tuned = candidate(intra_op_num_threads="1")
+    winner = scripted_winner(
+        workbench("control_cnn", tmp_path), {candidate(): evaluation(2), tuned: evaluation(1)}, confirm
+    )
+    assert winner == (tuned if published else candidate())

@@ -1,6 +1,8 @@
 """The search loop on a real study. What a trial measures is scripted, so that outcomes are certain."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -125,6 +127,23 @@ def test_changed_limits_judge_the_stored_figures_again(rig):
     assert len(rig.measured) == 2
 
 
+def test_a_wider_space_gets_a_budget_of_its_own_and_keeps_the_old_trials(rig):
+    rig.trials(switches(3), trials=3)
+    trials = rig.trials(switches(3, BOTH), trials=3, run="wider")
+    assert len(trials) == len(set(rig.measured)) == len(rig.measured) == 6
+    assert "int8" in {chosen.precision for chosen in rig.measured}
+
+
+def test_smaller_batches_are_searched_when_the_largest_does_not_fit(rig):
+    def script(chosen):
+        if chosen.batch_size == 32:
+            raise ChildFailure("ran out of memory")
+        return evaluation(1, rows=chosen.batch_size)
+
+    trials = rig.trials(switches(4, tuple(Precision), (1, 8, 32)), script, 8, {"objective": {"goal": "throughput"}})
+    assert ranked(trials)[0].candidate.batch_size == 8
+
+
 def inexact_int8(ms):
     def script(chosen):
         narrow = chosen.precision == "int8"
@@ -144,6 +163,11 @@ def test_a_slow_one_is_not_worth_repairing_and_a_hopeless_one_is_dropped(rig, tm
     assert not any(trial.candidate.keep for trial in rig.trials(switches(1, BOTH), inexact_int8(2), keep=("fc",)))
     trials = Rig(tmp_path / "other").trials(switches(2, BOTH), inexact_int8(0.5), keep=None)
     assert sum(trial.candidate.precision == "int8" for trial in trials) == 1
+
+
+def test_a_repair_that_failed_is_tried_again_by_a_later_run(rig):
+    rig.trials(switches(1, BOTH), inexact_int8(0.5), keep=None)
+    assert ranked(rig.trials(switches(1, BOTH), inexact_int8(0.5), keep=("fc",), run="longer"))[0].candidate.keep
 
 
 def test_every_precision_is_tried_at_every_batch_size_and_summed_up(rig):
@@ -198,3 +222,10 @@ def test_a_default_build_races_but_cannot_win_against_an_option_that_the_job_ask
     entrants = [trial.candidate for trial in finalists(rig.trials(space, script), space)]
     assert entrants == [candidate(backend="tensorrt", portable="1"), candidate(backend="tensorrt"), candidate()]
     assert [space.may_win(entrant) for entrant in entrants] == [True, False, True]
+
+
+def test_a_study_of_format_1_resumes_with_its_trials_and_its_repair(rig):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/study", rig.folder / "store/study")
+    trials = rig.trials(switches(1, BOTH), inexact_int8(0.5))
+    assert [trial.outcome for trial in trials] == ["completed", "rejected", "completed", "completed", "completed"]
+    assert set(rig.measured) == {candidate(o0="1"), candidate("int8", o0="1").replace(keep=("fc",))}

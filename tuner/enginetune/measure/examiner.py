@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
+from enginetune.api.errors import CandidateError
 from enginetune.api.figures import Latency, RefitFigures
 from enginetune.api.spec import DeviceKind, Io
 from enginetune.backends.base import CUDA_GRAPH, PROFILE, STREAMS, Profiling, Workbench
@@ -126,11 +127,16 @@ class Examiner:
             accuracy, refit = self._check(engine, gate, Purpose.HOLDOUT)
             memory = meter.peak()
 
-            rivals = {"baseline": builder.build(request.baseline)} if request.baseline else {}
+            def rival(build: Build) -> timing.Workload:
+                return self._workload(engines.enter_context(builder.open(build)), gate, ShapePoint.OPT, self._io)
+
+            workloads = {"winner": self._workload(engine, gate, ShapePoint.OPT, self._io)}
             if refit:
-                rivals["fixed weights"] = builder.build(request.built, refittable=False)
-            loaded = {"winner": engine} | {name: engines.enter_context(builder.open(b)) for name, b in rivals.items()}
-            workloads = {name: self._workload(each, gate, ShapePoint.OPT, self._io) for name, each in loaded.items()}
+                workloads["fixed weights"] = rival(builder.build(request.built, refittable=False))
+            try:
+                workloads |= {"baseline": rival(builder.build(request.baseline))} if request.baseline else {}
+            except Exception as error:
+                raise CandidateError(f"{messages.BASELINE_FAILED}: {describe_failure(error)}") from error
             timings = timing.race(workloads, self._objective.goal, 0.75 * request.seconds)
 
             def latency(point: ShapePoint, io: Io) -> Latency:

@@ -12,6 +12,8 @@ from enginetune.backends.base import Candidate
 from enginetune.measure.accuracy import AccuracyReport
 from enginetune.measure.timing import Timing
 
+BASELINE_FAILED = "the baseline failed"
+
 
 class Setup(Record):
     """The first message to a child."""

@@ -66,12 +66,13 @@ def publish(
     (winner.folder / REPORT_FILE).write_text(engine_report(run, record, trials), encoding="utf-8")
     record = record.replace(files=record.files | {REPORT_FILE: file_digest(winner.folder / REPORT_FILE)})
     prefix = run.engine_prefix(name)
-    if run.store.get(f"{prefix}/{ENGINE_FILE}") is not None:
-        return  # An earlier attempt was still alive after all, and was first.
-    run.store.delete(*run.store.sizes(prefix))  # What an attempt that was cut short left.
+    leftovers = run.store.sizes(prefix).keys() - {f"{prefix}/{file}" for file in (*record.files, ENGINE_FILE)}
     for file in record.files:
+        if run.store.get(f"{prefix}/{ENGINE_FILE}") is not None:
+            return  # An earlier attempt was still alive after all, and was first.
         run.store.put(f"{prefix}/{file}", winner.folder / file)
-    run.store.create(f"{prefix}/{ENGINE_FILE}", record.to_json(indent=1).encode())
+    if run.store.create(f"{prefix}/{ENGINE_FILE}", record.to_json(indent=1).encode()):
+        run.store.delete(*leftovers)  # Of an attempt that was cut short.
 
 
 def published(run: Run, name: str) -> TargetOutcome | None:

@@ -1,7 +1,6 @@
 """A loaded engine."""
 
 import functools
-import queue
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from enginetune.refit.plan import WEIGHTS_FILE, RefitPlan
 from enginetune.refit.weights import Weights, checked
 from enginetune.runtime.inputs import InputChecker
 from enginetune.runtime.lane import HostLane, Lane
+from enginetune.runtime.pool import LanePool
 from enginetune.runtime.refitting import DeviceRefitter, refit_on_host
 from enginetune.runtime.rows import join_rows, take_rows
 
@@ -55,9 +55,7 @@ class Engine:
         self._pads = device is DeviceKind.CUDA or candidate.options.get(PIN_DIMENSIONS) == "1"
         open_lanes = _cuda_lanes if device is DeviceKind.CUDA else _host_lanes
         self._lanes = open_lanes(folder, candidate, signature)
-        self._free: queue.SimpleQueue[Lane] = queue.SimpleQueue()
-        for lane in self._lanes:
-            self._free.put(lane)
+        self._pool = LanePool(self._lanes)
         self._refit_plan = refit_plan or RefitPlan.read(folder)
         self._refitter: DeviceRefitter | None = None
         self._exclusive = threading.Lock()
@@ -79,7 +77,7 @@ class Engine:
         Where rows are independent, any number of them is fine. Raises InvalidInputsError outside the tuned ranges.
         """
         arrays, rows = self._checker.check(inputs)
-        lane = self._take_lane()
+        lane = self._pool.take()
         try:
             if rows is None or rows == self.batch_size:
                 return lane.run(arrays)
@@ -87,7 +85,7 @@ class Engine:
             parts = [self._run_rows(lane, arrays, start, min(rows, start + self.batch_size)) for start in starts]
             return join_rows(parts, self.signature.outputs)
         finally:
-            self._free.put(lane)
+            self._pool.give_back(lane)
 
     @contextmanager
     def resident(self, inputs: Mapping[str, Any]) -> Iterator["Resident"]:
@@ -102,12 +100,12 @@ class Engine:
         arrays, rows = self._checker.check(inputs)
         if rows not in (None, self.batch_size):
             raise InvalidInputsError(f"A resident batch needs the tuned {self.batch_size} rows, but has {rows}.")
-        lane = self._take_lane()
+        lane = self._pool.take()
         try:
             assert isinstance(lane, CudaLane)
             yield Resident(lane, arrays)
         finally:
-            self._free.put(lane)
+            self._pool.give_back(lane)
 
     def refit(self, weights: Weights) -> None:
         """Replace weights, by their names in the original model: some or all of those that spec.refit named.
@@ -119,7 +117,7 @@ class Engine:
             raise InvalidInputsError("This engine has fixed weights. Tune the model again with spec.refit.")
         fitting = checked(weights, self._refit_plan)
         with self._exclusive:
-            lanes = [self._take_lane() for _ in range(self.concurrency)]
+            lanes = [self._pool.take() for _ in range(self.concurrency)]
             try:
                 if self.device is DeviceKind.CPU:
                     return refit_on_host(self.sessions, fitting)
@@ -130,7 +128,7 @@ class Engine:
                 return self._refitter.refit(fitting)
             finally:
                 for lane in lanes:
-                    self._free.put(lane)
+                    self._pool.give_back(lane)
 
     def warm_up(self, inputs: Mapping[str, Any]) -> None:
         """Pay now for the first call with these shapes, which chooses kernels and captures graphs."""
@@ -142,21 +140,14 @@ class Engine:
         with self._exclusive:
             lanes, self._lanes, self._refitter = self._lanes, [], None
             for _ in lanes:
-                self._free.get()
+                self._pool.take()
+            self._pool.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _take_lane(self) -> Lane:
-        while self._lanes:
-            try:
-                return self._free.get(timeout=1)
-            except queue.Empty:
-                continue
-        raise RuntimeError("This engine is closed. Load it again to use it.")
 
     def _run_rows(self, lane: Lane, arrays: Arrays, start: int, stop: int) -> Arrays:
         count = stop - start

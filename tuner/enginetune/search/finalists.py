@@ -48,7 +48,11 @@ def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: i
     if not entrants:
         return 0.0
     race = race_cost(entrants, trials, race_seconds) if needs_race(entrants, space) else 0.0
-    return race + confirmation_cost(entrants[0], entrants[-1], trials, race_seconds)
+    best, baseline = entrants[0], entrants[-1]
+    # A slim lead may not hold, and then the baseline needs a confirmation of its own.
+    in_doubt = best is not baseline and cost_of(baseline) <= _WITHIN_REACH * cost_of(best)
+    second = confirmation_cost(baseline, baseline, trials, race_seconds) if in_doubt else 0.0
+    return race + confirmation_cost(best, baseline, trials, race_seconds) + second
 
 
 def standings(timings: Mapping[Candidate, Timing]) -> list[Candidate]:

@@ -10,14 +10,14 @@ from enginetune.api.errors import EnginetuneError, LimitsNotMetError, OutOfMemor
 from enginetune.api.figures import Speedup
 from enginetune.backends.base import Candidate, Workbench
 from enginetune.backends.registry import backend
-from enginetune.measure.messages import Confirm, Confirmation, Export, Exported, Race, RaceResult
+from enginetune.measure.messages import BASELINE_FAILED, Confirm, Confirmation, Export, Exported, Race, RaceResult
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.search.budget import Clock
 from enginetune.search.finalists import FINALISTS, TIE, finalists, finals_cost, needs_race, standings
 from enginetune.search.loop import Listener
 from enginetune.search.space import Space
 from enginetune.search.tradeoffs import trade_off
-from enginetune.search.trial import Miss, Outcome, Trial, ranked, worst_miss
+from enginetune.search.trial import Miss, Outcome, Trial, ranked, resource_miss, worst_miss
 
 _MAX_ATTEMPTS = 5
 
@@ -44,6 +44,8 @@ class Finals:
     notes: list[str] = field(default_factory=list)
     default_builds: list[TradeOff] = field(default_factory=list)
     _misses: list[tuple[Miss, Candidate]] = field(default_factory=list)
+    _underestimate: float = 1
+    """By what factor a confirmation has found more latency or memory than the trial did."""
     _inexact: set[tuple[object, ...]] = field(default_factory=set)
 
     def run(self) -> Winner:
@@ -59,15 +61,22 @@ class Finals:
         raise self._failure()
 
     def _order(self) -> Iterator[Candidate]:
-        feasible = [trial.candidate for trial in ranked(self.trials)]
-        attempts = 0
-        for candidate in filter(self.space.may_win, dict.fromkeys([*self._race(), *feasible])):
+        spec = self.bench.spec
+        strain = {t.candidate: resource_miss(t.evaluation, spec).excess for t in ranked(self.trials) if t.evaluation}
+        waiting = list(filter(self.space.may_win, dict.fromkeys([*self._race(), *strain])))
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
             # Other options will not cure a precision that failed on the unseen samples.
-            if _arithmetic(candidate) in self._inexact and not self.space.is_baseline(candidate):
-                continue
-            if attempts < _MAX_ATTEMPTS or self.space.is_baseline(candidate):
-                attempts += 1
-                yield candidate
+            waiting = [
+                each for each in waiting if _arithmetic(each) not in self._inexact or self.space.is_baseline(each)
+            ]
+            if not waiting:
+                return
+            # Those as close to a limit as one that has just missed it would miss it too.
+            likely = [each for each in waiting if strain[each] * self._underestimate <= 1 and attempt < _MAX_ATTEMPTS]
+            chosen = likely[0] if likely else min(waiting, key=strain.__getitem__)
+            waiting.remove(chosen)
+            yield chosen
+        yield from [each for each in waiting if self.space.is_baseline(each)][:1]
 
     def _race(self) -> list[Candidate]:
         seconds = self.clock.race_seconds
@@ -106,13 +115,15 @@ class Finals:
             self.notes.append(f"Dropped in the finals: {candidate}: {failure}")
             return None
         miss = worst_miss(figures, self.bench.spec)
+        trial = next((trial for trial in self.trials if trial.candidate == candidate), None)
         if miss.excess > 1:
             self.notes.append(f"Dropped in the finals, as {miss.text}: {candidate}")
             self._misses.append((miss, candidate))
             if figures.accuracy.worst(self.bench.spec.accuracy)[0] > 1:
                 self._inexact.add(_arithmetic(candidate))
+            elif trial and trial.evaluation and (expected := resource_miss(trial.evaluation, self.bench.spec).excess):
+                self._underestimate = max(self._underestimate, miss.excess / expected)
             return None
-        trial = next((trial for trial in self.trials if trial.candidate == candidate), None)
         if is_baseline:
             return Winner(
                 trial, built, folder, figures.replace(baseline=figures.timing), Speedup(value=1, low=1, high=1)
@@ -128,7 +139,9 @@ class Finals:
         try:
             return self.child.ask(request, Confirmation, self._timeout(built, built))
         except ChildFailure as failure:
-            if not baseline:
+            # Anything else may be the winner's own fault, which a second try must not wash away.
+            known_bad = any(t.candidate == baseline and t.outcome is Outcome.FAILED for t in self.trials)
+            if not baseline or not (failure.out_of_memory or known_bad or str(failure).startswith(BASELINE_FAILED)):
                 raise
             figures = self._measure(built, folder, None)
             self.notes.append(f"No speed-up is given, since the baseline could not run beside the winner: {failure}")

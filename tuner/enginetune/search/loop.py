@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 
 from enginetune.api.base import Record
 from enginetune.api.errors import EnginetuneError
-from enginetune.api.spec import TuningJobSpec
+from enginetune.api.spec import BackendName, TuningJobSpec
 from enginetune.backends.base import Candidate
 from enginetune.backends.registry import backend
 from enginetune.measure.messages import Evaluate, Evaluation, Repair, Repaired
@@ -75,7 +75,10 @@ class Search:
         """All trials, once the other workers have finished theirs or seem to be gone."""
         snapshot = self.study.snapshot()
         slowest = max((trial.seconds for trial in snapshot.trials), default=60)
-        deadline = time.monotonic() + min(3 * slowest + 20, max(self._seconds_left(snapshot), 2 * slowest))
+        # The trials so far say nothing of how long another back end takes to build.
+        others = {claim.candidate.backend for claim in snapshot.in_flight} - {BackendName.ONNXRUNTIME}
+        patience = 3 * slowest + 20 + sum(backend(name).build_seconds for name in others)
+        deadline = time.monotonic() + min(patience, max(self._seconds_left(snapshot), 2 * slowest))
         while snapshot.in_flight and time.monotonic() < deadline:
             time.sleep(0.25)
             snapshot = self.study.snapshot()
@@ -86,7 +89,7 @@ class Search:
 
     def _step(self, snapshot: Snapshot) -> str | None:
         trials, taken = snapshot.trials, snapshot.taken
-        if len(taken) >= self.spec.budget.trials:
+        if len(snapshot.counted) >= self.spec.budget.trials:
             return "budget.trials was reached"
         if len(trials) >= _HOPELESS and not any(trial.evaluation for trial in trials):
             return "no configuration could be run"
@@ -99,7 +102,7 @@ class Search:
 
         mend = functools.partial(self.repairs.mend, found=snapshot.repairs)
         upcoming = [*snapshot.interrupted, *self.proposer.opening(trials, taken, mend)]
-        if not upcoming and self._gains_have_ended(trials):
+        if not upcoming and self._gains_have_ended(snapshot):
             return "the gains had ended"
         upcoming = upcoming or self.proposer.promising(trials, taken, mend)
         if not upcoming:
@@ -152,10 +155,10 @@ class Search:
         count = FINALISTS if len(snapshot.trials) >= _MIN_PATIENCE else 1
         return self.clock.left - finals_cost(snapshot.trials, self.space, self.clock.race_seconds, count)
 
-    def _gains_have_ended(self, trials: list[Trial]) -> bool:
+    def _gains_have_ended(self, snapshot: Snapshot) -> bool:
         best, since = float("inf"), 0
-        for trial in trials:
-            since += 1
+        for trial in snapshot.trials:
+            since += trial.candidate in snapshot.counted
             if trial.outcome is Outcome.COMPLETED and cost_of(trial) < _GAIN * best:
                 best, since = cost_of(trial), 0
         # Enough for a step along every axis from the best.

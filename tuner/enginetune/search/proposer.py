@@ -32,14 +32,10 @@ class Proposer:
         self._hints = hints
         self._random = random.Random(seed)
         self._axes = space.axes
-        self._batch = max(space.batch_sizes) if goal is Goal.THROUGHPUT else min(space.batch_sizes)
+        self._batches = sorted(space.batch_sizes, reverse=goal is Goal.THROUGHPUT)
         self._everything = space.everything(_MAX_ENUMERATED)
         self._tpe = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
         self._told: set[int] = set()
-
-    @property
-    def baseline(self) -> Candidate:
-        return self._space.baseline(self._batch, min(self._space.concurrency))
 
     def opening(self, trials: list[Trial], taken: set[Candidate], mend: Mend) -> list[Candidate]:
         """What is worth trying whatever the trials so far say, in order."""
@@ -57,20 +53,22 @@ class Proposer:
 
     def _opening(self, trials: list[Trial], mend: Mend) -> Iterator[Candidate | None]:
         space = self._space
-        yield self.baseline
+        failed = {trial.candidate for trial in trials if trial.outcome is Outcome.FAILED}
+        # The batch that suits the goal best, among those at which the untuned model runs at all.
+        baselines = [space.baseline(size, min(space.concurrency)) for size in self._batches]
+        yield (baseline := next((each for each in baselines if each not in failed), baselines[-1]))
         # Those that failed the gate again, once they have been repaired.
         yield from (trial.candidate for trial in trials if trial.outcome is Outcome.REJECTED)
         for hint in self._hints:
             point = space.point(hint)
-            yield space.candidate(point) or space.candidate(point | {BATCH: str(self._batch)})
-        failed = {trial.candidate for trial in trials if trial.outcome is Outcome.FAILED}
+            yield space.candidate(point) or space.candidate(point | {BATCH: str(baseline.batch_size)})
         for precision in _LIKELIEST_FIRST:
             for name in space.branches:
-                yield (hunch := space.hunch(name, precision, self._batch, min(space.concurrency)))
+                yield (hunch := space.hunch(name, precision, baseline.batch_size, baseline.concurrency))
                 if hunch in failed and hunch:  # Graph capture is what a model most often refuses.
                     yield space.candidate(space.point(hunch) | {f"{name}.{CUDA_GRAPH}": "0"})
             if precision is Precision.FP16:
-                yield from self._default_builds(trials, mend)
+                yield from self._default_builds(baseline, trials, mend)
         # Each precision at each batch size, since the narrow ones often pay only at large batches.
         cells = {(trial.candidate.precision, trial.candidate.batch_size) for trial in trials}
         for trial in sorted((trial for trial in trials if trial.cost), key=cost_of):
@@ -79,14 +77,12 @@ class Proposer:
                     cells.add((trial.candidate.precision, size))
                     yield space.candidate(space.point(trial.candidate) | {BATCH: str(size)})
 
-    def _default_builds(self, trials: list[Trial], mend: Mend) -> Iterator[Candidate]:
+    def _default_builds(self, baseline: Candidate, trials: list[Trial], mend: Mend) -> Iterator[Candidate]:
         """In fp16 where that passes the gate. They show what tuning adds to a back end, so no list narrows them."""
         refused = {trial.candidate for trial in trials if trial.outcome is not Outcome.COMPLETED}
         for name, branch in self._space.branches.items():
             for precision in (Precision.FP16, Precision.TF32, Precision.FP32):
-                build = precision in branch.precisions and mend(
-                    self.baseline.replace(backend=name, precision=precision)
-                )
+                build = precision in branch.precisions and mend(baseline.replace(backend=name, precision=precision))
                 if build and self._space.is_default_build(build) and build not in refused:
                     yield build
                     break

@@ -8,6 +8,7 @@ import optuna
 from optuna.storages import JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from enginetune.api.base import fingerprint
 from enginetune.api.spec import TuningJobSpec
 from enginetune.backends.base import Candidate
 from enginetune.search.space import Space
@@ -34,6 +35,8 @@ class Claim:
     number: int
     worker: int
     candidate: Candidate
+    counts: bool = True
+    """Whether it uses up budget.trials. One from a time when the job searched another space comes for free."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Snapshot:
     interrupted: list[Candidate]
     """Begun but not finished, and not tried again since."""
     repairs: dict[str, Any]
+    counted: set[Candidate]
+    """The finished and running trials that use up budget.trials."""
     clock: float
     """The seconds of this run's budget that are known to be used."""
 
@@ -60,6 +65,7 @@ class Study:
         optuna.create_study(study_name="search", storage=self._storage, direction="minimize", load_if_exists=True)
         self._id = self._storage.get_study_id_from_name("search")
         self._space, self._spec, self._run, self._worker = space, spec, run, worker
+        self._space_key = fingerprint(space.axes)
         self._claims: dict[int, Claim | None] = {}
         self._judged: dict[int, Trial] = {}
 
@@ -82,8 +88,15 @@ class Study:
                 in_flight.append(claim)
             elif frozen.user_attrs.get(_WITHDRAWN) in (_DIED, "interrupted"):
                 interrupted.append(claim.candidate)
-        repairs = {name.removeprefix(_REPAIR): keep for name, keep in attributes.items() if name.startswith(_REPAIR)}
-        snapshot = Snapshot(trials, in_flight, [], repairs, clock)
+        # A repair that failed is marked with its run. Another run, with more time perhaps, may try again.
+        repairs = {
+            name.removeprefix(_REPAIR): None if keep == self._run else keep
+            for name, keep in attributes.items()
+            if name.startswith(_REPAIR) and (keep == self._run or not isinstance(keep, str))
+        }
+        claims = [*(self._claims[trial.number] for trial in trials), *in_flight]
+        counted = {claim.candidate for claim in claims if claim and claim.counts}
+        snapshot = Snapshot(trials, in_flight, [], repairs, counted, clock)
         taken = snapshot.taken
         snapshot.interrupted.extend(candidate for candidate in interrupted if candidate not in taken)
         return snapshot
@@ -108,7 +121,12 @@ class Study:
         """
         template = optuna.trial.create_trial(
             state=TrialState.RUNNING,
-            user_attrs={"candidate": candidate.to_wire(), "worker": self._worker, "run": self._run},
+            user_attrs={
+                "candidate": candidate.to_wire(),
+                "worker": self._worker,
+                "run": self._run,
+                "space": self._space_key,
+            },
         )
         template.datetime_start = datetime.now()
         number = self._storage.get_trial(self._storage.create_new_trial(self._id, template)).number
@@ -116,7 +134,7 @@ class Study:
         snapshot = self.snapshot()
         others: list[Trial | Claim] = [*snapshot.trials, *snapshot.in_flight]
         earlier = [other.candidate for other in others if other.number < number]
-        if candidate in earlier or len(set(earlier)) >= limit:
+        if candidate in earlier or len(snapshot.counted.intersection(earlier)) >= limit:
             self.withdraw(claim, "another worker was first")
             return None
         return claim
@@ -130,7 +148,7 @@ class Study:
         self._end(claim, _WITHDRAWN, why, None)
 
     def record_repair(self, family: str, keep: tuple[str, ...] | None) -> None:
-        self._storage.set_study_user_attr(self._id, _REPAIR + family, keep)
+        self._storage.set_study_user_attr(self._id, _REPAIR + family, self._run if keep is None else keep)
 
     def start_over(self) -> None:
         """When nothing ran at all, the fault is the machine's. Its failures must not outlive the cure."""
@@ -148,7 +166,9 @@ class Study:
     def _claim_of(self, frozen: FrozenTrial) -> Claim | None:
         if frozen.number not in self._claims:
             candidate = Candidate.model_validate(frozen.user_attrs["candidate"])
-            claim = Claim(frozen.number, frozen.user_attrs["worker"], candidate)
+            claim = Claim(
+                frozen.number, frozen.user_attrs["worker"], candidate, frozen.user_attrs["space"] == self._space_key
+            )
             self._claims[frozen.number] = claim if self._space.holds(candidate) else None
         return self._claims[frozen.number]
 

@@ -53,7 +53,12 @@ class Miss:
 
 
 def worst_miss(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> Miss:
-    misses = [Miss(*figures.accuracy.worst(spec.accuracy))]
+    return max(Miss(*figures.accuracy.worst(spec.accuracy)), resource_miss(figures, spec))
+
+
+def resource_miss(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> Miss:
+    """Among the limits on time and memory."""
+    misses = [Miss(0, "")]
     objective = spec.objective
     if latency := objective.max_latency_ms:
         p99 = figures.timing.latency_ms.p99
