@@ -106,8 +106,8 @@ class SessionContract:
     def test_a_shape_outside_the_profile_is_an_error_and_the_session_goes_on(self, cnn):
         runner = open_runner(cnn)
         answer(runner, images(4))
-        with pytest.raises(CandidateError, match=r"could not take input 'x' with shape \[3, 3, 32, 32\]"):
-            runner.submit(images(3))
+        with pytest.raises(CandidateError, match=r"could not take input 'x' with shape \[5, 3, 32, 32\]"):
+            runner.submit(images(5))
         assert_close(answer(runner, images(4, seed=1)), original(cnn.model.path, images(4, seed=1)))
 
     def test_layers_are_timed_on_request(self, cnn):

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from enginetune.api.spec import TuningJobSpec
+from enginetune.api.spec import Objective, TuningJobSpec
 from enginetune.graph.offer import offer
 from tests.preparing import Preparer
 from tests.unit.graph.networks import CPU, GPU, Encoder, images, residual_network
@@ -79,11 +79,12 @@ def test_calibration_on_synthetic_data_has_to_be_asked_for(network):
 
 def test_the_first_try_suits_the_model(network, prepare):
     encoder = prepare(Encoder("eager").model(), dims={"tokens": 8})
-    convolutional = {"pin_dimensions", "narrow_io", "reshape_stem", "fuse_relu"}
+    convolutional = {"pin_dimensions", "reshape_stem", "fuse_relu"}
 
     assert set(hunches(offer(network, job(), GPU, portable=False))) == convolutional
     assert "spare_wide_kernels" in hunches(offer(network, job(batch_sizes=[32]), GPU, portable=False))
-    assert set(hunches(offer(network, job(), GPU, portable=True))) == {"pin_dimensions", "narrow_io"}
+    assert set(hunches(offer(network, job(), GPU, portable=True))) == {"pin_dimensions"}
+    assert "narrow_io" in hunches(offer(network, job().replace(objective=Objective(io="device")), GPU, portable=True))
     assert hunches(offer(network, job(), CPU, portable=False)) == {"quantization": "static"}
     assert {"fuse_transformer", "pack_projections"} < set(hunches(offer(encoder, job(), GPU, portable=False)))
     assert "bf16" in offer(encoder, job(), GPU, portable=False).precisions

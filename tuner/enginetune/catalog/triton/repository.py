@@ -15,6 +15,7 @@ from enginetune.catalog.triton.config import configure
 from enginetune.catalog.triton.options import translate
 from enginetune.catalog.triton.tensors import interface_of
 from enginetune.refit.plan import WEIGHTS_FILE
+from enginetune.runtime.loading import candidate_of
 from enginetune.runtime.stored import LocalEngine
 
 CONFIG_FILE = "config.pbtxt"
@@ -83,7 +84,8 @@ def _check_siblings(engines: list[LocalEngine]) -> list[str]:
     shared: dict[str, Callable[[LocalEngine], object]] = {
         "the model": lambda engine: engine.record.model.digest,
         "the version of TensorRT": lambda engine: engine.record.runtime_version,
-        "the batch size, the shapes or the types": interface_of,
+        "the batch size": lambda engine: candidate_of(engine.record).rows_per_run,
+        "the shapes or the types": interface_of,
     }
     for what, of in shared.items():
         if differing := next((engine.record.name for engine in engines if of(engine) != of(first)), None):
