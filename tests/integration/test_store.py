@@ -66,6 +66,26 @@ def test_processes_that_share_a_journal_lose_no_trial(store):
     assert sorted(trial.value for trial in study.trials) == [0] * 10 + [1] * 10 + [2] * 10
 
 
+@pytest.mark.parametrize("overtaken", [True, False])
+def test_a_journal_goes_on_without_the_answer_to_a_write_that_is_settled(store, overtaken):
+    release, answered = threading.Event(), []
+
+    class Sluggish(Store):
+        def create(self, key, content):
+            first = self.get(key) is None and key.endswith("00000000.json")
+            if first and overtaken:
+                ObjectJournal(store, "journal").append_logs([{"by": "another"}])
+            created = super().create(key, content)
+            if first:
+                answered.append(release.wait(30))
+            return created
+
+    ObjectJournal(Sluggish(store.uri), "journal").append_logs([{"by": "us"}])
+    assert not answered
+    release.set()
+    assert ObjectJournal(store, "journal").read_logs(0) == [{"by": "another"}] * overtaken + [{"by": "us"}]
+
+
 def test_a_roles_variables_override_the_usual_ones_and_never_show(s3, monkeypatch):
     use(monkeypatch, s3.env | {"ENGINETUNE_STORE_AWS_SECRET_ACCESS_KEY": "not-the-right-key"})
     Store(s3.uri, role="MODEL").check()

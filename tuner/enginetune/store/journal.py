@@ -2,11 +2,14 @@
 
 import json
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from optuna.storages.journal import BaseJournalBackend
 
 from enginetune.store.objects import Store
+
+_LOOK_SECONDS = 0.1
 
 
 class ObjectJournal(BaseJournalBackend):
@@ -25,9 +28,20 @@ class ObjectJournal(BaseJournalBackend):
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         # The nonce lets a retried write recognise itself, and no other writer's equal entry.
         content = json.dumps({"nonce": uuid.uuid4().hex, "logs": logs}).encode()
-        while not self._store.create(self._next_key(), content):
+        self._catch_up()
+        while not self._create(self._next_key(), content):
             self._catch_up()
         self._take(content)
+
+    def _create(self, key: str, content: bytes) -> bool:
+        """SeaweedFS keeps the loser of a race waiting for 2 s. Entries never change, so a look tells it sooner."""
+        writer = ThreadPoolExecutor(1)
+        write = writer.submit(self._store.create, key, content)
+        writer.shutdown(wait=False)
+        while not wait([write], _LOOK_SECONDS).done:
+            if (stored := self._store.get(key)) is not None:
+                return stored == content
+        return write.result()
 
     def _catch_up(self) -> None:
         while (content := self._store.get(self._next_key())) is not None:
