@@ -14,12 +14,21 @@ from tests.builders import candidate
 
 
 class Time:
-    now = 0.0
+    now = spinning_until = 0.0
 
     def monotonic(self):
         return self.now
 
     perf_counter = monotonic
+
+    def sched_yield(self):
+        self.now += 0.001
+
+    def process_time(self):
+        return min(self.now, self.spinning_until)
+
+    def thread_time(self):
+        return 0.0
 
     def workload(self, seconds, rows=1):
         def call():
@@ -31,6 +40,7 @@ class Time:
 @pytest.fixture
 def time(monkeypatch):
     monkeypatch.setattr(timing, "time", Time())
+    monkeypatch.setattr(timing, "os", timing.time)
     return timing.time
 
 
@@ -70,6 +80,31 @@ def test_a_race_finds_the_ratio_while_the_machine_slows_down(time):
     assert speedup.low <= 1.5 <= speedup.high < 1.53
 
 
+def test_a_contender_is_not_timed_while_the_last_one_s_threads_still_spin(time):
+    last = None
+
+    def pooled(name):
+        def seconds():
+            nonlocal last, crowded_until
+            if last != name:
+                last, crowded_until = name, time.spinning_until
+            taken = 0.004 if time.now < crowded_until else 0.002
+            time.spinning_until = time.now + taken + 0.08
+            return taken
+
+        return time.workload(seconds)
+
+    crowded_until = 0
+    result = timing.race({name: pooled(name) for name in "ab"}, Goal.LATENCY, seconds=1)
+    assert [each.latency_ms.p99 for each in result.values()] == [2, 2]
+
+
+def test_a_thread_that_never_rests_does_not_stop_a_race(time):
+    time.spinning_until = float("inf")
+    result = timing.race({name: time.workload(lambda: 0.002) for name in "ab"}, Goal.LATENCY, seconds=1)
+    assert [len(each.costs) for each in result.values()] == [timing.MIN_ROUNDS] * 2
+
+
 def test_an_error_in_one_thread_ends_a_block():
     def fail():
         raise RuntimeError("lost the device")
@@ -79,7 +114,8 @@ def test_an_error_in_one_thread_ends_a_block():
 
 
 @pytest.mark.parametrize(
-    ("plain_ms", "spread", "plain_wins"), [(1.01, 0, True), (1.1, 0, False), (1.06, 0.3, True), (2, 0.3, False)]
+    ("plain_ms", "spread", "plain_wins"),
+    [(1.01, 0, True), (1.06, 0, False), (1.06, 0.3, True), (1.3, 0.6, False), (2, 0.3, False)],
 )
 def test_a_tie_goes_to_the_plainer_and_more_exact(plain_ms, spread, plain_wins):
     plain, involved = candidate("fp32", a="1"), candidate("fp16")

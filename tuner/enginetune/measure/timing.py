@@ -2,12 +2,13 @@
 
 import gc
 import math
+import os
 import random
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -29,6 +30,9 @@ TRIAL_SPREAD = 0.015
 RACE_SPREAD = 0.005
 # A trial this many times slower than the best is not worth measuring well.
 CLEAR_LOSER = 1.25
+# ONNX Runtime's threads spin for about this long after a call, on the cores that the next contender needs.
+SPIN_SECONDS = 0.05
+_LOOK_SECONDS = 0.012  # Longer than a tick of the clock that counts other threads' time.
 
 
 @dataclass(frozen=True)
@@ -124,8 +128,8 @@ def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float) -> dict[K,
     while True:
         shuffler.shuffle(order)
         for contender in order:
-            # The untimed calls refill the caches, and outlast the last contender's spinning threads.
-            contender.add_block(block, settle=block / 2)
+            with _leaving_quiet() if others else nullcontext():
+                contender.add_block(block, settle=block / 2)  # The untimed calls refill the caches.
         rounds = len(first.costs)
         if rounds >= MIN_ROUNDS and time.monotonic() > deadline:
             break
@@ -135,6 +139,21 @@ def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float) -> dict[K,
             if all(interval.spread < RACE_SPREAD for interval in intervals):
                 break
     return {key: contender.timing() for key, contender in series.items()}
+
+
+@contextmanager
+def _leaving_quiet() -> Iterator[None]:
+    """If other threads of this process were at work meanwhile, waits for them to come to rest."""
+
+    def others_seconds() -> float:
+        return time.process_time() - time.thread_time()
+
+    before = others_seconds()
+    yield
+    deadline = time.monotonic() + 5 * SPIN_SECONDS
+    while (used := others_seconds()) - before > _LOOK_SECONDS / 4 and time.monotonic() < deadline:
+        before = used
+        _repeat(os.sched_yield, _LOOK_SECONDS)  # A core that has slept comes back slower, or in another place.
 
 
 def _run_together(calls: Sequence[Call], seconds: float, settle: float) -> list[list[float]]:

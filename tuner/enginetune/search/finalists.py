@@ -56,12 +56,12 @@ def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: i
 
 
 def standings(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
-    """The fastest first. One that the race did not show to be slower ties, and a tie goes to the plainer."""
+    """The fastest first. One that is close and was not shown to be slower ties, and a tie goes to the plainer."""
     left, order = dict(timings), []
     while left:
         fastest = min(left.values(), key=lambda timing: typical(timing.costs).value)
         gaps = {candidate: ratio(timing.costs, fastest.costs) for candidate, timing in left.items()}
-        tied = [candidate for candidate, gap in gaps.items() if gap.value <= TIE or gap.low <= 1]
+        tied = [candidate for candidate, gap in gaps.items() if gap.value <= (_WITHIN_REACH if gap.low <= 1 else TIE)]
         order.append(min(tied, key=plainness))
         del left[order[-1]]
     return order
