@@ -80,8 +80,17 @@ def test_a_race_finds_the_ratio_while_the_machine_slows_down(time):
     assert speedup.low <= 1.5 <= speedup.high < 1.53
 
 
-def test_a_contender_is_not_timed_while_the_last_one_s_threads_still_spin(time):
-    last = None
+@pytest.mark.parametrize(("spread", "least", "most"), [(0.01, 1, 1.2), (0.1, 1.2, 4), (1, 6, 6.5)])
+def test_a_race_takes_spare_time_only_while_its_answer_is_vague(time, spread, least, most):
+    def restless(name):
+        return time.workload(lambda: 0.002 * random.Random(f"{name}{time.now // 0.1}").lognormvariate(0, spread))
+
+    timing.race({name: restless(name) for name in "ab"}, Goal.LATENCY, seconds=1, spare=5)
+    assert least < time.now < most
+
+
+def test_a_contender_is_not_timed_while_the_last_ones_threads_still_spin(time):
+    last, crowded_until = None, 0
 
     def pooled(name):
         def seconds():
@@ -94,7 +103,6 @@ def test_a_contender_is_not_timed_while_the_last_one_s_threads_still_spin(time):
 
         return time.workload(seconds)
 
-    crowded_until = 0
     result = timing.race({name: pooled(name) for name in "ab"}, Goal.LATENCY, seconds=1)
     assert [each.latency_ms.p99 for each in result.values()] == [2, 2]
 

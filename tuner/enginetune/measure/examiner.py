@@ -137,7 +137,7 @@ class Examiner:
                 workloads |= {"baseline": rival(builder.build(request.baseline))} if request.baseline else {}
             except Exception as error:
                 raise CandidateError(f"{messages.BASELINE_FAILED}: {describe_failure(error)}") from error
-            timings = timing.race(workloads, self._objective.goal, 0.75 * request.seconds)
+            timings = timing.race(workloads, self._objective.goal, 0.75 * request.seconds, spare=request.spare_seconds)
 
             def latency(point: ShapePoint, io: Io) -> Latency:
                 if (point, io) == (ShapePoint.OPT, self._io):

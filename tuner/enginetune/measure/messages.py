@@ -110,6 +110,8 @@ class Confirm(Record):
     folder: Path
     baseline: Candidate | None = None
     seconds: float
+    spare_seconds: float = 0
+    """How much longer the timing may go on, on a machine that is too restless for a clear answer."""
 
 
 class Confirmation(Record):

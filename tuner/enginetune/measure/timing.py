@@ -28,6 +28,8 @@ MIN_ROUNDS = 7
 # Repeating stops when the 95% interval is within this share of the estimate.
 TRIAL_SPREAD = 0.015
 RACE_SPREAD = 0.005
+# An interval this wide can hide a gain that is worth having.
+VAGUE_SPREAD = 0.05
 # A trial this many times slower than the best is not worth measuring well.
 CLEAR_LOSER = 1.25
 # ONNX Runtime's threads spin for about this long after a call, on the cores that the next contender needs.
@@ -118,8 +120,12 @@ def measure(
     return series.timing().replace(costs=[])
 
 
-def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float) -> dict[K, Timing]:
-    """Time workloads in turns, in a new order each round, until their ratios are tight or `seconds` have passed."""
+def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float, *, spare: float = 0) -> dict[K, Timing]:
+    """Time workloads in turns, in a new order each round, until their ratios are tight or `seconds` have passed.
+
+    It takes up to `spare` seconds more while a ratio is vague. Only the width of an interval decides that, never its
+    place, so that going on cannot fish for a gain.
+    """
     deadline = time.monotonic() + seconds
     series = {key: Series(workload, goal) for key, workload in workloads.items()}
     first, *others = order = list(series.values())
@@ -131,12 +137,13 @@ def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float) -> dict[K,
             with _leaving_quiet() if others else nullcontext():
                 contender.add_block(block, settle=block / 2)  # The untimed calls refill the caches.
         rounds = len(first.costs)
-        if rounds >= MIN_ROUNDS and time.monotonic() > deadline:
+        late = rounds >= MIN_ROUNDS and time.monotonic() > deadline
+        if late and time.monotonic() > deadline + spare:
             break
-        # Only a few looks, since every look is another chance to stop on a fluke.
-        if rounds % 10 == 0:
+        # Only a few looks at the tight limit, since every look is another chance to stop on a fluke.
+        if late or rounds % 10 == 0:
             intervals = [ratio(other.costs, first.costs) for other in others] or [typical(first.costs)]
-            if all(interval.spread < RACE_SPREAD for interval in intervals):
+            if all(interval.spread < (VAGUE_SPREAD if late else RACE_SPREAD) for interval in intervals):
                 break
     return {key: contender.timing() for key, contender in series.items()}
 

@@ -41,6 +41,10 @@ class Clock:
         """The most that each of the two races of the finals may take. A budget of few trials is a quick look too."""
         return max(0.5, min(5.0, self.total / 30, self._trials / 6))
 
+    def spare_seconds(self, needed: float) -> float:
+        """How much longer than planned a race may take, when the work that is left needs this many seconds."""
+        return max(0.0, min(3 * self.race_seconds, (self.left - needed) / 2))
+
 
 def start_up_seconds(trials: list[Trial]) -> float:
     """What a fresh process takes. The first trial of a worker includes one, which its stages do not account for."""

@@ -135,7 +135,9 @@ class Finals:
 
     def _measure(self, built: Candidate, folder: Path, baseline: Candidate | None) -> Confirmation:
         self.child.stop()
-        request = Confirm(built=built, folder=folder, baseline=baseline, seconds=self.clock.race_seconds)
+        seconds = self.clock.race_seconds
+        spare = self.clock.spare_seconds(finals_cost(self.trials, self.space, seconds, 1)) if baseline else 0
+        request = Confirm(built=built, folder=folder, baseline=baseline, seconds=seconds, spare_seconds=spare)
         try:
             return self.child.ask(request, Confirmation, self._timeout(built, built))
         except ChildFailure as failure:
