@@ -113,7 +113,7 @@ def main(program: str) -> None:
             "enginetune at 0.05": lambda: loose.run(inputs),
         }
         workloads = {name: timing.Workload(lambda call=call: nullcontext([call]), 1) for name, call in calls.items()}
-        timings = timing.race(workloads, Goal.LATENCY, seconds=20)
+        timings = timing.race(workloads, Goal.LATENCY, seconds=60)
     for name, measured in timings.items():
         gains = [measured.speedup_over(timings[rival]) for rival in ("defaults", "Olive")]
         text = [f"{gain.value:.2f}x ({gain.low:.2f} to {gain.high:.2f})" for gain in gains]
