@@ -183,6 +183,15 @@ def test_every_precision_is_tried_at_every_batch_size_and_summed_up(rig):
     assert [(point.precision, point.batch_size) for point in pareto_front(trials, search.spec)] == [table[0], table[3]]
 
 
+@pytest.mark.parametrize(("calls", "threads"), [(2, "4"), (8, "1"), (16, "1")])
+def test_parallel_calls_are_soon_tried_with_the_cores_shared_out(rig, calls, threads):
+    pool = Option("threads", ("0", "8", "4", "2", "1"), hunch="8", counts_threads=True)
+    options = (pool, *switches(8).branches[BackendName.ONNXRUNTIME].options)
+    space = Space({BackendName.ONNXRUNTIME: Branch((Precision.FP32,), options)}, (1,), (1, calls), Precision.FP32)
+    rig.trials(space, trials=3, fields={"objective": {"goal": "throughput"}})
+    assert rig.measured[-1] == candidate(threads=threads).replace(concurrency=calls)
+
+
 def test_each_setting_of_the_winner_is_turned_back_alone():
     winner = candidate("int8", o0="1", o1="1").replace(keep=("fc",))
     assert reversals(winner, switches(2, BOTH)) == {

@@ -53,6 +53,8 @@ class Option:
     """Values of options listed earlier, without which it has no effect."""
     batch_multiple: bool = False
     """Whether its value is a number that must divide the batch size."""
+    counts_threads: bool = False
+    """Whether its value is a number of threads, of which the largest takes every core."""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Proposer:
     def __init__(self, space: Space, goal: Goal, seed: int, hints: Sequence[Candidate] = ()) -> None:
         """`hints` are the winners of earlier studies of this architecture on this device."""
         self._space = space
+        self._goal = goal
         self._hints = hints
         self._random = random.Random(seed)
         self._axes = space.axes
@@ -76,6 +77,8 @@ class Proposer:
                 if (trial.candidate.precision, size) not in cells:
                     cells.add((trial.candidate.precision, size))
                     yield space.candidate(space.point(trial.candidate) | {BATCH: str(size)})
+        if self._goal is Goal.THROUGHPUT:
+            yield from (space.side_by_side(trial.candidate) for trial in ranked(trials)[:1])
 
     def _default_builds(self, baseline: Candidate, trials: list[Trial], mend: Mend) -> Iterator[Candidate]:
         """In fp16 where that passes the gate. They show what tuning adds to a back end, so no list narrows them."""

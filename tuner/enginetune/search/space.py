@@ -122,6 +122,19 @@ class Space:
             f"{name}.{o.name}": o.hunch for name, branch in self.branches.items() for o in branch.options if o.hunch
         }
 
+    def side_by_side(self, candidate: Candidate) -> Candidate | None:
+        """It with the most calls in flight, and only as many threads as leave each caller a core.
+
+        Either change alone tends to lose, so single steps do not lead there. None if no threads are searched.
+        """
+        calls, changes = max(self.concurrency), {}
+        for option in self.branches[candidate.backend].options if candidate.backend in self.branches else ():
+            if option.counts_threads and calls > 1:
+                counts = [int(value) for value in option.values]
+                fitting = max(count for count in counts if count <= max(1, max(counts) - calls + 1))
+                changes = {CONCURRENCY: str(calls), f"{candidate.backend}.{option.name}": str(fitting)}
+        return self.candidate(self.point(candidate) | changes) if changes else None
+
     def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
         """Those that differ from it in one choice."""
         point = self.hunches | self.point(candidate)

@@ -78,7 +78,7 @@ def _cpu_options(bench: Workbench) -> Iterator[Option]:
     cores = bench.device.cores or 1
     counts = sorted({1, max(1, cores // 4), max(1, cores // 2), cores}, reverse=True)
     # ONNX Runtime's own choice, 0, counts the machine's cores and ignores a container's CPU limit.
-    yield Option("intra_op_num_threads", ("0", *map(str, counts)), hunch=str(cores))
+    yield Option("intra_op_num_threads", ("0", *map(str, counts)), hunch=str(cores), counts_threads=True)
     yield Option("graph_optimization_level", ("all", "extended", "basic"))
     yield Option("session.intra_op.allow_spinning", _ON_BY_DEFAULT)
     yield Option("enable_mem_pattern", _ON_BY_DEFAULT)
