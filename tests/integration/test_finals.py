@@ -15,7 +15,7 @@ from enginetune.search.budget import Clock
 from enginetune.search.finals import Finals
 from enginetune.search.offers import build_space
 from enginetune.search.trial import Attempt, judge
-from tests.builders import candidate, evaluation, workbench
+from tests.builders import candidate, evaluation, timing, workbench
 
 
 def finals(bench, claims):
@@ -56,8 +56,8 @@ def test_the_last_check_uses_samples_that_the_search_never_saw(tmp_path):
 class ScriptedChild:
     """Confirms each candidate with the figures, or the failure, that a function gives."""
 
-    def __init__(self, confirm):
-        self._confirm = confirm
+    def __init__(self, confirm, baseline=None):
+        self._confirm, self._baseline = confirm, baseline
 
     def stop(self):
         pass
@@ -68,7 +68,10 @@ class ScriptedChild:
         if isinstance(request, messages.Export):
             return messages.Exported(built=request.candidate)
         figures = self._confirm(request)
-        return messages.Confirmation(accuracy=figures.accuracy, timing=figures.timing, memory_bytes=0)
+        baseline = self._baseline if request.baseline else None
+        return messages.Confirmation(
+            accuracy=figures.accuracy, timing=figures.timing, baseline=baseline, memory_bytes=0
+        )
 
 
 def scripted_winner(bench, claims, confirm):
@@ -96,3 +99,17 @@ def test_only_the_baselines_failure_earns_a_second_confirmation(tmp_path, error,
         workbench("control_cnn", tmp_path), {candidate(): evaluation(2), tuned: evaluation(1)}, confirm
     )
     assert winner == (tuned if published else candidate())
+
+
+@pytest.mark.parametrize(("crowded_ms", "mentioned"), [(3, True), (2, False)])
+def test_a_speed_up_over_a_crowded_baseline_names_the_better_one(tmp_path, crowded_ms, mentioned):
+    bench = workbench("control_cnn", tmp_path, objective={"goal": "throughput"}, search={"concurrency": [1, 2]})
+    claims = {candidate(): 2, candidate(intra_op_num_threads="1").replace(concurrency=2): 1}
+    trials = [
+        judge(n, 0, c, Attempt(evaluation=evaluation(ms)), bench.spec) for n, (c, ms) in enumerate(claims.items())
+    ]
+    figures = evaluation(1).replace(timing=timing(1, costs=[1] * 7))
+    child = ScriptedChild(lambda _: figures, timing(crowded_ms, costs=[crowded_ms] * 7))
+    contest = Finals(bench, build_space(bench), trials, child, Clock(Budget()), Observer())
+    assert contest.run().speedup.value == crowded_ms
+    assert any("did better at batch 1 and concurrency 1" in note for note in contest.notes) == mentioned

@@ -17,9 +17,10 @@ from enginetune.search.finalists import FINALISTS, TIE, finalists, finals_cost, 
 from enginetune.search.loop import Listener
 from enginetune.search.space import Space
 from enginetune.search.tradeoffs import trade_off
-from enginetune.search.trial import Miss, Outcome, Trial, ranked, resource_miss, worst_miss
+from enginetune.search.trial import Miss, Outcome, Trial, cost_of, ranked, resource_miss, worst_miss
 
 _MAX_ATTEMPTS = 5
+_NOTABLY = 1.1
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,23 @@ class Finals:
                 # This second timing played no part in choosing the winner, so luck in the race cannot pass as a gain.
                 self.notes.append(f"No clear gain over the baseline from {candidate}")
                 return self._confirm(baseline) or winner
+            self._mention_better_baseline(winner)
             return winner
         raise self._failure()
+
+    def _mention_better_baseline(self, winner: Winner) -> None:
+        """The speed-up is at the winner's batch size and concurrency, which may not suit the untuned model."""
+        own, shown = self._baseline(winner.built), winner.figures.baseline
+        best = next((trial for trial in ranked(self.trials) if self.space.is_baseline(trial.candidate)), None)
+        if not (best and best.evaluation and shown) or own in (best.candidate, winner.built):
+            return
+        if _NOTABLY * cost_of(best) < shown.cost(self.bench.spec.objective.goal):
+            timing = best.evaluation.timing
+            self.notes.append(
+                f"The untuned model did better at batch {best.candidate.batch_size} and concurrency "
+                f"{best.candidate.concurrency} than beside the winner: {timing.latency_ms.p50:g} ms and "
+                f"{timing.throughput:g} samples a second in trial {best.number}"
+            )
 
     def _order(self) -> Iterator[Candidate]:
         spec = self.bench.spec
