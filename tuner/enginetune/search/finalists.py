@@ -23,6 +23,11 @@ def plainness(candidate: Candidate) -> tuple[int, int, int, int]:
     return exactness, len(candidate.options), candidate.concurrency, candidate.batch_size
 
 
+def best_baseline(trials: list[Trial], space: Space) -> Trial | None:
+    """The untuned model at the batch size and concurrency that suited it best, within the limits."""
+    return next((trial for trial in ranked(trials) if space.is_baseline(trial.candidate)), None)
+
+
 def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list[Trial]:
     """The best few, the plainest of those that come close, the best default build, and the best baseline."""
     feasible = ranked(trials)
@@ -33,7 +38,8 @@ def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list
         level = [trial for trial in close if cost_of(trial) <= TIE**2 * cost_of(close[0])]
         chosen.append(min(level, key=lambda trial: plainness(trial.candidate)))
     chosen += [trial for trial in feasible if space.is_default_build(trial.candidate)][:1]
-    chosen += [trial for trial in feasible if space.is_baseline(trial.candidate)][:1]
+    if baseline := best_baseline(trials, space):
+        chosen.append(baseline)
     return list({trial.number: trial for trial in chosen}.values())
 
 

@@ -13,7 +13,7 @@ from enginetune.backends.registry import backend
 from enginetune.measure.messages import BASELINE_FAILED, Confirm, Confirmation, Export, Exported, Race, RaceResult
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.search.budget import Clock
-from enginetune.search.finalists import FINALISTS, TIE, finalists, finals_cost, needs_race, standings
+from enginetune.search.finalists import FINALISTS, TIE, best_baseline, finalists, finals_cost, needs_race, standings
 from enginetune.search.loop import Listener
 from enginetune.search.space import Space
 from enginetune.search.tradeoffs import trade_off
@@ -65,7 +65,7 @@ class Finals:
     def _mention_better_baseline(self, winner: Winner) -> None:
         """The speed-up is at the winner's batch size and concurrency, which may not suit the untuned model."""
         own, shown = self._baseline(winner.built), winner.figures.baseline
-        best = next((trial for trial in ranked(self.trials) if self.space.is_baseline(trial.candidate)), None)
+        best = best_baseline(self.trials, self.space)
         if not (best and best.evaluation and shown) or own in (best.candidate, winner.built):
             return
         if _NOTABLY * cost_of(best) < shown.cost(self.bench.spec.objective.goal):

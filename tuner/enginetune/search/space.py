@@ -127,13 +127,16 @@ class Space:
 
         Either change alone tends to lose, so single steps do not lead there. None if no threads are searched.
         """
-        calls, changes = max(self.concurrency), {}
-        for option in self.branches[candidate.backend].options if candidate.backend in self.branches else ():
-            if option.counts_threads and calls > 1:
-                counts = [int(value) for value in option.values]
-                fitting = max(count for count in counts if count <= max(1, max(counts) - calls + 1))
-                changes = {CONCURRENCY: str(calls), f"{candidate.backend}.{option.name}": str(fitting)}
-        return self.candidate(self.point(candidate) | changes) if changes else None
+        calls = max(self.concurrency)
+        branch = self.branches.get(candidate.backend, Branch((), ()))
+        threads = next((option for option in branch.options if option.counts_threads), None)
+        if calls == 1 or not threads:
+            return None
+        counts = [int(value) for value in threads.values]
+        room = max(1, max(counts) - calls + 1)  # Each caller works too, beside the pool that they share.
+        fitting = max(count for count in counts if count <= room)
+        changes = {CONCURRENCY: str(calls), f"{candidate.backend}.{threads.name}": str(fitting)}
+        return self.candidate(self.point(candidate) | changes)
 
     def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
         """Those that differ from it in one choice."""
