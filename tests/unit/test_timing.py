@@ -123,7 +123,7 @@ def test_an_error_in_one_thread_ends_a_block():
 
 @pytest.mark.parametrize(
     ("plain_ms", "spread", "plain_wins"),
-    [(1.01, 0, True), (1.06, 0, False), (1.06, 0.3, True), (1.3, 0.6, False), (2, 0.3, False)],
+    [(1.01, 0, True), (1.06, 0, False), (1.1, 0, False), (1.06, 0.3, True), (1.3, 0.6, False), (2, 0.3, False)],
 )
 def test_a_tie_goes_to_the_plainer_and_more_exact(plain_ms, spread, plain_wins):
     plain, involved = candidate("fp32", a="1"), candidate("fp16")
