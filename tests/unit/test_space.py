@@ -6,9 +6,11 @@ import pytest
 
 from enginetune.api.errors import BackendUnavailableError, InvalidSpecError
 from enginetune.api.figures import DeviceInfo
-from enginetune.api.spec import DeviceKind
+from enginetune.api.spec import BackendName, DeviceKind, Precision
 from enginetune.backends.onnxruntime import backend
+from enginetune.graph.recipe import Option
 from enginetune.search.offers import build_space, check_options
+from enginetune.search.space import Branch, Space
 from tests.builders import candidate, spec, workbench
 
 H100 = DeviceInfo(kind="cuda", name="H100", compute_capability="9.0")
@@ -70,6 +72,13 @@ def test_an_option_without_effect_makes_no_new_candidate(space):
         assert found.holds(each)
         assert each.streams == 1 or (each.options["enable_cuda_graph"] == "1" and each.batch_size % each.streams == 0)
         assert "narrow_io" not in each.options or each.precision == "fp16"
+
+
+def test_an_option_that_a_step_brings_into_effect_starts_at_its_hunch():
+    options = (Option("pack", ("0", "1")), Option("absorb", ("0", "1"), hunch="1", needs={"pack": "0"}))
+    found = Space({BackendName.ONNXRUNTIME: Branch((Precision.FP32,), options)}, (1,), (1,), Precision.FP32)
+    assert candidate(absorb="1") in found.neighbours(candidate(pack="1"))
+    assert set(found.neighbours(candidate(absorb="1"))) == {candidate(pack="1"), candidate()}
 
 
 def test_a_job_that_leaves_nothing_to_try_says_why(space):

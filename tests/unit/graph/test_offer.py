@@ -87,5 +87,7 @@ def test_the_first_try_suits_the_model(network, prepare):
     assert "narrow_io" in hunches(offer(network, job().replace(objective=Objective(io="device")), GPU, portable=True))
     assert hunches(offer(network, job(), CPU, portable=False)) == {"quantization": "static"}
     assert {"fuse_transformer", "pack_projections"} < set(hunches(offer(encoder, job(), GPU, portable=False)))
+    in_bulk = set(hunches(offer(encoder, job(batch_sizes=[32]), GPU, portable=False)))
+    assert in_bulk & {"pack_projections", "absorb_biases"} == {"absorb_biases"}
     assert "bf16" in offer(encoder, job(), GPU, portable=False).precisions
     assert hunches(offer(encoder, job(), CPU, portable=False)) == {"quantization": "balanced"}

@@ -5,6 +5,7 @@ from enginetune.backends.base import Candidate, Workbench
 from enginetune.backends.registry import backend
 from enginetune.graph.offer import offer
 from enginetune.graph.recipe import (
+    ABSORB_BIASES,
     FUSE_RELU,
     PACK_PROJECTIONS,
     QUANTIZATION,
@@ -15,7 +16,7 @@ from enginetune.graph.recipe import (
 )
 
 _QUANTIZED = {Precision.INT8, Precision.FP8}
-_COMPUTE_WEIGHTS = {FUSE_RELU, PACK_PROJECTIONS, QUANTIZATION, RESHAPE_STEM, SPARE_WIDE_KERNELS}
+_COMPUTE_WEIGHTS = {ABSORB_BIASES, FUSE_RELU, PACK_PROJECTIONS, QUANTIZATION, RESHAPE_STEM, SPARE_WIDE_KERNELS}
 
 
 class Recipes:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import DeviceKind, Goal, Io, Precision, TuningJobSpec
 from enginetune.graph.recipe import (
+    ABSORB_BIASES,
     FUSE_RELU,
     FUSE_TRANSFORMER,
     NARROW_IO,
@@ -72,7 +73,11 @@ class _Case:
             yield Option(PIN_DIMENSIONS, _SWITCH, gpu_hunch)
         if not self.portable and {"Softmax", "Attention"} & self.operators and "MatMul" in self.operators:
             yield Option(FUSE_TRANSFORMER, _SWITCH, gpu_hunch)
-            yield Option(PACK_PROJECTIONS, _SWITCH, gpu_hunch, _FLOATS, {FUSE_TRANSFORMER: "1"})
+            # Packing saves a kernel, which is what small batches wait for, and costs a pass over memory.
+            fused = {FUSE_TRANSFORMER: "1"}
+            yield Option(PACK_PROJECTIONS, _SWITCH, None if self.in_bulk else gpu_hunch, _FLOATS, fused)
+            if self.on_gpu:
+                yield Option(ABSORB_BIASES, _SWITCH, "1", _FLOATS, fused | {PACK_PROJECTIONS: "0"})
         if Precision.FP16 in precisions and not self.portable and "Conv" in self.operators:
             pinned = {PIN_DIMENSIONS: "1"} if can_pin else {}
             yield Option(RESHAPE_STEM, _SWITCH, "1", _FP16, pinned)

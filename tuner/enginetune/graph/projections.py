@@ -11,26 +11,27 @@ from enginetune.model.prepared import Array
 
 
 @dataclass(frozen=True)
-class _Projection:
+class Projection:
     product: ir.Node
     weight: Array
     bias: Array
 
 
-def _projection(value: ir.Value | None) -> _Projection | None:
+def projection(value: ir.Value | None) -> Projection | None:
+    """The product with constant weights, and perhaps a constant bias, that gives a value."""
     pair = split_constant(made_by(value, "Add"))
     product = made_by(pair[0] if pair else value, "MatMul")
     if value is None or product is None or (weight := constant(product.inputs[1])) is None or weight.ndim != 2:
         return None
     bias = constant(pair[1]) if pair else np.zeros(weight.shape[1], weight.dtype)
-    return _Projection(product, weight, bias) if bias is not None and bias.shape == weight.shape[1:] else None
+    return Projection(product, weight, bias) if bias is not None and bias.shape == weight.shape[1:] else None
 
 
 def pack_projections(model: ir.Model) -> None:
     """Computes the queries, keys and values of self-attention in one product, inside the attention node."""
     editor = Editor(model)
     for node in editor.nodes(MULTI_HEAD):
-        parts = [part for value in node.inputs[:3] if (part := _projection(value))]
+        parts = [part for value in node.inputs[:3] if (part := projection(value))]
         if len(parts) != 3 or not _is_plain(node) or len({(p.product.inputs[0], p.weight.shape) for p in parts}) != 1:
             continue
         name = operands(parts[0].product)[1].name
@@ -49,11 +50,11 @@ def drop_projection_biases(model: ir.Model) -> None:
     for node in editor.nodes(MULTI_HEAD):
         if not _is_plain(node):
             continue
-        if key := _projection(node.inputs[1]):
+        if key := projection(node.inputs[1]):
             node.replace_input_with(1, key.product.outputs[0])
-        value, product = _projection(node.inputs[2]), sole_reader(node.outputs[0], "MatMul")
+        value, product = projection(node.inputs[2]), sole_reader(node.outputs[0], "MatMul")
         add = sole_reader(product.outputs[0], "Add") if product else None
-        if value and add and (following := _projection(add.outputs[0])):
+        if value and add and (following := projection(add.outputs[0])):
             index = 1 if add.inputs[0] is following.product.outputs[0] else 0
             editor.set_constant(add, index, following.bias + value.bias @ following.weight)
             node.replace_input_with(2, value.product.outputs[0])

@@ -11,6 +11,7 @@ from enginetune.api.spec import Precision
 PIN_DIMENSIONS = "pin_dimensions"
 FUSE_TRANSFORMER = "fuse_transformer"
 PACK_PROJECTIONS = "pack_projections"
+ABSORB_BIASES = "absorb_biases"
 RESHAPE_STEM = "reshape_stem"
 FUSE_RELU = "fuse_relu"
 SPARE_WIDE_KERNELS = "spare_wide_kernels"
@@ -21,6 +22,7 @@ REWRITE_OPTIONS = frozenset(
         PIN_DIMENSIONS,
         FUSE_TRANSFORMER,
         PACK_PROJECTIONS,
+        ABSORB_BIASES,
         RESHAPE_STEM,
         FUSE_RELU,
         SPARE_WIDE_KERNELS,

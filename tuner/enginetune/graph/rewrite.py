@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError, EnginetuneError
 from enginetune.api.spec import DeviceKind, Precision
+from enginetune.graph.biases import absorb_biases
 from enginetune.graph.embeddings import fuse_constant_embeddings
 from enginetune.graph.fold import fold, pin
 from enginetune.graph.half import narrow_io
@@ -16,6 +17,7 @@ from enginetune.graph.normalize import LAYER_NORM_OPSET, normalize
 from enginetune.graph.precision import Lowering
 from enginetune.graph.probe import spans
 from enginetune.graph.recipe import (
+    ABSORB_BIASES,
     FUSE_RELU,
     FUSE_TRANSFORMER,
     NARROW_IO,
@@ -62,6 +64,7 @@ def restructured(model: PreparedModel, recipe: Recipe, cache: Path) -> Stage:
     largest, fuse = _largest(model), recipe.has(FUSE_TRANSFORMER) and not recipe.portable
     # A packed product is hidden inside its attention node, where it cannot be quantized.
     pack = fuse and recipe.has(PACK_PROJECTIONS) and recipe.precision != Precision.INT8
+    absorb = fuse and recipe.has(ABSORB_BIASES)
     stem = recipe.has(RESHAPE_STEM) and not recipe.portable
     relu = recipe.has(FUSE_RELU) and not recipe.portable and recipe.precision == Precision.FP16
     spare = relu and recipe.has(SPARE_WIDE_KERNELS)
@@ -75,11 +78,13 @@ def restructured(model: PreparedModel, recipe: Recipe, cache: Path) -> Stage:
             pin(graph, sizes, largest)
         if fuse:
             fuse_transformer(graph, largest, pack=pack)
+        if absorb:
+            absorb_biases(graph)
         if stem or relu:
             pool_first(graph)
             fold(graph, largest)
 
-    first = Stage.original(model, cache).then(restructure, "structure", opset, sizes, fuse, pack, stem or relu)
+    first = Stage.original(model, cache).then(restructure, "structure", opset, sizes, fuse, pack, absorb, stem or relu)
 
     def rearrange_convolutions(graph: ir.Model) -> None:
         if relu:

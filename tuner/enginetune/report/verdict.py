@@ -14,6 +14,7 @@ BACKEND_NAMES = {BackendName.ONNXRUNTIME: "ONNX Runtime", BackendName.TENSORRT: 
 _COPIES_DOMINATE = 0.5
 _MEANINGS = {
     "precision": "The number format of weights and activations",
+    "absorb_biases": "Moves attention's biases into the weights, which saves a pass over memory",
     "batch_streams": "Splits a batch over streams, so that copies overlap with compute",
     "cudnn_conv_algo_search": "How cuDNN picks a kernel for each convolution",
     "cudnn_conv_use_max_workspace": "Lets cuDNN use more memory for faster kernels",

@@ -139,8 +139,10 @@ class Space:
         return self.candidate(self.point(candidate) | changes)
 
     def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
-        """Those that differ from it in one choice."""
-        point = self.hunches | self.point(candidate)
+        """Those that differ from it in one choice. An option that the change brings into effect gets its hunch."""
+        own, hunches = self.point(candidate), self.hunches
+        idle = {axis for axis, hunch in hunches.items() if self.candidate(own | {axis: hunch}) == self.candidate(own)}
+        point = hunches | {axis: value for axis, value in own.items() if axis not in idle}
         for axis, values in self.axes.items():
             for value in values:
                 if value != point.get(axis) and (other := self.candidate(point | {axis: value})):

@@ -1,0 +1,84 @@
+"""Moving the biases of attention's projections into their weights, so that nothing runs between product and attention.
+
+A layer norm gives gain * n + shift, where n has a mean of zero. With a shift of _LEVEL * gain instead, the mean of its
+output over its gain is always _LEVEL. So a product can read a constant off that output, and make any bias from it.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from enginetune.graph.attention import MULTI_HEAD
+from enginetune.graph.edit import CONTRIB, Editor, attribute, constant, is_private, kind, made_by, operands
+from enginetune.graph.projections import projection
+from enginetune.model.prepared import Array
+
+_SKIP_NORM = f"{CONTRIB}::SkipLayerNormalization"
+_GAIN_INPUT = {"LayerNormalization": 1, _SKIP_NORM: 2}
+_SKIP_BIAS_INPUT = 4
+# Far above the rounding noise of a mean, and low enough to add only 3% to the rounding of each activation.
+_LEVEL = 0.25
+# The weights grow as one over the gain.
+_SMALLEST_GAIN = 1e-3
+
+
+def absorb_biases(model: ir.Model) -> None:
+    editor = Editor(model)
+    biased: dict[ir.Node, tuple[ir.Value, Array]] = {}
+    for attention in editor.nodes(MULTI_HEAD):
+        for value in filter(None, attention.inputs[:3]):
+            if made_by(value, "Add") and (found := projection(value)) and is_private(found.product.outputs[0]):
+                biased[found.product] = value, found.bias
+    for source in dict.fromkeys(operands(product)[0] for product in biased):
+        if (norm := made_by(source, *_GAIN_INPUT)) and source is norm.outputs[0] and _can_shift(norm):
+            _shift(editor, norm, biased)
+    editor.finish()
+
+
+def _can_shift(norm: ir.Node) -> bool:
+    """Whether its shift is ours to choose, as everything that reads its output can make up for another."""
+    at = _GAIN_INPUT[kind(norm)]
+    gain = constant(norm.inputs[at])
+    if gain is None or gain.ndim != 1 or np.abs(gain).min() < _SMALLEST_GAIN or _vector(norm, at + 1) is None:
+        return False
+    if attribute(norm, "axis", -1) not in (-1, 2) or norm.outputs[0].is_graph_output():
+        return False
+    return all(_makes_up(reader, index, gain.size) for reader, index in _readers(norm))
+
+
+def _readers(norm: ir.Node) -> list[tuple[ir.Node, int]]:
+    return [use for use in norm.outputs[0].uses() if kind(use.node) != "Shape"]
+
+
+def _makes_up(reader: ir.Node, index: int, width: int) -> bool:
+    if kind(reader) == _SKIP_NORM:
+        return index < 2 and _vector(reader, _SKIP_BIAS_INPUT) is not None
+    weight = constant(reader.inputs[1]) if kind(reader) == "MatMul" else None
+    return weight is not None and weight.shape[:-1] == (width,)
+
+
+def _shift(editor: Editor, norm: ir.Node, biased: dict[ir.Node, tuple[ir.Value, Array]]) -> None:
+    at = _GAIN_INPUT[kind(norm)]
+    dtype = np.asarray(constant(norm.inputs[at])).dtype
+    gain, old = (np.asarray(_vector(norm, index)) for index in (at, at + 1))
+    new = _LEVEL * gain
+    lost, reads_one = old - new, 1 / (new * gain.size)
+    editor.set_constant(norm, at + 1, new.astype(dtype))
+    for reader, _ in _readers(norm):
+        if kind(reader) == _SKIP_NORM:
+            editor.set_constant(reader, _SKIP_BIAS_INPUT, (lost + _vector(reader, _SKIP_BIAS_INPUT)).astype(dtype))
+            continue
+        weight = np.asarray(constant(reader.inputs[1]), np.float32)
+        bias = lost @ weight
+        if reader in biased:
+            total, own = biased[reader]
+            bias += own
+            editor.replace(total, reader.outputs[0])
+        editor.set_constant(reader, 1, (weight + np.outer(reads_one, bias)).astype(dtype))
+
+
+def _vector(node: ir.Node, index: int) -> Array | None:
+    """A constant input with one axis, in fp32. One that is left out counts as zero."""
+    if index >= len(node.inputs) or node.inputs[index] is None:
+        return np.zeros(1, np.float32)
+    array = constant(node.inputs[index])
+    return array.astype(np.float32) if array is not None and array.ndim == 1 else None
