@@ -47,5 +47,6 @@ def stand_in_tensorrt(*, on_host=False):
             runtime = HostCuda()
             patch.setattr(cuda.bindings, "runtime", runtime)
             patch.setattr(enginetune.device.cuda, "runtime", runtime)
+            patch.setattr(enginetune.device.cuda, "replace_memsets", lambda _: 0)
             patch.setattr(OnnxRuntime, "version", lambda *_: "0")  # Every search space asks, for its baseline.
         yield

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import runtime
 
+from enginetune.device.memsets import replace_memsets
 from enginetune.device.tensor import DeviceTensor
 
 
@@ -74,6 +75,7 @@ class Stream:
             if collecting:
                 gc.enable()
         graph = _value(ended)
+        replace_memsets(graph)
         executable = _value(runtime.cudaGraphInstantiate(graph, 0))
         runtime.cudaGraphDestroy(graph)
         stream = self._stream

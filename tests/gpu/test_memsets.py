@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from cuda.bindings import runtime
+
+from enginetune.device import cuda, memsets
+from enginetune.device.transfer import download, upload
+
+
+@pytest.mark.parametrize(
+    ("value", "size", "allocates", "replaced"),
+    [*((0, size, False, 2) for size in (1, 4, 257, 4096)), (0, 5000, False, 0), (7, 4, False, 0), (0, 4, True, 0)],
+)
+def test_a_replayed_memset_keeps_its_bytes_and_its_place_in_the_order(monkeypatch, value, size, allocates, replaced):
+    stream, counts = cuda.Stream(), []
+    source, target = (cuda.Buffer.holding((2**24,), np.dtype(np.uint8)) for _ in range(2))
+    expected = np.full(source.shape, 255, np.uint8)
+    upload(expected, source, stream)
+    stream.wait()
+    monkeypatch.setattr(cuda, "replace_memsets", lambda graph: counts.append(memsets.replace_memsets(graph)))
+    last = len(expected) - size - 8
+
+    def enqueue():
+        if allocates:
+            runtime.cudaFreeAsync(runtime.cudaMallocAsync(256, stream.handle)[1], stream.handle)
+        runtime.cudaMemsetAsync(source.pointer + 3, value, size, stream.handle)
+        stream.copy(target.pointer, source.pointer, source.nbytes)
+        runtime.cudaMemsetAsync(target.pointer + last, value, size, stream.handle)
+
+    stream.capture(enqueue)()
+    download(target, target, stream)
+    stream.wait()
+
+    expected[3 : 3 + size] = expected[last : last + size] = value
+    assert counts == [replaced]
+    assert np.array_equal(target.host, expected)
