@@ -90,4 +90,5 @@ def test_the_first_try_suits_the_model(network, prepare):
     in_bulk = set(hunches(offer(encoder, job(batch_sizes=[32]), GPU, portable=False)))
     assert in_bulk & {"pack_projections", "absorb_biases"} == {"absorb_biases"}
     assert "bf16" in offer(encoder, job(), GPU, portable=False).precisions
-    assert hunches(offer(encoder, job(), CPU, portable=False)) == {"quantization": "balanced"}
+    fused = dict.fromkeys(["pin_dimensions", "fuse_transformer", "pack_projections"], "1")
+    assert hunches(offer(encoder, job(), CPU, portable=False)) == fused | {"quantization": "balanced"}

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 from enginetune.graph.rewrite import rewrite
@@ -23,6 +24,19 @@ def test_every_spelling_fuses_and_honours_its_mask_at_any_length(prepare, cache,
     assert not {"Softmax", "Transpose", "Reshape", "Erf", "Tanh", "ReduceMean"} & set(counts)
     for inputs in (sentences(3, 2), sentences(1, 13), sentences(2, 20)):
         assert error(run(path, inputs), run(model.path, inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_on_a_cpu_not_even_the_runtime_fuses_a_residual_into_its_norm(prepare, cache, tmp_path, style):
+    model = prepare(Encoder(style).model(), dims={"tokens": 8})
+    path = rewrite(model, recipe(device=CPU, pin_dimensions=1, fuse_transformer=1, pack_projections=1), cache).path
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    counts = operators(options.optimized_model_filepath)
+    assert (counts["Attention"], counts["LayerNormalization"], counts["SkipLayerNormalization"]) == (2, 4, 0)
+    assert error(run(path, sentences(2, 8)), run(model.path, sentences(2, 8))) < 1e-5
 
 
 def test_a_row_with_no_visible_key_stays_finite(prepare, cache):

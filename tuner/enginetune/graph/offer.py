@@ -66,16 +66,17 @@ class _Case:
         return tuple(found)
 
     def options(self, precisions: tuple[Precision, ...]) -> Iterator[Option]:
-        signature, gpu_hunch = self.info.signature, "1" if self.on_gpu else None
+        signature = self.info.signature
+        can_fuse = not self.portable and {"Softmax", "Attention"} & self.operators and "MatMul" in self.operators
         can_pin = signature.batch_dim or any(dim.is_fixed for dim in signature.dims.values())
         # A model with no dynamic axis still has shape arithmetic to fold.
         if can_pin or "Shape" in self.operators:
-            yield Option(PIN_DIMENSIONS, _SWITCH, gpu_hunch)
-        if not self.portable and {"Softmax", "Attention"} & self.operators and "MatMul" in self.operators:
-            yield Option(FUSE_TRANSFORMER, _SWITCH, gpu_hunch)
-            # Packing saves a kernel, which is what small batches wait for, and costs a pass over memory.
+            yield Option(PIN_DIMENSIONS, _SWITCH, "1" if self.on_gpu or can_fuse else None)
+        if can_fuse:
+            yield Option(FUSE_TRANSFORMER, _SWITCH, "1")
+            # On a GPU, packing saves a kernel, which is what small batches wait for, and costs a pass over memory.
             fused = {FUSE_TRANSFORMER: "1"}
-            yield Option(PACK_PROJECTIONS, _SWITCH, None if self.in_bulk else gpu_hunch, _FLOATS, fused)
+            yield Option(PACK_PROJECTIONS, _SWITCH, None if self.on_gpu and self.in_bulk else "1", _FLOATS, fused)
             if self.on_gpu:
                 yield Option(ABSORB_BIASES, _SWITCH, "1", _FLOATS, fused | {PACK_PROJECTIONS: "0"})
         if Precision.FP16 in precisions and not self.portable and "Conv" in self.operators:

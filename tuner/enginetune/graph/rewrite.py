@@ -65,6 +65,7 @@ def restructured(model: PreparedModel, recipe: Recipe, cache: Path) -> Stage:
     # A packed product is hidden inside its attention node, where it cannot be quantized.
     pack = fuse and recipe.has(PACK_PROJECTIONS) and recipe.precision != Precision.INT8
     absorb = fuse and recipe.has(ABSORB_BIASES)
+    on_cpu = fuse and recipe.device.kind == DeviceKind.CPU
     stem = recipe.has(RESHAPE_STEM) and not recipe.portable
     relu = recipe.has(FUSE_RELU) and not recipe.portable and recipe.precision == Precision.FP16
     spare = relu and recipe.has(SPARE_WIDE_KERNELS)
@@ -77,14 +78,16 @@ def restructured(model: PreparedModel, recipe: Recipe, cache: Path) -> Stage:
         if sizes:
             pin(graph, sizes, largest)
         if fuse:
-            fuse_transformer(graph, largest, pack=pack)
+            fuse_transformer(graph, largest, pack=pack, on_cpu=on_cpu)
         if absorb:
             absorb_biases(graph)
         if stem or relu:
             pool_first(graph)
             fold(graph, largest)
 
-    first = Stage.original(model, cache).then(restructure, "structure", opset, sizes, fuse, pack, absorb, stem or relu)
+    first = Stage.original(model, cache).then(
+        restructure, "structure", opset, sizes, fuse, pack, absorb, on_cpu, stem or relu
+    )
 
     def rearrange_convolutions(graph: ir.Model) -> None:
         if relu:
@@ -112,7 +115,7 @@ def _pinned(model: PreparedModel, recipe: Recipe, stage: Stage) -> Stage:
     batch_dim = model.info.signature.batch_dim
     sizes = _fixed_sizes(model) | ({batch_dim: recipe.batch_size} if batch_dim else {})
     for_capture = recipe.device.kind == DeviceKind.CUDA and not recipe.portable
-    fuse = recipe.has(FUSE_TRANSFORMER) and not recipe.portable
+    fuse = recipe.has(FUSE_TRANSFORMER) and for_capture
 
     def change(graph: ir.Model) -> None:
         shapes = pin(graph, sizes, _largest(model))

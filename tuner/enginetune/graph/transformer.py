@@ -23,7 +23,7 @@ from enginetune.graph.projections import drop_projection_biases, pack_projection
 from enginetune.graph.shapes import Shapes
 
 
-def fuse_transformer(model: ir.Model, largest: Mapping[str, int], *, pack: bool) -> None:
+def fuse_transformer(model: ir.Model, largest: Mapping[str, int], *, pack: bool, on_cpu: bool = False) -> None:
     fuse_attention(model, Shapes(model, largest))
     fold(model, largest)
     if pack:
@@ -34,10 +34,12 @@ def fuse_transformer(model: ir.Model, largest: Mapping[str, int], *, pack: bool)
         # From the end, so that a match never meets a value that is newer than the shapes.
         if operands(node)[0].dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
             continue
-        if node.op_type == "LayerNormalization":
-            _fuse_skip(editor, shapes, node)
-        else:
+        if node.op_type != "LayerNormalization":
             _fuse_gelu(editor, shapes, node)
+        elif on_cpu:
+            _keep_skip_apart(node)
+        else:
+            _fuse_skip(editor, shapes, node)
     editor.finish()
 
 
@@ -45,6 +47,12 @@ def _without_bias(shapes: Shapes, value: ir.Value) -> tuple[ir.Value, ir.Value] 
     pair = split_constant(made_by(value, "Add"))
     shape = shapes.of(value)
     return pair if pair and shape and shapes.of(pair[1]) == shape[-1:] and shapes.same(pair[0], value) else None
+
+
+def _keep_skip_apart(norm: ir.Node) -> None:
+    """On a CPU the fused kernel takes twice as long as its parts. ONNX Runtime would fuse an Add itself, but no Sum."""
+    if add := made_by(norm.inputs[0], "Add"):
+        add.op_type = "Sum"
 
 
 def _fuse_skip(editor: Editor, shapes: Shapes, norm: ir.Node) -> None:
