@@ -80,7 +80,7 @@ def test_a_race_finds_the_ratio_while_the_machine_slows_down(time):
     assert speedup.low <= 1.5 <= speedup.high < 1.53
 
 
-@pytest.mark.parametrize(("spread", "least", "most"), [(0.01, 1, 1.2), (0.1, 1.2, 4), (1, 6, 6.5)])
+@pytest.mark.parametrize(("spread", "least", "most"), [(0.01, 1, 1.2), (0.04, 1.2, 4), (1, 6, 6.5)])
 def test_a_race_takes_spare_time_only_while_its_answer_is_vague(time, spread, least, most):
     def restless(name):
         return time.workload(lambda: 0.002 * random.Random(f"{name}{time.now // 0.1}").lognormvariate(0, spread))
@@ -135,3 +135,13 @@ def test_a_tie_goes_to_the_plainer_and_more_exact(plain_ms, spread, plain_wins):
         }
     )
     assert order == ([plain, involved] if plain_wins else [involved, plain])
+
+
+@pytest.mark.parametrize(
+    ("plain_ms", "spread", "plain_wins"), [(1.01, 0.1, True), (1.01, 0, False), (1.06, 0.3, False)]
+)
+def test_fewer_options_win_only_a_tie_that_is_both_close_and_in_doubt(plain_ms, spread, plain_wins):
+    plain, involved = candidate(), candidate(a="1")
+    costs = [plain_ms * (1 + spread * sign) for sign in (-1, -0.5, 0, 0, 0, 0.5, 1)]
+    order = standings({involved: builders.timing(1, costs=[1] * 7), plain: builders.timing(plain_ms, costs=costs)})
+    assert (order[0] == plain) == plain_wins

@@ -29,7 +29,7 @@ MIN_ROUNDS = 7
 TRIAL_SPREAD = 0.015
 RACE_SPREAD = 0.005
 # An interval this wide can hide a gain that is worth having.
-VAGUE_SPREAD = 0.05
+VAGUE_SPREAD = 0.02
 # A trial this many times slower than the best is not worth measuring well.
 CLEAR_LOSER = 1.25
 # ONNX Runtime's threads spin for about this long after a call, on the cores that the next contender needs.

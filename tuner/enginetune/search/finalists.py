@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from enginetune.api.spec import Precision
 from enginetune.backends.base import Candidate
-from enginetune.measure.statistics import ratio, typical
+from enginetune.measure.statistics import Interval, ratio, typical
 from enginetune.measure.timing import Timing
 from enginetune.search.budget import confirmation_cost, race_cost
 from enginetune.search.space import Space
@@ -62,12 +62,19 @@ def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: i
 
 
 def standings(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
-    """The fastest first. One that is close and was not shown to be slower ties, and a tie goes to the plainer."""
+    """The fastest first. A tie goes to the plainer."""
     left, order = dict(timings), []
     while left:
-        fastest = min(left.values(), key=lambda timing: typical(timing.costs).value)
-        gaps = {candidate: ratio(timing.costs, fastest.costs) for candidate, timing in left.items()}
-        tied = [candidate for candidate, gap in gaps.items() if gap.value <= (_WITHIN_REACH if gap.low <= 1 else TIE)]
+        fastest = min(left, key=lambda candidate: typical(left[candidate].costs).value)
+        tied = [each for each in left if _ties(each, fastest, ratio(left[each].costs, left[fastest].costs))]
         order.append(min(tied, key=plainness))
         del left[order[-1]]
     return order
+
+
+def _ties(candidate: Candidate, fastest: Candidate, gap: Interval) -> bool:
+    """A more exact precision or a smaller batch is worth a little speed. Merely having fewer options is not."""
+    is_close, may_be_level = gap.value <= TIE, gap.low <= 1 and gap.value <= _WITHIN_REACH
+    if candidate.replace(options=fastest.options, keep=fastest.keep) == fastest:
+        return is_close and may_be_level
+    return is_close or may_be_level
