@@ -11,7 +11,7 @@ from enginetune.graph.recipe import Option
 from enginetune.measure.supervisor import ChildFailure
 from enginetune.search.caches import SharedCaches
 from enginetune.search.explain import reversals
-from enginetune.search.finalists import finalists
+from enginetune.search.finalists import finalists, needs_race
 from enginetune.search.space import Branch, Space
 from enginetune.search.tradeoffs import pareto_front, precision_by_batch
 from enginetune.search.trial import ranked
@@ -231,6 +231,18 @@ def test_a_default_build_races_but_cannot_win_against_an_option_that_the_job_ask
     entrants = [trial.candidate for trial in finalists(rig.trials(space, script), space)]
     assert entrants == [candidate(backend="tensorrt", portable="1"), candidate(backend="tensorrt"), candidate()]
     assert [space.may_win(entrant) for entrant in entrants] == [True, False, True]
+
+
+@pytest.mark.parametrize(("ms", "races"), [(1.05, True), (1.5, True), (2, False)])
+def test_an_experts_pick_races_the_baseline_unless_its_trial_was_far_behind(rig, ms, races):
+    branch = Branch((Precision.FP32,), (Option("known", ("0", "1"), hunch="1"), Option("other", ("0", "1"))))
+    space = Space({BackendName.ONNXRUNTIME: branch}, (1,), (1,), Precision.FP32)
+    times = {candidate(): 1, candidate(known="1"): ms}
+
+    entrants = finalists(rig.trials(space, lambda chosen: evaluation(times.get(chosen, 1.3))), space)
+
+    assert [trial.candidate for trial in entrants] == [candidate()] + [candidate(known="1")] * races
+    assert needs_race(entrants, space) == races
 
 
 def test_a_study_of_format_1_resumes_with_its_trials_and_its_repair(rig):

@@ -43,7 +43,7 @@ class Clock:
 
     def spare_seconds(self, needed: float) -> float:
         """How much longer than planned a race may take, when the work that is left needs this many seconds."""
-        return max(0.0, min(3 * self.race_seconds, (self.left - needed) / 2))
+        return max(0.0, min(8 * self.race_seconds, (self.left - needed) / 2))
 
 
 def start_up_seconds(trials: list[Trial]) -> float:

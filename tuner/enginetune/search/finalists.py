@@ -13,6 +13,8 @@ from enginetune.search.trial import Trial, cost_of, ranked
 FINALISTS = 3
 # A trial's timing is rough, so one this much slower than the best may yet be faster.
 _WITHIN_REACH = 1.1
+# On a shared host, one trial may be timed at a moment when everything takes this much longer.
+_RESTLESS = 1.75
 # Two loads of the very same engine differ by up to this much, as their memory lands in other places.
 TIE = 1.02
 
@@ -29,7 +31,7 @@ def best_baseline(trials: list[Trial], space: Space) -> Trial | None:
 
 
 def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list[Trial]:
-    """The best few, the plainest of those that come close, the best default build, and the best baseline."""
+    """The best few, the plainest that comes close, an expert's pick, the best default build and the best baseline."""
     feasible = ranked(trials)
     eligible = [trial for trial in feasible if space.may_win(trial.candidate)]
     close = [trial for trial in eligible if cost_of(trial) <= _WITHIN_REACH * cost_of(eligible[0])]
@@ -37,6 +39,9 @@ def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list
     if count > 1 and len(close) > count:
         level = [trial for trial in close if cost_of(trial) <= TIE**2 * cost_of(close[0])]
         chosen.append(min(level, key=lambda trial: plainness(trial.candidate)))
+    if count > 1:
+        picks = [trial for trial in eligible if space.is_hunch(trial.candidate)]
+        chosen += [trial for trial in picks[:1] if cost_of(trial) <= _RESTLESS * cost_of(eligible[0])]
     chosen += [trial for trial in feasible if space.is_default_build(trial.candidate)][:1]
     if baseline := best_baseline(trials, space):
         chosen.append(baseline)
@@ -44,8 +49,8 @@ def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list
 
 
 def needs_race(entrants: list[Trial], space: Space) -> bool:
-    """A single challenger goes straight on to its confirmation, where it meets the baseline anyway."""
-    return sum(not space.is_baseline(entrant.candidate) for entrant in entrants) > 1
+    """A single challenger that leads goes straight on to its confirmation, where it meets the baseline anyway."""
+    return any(not space.is_baseline(entrant.candidate) for entrant in entrants[1:])
 
 
 def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: int = FINALISTS) -> float:
@@ -54,7 +59,8 @@ def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: i
     if not entrants:
         return 0.0
     race = race_cost(entrants, trials, race_seconds) if needs_race(entrants, space) else 0.0
-    best, baseline = entrants[0], entrants[-1]
+    baseline = best_baseline(trials, space) or entrants[-1]
+    best = next((trial for trial in entrants if trial is not baseline), baseline)
     # A slim lead may not hold, and then the baseline needs a confirmation of its own.
     in_doubt = best is not baseline and cost_of(baseline) <= _WITHIN_REACH * cost_of(best)
     second = confirmation_cost(baseline, baseline, trials, race_seconds) if in_doubt else 0.0

@@ -116,6 +116,10 @@ class Space:
         point = {BACKEND: name.value, PRECISION: precision.value, BATCH: str(batch_size), CONCURRENCY: str(concurrency)}
         return self.candidate(point | self.hunches)
 
+    def is_hunch(self, candidate: Candidate) -> bool:
+        pick = self.hunch(candidate.backend, candidate.precision, candidate.batch_size, candidate.concurrency)
+        return bool(candidate.options) and candidate.replace(keep=()) == pick
+
     @property
     def hunches(self) -> dict[str, str]:
         return {
