@@ -165,6 +165,23 @@ def test_a_slow_one_is_not_worth_repairing_and_a_hopeless_one_is_dropped(rig, tm
     assert sum(trial.candidate.precision == "int8" for trial in trials) == 1
 
 
+@pytest.mark.parametrize(
+    ("repaired_ms", "other_error", "again"), [(1.2, 0.1, False), (1.2, 0.03, True), (0.9, 0.1, True)]
+)
+def test_after_a_repair_that_did_not_pay_only_a_much_smaller_error_gets_another(rig, repaired_ms, other_error, again):
+    branch = Branch(BOTH, (Option("quantization", ("dynamic", "balanced")),))
+    space = Space({BackendName.ONNXRUNTIME: branch}, (1,), (1,), Precision.FP32)
+
+    def script(chosen):
+        if chosen.precision == "fp32":
+            return evaluation(1)
+        error = other_error if chosen.options else 0.1
+        return evaluation(*((repaired_ms, 0) if chosen.keep else (0.5, error)), 1, "int8")
+
+    repaired = [trial.candidate.options for trial in rig.trials(space, script, keep=("fc",)) if trial.candidate.keep]
+    assert repaired == [{}] + [{"quantization": "balanced"}] * again
+
+
 def test_a_repair_that_failed_is_tried_again_by_a_later_run(rig):
     rig.trials(switches(1, BOTH), inexact_int8(0.5), keep=None)
     assert ranked(rig.trials(switches(1, BOTH), inexact_int8(0.5), keep=("fc",), run="longer"))[0].candidate.keep

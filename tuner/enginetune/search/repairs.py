@@ -31,6 +31,7 @@ class Repairs:
     def due(self, trials: list[Trial], found: Found, worker: int) -> Trial | None:
         """A trial of this worker that failed the gate but would be worth having. A repair can only slow it down."""
         best = min(map(cost_of, ranked(trials)), default=float("inf"))
+        named = self._spec.search.precisions or []
         for trial in sorted(trials, key=cost_of):
             precision = trial.candidate.precision
             if (
@@ -38,11 +39,28 @@ class Repairs:
                 and trial.evaluation
                 and _is_reduced(precision)
                 and not is_accurate(trial, self._spec)
-                and (cost_of(trial) < best or precision in (self._spec.search.precisions or []))
                 and self.family(trial.candidate) not in found
+                and (precision in named or (cost_of(trial) < best and not self._is_futile(trial, trials, best)))
             ):
                 return trial
         return None
+
+    def _is_futile(self, trial: Trial, trials: list[Trial], best: float) -> bool:
+        """Whether a graph of its kind with about as little error was repaired, and lost all its lead by that."""
+        kin = [other for other in trials if other.evaluation and _kind(other) == _kind(trial)]
+        repaired = [other for other in kin if other.candidate.keep]
+        if not repaired or min(map(cost_of, repaired)) <= best:
+            return False
+        before = {other.candidate.replace(keep=()) for other in repaired}
+        return any(self._excess(other) <= 2 * self._excess(trial) for other in kin if other.candidate in before)
+
+    def _excess(self, trial: Trial) -> float:
+        assert trial.evaluation
+        return trial.evaluation.accuracy.worst(self._spec.accuracy)[0]
+
+
+def _kind(trial: Trial) -> tuple[object, ...]:
+    return trial.candidate.backend, trial.candidate.precision, trial.candidate.batch_size
 
 
 def _is_reduced(precision: Precision) -> bool:
