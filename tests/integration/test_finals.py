@@ -74,9 +74,21 @@ class ScriptedChild:
         )
 
 
-def scripted_winner(bench, claims, confirm):
+def scripted_winner(bench, claims, confirm, share_used=0):
     trials = [judge(n, 0, c, Attempt(evaluation=e), bench.spec) for n, (c, e) in enumerate(claims.items())]
-    return Finals(bench, build_space(bench), trials, ScriptedChild(confirm), Clock(Budget()), Observer()).run().built
+    clock = Clock(Budget())
+    clock.catch_up(share_used * clock.total)
+    return Finals(bench, build_space(bench), trials, ScriptedChild(confirm), clock, Observer()).run().built
+
+
+@pytest.mark.parametrize(("share_used", "place"), [(0.5, 1), (1, 2)])
+def test_when_the_time_is_up_a_failed_winner_gives_way_to_one_that_is_sure_to_pass(tmp_path, share_used, place):
+    bench = workbench("control_cnn", tmp_path, search={"precisions": ["fp32", "int8"]})
+    int8 = candidate("int8", quantization="static")
+    order = [int8.replace(keep=("a",)), int8.replace(keep=("b",)), candidate(intra_op_num_threads="1"), candidate()]
+    claims = {each: evaluation(1 + n, error=0.009 if each.keep else 1e-6 / (1 + n)) for n, each in enumerate(order)}
+    unseen = claims | {order[0]: evaluation(1, error=0.011)}
+    assert scripted_winner(bench, claims, lambda request: unseen[request.built], share_used) == order[place]
 
 
 def test_after_a_miss_a_finalist_with_room_to_spare_gets_its_turn(tmp_path):

@@ -61,8 +61,9 @@ def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: i
     race = race_cost(entrants, trials, race_seconds) if needs_race(entrants, space) else 0.0
     baseline = best_baseline(trials, space) or entrants[-1]
     best = next((trial for trial in entrants if trial is not baseline), baseline)
-    # A slim lead may not hold, and then the baseline needs a confirmation of its own.
-    in_doubt = best is not baseline and cost_of(baseline) <= _WITHIN_REACH * cost_of(best)
+    # A slim lead may not hold, nor may a repair on unseen samples. Then another needs a confirmation of its own.
+    is_slim = best is not baseline and cost_of(baseline) <= _WITHIN_REACH * cost_of(best)
+    in_doubt = is_slim or bool(best.candidate.keep)
     second = confirmation_cost(baseline, baseline, trials, race_seconds) if in_doubt else 0.0
     return race + confirmation_cost(best, baseline, trials, race_seconds) + second
 

@@ -21,6 +21,8 @@ from enginetune.search.trial import Miss, Outcome, Trial, cost_of, ranked, resou
 
 _MAX_ATTEMPTS = 5
 _NOTABLY = 1.1
+# A trial that used no more than this share of any limit is all but sure to pass its confirmation.
+_SAFE = 0.75
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ class Finals:
 
     def _order(self) -> Iterator[Candidate]:
         spec = self.bench.spec
-        strain = {t.candidate: resource_miss(t.evaluation, spec).excess for t in ranked(self.trials) if t.evaluation}
+        figures = {trial.candidate: trial.evaluation for trial in ranked(self.trials) if trial.evaluation}
+        strain = {candidate: resource_miss(own, spec).excess for candidate, own in figures.items()}
         waiting = list(filter(self.space.may_win, dict.fromkeys([*self._race(), *strain])))
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             # Other options will not cure a precision that failed on the unseen samples.
@@ -89,6 +92,9 @@ class Finals:
                 return
             # Those as close to a limit as one that has just missed it would miss it too.
             likely = [each for each in waiting if strain[each] * self._underestimate <= 1 and attempt < _MAX_ATTEMPTS]
+            if attempt > 1 and self.clock.left < finals_cost(self.trials, self.space, self.clock.race_seconds, 1):
+                # There is no time for yet another failure.
+                likely.sort(key=lambda each: max(worst_miss(figures[each], spec).excess, _SAFE))
             chosen = likely[0] if likely else min(waiting, key=strain.__getitem__)
             waiting.remove(chosen)
             yield chosen
