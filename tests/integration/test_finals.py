@@ -56,15 +56,17 @@ def test_the_last_check_uses_samples_that_the_search_never_saw(tmp_path):
 class ScriptedChild:
     """Confirms each candidate with the figures, or the failure, that a function gives."""
 
-    def __init__(self, confirm, baseline=None):
-        self._confirm, self._baseline = confirm, baseline
+    def __init__(self, confirm, baseline=None, race=None):
+        self._confirm, self._baseline, self._race = confirm, baseline, race
 
     def stop(self):
         pass
 
     def ask(self, request, answer, timeout):
         if isinstance(request, messages.Race):
-            raise ChildFailure("no race")
+            if not self._race:
+                raise ChildFailure("no race")
+            return messages.RaceResult(timings={each.key: self._race(each) for each in request.candidates}, problems={})
         if isinstance(request, messages.Export):
             return messages.Exported(built=request.candidate)
         figures = self._confirm(request)
@@ -74,11 +76,11 @@ class ScriptedChild:
         )
 
 
-def scripted_winner(bench, claims, confirm, share_used=0):
+def scripted_winner(bench, claims, confirm, share_used=0, race=None):
     trials = [judge(n, 0, c, Attempt(evaluation=e), bench.spec) for n, (c, e) in enumerate(claims.items())]
     clock = Clock(Budget())
     clock.catch_up(share_used * clock.total)
-    return Finals(bench, build_space(bench), trials, ScriptedChild(confirm), clock, Observer()).run().built
+    return Finals(bench, build_space(bench), trials, ScriptedChild(confirm, race=race), clock, Observer()).run().built
 
 
 @pytest.mark.parametrize(("share_used", "place"), [(0.5, 1), (1, 2)])
@@ -89,6 +91,19 @@ def test_when_the_time_is_up_a_failed_winner_gives_way_to_one_that_is_sure_to_pa
     claims = {each: evaluation(1 + n, error=0.009 if each.keep else 1e-6 / (1 + n)) for n, each in enumerate(order)}
     unseen = claims | {order[0]: evaluation(1, error=0.011)}
     assert scripted_winner(bench, claims, lambda request: unseen[request.built], share_used) == order[place]
+
+
+def test_when_the_leaders_fail_a_fast_trial_that_did_not_race_comes_before_the_baseline(tmp_path):
+    bench = workbench("control_cnn", tmp_path, search={"precisions": ["fp32", "int8"]})
+    tuned = candidate(intra_op_num_threads="1")
+    times = {candidate("int8"): 1, candidate("int8", intra_op_num_threads="1"): 1.05, tuned: 1.5, candidate(): 2}
+    winner = scripted_winner(
+        bench,
+        {each: evaluation(ms) for each, ms in times.items()},
+        lambda request: evaluation(times[request.built], error=0.1 * (request.built.precision == "int8")),
+        race=lambda each: timing(times[each], costs=[times[each]] * 7),
+    )
+    assert winner == tuned
 
 
 def test_after_a_miss_a_finalist_with_room_to_spare_gets_its_turn(tmp_path):

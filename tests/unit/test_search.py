@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 
 from enginetune.api.spec import BackendName, Precision
-from enginetune.graph.recipe import Option
+from enginetune.backends.base import CUDA_GRAPH
+from enginetune.graph.recipe import FUSE_TRANSFORMER, Option
 from enginetune.measure.supervisor import ChildFailure
 from enginetune.search.caches import SharedCaches
 from enginetune.search.explain import reversals
 from enginetune.search.finalists import finalists, needs_race
+from enginetune.search.repairs import Repairs
 from enginetune.search.space import Branch, Space
 from enginetune.search.tradeoffs import pareto_front, precision_by_batch
-from enginetune.search.trial import ranked
+from enginetune.search.trial import Attempt, judge, ranked
 from enginetune.store.objects import Store
 from tests import search_rig
 from tests.builders import candidate, evaluation, workbench
@@ -134,6 +136,11 @@ def test_a_wider_space_gets_a_budget_of_its_own_and_keeps_the_old_trials(rig):
     assert "int8" in {chosen.precision for chosen in rig.measured}
 
 
+def test_a_run_that_resumes_after_an_upgrade_with_new_options_keeps_its_count(rig):
+    rig.trials(switches(3), trials=3)
+    assert len(rig.trials(switches(4), trials=3)) == len(rig.measured) == 3
+
+
 def test_smaller_batches_are_searched_when_the_largest_does_not_fit(rig):
     def script(chosen):
         if chosen.batch_size == 32:
@@ -180,6 +187,20 @@ def test_after_a_repair_that_did_not_pay_only_a_much_smaller_error_gets_another(
 
     repaired = [trial.candidate.options for trial in rig.trials(space, script, keep=("fc",)) if trial.candidate.keep]
     assert repaired == [{}] + [{"quantization": "balanced"}] * again
+
+
+def test_a_repair_is_judged_against_as_many_calls_in_flight(tmp_path):
+    bench = workbench("control_cnn", tmp_path, objective={"goal": "throughput"})
+    figures = {
+        candidate(): evaluation(1),
+        candidate("int8"): evaluation(0.5, error=0.1),
+        candidate("int8").replace(keep=("fc",)): evaluation(0.7),
+        candidate(concurrency=2): evaluation(0.55),
+        candidate("int8", concurrency=2, quantization="balanced"): evaluation(0.27, error=0.06),
+    }
+    trials = [judge(n, 0, c, Attempt(evaluation=e), bench.spec) for n, (c, e) in enumerate(figures.items())]
+    repairs = Repairs(bench)
+    assert repairs.due(trials, {repairs.family(candidate("int8")): ("fc",)}, worker=0) == trials[-1]
 
 
 def test_a_repair_that_failed_is_tried_again_by_a_later_run(rig):
@@ -260,6 +281,20 @@ def test_an_experts_pick_races_the_baseline_unless_its_trial_was_far_behind(rig,
 
     assert [trial.candidate for trial in entrants] == [candidate()] + [candidate(known="1")] * races
     assert needs_race(entrants, space) == races
+
+
+@pytest.mark.parametrize(("refused", "tries"), [(CUDA_GRAPH, 3), (FUSE_TRANSFORMER, 4)])
+def test_an_experts_pick_that_fails_is_tried_without_what_is_most_often_refused(rig, refused, tries):
+    names = {CUDA_GRAPH, FUSE_TRANSFORMER, "a", "b", "c"}
+    branch = Branch((Precision.FP32,), tuple(Option(name, ("0", "1"), hunch="1") for name in sorted(names)))
+
+    def script(chosen):
+        if refused in chosen.options:
+            raise ChildFailure("refused")
+        return evaluation(1)
+
+    trials = rig.trials(Space({BackendName.ONNXRUNTIME: branch}, (1,), (1,), Precision.FP32), script, trials=tries)
+    assert set(trials[-1].candidate.options) == names - {refused}
 
 
 def test_a_study_of_format_1_resumes_with_its_trials_and_its_repair(rig):

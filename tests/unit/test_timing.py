@@ -145,3 +145,20 @@ def test_fewer_options_win_only_a_tie_that_is_both_close_and_in_doubt(plain_ms, 
     costs = [plain_ms * (1 + spread * sign) for sign in (-1, -0.5, 0, 0, 0, 0.5, 1)]
     order = standings({involved: builders.timing(1, costs=[1] * 7), plain: builders.timing(plain_ms, costs=costs)})
     assert (order[0] == plain) == plain_wins
+
+
+@pytest.mark.parametrize(
+    ("other", "wins"),
+    [
+        (candidate(batch_size=1, concurrency=2, a="1", b="1", c="1"), True),
+        (candidate(batch_size=8, concurrency=1, a="1", b="1", c="1"), True),
+        (candidate(batch_size=32, concurrency=2), False),
+        (candidate(batch_size=8, concurrency=4), False),
+        (candidate(batch_size=8, concurrency=2, backend="tensorrt"), False),
+    ],
+)
+def test_only_lower_demands_make_up_for_a_doubtful_gap(other, wins):
+    fastest = candidate(batch_size=8, concurrency=2, a="1", b="1")
+    costs = [1.06 * (1 + 0.3 * sign) for sign in (-1, -0.5, 0, 0, 0, 0.5, 1)]
+    order = standings({fastest: builders.timing(1, costs=[1] * 7), other: builders.timing(1.06, costs=costs)})
+    assert (order[0] == other) == wins

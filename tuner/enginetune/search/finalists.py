@@ -21,8 +21,12 @@ TIE = 1.02
 
 def plainness(candidate: Candidate) -> tuple[int, int, int, int]:
     """Sorts the more exact before the less, then the simpler before the more involved."""
-    exactness = list(Precision).index(candidate.precision)
-    return exactness, len(candidate.options), candidate.concurrency, candidate.batch_size
+    return *_demands(candidate), len(candidate.options)
+
+
+def _demands(candidate: Candidate) -> tuple[int, int, int]:
+    """What it asks of its user: to accept an error, to call in parallel, and to gather a batch."""
+    return list(Precision).index(candidate.precision), candidate.concurrency, candidate.batch_size
 
 
 def best_baseline(trials: list[Trial], space: Space) -> Trial | None:
@@ -79,9 +83,16 @@ def standings(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
     return order
 
 
+def contenders(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
+    """The standings without those far behind, which may well be slower than a trial that did not race."""
+    costs = {candidate: typical(timing.costs).value for candidate, timing in timings.items()}
+    order = standings(timings)
+    return [candidate for candidate in order if costs[candidate] <= _WITHIN_REACH * costs[order[0]]]
+
+
 def _ties(candidate: Candidate, fastest: Candidate, gap: Interval) -> bool:
-    """A more exact precision or a smaller batch is worth a little speed. Merely having fewer options is not."""
+    """Lower demands are worth a little speed. Merely having fewer options is not."""
     is_close, may_be_level = gap.value <= TIE, gap.low <= 1 and gap.value <= _WITHIN_REACH
-    if candidate.replace(options=fastest.options, keep=fastest.keep) == fastest:
-        return is_close and may_be_level
-    return is_close or may_be_level
+    if _demands(candidate) < _demands(fastest):
+        return is_close or may_be_level
+    return is_close and may_be_level

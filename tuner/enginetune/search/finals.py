@@ -13,7 +13,7 @@ from enginetune.backends.registry import backend
 from enginetune.measure.messages import BASELINE_FAILED, Confirm, Confirmation, Export, Exported, Race, RaceResult
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.search.budget import Clock
-from enginetune.search.finalists import FINALISTS, TIE, best_baseline, finalists, finals_cost, needs_race, standings
+from enginetune.search.finalists import FINALISTS, TIE, best_baseline, contenders, finalists, finals_cost, needs_race
 from enginetune.search.loop import Listener
 from enginetune.search.space import Space
 from enginetune.search.tradeoffs import trade_off
@@ -82,7 +82,7 @@ class Finals:
         spec = self.bench.spec
         figures = {trial.candidate: trial.evaluation for trial in ranked(self.trials) if trial.evaluation}
         strain = {candidate: resource_miss(own, spec).excess for candidate, own in figures.items()}
-        waiting = list(filter(self.space.may_win, dict.fromkeys([*self._race(), *strain])))
+        waiting = list(dict.fromkeys([*self._race(), *filter(self.space.may_win, strain)]))
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             # Other options will not cure a precision that failed on the unseen samples.
             waiting = [
@@ -123,7 +123,8 @@ class Finals:
             for trial in chosen
             if self.space.is_default_build(trial.candidate) and trial.candidate in timings
         ]
-        return standings({entrant: timing for entrant, timing in timings.items() if timing.latency_ms.p99 <= limit})
+        eligible = [each for each in timings if timings[each].latency_ms.p99 <= limit and self.space.may_win(each)]
+        return contenders({each: timings[each] for each in eligible})
 
     def _confirm(self, candidate: Candidate) -> Winner | None:
         self.listener.stage(f"Finals: checking {candidate} on unseen samples, in a fresh process")

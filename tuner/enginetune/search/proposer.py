@@ -9,6 +9,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from enginetune.api.spec import Goal, Precision
 from enginetune.backends.base import CUDA_GRAPH, Candidate
+from enginetune.graph.recipe import FUSE_TRANSFORMER
 from enginetune.model.prepared import Array
 from enginetune.search.space import BATCH, Space
 from enginetune.search.surrogate import predict
@@ -65,9 +66,8 @@ class Proposer:
             yield space.candidate(point) or space.candidate(point | {BATCH: str(baseline.batch_size)})
         for precision in _LIKELIEST_FIRST:
             for name in space.branches:
-                yield (hunch := space.hunch(name, precision, baseline.batch_size, baseline.concurrency))
-                if hunch in failed and hunch:  # Graph capture is what a model most often refuses.
-                    yield space.candidate(space.point(hunch) | {f"{name}.{CUDA_GRAPH}": "0"})
+                if hunch := space.hunch(name, precision, baseline.batch_size, baseline.concurrency):
+                    yield self._first_that_may_run(hunch, failed)
             if precision is Precision.FP16:
                 yield from self._default_builds(baseline, trials, mend)
         # Each precision at each batch size, since the narrow ones often pay only at large batches.
@@ -79,6 +79,14 @@ class Proposer:
                     yield space.candidate(space.point(trial.candidate) | {BATCH: str(size)})
         if self._goal is Goal.THROUGHPUT:
             yield from (space.side_by_side(trial.candidate) for trial in ranked(trials)[:1])
+
+    def _first_that_may_run(self, hunch: Candidate, failed: set[Candidate]) -> Candidate | None:
+        """An expert's pick, or the same without what a model, or a refit, most often refuses."""
+        point = self._space.point(hunch)
+        retreats = [
+            self._space.candidate(point | {f"{hunch.backend}.{o}": "0"}) for o in (CUDA_GRAPH, FUSE_TRANSFORMER)
+        ]
+        return next((each for each in (hunch, *retreats) if each not in failed), None)
 
     def _default_builds(self, baseline: Candidate, trials: list[Trial], mend: Mend) -> Iterator[Candidate]:
         """In fp16 where that passes the gate. They show what tuning adds to a back end, so no list narrows them."""

@@ -40,16 +40,16 @@ class Repairs:
                 and _is_reduced(precision)
                 and not is_accurate(trial, self._spec)
                 and self.family(trial.candidate) not in found
-                and (precision in named or (cost_of(trial) < best and not self._is_futile(trial, trials, best)))
+                and (precision in named or (cost_of(trial) < best and not self._is_futile(trial, trials)))
             ):
                 return trial
         return None
 
-    def _is_futile(self, trial: Trial, trials: list[Trial], best: float) -> bool:
+    def _is_futile(self, trial: Trial, trials: list[Trial]) -> bool:
         """Whether a graph of its kind with about as little error was repaired, and lost all its lead by that."""
         kin = [other for other in trials if other.evaluation and _kind(other) == _kind(trial)]
         repaired = [other for other in kin if other.candidate.keep]
-        if not repaired or min(map(cost_of, repaired)) <= best:
+        if not repaired or any(_leads(other, trials) for other in repaired):
             return False
         before = {other.candidate.replace(keep=()) for other in repaired}
         return any(self._excess(other) <= 2 * self._excess(trial) for other in kin if other.candidate in before)
@@ -61,6 +61,12 @@ class Repairs:
 
 def _kind(trial: Trial) -> tuple[object, ...]:
     return trial.candidate.backend, trial.candidate.precision, trial.candidate.batch_size
+
+
+def _leads(trial: Trial, trials: list[Trial]) -> bool:
+    """Among those with as many calls in flight, since more of them would speed it up too."""
+    rivals = [other for other in ranked(trials) if other.candidate.concurrency == trial.candidate.concurrency]
+    return not rivals or cost_of(trial) <= cost_of(rivals[0])
 
 
 def _is_reduced(precision: Precision) -> bool:

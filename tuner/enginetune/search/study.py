@@ -166,9 +166,9 @@ class Study:
     def _claim_of(self, frozen: FrozenTrial) -> Claim | None:
         if frozen.number not in self._claims:
             candidate = Candidate.model_validate(frozen.user_attrs["candidate"])
-            claim = Claim(
-                frozen.number, frozen.user_attrs["worker"], candidate, frozen.user_attrs["space"] == self._space_key
-            )
+            # Within one run, the space differs only if an upgrade of enginetune has added options.
+            counts = frozen.user_attrs["space"] == self._space_key or frozen.user_attrs["run"] == self._run
+            claim = Claim(frozen.number, frozen.user_attrs["worker"], candidate, counts)
             self._claims[frozen.number] = claim if self._space.holds(candidate) else None
         return self._claims[frozen.number]
 
