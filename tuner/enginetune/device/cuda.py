@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import math
 import weakref
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from cuda.bindings import runtime
 
 from enginetune.device.memsets import replace_memsets
 from enginetune.device.tensor import DeviceTensor
+
+logger = logging.getLogger(__name__)
 
 
 class CudaError(RuntimeError):
@@ -62,6 +65,24 @@ class Stream:
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` queues here as a CUDA graph, and return a call that queues all of it at once."""
+        graph = self._record(enqueue)
+        try:
+            replace_memsets(graph)
+        except RuntimeError as error:
+            logger.warning("The CUDA graph keeps its memsets, as %s", error)
+            runtime.cudaGraphDestroy(graph)  # It may be half edited.
+            graph = self._record(enqueue)
+        executable = _value(runtime.cudaGraphInstantiate(graph, 0))
+        runtime.cudaGraphDestroy(graph)
+        stream = self._stream
+
+        def replay() -> None:
+            _value(runtime.cudaGraphLaunch(executable, stream))
+
+        weakref.finalize(replay, runtime.cudaGraphExecDestroy, executable).atexit = False
+        return replay
+
+    def _record(self, enqueue: Callable[[], None]) -> Any:
         collecting = gc.isenabled()
         gc.disable()  # Freeing GPU memory on this thread would spoil the recording.
         try:
@@ -74,17 +95,7 @@ class Stream:
         finally:
             if collecting:
                 gc.enable()
-        graph = _value(ended)
-        replace_memsets(graph)
-        executable = _value(runtime.cudaGraphInstantiate(graph, 0))
-        runtime.cudaGraphDestroy(graph)
-        stream = self._stream
-
-        def replay() -> None:
-            _value(runtime.cudaGraphLaunch(executable, stream))
-
-        weakref.finalize(replay, runtime.cudaGraphExecDestroy, executable).atexit = False
-        return replay
+        return _value(ended)
 
 
 class DeviceMemory:

@@ -1,0 +1,20 @@
+"""Capturing a CUDA graph where the driver misbehaves, which no real one does on demand."""
+
+from enginetune.device import cuda
+from tests.doubles.host_cuda import HostCuda
+
+
+def test_a_graph_that_the_driver_fails_to_edit_is_recorded_again(monkeypatch, caplog):
+    def fail_half_way(graph):
+        graph.clear()
+        raise RuntimeError("cuGraphAddKernelNode failed")
+
+    monkeypatch.setattr(cuda, "runtime", runtime := HostCuda())
+    monkeypatch.setattr(cuda, "replace_memsets", fail_half_way)
+    stream, done = cuda.Stream(), []
+
+    replay = stream.capture(lambda: runtime.launch(lambda: done.append("work"), stream.handle))
+    replay()
+
+    assert done == ["work"]
+    assert "cuGraphAddKernelNode failed" in caplog.text
