@@ -19,8 +19,8 @@ from enginetune.graph.sensitivity import node_errors
 from enginetune.graph.shapes import Shapes
 from enginetune.model.prepared import PreparedModel
 
-# The share of the limit that a repair aims for, so that it also passes on unseen samples.
-_MARGIN = 0.9
+# The share of the limit that a repair aims for. The worst of the unseen samples can be a third worse than the search's.
+_MARGIN = 0.75
 _SHARE_FOR_SIMULATION = 1 / 3
 _MOST_TRIES_TO_SHRINK = 12
 
