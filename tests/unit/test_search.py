@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.base import CUDA_GRAPH
 from enginetune.graph.recipe import FUSE_TRANSFORMER, Option
@@ -299,6 +300,8 @@ def test_an_experts_pick_that_fails_is_tried_without_what_is_most_often_refused(
 
 def test_a_study_of_format_1_resumes_with_its_trials_and_its_repair(rig):
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/study", rig.folder / "store/study")
-    trials = rig.trials(switches(1, BOTH), inexact_int8(0.5))
+    # A repair is stored for the device that it was found on.
+    recorded_on = DeviceInfo(kind="cpu", name="AMD EPYC", cores=2)
+    trials = rig.trials(switches(1, BOTH), inexact_int8(0.5), fields={"device": recorded_on})
     assert [trial.outcome for trial in trials] == ["completed", "rejected", "completed", "completed", "completed"]
     assert set(rig.measured) == {candidate(o0="1"), candidate("int8", o0="1").replace(keep=("fc",))}
