@@ -89,12 +89,20 @@ class Event:
 
 
 class Stream:
-    """A queue of GPU work that runs beside every other, the default stream included."""
+    """A queue of GPU work that runs beside every other, the default stream included.
+
+    None is ever destroyed, but used again: ONNX Runtime waits for a session's stream when that session is freed.
+    """
+
+    spare: list[Any] = []
 
     def __init__(self) -> None:
-        self._stream = _value(runtime.cudaStreamCreateWithFlags(runtime.cudaStreamNonBlocking))
+        try:
+            self._stream = self.spare.pop(0)
+        except IndexError:
+            self._stream = _value(runtime.cudaStreamCreateWithFlags(runtime.cudaStreamNonBlocking))
         self.handle = int(self._stream)
-        weakref.finalize(self, runtime.cudaStreamDestroy, self._stream).atexit = False
+        weakref.finalize(self, self.spare.append, self._stream).atexit = False
 
     def copy(self, target: int, source: int, size: int) -> None:
         copy(target, source, size, self.handle)
