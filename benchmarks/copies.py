@@ -16,6 +16,7 @@ import torch
 from benchmarks import zoo
 from benchmarks.builds import first_guess, gpu_context
 from benchmarks.traffic import in_turns
+from enginetune.device.turns import turn_at
 from enginetune.measure.builder import Builder
 from enginetune.measure.variants import Use
 
@@ -42,7 +43,8 @@ def main() -> None:
                 "host arrays": lambda _: engine.run(arrays),
             }
             np.testing.assert_allclose(runs["GPU tensors"](None).cpu(), engine.run(arrays)["output"], atol=1e-3)
-            medians = np.median(in_turns(runs.values(), [None] * 500, 50), axis=1)
+            with turn_at(engine.device):
+                medians = np.median(in_turns(runs.values(), [None] * 500, 50), axis=1)
     for name, median in zip(runs, medians, strict=True):
         print(f"{name}: {median:.3g} ms, {median / medians[0]:.2f} of resident")
 

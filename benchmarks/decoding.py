@@ -7,14 +7,14 @@ Both are greedy, take and give host arrays, and listen to the same noise in plac
 
 import argparse
 import functools
-import tempfile
+from pathlib import Path
 
 import numpy as np
-import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import enginetune
-from benchmarks.traffic import in_turns
+from benchmarks.traffic import in_turns, plain_session
+from enginetune.device.turns import turn_at
 
 PROMPT = [[50258, 50259, 50359, 50363]]
 """Transcribe English, without timestamps."""
@@ -32,7 +32,7 @@ def generate(step, heard: np.ndarray, count: int) -> list[int]:
 
 def with_engine(engine, heard: np.ndarray, count: int) -> list[int]:
     with engine.sequence() as steps:
-        return generate(steps.run, heard, count)
+        return generate(functools.partial(steps.run, outputs=["logits"]), heard, count)
 
 
 def with_session(session, heard: np.ndarray, count: int) -> list[int]:
@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", help="A decoder_model_merged.onnx. Default: whisper-tiny's.")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--time", default="3m")
+    parser.add_argument("--output", type=Path, default=Path("enginetune-output/decoding"))
     arguments = parser.parse_args()
     path = arguments.model or hf_hub_download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
     dims = {
@@ -64,16 +65,15 @@ def main() -> None:
         "encoder_sequence_length_out": FRAMES,
     }
     fields = {"dims": dims, "values": {"use_cache_branch": True}, "state": {"past_key_values.*": "present.*"}}
-    with tempfile.TemporaryDirectory() as folder:
-        best = enginetune.tune(path, output=folder, time=arguments.time, **fields).best
-        with enginetune.load(best.uri) as engine:
-            session = onnxruntime.InferenceSession(path, providers=[f"{engine.device.upper()}ExecutionProvider"])
-            width = next(each.shape[-1] for each in session.get_inputs() if each.name == "encoder_hidden_states")
-            heard = np.random.default_rng(0).normal(size=(1, FRAMES, width)).astype(np.float32)
-            runs = [functools.partial(with_engine, engine, heard), functools.partial(with_session, session, heard)]
-            same = np.equal(*(run(arguments.tokens) for run in runs)).sum()
-            ours, plain = np.median(in_turns(runs, [arguments.tokens] * ROUNDS, 1), axis=1) / arguments.tokens
-    print(f"{best.backend} in {best.precision}: {same} of {arguments.tokens} tokens are the original's")
+    best = enginetune.tune(path, output=arguments.output, time=arguments.time, **fields).best
+    with enginetune.load(best.uri) as engine, turn_at(engine.device):
+        session = plain_session(path, engine.device)
+        width = next(each.shape[-1] for each in session.get_inputs() if each.name == "encoder_hidden_states")
+        heard = np.random.default_rng(0).normal(size=(1, FRAMES, width)).astype(np.float32)
+        runs = [functools.partial(with_engine, engine, heard), functools.partial(with_session, session, heard)]
+        same = np.equal(*(run(arguments.tokens) for run in runs)).sum()
+        ours, plain = np.median(in_turns(runs, [arguments.tokens] * ROUNDS, 1), axis=1) / arguments.tokens
+    print(f"{best.backend} in {best.precision}, {best.options}: {same} of {arguments.tokens} tokens are the original's")
     print(f"A token: {ours:.3g} against {plain:.3g} ms, {plain / ours:.2f}x")
 
 

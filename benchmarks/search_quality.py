@@ -6,17 +6,21 @@ python -m benchmarks.search_quality --record MODEL   # measure every configurati
 
 import argparse
 import dataclasses
+import functools
 import json
+import operator
 import random
 import statistics
 import tempfile
+import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from enginetune.api.spec import BackendName, DeviceKind, Goal, Precision, SamplerName, TuningJobSpec
 from enginetune.context import TuningContext
 from enginetune.device.discover import describe
-from enginetune.measure.messages import Evaluate, Evaluation
+from enginetune.measure.messages import Evaluate, Evaluation, Race, RaceResult
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.model.prepare import prepare_model
 from enginetune.options.candidate import Candidate
@@ -27,6 +31,7 @@ from enginetune.search.trial import Attempt, judge
 
 SWEEPS = Path(__file__).with_name("sweeps")
 SEEDS = 50
+RACED = 6
 SWITCHES = ("pin_dimensions", "fuse_transformer", "pack_projections", "prefer_nhwc", "enable_cuda_graph")
 SEARCH = {
     "backends": ["onnxruntime", "inductor"],
@@ -52,25 +57,48 @@ def record(name: str) -> None:
         write_sweep(context, SWEEPS / f"{name}.json")
 
 
-def write_sweep(context: TuningContext, target: Path) -> None:
-    space, rows = build_space(context), []
-    (batch,) = space.batch_sizes
+def measured(context: TuningContext, candidates: list[Candidate]) -> dict[Candidate, dict]:
+    rows = {}
     with Supervisor(context) as child:
-        for candidate in dict.fromkeys([space.baseline(batch, 1), *space.everything(10**5)]):
+        for candidate in sorted(candidates, key=lambda each: each.backend):
             row = {"backend": candidate.backend, "precision": candidate.precision, "options": candidate.options}
+            started = time.monotonic()
             try:
                 result = child.ask(Evaluate(candidate=candidate, seconds=0.1), Evaluation, 1200)
                 row |= {"ms": result.timing.latency_ms.p50, "error": result.accuracy.outputs[0].relative_error}
                 row["build"] = round(result.rewrite_seconds + result.build_seconds - result.load_seconds, 2)
                 row["seconds"] = round(result.load_seconds + result.gate_seconds + result.measure_seconds, 2)
             except ChildFailure as failure:
-                row["failure"] = str(failure)[:60]
-            rows.append(row)
+                row |= {"failure": str(failure)[:200], "seconds": round(time.monotonic() - started, 2)}
+            rows[candidate] = row
+            print(json.dumps(row), flush=True)
+    return rows
+
+
+def race_the_best(context: TuningContext, rows: dict[Candidate, dict]) -> None:
+    """Times each back end's fastest again, in turns, since a trial alone cannot tell 3%."""
+    limit = context.spec.accuracy.max_relative_error
+    ranked = sorted((each for each, row in rows.items() if row.get("error", 1) <= limit), key=lambda c: rows[c]["ms"])
+    best = [each for name in SEARCH["backends"] for each in [c for c in ranked if c.backend == name][:RACED]]
+    with Supervisor(context) as child:
+        timings = child.ask(Race(candidates=best, seconds=4), RaceResult, 1200).timings
+    for each in best:
+        rows[each]["ms"] = timings[each.key].latency_ms.p50
+
+
+def write_sweep(context: TuningContext, target: Path) -> None:
+    space = build_space(context)
+    (batch,) = space.batch_sizes
+    candidates = list(dict.fromkeys([space.baseline(batch, 1), *space.everything(10**5)]))
+    groups = [[each for each in candidates if each.precision == precision] for precision in SEARCH["precisions"]]
+    with ThreadPoolExecutor(len(groups)) as pool:
+        rows = functools.reduce(operator.or_, pool.map(functools.partial(measured, context), groups))
+    race_the_best(context, rows)
     branches = {name: dataclasses.asdict(branch) for name, branch in space.branches.items()}
     for option in (option for branch in branches.values() for option in branch["options"]):
         option |= {"precisions": sorted(option["precisions"] or Precision), "for_parallel_calls": None}
     head = {"device": context.device.name, "untuned": space.untuned_precision, "batch": batch, "branches": branches}
-    lines = ",\n".join(map(json.dumps, rows))
+    lines = ",\n".join(map(json.dumps, rows.values()))
     target.write_text(f'{{"space": {json.dumps(head)},\n"rows": [\n{lines}\n]}}\n')
 
 

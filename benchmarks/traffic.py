@@ -3,19 +3,21 @@
     python -m benchmarks.traffic [MODEL] [--calls 500] [--time 5m]
 
 Calls have 1, 1, 1, 2, 4 or 8 rows, and log-normal lengths from 8 to 512. The job is told the sizes of another draw, in
-classes. The engine and a plain ONNX Runtime session take turns at each ten calls.
+classes. The engine and a plain ONNX Runtime session take turns at each ten calls. A second run
+replays the calls on the engine of the first.
 """
 
 import argparse
-import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
 import enginetune
+from enginetune.device.turns import turn_at
 from enginetune.measure.timing import SPIN_SECONDS
 
 ROWS = (1, 1, 1, 2, 4, 8)
@@ -52,27 +54,46 @@ def in_turns(runs, calls, turn: int) -> np.ndarray:
     return np.array(times)
 
 
+def bert_base(path: Path) -> Path:
+    from benchmarks import zoo
+
+    case = zoo.CASES["bert-base"]
+    if not path.exists():
+        zoo.write(zoo.build(case), case.example(2), path, dynamo=True, axes=("batch", "sequence_length"))
+    return path
+
+
+def plain_session(path: str | Path, device: str) -> onnxruntime.InferenceSession:
+    if device == "cuda":
+        onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession(path, providers=[provider := f"{device.upper()}ExecutionProvider"])
+    assert session.get_providers()[0] == provider
+    return session
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", nargs="?", help="An ONNX file with the axis sequence_length. Default: MiniLM.")
+    parser.add_argument(
+        "model", nargs="?", help="bert-base, of the zoo, or a file with the axis sequence_length. Default: MiniLM."
+    )
     parser.add_argument("--calls", type=int, default=500)
     parser.add_argument("--time", default="5m")
+    parser.add_argument("--output", type=Path, default=Path("enginetune-output/traffic"))
     arguments = parser.parse_args()
     path = arguments.model or hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    with tempfile.TemporaryDirectory() as folder:
-        dims = {"sequence_length": (SHORTEST, 72, LONGEST)}
-        best = enginetune.tune(path, output=folder, dims=dims, traffic=traffic(), time=arguments.time).best
-        with enginetune.load(best.uri) as engine:
-            provider = f"{engine.device.upper()}ExecutionProvider"
-            session = onnxruntime.InferenceSession(path, providers=[provider])
-            names, runs = [each.name for each in session.get_inputs()], [engine.run, lambda c: session.run(None, c)]
-            ours, plain = in_turns(runs, [call(names, *size) for size in draw(arguments.calls, seed=0)], 10)
-            print(f"{best.backend} in {best.precision}, published as {best.speedup.value:.2f}x")
-            print(f"The mix: {ours.mean():.3g} against {plain.mean():.3g} ms, {plain.mean() / ours.mean():.2f}x")
-            print(f"Its p99: {np.percentile(ours, 99):.3g} against {np.percentile(plain, 99):.3g} ms")
-            for size in CORNERS:
-                ours, plain = np.median(in_turns(runs, [call(names, *size)] * 21, 7), axis=1)
-                print(f"{size[0]} x {size[1]}: {ours:.3g} against {plain:.3g} ms, {plain / ours:.2f}x")
+    path = bert_base(arguments.output / "bert-base.onnx") if path == "bert-base" else path
+    dims = {"sequence_length": (SHORTEST, 72, LONGEST)}
+    best = enginetune.tune(path, output=arguments.output, dims=dims, traffic=traffic(), time=arguments.time).best
+    with enginetune.load(best.uri) as engine, turn_at(engine.device):
+        session = plain_session(path, engine.device)
+        names, runs = [each.name for each in session.get_inputs()], [engine.run, lambda c: session.run(None, c)]
+        ours, plain = in_turns(runs, [call(names, *size) for size in draw(arguments.calls, seed=0)], 10)
+        print(f"{best.backend} in {best.precision}, {best.options}, published as {best.speedup.value:.2f}x")
+        print(f"The mix: {ours.mean():.3g} against {plain.mean():.3g} ms, {plain.mean() / ours.mean():.2f}x")
+        print(f"Its p99: {np.percentile(ours, 99):.3g} against {np.percentile(plain, 99):.3g} ms")
+        for size in CORNERS:
+            ours, plain = np.median(in_turns(runs, [call(names, *size)] * 21, 7), axis=1)
+            print(f"{size[0]} x {size[1]}: {ours:.3g} against {plain:.3g} ms, {plain / ours:.2f}x")
 
 
 if __name__ == "__main__":

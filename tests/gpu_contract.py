@@ -7,12 +7,13 @@ import onnx
 import pytest
 
 from enginetune.api.errors import InvalidInputsError
-from enginetune.api.spec import DeviceKind
+from enginetune.api.spec import DeviceKind, Io
 from enginetune.device import cuda, transfer
 from enginetune.device.discover import describe
 from enginetune.device.dlpack import GpuTensor
 from enginetune.measure.builder import Builder
 from enginetune.measure.variants import Use
+from enginetune.measure.workloads import workload
 from enginetune.runtime.cuda import exchange
 from tests import traps
 from tests.backend_contract import BackendContract, images, tokens
@@ -121,4 +122,11 @@ class GpuContract(BackendContract):
                 cache = {"past_key": right["present_key"], "past_value": right["present_value"]}
                 ids = right["logits"][:, -1:].argmax(-1)
             assert_close(to_host({name: GpuTensor(array) for name, array in steps.state.items()}), cache)
+            assert 0 < max(uploaded) < 3 * 4 * 16
+            call = {"input_ids": ids, "attention_mask": np.ones((3, 12), int)}
+            with engine.sequence(cache) as resumed:
+                assert_close(resumed.run(call), {"logits": original(path, call | cache)["logits"]})
+            with workload(engine, call | cache, Io.HOST).calls() as (timed,):
+                uploaded[:] = []
+                assert_close(timed(), timed())
         assert 0 < max(uploaded) < 3 * 4 * 16

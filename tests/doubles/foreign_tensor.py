@@ -6,7 +6,7 @@ from enginetune.device import cuda
 
 
 class ForeignTensor:
-    """Its values arrive only once the stream that it was handed to is waited for."""
+    """Its values arrive only in the order of the stream that it was handed to."""
 
     def __init__(self, array, device=0):
         self._values, self._device, self.shape, self.dtype = array, device, array.shape, array.dtype

@@ -30,12 +30,13 @@ class HostCuda:
         self._driver, self._captures = driver, captures
         self._blocks, self._recordings, self._streams = {}, {}, itertools.count(3)
         self.late_work = {}
-        """By stream: what is queued there, and runs only when it is waited for."""
+        """By stream: what is queued there, and runs only when it is waited for or later work needs it."""
 
     def launch(self, work, stream):
         if stream in self._recordings:
             self._recordings[stream].append(work)
         else:
+            self.cudaEventSynchronize(self.late_work.pop(stream, []))
             work()
         return (_OK,)
 
@@ -121,11 +122,12 @@ class HostCuda:
 
     def cudaGraphDestroy(self, handle): ...
 
-    cudaEventDestroy = cudaGraphExecDestroy = cudaStreamDestroy = cudaGraphDestroy
+    cudaEventDestroy = cudaGraphExecDestroy = cudaGraphDestroy
 
 
 def install(assign, runtime):
     """`assign` is setattr, or that of a MonkeyPatch."""
     assign(cuda.bindings, "runtime", runtime)
     assign(enginetune.device.cuda, "runtime", runtime)
+    assign(enginetune.device.cuda.Stream, "spare", [])
     assign(enginetune.device.cuda, "replace_memsets", lambda _: 0)

@@ -45,6 +45,11 @@ def test_an_encoder_takes_any_length_in_its_range_and_any_mask(tmp_path, gpu, st
             assert error(engine.run(inputs)["y"], run(context.model.path, inputs)) < limit, tokens
 
 
+@pytest.mark.parametrize("graph", [Encoder("eager").model, residual_network])
+def test_a_dynamic_batch_takes_any_rows_unpadded(tmp_path, gpu, graph):
+    test_inductor.check_dynamic_batch(graph(), tmp_path, gpu, "fp16", 0.005, **CAPTURED)
+
+
 @pytest.mark.parametrize(("precision", "limit"), [("int8", 0.08), ("fp8", 0.15)])
 def test_an_encoder_runs_in_eight_bits(tmp_path, gpu, precision, limit):
     context = context_for(Encoder("causal").model(), tmp_path, gpu, sentences(64, 16), dims={"tokens": 16})

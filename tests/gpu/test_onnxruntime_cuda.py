@@ -11,14 +11,15 @@ from enginetune.api.spec import DeviceKind
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.transfer import upload
 from enginetune.measure import messages
+from enginetune.measure.builder import Builder
 from enginetune.measure.evaluator import Evaluator
 from enginetune.measure.supervisor import Supervisor
+from enginetune.runtime.cuda import exchange
 from enginetune.runtime.cuda import lane as cuda_lane
-from enginetune.runtime.cuda import runner as cuda_runner
 from tests.backend_contract import images
-from tests.builders import assert_close, candidate, job, original, tuning_context
+from tests.builders import assert_close, candidate, context_for, job, original, tuning_context
 from tests.gpu_contract import GpuContract, to_gpu, to_host
-from tests.models import write_model
+from tests.models import Net, tensor, write_model
 
 
 class TestDefaults(GpuContract):
@@ -75,10 +76,23 @@ def test_a_graph_that_replays_its_first_answer_fails_the_gate(tmp_path, monkeypa
             filled.add(tensor.pointer)
             upload(array, tensor, stream)
 
-    for module in (cuda_runner, cuda_lane):
+    for module in (exchange, cuda_lane):
         monkeypatch.setattr(module, "upload", upload_once)
     result = Evaluator(context).evaluate(messages.Evaluate(candidate=candidate(enable_cuda_graph="1"), seconds=0.1))
     assert "is the same for different inputs" in result.accuracy.worst(context.spec.accuracy)[1]
+
+
+def test_a_session_that_waits_for_its_stream_when_it_is_freed_finds_it(tmp_path, gpu):
+    """A Concat of unequal parts leaves pinned memory with the stream, as the shifted windows of a Swin do."""
+    n = Net("uneven")
+    n.op("Concat", [n.dense("x", 8, width, f"part{width}") for width in (3, 5, 7)], "y", axis=1)
+    builder = Builder(context_for(n.build([tensor("x", ["batch", 8])], [tensor("y", ["batch", 15])]), tmp_path, gpu))
+    engine, call = builder.open(builder.build(candidate(enable_cuda_graph="1"))), {"x": np.ones((4, 8), np.float32)}
+    assert engine.run(call)["y"].shape == (4, 15)
+    session, stream = engine.sessions[0], engine._lanes[0].runners[0].stream.handle
+    engine.close()
+    del session
+    assert stream in map(int, Stream.spare)
 
 
 def test_fp16_that_overflows_is_rejected_and_passes_once_repaired(tmp_path):

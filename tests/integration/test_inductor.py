@@ -10,11 +10,12 @@ from enginetune.device.discover import describe
 from enginetune.measure import messages
 from enginetune.measure.builder import Builder
 from enginetune.measure.evaluator import Evaluator
+from enginetune.measure.variants import Use
 from tests.backend_contract import BackendContract
 from tests.builders import candidate
 from tests.preparing import Preparer
 from tests.refit_contract import RefitContract
-from tests.unit.graph.networks import Encoder, error, run, sentences
+from tests.unit.graph.networks import Encoder, error, images, residual_network, run, sentences
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
@@ -43,6 +44,24 @@ def test_an_engine_takes_one_token_and_loads_with_no_compiler(encoder, monkeypat
         for tokens in (1, 7, 24):
             inputs = sentences(4, tokens)
             assert error(engine.run(inputs)["y"], run(encoder.model.path, inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("graph", [Encoder("eager").model, residual_network])
+def test_a_dynamic_batch_takes_any_rows_unpadded(tmp_path, graph):
+    check_dynamic_batch(graph(), tmp_path, describe(DeviceKind.CPU), "fp32", 1e-5)
+
+
+def check_dynamic_batch(graph, tmp_path, device, precision, limit, **options):
+    is_text = len(graph.graph.input) > 1
+    calls = (lambda rows: sentences(rows, 16, seed=rows)) if is_text else images
+    prepare, inputs = Preparer(tmp_path), {"samples": calls(16), "traffic": [{"rows": 1}, {"rows": 4}]}
+    context = TuningContext(prepare(graph, **inputs), prepare.spec(graph, **inputs), device, tmp_path)
+    builder = Builder(context)
+    build = builder.build(candidate(precision, 4, 1, "inductor", dynamic_batch="1", **options))
+    with builder.open(build, Use.SERVICE) as engine:
+        for rows in (1, 4, 2, 3, 9):
+            assert error(engine.run(calls(rows))["y"], run(context.model.path, calls(rows))) < limit, rows
+        assert [len(array) for batch in engine.as_run(calls(1)) for array in batch.values()] == [1] * len(calls(1))
 
 
 def test_layer_times_have_the_names_of_the_models_nodes(encoder):

@@ -78,7 +78,6 @@ def test_cropping_an_axis_takes_one_copy(runtime, monkeypatch):
         lambda x: np.concatenate([x[:, :, 1:], x[:, :, :0], x], 2),
         lambda x: np.full_like(x, 0, order="C", shape=[3, 7]),
         lambda x: np.full_like(x, 5, order="C", shape=[3, 7]),
-        lambda x: np.asarray(x[:1, 1:, :2], order="C", like=x),
     ],
 )
 def test_it_answers_like_numpy_and_stays_on_the_gpu(operation):
@@ -132,7 +131,9 @@ def test_a_large_output_is_not_copied_again_and_pinned_memory_is_bounded():
 
     def output(value):
         transfer.upload(np.full(tensor.shape, value), tensor, stream)
-        return downloads.queue(tensor, tensor, stream)(tensor.dtype)
+        target, collect = downloads.target(tensor.shape, tensor.dtype)
+        target.queue_copy(GpuArray.of(tensor), stream)
+        return collect(tensor.dtype)
 
     kept = [output(value)[1:] for value in range(7)]
     assert [each.base.flags.owndata for each in kept] == [False] * 4 + [True] * 3

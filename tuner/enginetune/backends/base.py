@@ -42,7 +42,7 @@ class Backend(ABC):
     refits: bool = False
     """Whether it builds engines that take new weights."""
     fixes_batch: bool = False
-    """Whether its builds take only the batch size that they were built for."""
+    """Whether its builds take only the batch size that they were built for, unless with DYNAMIC_BATCH."""
     slow_builds: bool = False
     """Whether a build takes so long that the search first tries all that reuses one, and begins the next early."""
     builds_alone: bool = False

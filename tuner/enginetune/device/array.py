@@ -36,19 +36,27 @@ class GpuArray:
     @classmethod
     def empty(cls, shape: Sequence[int], dtype: np.dtype[Any]) -> "GpuArray":
         loan = _lender(1 << max(math.prod(shape) * dtype.itemsize - 1, 255).bit_length()).lend()
-        return cls(loan.pointer, tuple(shape), dtype, dense_strides(shape, dtype), loan)
+        return cls.at(loan.pointer, tuple(shape), dtype, loan)
+
+    @classmethod
+    def at(cls, pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> "GpuArray":
+        """A dense one. It may lie on the host, as CUDA copies from and to there as it does within the GPU."""
+        return cls(pointer, shape, dtype, dense_strides(shape, dtype), owner)
 
     @classmethod
     def of(cls, tensor: DeviceTensor) -> "GpuArray":
-        return cls(tensor.pointer, tensor.shape, tensor.dtype, dense_strides(tensor.shape, tensor.dtype), tensor)
+        return cls.at(tensor.pointer, tensor.shape, tensor.dtype, tensor)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_dense(self) -> bool:
+        return self.strides == dense_strides(self.shape, self.dtype)
+
     def contiguous(self) -> "GpuArray":
-        is_dense = self.strides == dense_strides(self.shape, self.dtype) and not self.pointer % _ALIGNMENT
-        return self if is_dense else self.copy()
+        return self if self.is_dense and not self.pointer % _ALIGNMENT else self.copy()
 
     def copy(self) -> "GpuArray":
         twin = GpuArray.empty(self.shape, self.dtype)
@@ -61,7 +69,10 @@ class GpuArray:
 
     def queue_copy(self, source: "GpuArray", stream: Stream) -> None:
         """Fill this from an array of the same shape and type, in as few copies as their strides allow."""
-        if not self.size:
+        if not (size := self.size):
+            return
+        if self.strides == source.strides and self.is_dense:
+            stream.copy(self.pointer, source.pointer, size * self.dtype.itemsize)
             return
         axes = _merged([axis for axis in zip(self.shape, self.strides, source.strides, strict=True) if axis[0] > 1])
         run = self.dtype.itemsize
@@ -105,12 +116,12 @@ class GpuArray:
     def __array_function__(
         self, function: Callable[..., Any], _: object, given: Sequence[Any], named: Mapping[str, Any]
     ) -> Any:
-        """The NumPy calls with which an engine joins, pads and crops."""
+        """The NumPy calls with which an engine joins and pads."""
         if function is np.concatenate:
             return _concatenate(*given)
         if function is np.full_like:
             return _full(named["shape"], given[1], self.dtype)
-        return given[0].contiguous() if function is np.asarray else NotImplemented
+        return NotImplemented
 
 
 def own_stream() -> Stream:
@@ -131,8 +142,7 @@ def _lender(size: int) -> Lender:
 
 
 def _addressed(array: Array) -> GpuArray:
-    """CUDA copies from and to the host as it does within the GPU."""
-    return GpuArray(array.ctypes.data, array.shape, array.dtype, dense_strides(array.shape, array.dtype), array)
+    return GpuArray.at(array.ctypes.data, array.shape, array.dtype, array)
 
 
 def _merged(axes: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:

@@ -24,9 +24,9 @@ class Loan:
 class Lender:
     """Lends blocks of one size, since allocating one takes longer than many a model does."""
 
-    def __init__(self, allocate: Callable[[], Block], most_spare: int) -> None:
+    def __init__(self, allocate: Callable[[], Block], most_spare: int, ready: int = 0) -> None:
         self._allocate = allocate
-        self._spares: Spares = deque(maxlen=most_spare)
+        self._spares: Spares = deque(((allocate(), []) for _ in range(ready)), most_spare)
         self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
 
     @property

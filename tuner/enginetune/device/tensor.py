@@ -1,7 +1,7 @@
 """A tensor in GPU memory."""
 
+import functools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,15 +28,21 @@ class DeviceTensor:
 
     @property
     def onnx_type(self) -> int:
-        from onnx import helper
-
-        return int(helper.np_dtype_to_tensor_dtype(self.dtype))
+        return _onnx_type(self.dtype)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "data": (self.pointer, False), "shape": self.shape, "typestr": self.dtype.str}
 
 
-def dense_strides(shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[int, ...]:
+@functools.cache
+def _onnx_type(dtype: np.dtype[Any]) -> int:
+    from onnx import helper
+
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+@functools.lru_cache(4096)
+def dense_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
     """In bytes."""
     return tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,18 +1,20 @@
 """Moves arrays between ordinary host memory and the GPU, through pinned memory."""
 
 import functools
-import weakref
-from collections.abc import Callable
+import math
+import threading
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from enginetune.device.cuda import Buffer, PinnedMemory, Stream, bytes_at
+from enginetune.device.array import GpuArray, own_stream
+from enginetune.device.cuda import PinnedMemory, Stream, bytes_at
 from enginetune.device.host import usable_cores
 from enginetune.device.lending import Lender
 from enginetune.device.tensor import DeviceTensor
-from enginetune.model.prepared import Array
+from enginetune.model.prepared import Array, Arrays
 
 # One core fills pinned memory several times slower than the bus empties it. So a large array is
 # staged in pieces by a few threads, and each piece leaves for the GPU as soon as it is there.
@@ -23,6 +25,9 @@ _stagers = ThreadPoolExecutor(_THREADS, thread_name_prefix="enginetune-stage")
 # Pinned memory is scarce, so smaller outputs are copied, as are those of a caller who keeps more.
 _LENT_BYTES = 1 << 18
 _MOST_LENT = 4
+_READY_BYTES = 1 << 27
+
+_thread = threading.local()
 
 Collect = Callable[[np.dtype[Any]], Array]
 
@@ -58,22 +63,54 @@ def collect(tensor: DeviceTensor, dtype: np.dtype[Any]) -> Array:
     return tensor.host.astype(dtype)
 
 
+def read_back(arrays: Mapping[str, GpuArray]) -> Arrays:
+    """Copies arrays to the host, after the work on this thread's stream. Small ones share one wait."""
+    stream, start, views = own_stream(), 0, {}
+    if not hasattr(_thread, "pinned"):
+        _thread.pinned = _Pinned(_PIECE_BYTES)
+    pinned: _Pinned = _thread.pinned
+    for name, array in arrays.items():
+        size = array.size * array.dtype.itemsize
+        if array.is_dense and 0 < size <= pinned.size - start:
+            stream.copy(pinned.pointer + start, array.pointer, size)
+            views[name], start = np.ndarray(array.shape, array.dtype, pinned.bytes, start), start + size
+    stream.wait()
+    return {name: views[name].copy() if name in views else np.asarray(array) for name, array in arrays.items()}
+
+
 class Downloads:
-    """Gives a large output to the caller in the pinned memory that it arrives in. For one thread at a time."""
+    """The pinned memory in which one output arrives. A large one is given to the caller there. For one thread."""
 
     def __init__(self) -> None:
-        self._lenders: weakref.WeakKeyDictionary[Buffer, Lender] = weakref.WeakKeyDictionary()
+        self._size = 0
+        self._lender: Lender | None = None
+        self._staging = _Pinned(256)
 
-    def queue(self, source: DeviceTensor, through: DeviceTensor, stream: Stream) -> Collect:
-        """Like `download`. What it returns is like `collect`."""
-        buffer = through.owner
-        if source.nbytes >= _LENT_BYTES and isinstance(buffer, Buffer):
-            if buffer not in self._lenders:
-                self._lenders[buffer] = Lender(functools.partial(PinnedMemory, buffer.size), _MOST_LENT)
-            if self._lenders[buffer].lent < _MOST_LENT:
-                loan = self._lenders[buffer].lend()
-                stream.copy(loan.pointer, source.pointer, source.nbytes)
-                array = bytes_at(loan.pointer, source.nbytes, owner=loan).view(source.dtype).reshape(source.shape)
-                return functools.partial(array.astype, copy=False)
-        download(source, through, stream)
-        return functools.partial(collect, through)
+    def reserve(self, size: int) -> None:
+        """Pinning memory takes milliseconds, which no call should wait for."""
+        if size < _LENT_BYTES:
+            self._stage(size)
+        elif size > self._size:
+            self._size = size = max(size, 2 * self._size)
+            self._lender = Lender(functools.partial(PinnedMemory, size), _MOST_LENT, min(2, _READY_BYTES // size))
+
+    def target(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[GpuArray, Collect]:
+        """Where to copy the output, and what then gives an array that the caller may keep."""
+        self.reserve(size := math.prod(shape) * dtype.itemsize)
+        if size >= _LENT_BYTES and self._lender and self._lender.lent < _MOST_LENT:
+            loan = self._lender.lend()
+            array = np.ndarray(shape, dtype, bytes_at(loan.pointer, size, owner=loan))
+            return GpuArray.at(loan.pointer, shape, dtype, loan), functools.partial(array.astype, copy=False)
+        staging = self._stage(size)
+        return GpuArray.at(staging.pointer, shape, dtype, staging), np.ndarray(shape, dtype, staging.bytes).astype
+
+    def _stage(self, size: int) -> "_Pinned":
+        if size > self._staging.size:
+            self._staging = _Pinned(max(size, 2 * self._staging.size))
+        return self._staging
+
+
+class _Pinned:
+    def __init__(self, size: int) -> None:
+        memory = PinnedMemory(size)
+        self.pointer, self.size, self.bytes = memory.pointer, size, bytes_at(memory.pointer, size, owner=memory)

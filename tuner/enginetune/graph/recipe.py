@@ -18,8 +18,8 @@ class Recipe(Record):
 
     device: DeviceInfo
     precision: Precision
-    batch_size: int
-    """The rows of one run of the graph."""
+    batch_size: int | None
+    """The rows of one run of the graph, or None if it has to take any number."""
     options: dict[str, str] = {}
     """Those left out have their default. Those that no pass declares are ignored."""
     keep: tuple[str, ...] = ()

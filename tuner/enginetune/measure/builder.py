@@ -12,6 +12,7 @@ from enginetune.graph.rewriter import Rewriter
 from enginetune.measure.refits import RefitTrial
 from enginetune.measure.variants import Use, rules_for
 from enginetune.options.candidate import Candidate
+from enginetune.options.shared import DYNAMIC_BATCH
 from enginetune.refit.weight_map import WEIGHT_MAP_FILE, WeightMap
 from enginetune.runtime.engine import Engine
 
@@ -37,7 +38,7 @@ def recipe_of(context: TuningContext, candidate: Candidate) -> Recipe:
     return Recipe(
         device=context.device,
         precision=candidate.precision,
-        batch_size=candidate.rows_per_run,
+        batch_size=None if DYNAMIC_BATCH.is_set_in(candidate.options) else candidate.rows_per_run,
         options=candidate.options,
         keep=candidate.keep,
         refittable=bool(context.spec.refit),

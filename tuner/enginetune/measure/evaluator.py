@@ -78,8 +78,8 @@ class Evaluator:
             accuracy, refit = self._check(engine, self._search_check, Purpose.SEARCH)
             marks.append(time.monotonic())
             reference = self._loaded_reference(request.reference)
-            timing_started, notes = time.monotonic(), engine.notes
             with turn_at(self._context.device.kind), self._quiet():
+                timing_started, notes = time.monotonic(), engine.notes
                 measured = timing.measure(
                     self._mixed(engine, Purpose.SEARCH),
                     self._objective.goal,

@@ -12,12 +12,15 @@ from enginetune.measure.timing import Call, Workload
 from enginetune.model.prepared import Arrays, PreparedModel, Purpose
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.rows import count_rows
+from enginetune.runtime.sequence import Steps
 
 
 def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
     engine.warm_up(inputs)
     signature = engine.signature
     rows = count_rows(inputs, signature.inputs) if signature.batch_dim else engine.batch_size
+    if io is Io.HOST and engine.rules.state:
+        return Workload(functools.partial(_steps, engine, inputs), rows)
     if io is Io.HOST:
         calls = [functools.partial(engine.run, inputs)] * engine.concurrency
         return Workload(lambda: nullcontext(calls), rows)
@@ -33,6 +36,21 @@ def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
             yield [repeated(stack.enter_context(engine.resident(batches[0])).run) for _ in range(engine.concurrency)]
 
     return Workload(resident_calls, rows)
+
+
+@contextmanager
+def _steps(engine: Engine, inputs: Arrays) -> Iterator[Sequence[Call]]:
+    """The same step of a sequence again and again, since its callers copy no state."""
+    given = {name: array for name, array in inputs.items() if name not in engine.rules.state}
+
+    def again(steps: Steps, state: Arrays) -> object:
+        steps.state = state
+        return steps.run(given)
+
+    with ExitStack() as stack:
+        start = {name: inputs[name] for name in engine.rules.state}
+        sequences = [stack.enter_context(engine.sequence(start)) for _ in range(engine.concurrency)]
+        yield [functools.partial(again, steps, steps.state) for steps in sequences]
 
 
 def mixed_workload(

@@ -49,6 +49,18 @@ def _can_split_batch(context: TuningContext) -> bool:
     return max(context.batch_sizes) > 1 and all(t.batch_axis == 0 for t in (*signature.inputs, *signature.outputs))
 
 
+def _has_smaller_calls(context: TuningContext) -> bool:
+    """Whether the job says that some calls do not fill a batch."""
+    largest = max(context.batch_sizes)
+    return any((call.rows or largest) < largest for call in context.model.calls.traffic)
+
+
+def _expects_any_size(context: TuningContext) -> bool:
+    """Where an axis varies already, the compiler has little left to gain from a fixed batch."""
+    is_ranged = not all(dim.is_fixed for dim in context.model.info.signature.dims.values())
+    return _has_smaller_calls(context) or (is_ranged and len(context.batch_sizes) > 1)
+
+
 def _copies_are_slow(context: TuningContext) -> bool:
     signature = context.model.info.signature
     sizes = {name: dim.opt for name, dim in signature.dims.items()} | {signature.batch_dim: max(context.batch_sizes)}
@@ -65,6 +77,17 @@ PIN_DIMENSIONS = Option(
     "Fixes the batch size and each axis that has one size, so that shape arithmetic folds away",
     requires=(condition("an axis to fix", lambda context: has_axis_to_pin(context) or has_operator(context, "Shape")),),
     first_guess=lambda context: "1" if is_on_gpu(context) else None,
+)
+DYNAMIC_BATCH = Option(
+    "dynamic_batch",
+    Stage.BUILD,
+    "Compiles for any number of rows up to the batch size, so that a smaller call is not padded to a full batch",
+    requires=(
+        condition("batches of several rows", lambda c: c.model.info.signature.batch_dim and max(c.batch_sizes) > 1),
+    ),
+    searched_with=(condition("smaller calls in the mix", lambda c: _has_smaller_calls(c) or len(c.batch_sizes) > 1),),
+    first_guess=lambda context: "1" if _expects_any_size(context) else None,
+    fragile=True,
 )
 NARROW_IO = Option(
     "narrow_io",
@@ -117,7 +140,7 @@ STREAMS = Option(
     default="1",
     requires=(GPU, condition("a batch on every tensor's first axis", _can_split_batch)),
     searched_values=("1", "2", "4"),
-    first_guess=lambda context: "2" if _copies_are_slow(context) else None,
+    first_guess=lambda context: "2" if _copies_are_slow(context) and not _expects_any_size(context) else None,
     # Only a captured graph is queued fast enough for one thread to keep several streams busy.
     needs={CUDA_GRAPH: "1"},
     divides_batch=True,

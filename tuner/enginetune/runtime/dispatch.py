@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from enginetune.api.calls import Size
-from enginetune.api.signature import Signature
+from enginetune.api.signature import Signature, TensorSpec
 from enginetune.model.prepared import Arrays
+from enginetune.runtime.lane import Cuts
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -49,6 +50,16 @@ def size_of(signature: Signature, shapes: Shapes) -> Size:
     sizes = {axis: size for axes in pairs for axis, size in axes}
     rows = sizes[signature.batch_dim] if signature.batch_dim else signature.fixed_batch
     return Size(rows=rows, dims={axis: sizes[axis] for axis in signature.dims})
+
+
+def cuts_of(outputs: Sequence[TensorSpec], own: Size, padded: Size) -> Cuts:
+    sizes = {axis: size for axis, size in own.dims.items() if size != padded.dims[axis]}
+    rows = own.rows if own.rows != padded.rows else None
+    cuts = {
+        spec.name: tuple(rows if i == spec.batch_axis else sizes.get(str(axis)) for i, axis in enumerate(spec.shape))
+        for spec in outputs
+    }
+    return {name: cut for name, cut in cuts.items() if any(size is not None for size in cut)}
 
 
 def volume(size: Size) -> int:

@@ -17,13 +17,13 @@ from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.registry import backend
 from enginetune.model.inputs.made_up import ones
-from enginetune.model.inputs.resizing import crop, pad_axis, starts_with_content
+from enginetune.model.inputs.resizing import pad_axis, starts_with_content
 from enginetune.model.prepared import Arrays
 from enginetune.options.candidate import Candidate
-from enginetune.options.shared import CUDA_GRAPH, OVERLAP, PIN_DIMENSIONS, PREFETCH
+from enginetune.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PIN_DIMENSIONS, PREFETCH
 from enginetune.refit.weight_map import WEIGHTS_FILE, WeightMap
-from enginetune.runtime.dispatch import Dispatcher, Shapes, shapes_of, size_of
-from enginetune.runtime.inputs import InputChecker, wrong_sum
+from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
+from enginetune.runtime.inputs import InputChecker, as_type, wrong_sum
 from enginetune.runtime.lane import HostLane, Lane
 from enginetune.runtime.pool import LanePool
 from enginetune.runtime.refitting import DeviceRefitter, refit_on_host
@@ -107,7 +107,8 @@ class Engine:
         """
         names = self._outputs if outputs is None else self._chosen(outputs)
         if self._exchange and self._exchange.has_tensors(inputs):
-            return self._step(inputs, names, {}, ())[0]
+            answer = self._run(*self._check(inputs), names, names)
+            return {name: self._exchange.give(name, answer[name], on_gpu=True) for name in names}
         return self._run(*self._checker.check(inputs), names)
 
     def run_variant(self, variant: Size, inputs: Mapping[str, Any]) -> Arrays:
@@ -123,14 +124,21 @@ class Engine:
         return [self._padded(part, *route) if (route := self._route(part)) else part for part in parts]
 
     @contextmanager
-    def sequence(self) -> Iterator[Steps]:
+    def sequence(self, state: Mapping[str, Any] | None = None) -> Iterator[Steps]:
         """Calls that hand `inputs.state` on from each to the next, such as the steps of a decoder.
 
-        Sequences are independent of each other, and take up a lane only during a call.
+        Sequences are independent of each other, and take up a lane only during a call. `state` has host arrays to
+        start from, such as a prompt's cache, by the names of their inputs.
         """
         if not self.rules.state:
             raise InvalidInputsError("This engine has no state to keep. Tune the model again with inputs.state.")
         steps = Steps(self._step, self.signature, self.rules.state)
+        if state:
+            if unknown := [name for name in state if name not in self.rules.state]:
+                raise InvalidInputsError(f"{unknown[0]!r} is no part of the state: {', '.join(self.rules.state)}.")
+            specs = (spec for spec in self.signature.inputs if spec.name in state)
+            with self._lane() as lane:
+                steps.state = lane.keep({s.name: as_type(s.name, state[s.name], np.dtype(s.dtype)) for s in specs})
         try:
             yield steps
         finally:
@@ -260,11 +268,7 @@ class Engine:
     def _run_padded(
         self, lane: Lane, arrays: Arrays, names: Sequence[str], own: Size, target: Size, on_gpu: Collection[str] = ()
     ) -> Arrays:
-        answer, specs = lane.run(self._padded(arrays, own, target), names, on_gpu), self._specs(names)
-        if target.rows != own.rows:
-            answer = take_rows(answer, specs, slice(own.rows))
-        padded = {axis: size for axis, size in own.dims.items() if size != target.dims[axis]}
-        return crop(answer, specs, padded) if padded else answer
+        return lane.run(self._padded(arrays, own, target), names, on_gpu, cuts_of(self._specs(names), own, target))
 
     def _padded(self, arrays: Arrays, own: Size, target: Size) -> Arrays:
         for axis, size in target.dims.items():
@@ -278,8 +282,8 @@ class Engine:
 
 def has_fixed_rows(candidate: Candidate) -> bool:
     """Whether its build takes full batches only."""
-    is_pinned = backend(candidate.backend).fixes_batch or PIN_DIMENSIONS.is_set_in(candidate.options)
-    return is_pinned or candidate.streams > 1
+    is_compiled_in = backend(candidate.backend).fixes_batch and not DYNAMIC_BATCH.is_set_in(candidate.options)
+    return is_compiled_in or PIN_DIMENSIONS.is_set_in(candidate.options) or candidate.streams > 1
 
 
 def _route(dispatcher: Dispatcher, signature: Signature, shapes: Shapes, *, may_pad: bool) -> tuple[Size, Size] | None:

@@ -1,12 +1,17 @@
 """A lane serves one call at a time. An engine has as many as its concurrency."""
 
 from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import numpy as np
 
 from enginetune.backends.sessions import HostSession
 from enginetune.model.prepared import Arrays
+
+Cuts = Mapping[str, tuple[int | None, ...]]
+"""For an output of a padded call, how many places of each axis are its own. None stands for all."""
+WHOLE: Cuts = MappingProxyType({})
 
 
 class Lane(Protocol):
@@ -15,7 +20,7 @@ class Lane(Protocol):
     notes: list[str]
     sessions: Sequence[object]
 
-    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = ()) -> Arrays:
+    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
         """Run one batch of a shape that was tuned. The arrays in and out have the original model's types.
 
         A lane on a GPU also takes arrays that are there, and leaves the outputs in `on_gpu` there in its own types.
@@ -24,6 +29,10 @@ class Lane(Protocol):
 
     def prepare(self, inputs: Arrays) -> None:
         """Make whatever later calls of these shapes can reuse."""
+        ...
+
+    def keep(self, inputs: Arrays) -> Arrays:
+        """Some inputs as a sequence holds its state: on a GPU they are there, in the lane's own types."""
         ...
 
 
@@ -39,7 +48,11 @@ class HostLane:
     def prepare(self, inputs: Arrays) -> None:
         """A session on a CPU keeps nothing for a shape that its first run would not make."""
 
-    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = ()) -> Arrays:
+    def keep(self, inputs: Arrays) -> Arrays:
+        return inputs
+
+    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
         types = self._session.input_types
         results = self._session.run({name: inputs[name].astype(dtype, copy=False) for name, dtype in types.items()})
+        results |= {name: results[name][tuple(map(slice, cuts[name]))] for name in outputs if name in cuts}
         return {name: results[name].astype(self._output_types[name], copy=False) for name in outputs}

@@ -29,6 +29,7 @@ from enginetune.graph.cache import StepCache
 from enginetune.graph.recipe import Graph
 from enginetune.model.prepared import Purpose, ShapePoint
 from enginetune.options.candidate import Candidate
+from enginetune.options.shared import DYNAMIC_BATCH
 
 # Before it, several operators had other meanings.
 _OLDEST_OPSET = 13
@@ -40,7 +41,7 @@ def build(
     options = {
         option.name: option.value_in(candidate.options) for option in BUILD if option.is_set_in(candidate.options)
     }
-    key = fingerprint(str(graph.path), candidate.precision, options, sorted(refittable))
+    key = fingerprint(str(graph.path), candidate.precision, candidate.rows_per_run, options, sorted(refittable))
 
     def write(folder: Path) -> None:
         with torch.no_grad(), _on_device(context, candidate):
@@ -49,8 +50,12 @@ def build(
     return StepCache(context.folder / "programs", context.model.info.facts.weight_bytes).get(key, write)
 
 
-def _ranges(context: TuningContext) -> dict[str, tuple[int, int]]:
-    return {name: (dim.min, dim.max) for name, dim in context.model.info.signature.dims.items() if not dim.is_fixed}
+def _ranges(context: TuningContext, candidate: Candidate) -> dict[str, tuple[int, int]]:
+    signature = context.model.info.signature
+    ranges = {name: (dim.min, dim.max) for name, dim in signature.dims.items() if not dim.is_fixed}
+    if signature.batch_dim and candidate.rows_per_run > 1 and DYNAMIC_BATCH.is_set_in(candidate.options):
+        ranges[signature.batch_dim] = (1, candidate.rows_per_run)
+    return ranges
 
 
 @contextlib.contextmanager
@@ -61,7 +66,7 @@ def _on_device(context: TuningContext, candidate: Candidate) -> Iterator[None]:
     with (
         # The tracer reads this older switch, and raises if it differs from the newer.
         torch.backends.cudnn.flags(enabled=True, allow_tf32=candidate.precision is not Precision.FP32),
-        gpu_settings(candidate.precision, fixed_shapes=not _ranges(context)),
+        gpu_settings(candidate.precision, fixed_shapes=not _ranges(context, candidate)),
         torch.cuda.stream(torch.cuda.Stream()),  # The default stream cannot be captured, which timing a kernel needs.
     ):
         yield
@@ -83,7 +88,7 @@ class _Build:
         self._choices = Choices(shared_cache.known_choices(shared), measures=self._device.type == "cuda")
 
     def write(self, folder: Path) -> None:
-        inputs, ranges = self._example(), _ranges(self._context)
+        inputs, ranges = self._example(), _ranges(self._context, self._candidate)
         if self._choices.measures:
             self._context.report("Timing the kernels of each layer")
             AsyncCompile.wakeup()  # Its workers take seconds to start, and until then it compiles one kernel at a time.

@@ -4,7 +4,7 @@ from enginetune.api.spec import Precision
 from enginetune.options.conditions import CONVOLUTION, GPU, MATMULS, condition, has_operator
 from enginetune.options.layers import LayerKind
 from enginetune.options.option import Option, Stage
-from enginetune.options.shared import CUDA_GRAPH, OVERLAP, PREFETCH, STREAMS
+from enginetune.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PREFETCH, STREAMS
 from enginetune.options.values import one_of
 
 MEASURED = "measured"
@@ -78,5 +78,5 @@ AUTOTUNE = Option(
     slows_builds={"descent": 2, "max": 6},
 )
 
-BUILD = (LAYOUT, CONVOLUTION_KERNEL, MATMUL_KERNEL, ATTENTION_KERNEL, PACK_MATMULS, AUTOTUNE)
+BUILD = (LAYOUT, CONVOLUTION_KERNEL, MATMUL_KERNEL, ATTENTION_KERNEL, PACK_MATMULS, AUTOTUNE, DYNAMIC_BATCH)
 ALL = (*BUILD, CUDA_GRAPH, PREFETCH, OVERLAP, STREAMS)

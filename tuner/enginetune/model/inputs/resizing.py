@@ -20,12 +20,7 @@ def pad_axis(arrays: Arrays, specs: Sequence[TensorSpec], axis: str, size: int, 
 
 
 def crop(arrays: Arrays, specs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> Arrays:
-    cropped = {}
-    for spec in specs:
-        whole = arrays[spec.name]
-        part = whole[tuple(slice(sizes.get(str(axis))) for axis in spec.shape)]
-        cropped[spec.name] = np.asarray(part, order="C", like=whole)  # It stays on the GPU if it is there.
-    return cropped
+    return {s.name: arrays[s.name][tuple(slice(sizes.get(str(axis))) for axis in s.shape)] for s in specs}
 
 
 def starts_with_content(arrays: Arrays, blanks: Mapping[str, int]) -> bool:

@@ -8,11 +8,12 @@ import numpy as np
 
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.signature import Signature
-from enginetune.device.array import GpuArray, free_spare_memory, own_stream
+from enginetune.device.array import GpuArray, free_spare_memory
 from enginetune.device.cuda import Stream
 from enginetune.device.dlpack import GpuTensor, borrow, is_on_gpu
+from enginetune.device.lending import Loan
 from enginetune.device.tensor import DeviceTensor
-from enginetune.device.transfer import upload
+from enginetune.device.transfer import read_back, upload
 from enginetune.model.prepared import Array
 from enginetune.runtime.cuda.casting import cast
 
@@ -33,11 +34,15 @@ class Exchange:
 
     def take(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
         """The inputs, and the names of those that stay on the GPU. Waits for the caller's work that makes them."""
-        taken = {name: _borrowed(name, value) for name, value in inputs.items()}
-        own_stream().wait()
-        arrays = {name: value for name, value in taken.items() if isinstance(value, GpuArray)}
-        staying = {n for n, array in arrays.items() if n in self._inputs and _casts(array.dtype, self._inputs[n])}
-        return taken | {name: np.asarray(arrays[name]) for name in arrays.keys() - staying}, staying
+        taken, staying, leaving = {}, set(), {}
+        for name, value in inputs.items():
+            taken[name] = array = value if type(value) in (np.ndarray, GpuArray) else _borrowed(name, value)
+            if type(array) is GpuArray:
+                if name in self._inputs and _casts(array.dtype, self._inputs[name]):
+                    staying.add(name)
+                else:
+                    leaving[name] = array
+        return taken | read_back(leaving), staying
 
     def give(self, name: str, output: Array | GpuArray, *, on_gpu: bool) -> Array | GpuTensor:
         """In the original model's type."""
@@ -64,6 +69,13 @@ def send(array: Array | GpuArray, tensor: DeviceTensor, stream: Stream) -> None:
         GpuArray.of(tensor).queue_copy(array, stream)
     else:
         cast(array.tensor(), tensor)
+
+
+def as_it_lies(array: Array | GpuArray, dtype: np.dtype[Any]) -> DeviceTensor | None:
+    """A session's input that needs no copy. Only our own blocks are sure to have the alignment that kernels need."""
+    if not isinstance(array, GpuArray) or array.dtype != dtype or array.size <= _MOST_SHAPE_VALUES:
+        return None
+    return array.tensor() if isinstance(array.owner, Loan) and array.pointer == array.owner.pointer else None
 
 
 def _borrowed(name: str, value: Any) -> Any:

@@ -1,17 +1,21 @@
 """A lane on a GPU. It can share a batch out among streams, so that one part's copies overlap another's compute."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from enginetune.api.signature import Signature
-from enginetune.device.cuda import Buffer
+from enginetune.device.array import GpuArray
+from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
-from enginetune.device.transfer import collect, download, upload
+from enginetune.device.transfer import Collect, Downloads, collect, download, upload
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.cuda.runner import Binding, CudaRunner
-from enginetune.runtime.rows import count_rows, join_rows, take_rows
+from enginetune.runtime.lane import WHOLE, Cuts
+from enginetune.runtime.rows import count_rows, take_rows
 
 
 class CudaLane:
@@ -23,22 +27,42 @@ class CudaLane:
         self.notes = runners[0].session.notes
         self.output_types: Mapping[str, np.dtype[Any]] = {s.name: np.dtype(s.dtype) for s in signature.outputs}
         self._signature = signature
+        self._downloads: defaultdict[str, Downloads] = defaultdict(Downloads)
 
     def prepare(self, inputs: Arrays) -> None:
         for runner, part in zip(self.runners, self.parts(inputs), strict=True):
-            runner.prepare(part)
+            binding = runner.prepare(part)
+            for name, tensor in binding.outputs.items() if binding else ():
+                self._downloads[name].reserve(tensor.nbytes * len(self.runners))
 
-    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = ()) -> Arrays:
+    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
+        """Each part of an output is copied once, to its place in the answer, and padding is not copied at all."""
+        targets: dict[str, GpuArray] = {}
+        collects: dict[str, Collect] = {}
         try:
-            for runner, part in zip(self.runners, self.parts(inputs), strict=True):
-                runner.submit(part, outputs, on_gpu)
-        except BaseException:
-            for runner in self.runners:  # The next call may not write to pinned memory that is still being read.
+            for index, (runner, part) in enumerate(zip(self.runners, self.parts(inputs), strict=True)):
+                results = runner.submit(part)
+                for name in outputs:
+                    source = GpuArray.of(results[name])
+                    if not index:
+                        shape = _answer_shape(source.shape, len(self.runners), cuts.get(name))
+                        if name in on_gpu:
+                            targets[name] = GpuArray.empty(shape, source.dtype)
+                        else:
+                            targets[name], collects[name] = self._downloads[name].target(shape, source.dtype)
+                    _queue_part(source, index, targets[name], runner.stream)
+        finally:
+            for runner in self.runners:  # Also after an error: the next call writes to the same pinned memory.
                 runner.stream.wait()
-            raise
-        types = {name: self.output_types[name] for name in outputs}
-        specs = [spec for spec in self._signature.outputs if spec.name in types]
-        return join_rows([runner.result(types) for runner in self.runners], specs)
+        answer: dict[str, Any] = targets
+        return answer | {name: arrived(self.output_types[name]) for name, arrived in collects.items()}
+
+    def keep(self, inputs: Arrays) -> dict[str, Any]:
+        types = self.runners[0].session.input_types
+        kept = {name: GpuArray.empty(array.shape, types.get(name, array.dtype)) for name, array in inputs.items()}
+        for name, array in inputs.items():
+            kept[name][()] = array
+        return kept
 
     def parts(self, inputs: Arrays) -> list[Arrays]:
         if len(self.runners) == 1:
@@ -98,7 +122,7 @@ class Resident:
         return {name: collect(staged[name], dtype) for name, dtype in self._lane.output_types.items()}
 
     def _whole(self, parts: dict[str, DeviceTensor]) -> dict[str, DeviceTensor]:
-        """Tensors for the whole batch. Streams are offered only where the batch is every tensor's first axis."""
+        """Tensors for the whole batch."""
         tensors = {}
         for name, part in parts.items():
             shape = (part.shape[0] * len(self._bindings), *part.shape[1:])
@@ -113,3 +137,23 @@ class Resident:
         binding.enqueue()
         for name, part in binding.outputs.items():
             stream.copy(self.outputs[name].pointer + index * part.nbytes, part.pointer, part.nbytes)
+
+
+def _answer_shape(part: tuple[int, ...], parts: int, cut: tuple[int | None, ...] | None) -> tuple[int, ...]:
+    """Streams are offered only where the batch is every tensor's first axis."""
+    whole = part if parts == 1 else (part[0] * parts, *part[1:])
+    if cut is None:
+        return whole
+    return tuple(size if most is None else min(size, most) for size, most in zip_longest(whole, cut[: len(whole)]))
+
+
+def _queue_part(source: GpuArray, index: int, answer: GpuArray, stream: Stream) -> None:
+    if source.shape != answer.shape:
+        rows = source.shape[0]
+        if index * rows >= answer.shape[0]:
+            return
+        answer = answer[(slice(index * rows, (index + 1) * rows),)]
+        source = source[tuple(map(slice, answer.shape))]
+    elif index:  # The first part held all that was asked for.
+        return
+    answer.queue_copy(source, stream)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +13,8 @@ from enginetune.backends.sessions import DeviceSession, Overlapping, Refitting
 from enginetune.device.array import GpuArray
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
-from enginetune.device.transfer import Collect, Downloads
 from enginetune.model.prepared import Arrays
-from enginetune.runtime.cuda.exchange import send
+from enginetune.runtime.cuda.exchange import as_it_lies, send
 from enginetune.runtime.dispatch import Shapes, shapes_of
 
 # Further shapes still run, without a graph: each one holds memory for as long as the engine lives.
@@ -64,47 +63,35 @@ class CudaRunner:
         self._buffers: dict[tuple[str, str], Buffer] = {}
         self._bindings: dict[Shapes, Binding] = {}
         self._largest: list[tuple[int, ...]] = []
-        self._downloads = Downloads()
-        self._pending: dict[str, GpuArray | Collect] = {}
-        self._unbound_outputs: object = None
+        self._outputs: dict[str, DeviceTensor] = {}
 
     def __del__(self) -> None:
-        # The session must go before the stream that it was given.
-        self._bindings, self._unbound_outputs = {}, None
+        # What points into a session's memory goes before the session.
+        self._bindings, self._outputs = {}, {}
         self.__dict__.pop("session", None)
 
-    def prepare(self, inputs: Arrays) -> None:
-        if len(self._bindings) < _MAX_BOUND_SHAPES and self.binding(inputs) and self._prepared is not None:
+    def prepare(self, inputs: Arrays) -> Binding | None:
+        binding = self.binding(inputs) if len(self._bindings) < _MAX_BOUND_SHAPES else None
+        if binding and self._prepared is not None:
             self._prepared.add(shapes_of(inputs))
+        return binding
 
-    def submit(self, inputs: Arrays, outputs: Collection[str] | None = None, on_gpu: Collection[str] = ()) -> None:
-        """Queue the copies and the run, and return without waiting where the back end allows.
+    def submit(self, inputs: Arrays) -> dict[str, DeviceTensor]:
+        """Queue the copies of the inputs and the run, without waiting where the back end allows.
 
-        The outputs in `on_gpu` stay there, in the session's types.
+        The outputs are in the session's types, and last until the next run.
         """
         if binding := self._binding_for_call(inputs):
             for name, tensor in binding.inputs.items():
                 send(inputs[name], tensor, self.stream)
             binding.enqueue()
-            results = binding.outputs
-        else:
-            results = self._unbound_outputs = self.session.run(self.place(inputs))
-        for name in results if outputs is None else outputs:
-            result = results[name]
-            if name in on_gpu:
-                self._pending[name] = kept = GpuArray.empty(result.shape, result.dtype)
-                self.stream.copy(kept.pointer, result.pointer, result.nbytes)
-            else:
-                through = result if binding else self._tensor("out", name, result.shape, result.dtype)
-                self._pending[name] = self._downloads.queue(result, through, self.stream)
+        self._outputs = binding.outputs if binding else self.session.run(self.place(inputs, in_place=True))
+        return self._outputs
 
-    def result(self, types: Mapping[str, np.dtype[Any]]) -> dict[str, Any]:
+    def result(self, types: Mapping[str, np.dtype[Any]]) -> Arrays:
+        """Wait for the last run, and copy these outputs to the host."""
         self.stream.wait()
-        pending, self._pending = self._pending, {}
-        return {
-            name: output if isinstance(output := pending[name], GpuArray) else output(dtype)
-            for name, dtype in types.items()
-        }
+        return {name: np.asarray(GpuArray.of(self._outputs[name]), dtype) for name, dtype in types.items()}
 
     def binding(self, inputs: Arrays) -> Binding | None:
         """The binding for these shapes, if they can have one. The first call with new shapes makes it."""
@@ -117,12 +104,13 @@ class CudaRunner:
             self._bindings[shapes] = binding
         return binding
 
-    def place(self, inputs: Arrays) -> dict[str, DeviceTensor]:
-        """Queue the copies of the inputs to the GPU."""
-        types = self.session.input_types
-        tensors = {name: self._tensor("in", name, inputs[name].shape, dtype) for name, dtype in types.items()}
-        for name, tensor in tensors.items():
-            send(inputs[name], tensor, self.stream)
+    def place(self, inputs: Arrays, *, in_place: bool = False) -> dict[str, DeviceTensor]:
+        """Queue the copies of the inputs to the GPU. With `in_place`, an earlier output is read where it is."""
+        tensors = {}
+        for name, dtype in self.session.input_types.items():
+            if not (tensor := in_place and as_it_lies(inputs[name], dtype)):
+                send(inputs[name], tensor := self._tensor("in", name, inputs[name].shape, dtype), self.stream)
+            tensors[name] = tensor
         return tensors
 
     def refit(self, weights: Mapping[str, DeviceTensor], *, moved: bool) -> None:

@@ -123,9 +123,10 @@ def attend(
     )
     if is_fast and not mask:
         libraries["flash"] = _flash
-    # cuDNN plans anew for each length and refuses some. The other needs a mask whose rows are aligned.
+    # cuDNN plans anew for each shape and refuses some lengths. The other needs a mask whose rows are aligned.
     if is_fast and isinstance(query.shape[2], int) and isinstance(key.shape[2], int):
-        libraries |= {"cudnn": _cudnn, "efficient": _efficient}
+        libraries |= {"cudnn": _cudnn} if isinstance(batch, int) else {}
+        libraries["efficient"] = _efficient
     kernels: dict[str, Callable[[], Tensor]] = {
         name: functools.partial(_masked, library, query, key, value, mask, scale) for name, library in libraries.items()
     }

@@ -25,12 +25,12 @@ def depthwise_kernels(
         return {}
 
     def run(column: int, vector: int) -> tuple[Tensor, Epilogue]:
-        taps, result = weight((1, 2, 3, 0), 0), pixels.new_empty(len(pixels), height, width, channels)
+        taps, result = weight((1, 2, 3, 0), 0), pixels.new_empty(pixels.shape[0], height, width, channels)
         bands = triton.cdiv(height, column)
-        grid = (triton.cdiv(len(pixels) * bands * width * (channels // vector), _THREADS),)
+        grid = (triton.cdiv(pixels.shape[0] * bands * width * (channels // vector), _THREADS),)
         wrap_triton(depthwise)[grid](
             *(pixels.contiguous(), taps, taps if epilogue.bias is None else epilogue.bias, result),
-            *(len(pixels), bands, *pixels.shape[1:3], height, width, channels // vector),
+            *(pixels.shape[0], bands, *pixels.shape[1:3], height, width, channels // vector),
             *(*window.kernel, window.strides[1], *window.before, epilogue.bias is not None),
             *(list(ACTIVATIONS).index(epilogue.activation), column, vector, _THREADS),
             num_warps=_THREADS // 32,

@@ -26,7 +26,9 @@ def tiled_products(rows: Tensor, weight: Tensor, epilogue: Epilogue) -> dict[str
 def tiled_convolutions(pixels: Tensor, weight: Tensor, window: Window, epilogue: Epilogue) -> dict[str, Kernel]:
     """Both tensors have their channels last."""
     after = window.output_sizes(pixels.shape[1:3])
-    return _variants(pixels, weight, window, epilogue, (*pixels.shape[1:3], *after), [len(pixels), *after, len(weight)])
+    return _variants(
+        pixels, weight, window, epilogue, (*pixels.shape[1:3], *after), [pixels.shape[0], *after, len(weight)]
+    )
 
 
 def _variants(
