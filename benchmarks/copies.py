@@ -39,10 +39,11 @@ def main() -> None:
         with builder.open(built, Use.SERVICE) as engine, engine.resident(arrays) as batch:
             runs = {
                 "resident": lambda _: batch.run(),
-                "GPU tensors": lambda _: torch.from_dlpack(engine.run(tensors)["output"]),
+                "GPU tensors": lambda _: engine.run(tensors)["output"],
+                "GPU tensors, and wrapping the output": lambda _: torch.from_dlpack(engine.run(tensors)["output"]),
                 "host arrays": lambda _: engine.run(arrays),
             }
-            np.testing.assert_allclose(runs["GPU tensors"](None).cpu(), engine.run(arrays)["output"], atol=1e-3)
+            np.testing.assert_allclose(runs["GPU tensors"](None), engine.run(arrays)["output"], atol=1e-3)
             with turn_at(engine.device):
                 medians = np.median(in_turns(runs.values(), [None] * 500, 50), axis=1)
     for name, median in zip(runs, medians, strict=True):

@@ -103,7 +103,10 @@ def write_sweep(context: TuningContext, target: Path) -> None:
 
 
 class Sweep:
-    """A recorded space. A build is paid for by the first trial that needs it."""
+    """A recorded space. A build is paid for by the first trial that needs it.
+
+    The builds of a back end in one precision share caches. So whichever comes first takes the longest of their times.
+    """
 
     def __init__(self, path: Path, *, first_guesses: bool = True) -> None:
         from tests.builders import candidate, spec
@@ -129,7 +132,9 @@ class Sweep:
         from tests.builders import evaluation
 
         row, build = self.rows[chosen], self.space.build_of(chosen)
-        building = 0 if build in map(self.space.build_of, earlier) else self.builds[build]
+        alike = {each for each in self.builds if (each.backend, each.precision) == (build.backend, build.precision)}
+        done = alike.intersection(map(self.space.build_of, earlier))
+        building = 0 if build in done else sorted(map(self.builds.get, alike), reverse=True)[len(done)]
         rest = row.get("seconds", 0.2)
         figures = evaluation(row["ms"], row["error"], chosen.batch_size) if "ms" in row else None
         figures = figures and figures.replace(build_seconds=building, measure_seconds=rest)
@@ -155,6 +160,7 @@ def replay(path: Path) -> None:
     print(f"{path.name}: {len(sweep.rows)} configurations, {len(sweep.good)} of them within 3% of the best")
     searches = {
         "random, never repeating": sweep.seconds_in_random_order,
+        "one trial, if it were known": lambda _: min(sweep.run(each, []).seconds for each in sweep.good),
         "tpe": lambda seed: sweep.seconds_with(SamplerName.TPE, seed),
         "guided": lambda seed: sweep.seconds_with(SamplerName.GUIDED, seed),
         "guided, without first guesses": lambda seed: unaided.seconds_with(SamplerName.GUIDED, seed),

@@ -22,7 +22,7 @@ _ALIGNMENT = 16
 _thread = threading.local()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # Not frozen, as a call makes dozens, and frozen ones are slow to make.
 class GpuArray:
     """A slice is a view. Every other operation but `queue_copy` has ended when it returns."""
 

@@ -72,8 +72,12 @@ def copy(target: int, source: int, size: int, stream: int) -> None:
     _value(runtime.cudaMemcpyAsync(target, source, size, runtime.cudaMemcpyKind.cudaMemcpyDefault, stream))
 
 
+def wait_for(stream: int) -> None:
+    _value(runtime.cudaStreamSynchronize(stream))
+
+
 def wait_for_default_stream() -> None:
-    _value(runtime.cudaStreamSynchronize(0))
+    wait_for(0)
 
 
 class Event:

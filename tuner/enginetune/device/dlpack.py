@@ -1,6 +1,8 @@
 """Shares GPU memory with PyTorch, CuPy, JAX and others through DLPack. Importing this needs the gpu extra."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from enginetune.device.array import GpuArray, own_stream
+from enginetune.device.cuda import wait_for
 from enginetune.device.lending import Loan
 from enginetune.device.tensor import dense_strides
 from enginetune.model.prepared import Array
@@ -38,6 +41,18 @@ class Header(ctypes.Structure):
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _ExchangeApi(ctypes.Structure):
+    """DLPackExchangeAPI, of major version 1."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("earlier_api", ctypes.c_void_p),
+        ("conversions", ctypes.c_void_p * 4),
+        ("current_work_stream", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int32, ctypes.c_void_p)),
     )
 
 
@@ -82,6 +97,14 @@ def header_of(capsule: object) -> Header:
     return Header.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
+@functools.cache
+def _stream_query(kind: type) -> Callable[..., int] | None:
+    if (capsule := getattr(kind, "__dlpack_c_exchange_api__", None)) is None:
+        return None
+    api = _ExchangeApi.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    return api.current_work_stream if api.major == 1 and api.current_work_stream else None
+
+
 def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
 
@@ -92,7 +115,14 @@ def borrow(value: Any) -> GpuArray:
         return value._array
     if number := value.__dlpack_device__()[1]:
         raise BufferError(f"it is on GPU {number}, and the engine on GPU 0 of those in CUDA_VISIBLE_DEVICES")
-    capsule = value.__dlpack__(stream=own_stream().handle)
+    kind: type = type(value)
+    if ask_for_stream := _stream_query(kind):  # Several times quicker than having it order two streams.
+        if ask_for_stream(_CUDA, 0, ctypes.byref(stream := ctypes.c_void_p())):
+            raise BufferError("its library did not name its current stream")
+        capsule = value.__dlpack__(stream=_NO_STREAM)
+        wait_for(stream.value or 0)
+    else:
+        capsule = value.__dlpack__(stream=own_stream().handle)
     header = header_of(capsule)
     dtype = _TYPES.get((header.code, header.bits))
     if dtype is None or header.lanes != 1:

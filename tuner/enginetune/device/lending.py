@@ -1,6 +1,7 @@
 """Memory that a caller keeps for as long as it likes, and that is used again once it is dropped."""
 
 import contextlib
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -8,30 +9,35 @@ from collections.abc import Callable
 from enginetune.device.cuda import CudaError, DeviceMemory, Event, PinnedMemory
 
 Block = DeviceMemory | PinnedMemory
-Spares = deque[tuple[Block, list[Event]]]
 
 
 class Loan:
     """A block that goes back to its lender with this object."""
 
-    def __init__(self, block: Block, spares: Spares) -> None:
-        self.pointer = block.pointer
+    __slots__ = ("_block", "_lender", "pointer", "streams")
+
+    def __init__(self, block: Block, lender: "weakref.ref[Lender]") -> None:
+        self._block, self._lender, self.pointer = block, lender, block.pointer
         self.streams: set[int] = set()
         """The caller's streams that use it. They may still have work for it when it is dropped."""
-        weakref.finalize(self, _give_back, block, self.streams, weakref.ref(spares)).atexit = False
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """A block that is not taken back is freed, and CUDA waits for all streams before it does that."""
+        if not is_exiting() and (lender := self._lender()):
+            lender.take_back(self._block, self.streams)
 
 
 class Lender:
     """Lends blocks of one size, since allocating one takes longer than many a model does."""
 
     def __init__(self, allocate: Callable[[], Block], most_spare: int, ready: int = 0) -> None:
-        self._allocate = allocate
-        self._spares: Spares = deque(((allocate(), []) for _ in range(ready)), most_spare)
-        self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
+        self._allocate, self._self = allocate, weakref.ref(self)
+        self._spares: deque[tuple[Block, list[Event]]] = deque(((allocate(), []) for _ in range(ready)), most_spare)
+        self._lent: set[int] = set()
 
     @property
     def lent(self) -> int:
-        return len(self._loans)
+        return len(self._lent)
 
     def lend(self) -> Loan:
         try:
@@ -40,12 +46,10 @@ class Lender:
             block, ends = self._allocate(), []
         for end in ends:
             end.wait()
-        self._loans.add(loan := Loan(block, self._spares))
-        return loan
+        self._lent.add(block.pointer)
+        return Loan(block, self._self)
 
-
-def _give_back(block: Block, streams: set[int], lender: "weakref.ref[Spares]") -> None:
-    """A block that is not taken back is freed, and CUDA waits for all streams before it does that."""
-    if (spares := lender()) is not None:
+    def take_back(self, block: Block, streams: set[int]) -> None:
+        self._lent.discard(block.pointer)
         with contextlib.suppress(CudaError):
-            spares.append((block, [Event(stream) for stream in streams]))
+            self._spares.append((block, [Event(stream) for stream in streams]))

@@ -15,7 +15,7 @@ from enginetune.runtime.dispatch import SHORTEST, volume
 from enginetune.runtime.engine import has_fixed_rows
 
 # Each takes a capture at load, on every lane.
-_MOST_STEPS = 48
+_MOST_STEPS = 96
 
 
 class Use(IntEnum):
@@ -57,7 +57,10 @@ def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRul
 
 
 def _steps(context: TuningContext, fewest: int, batch: int) -> set[Size]:
-    """Over the rows and over an axis that may be padded. Graphs save launches, so large calls can do without."""
+    """Over the rows and over an axis that may be padded, the smallest first.
+
+    Large calls gain little from a graph, but without one the first at each size waits for kernels to be loaded.
+    """
     model = context.model
     usual = size_at(model, ShapePoint.OPT, batch)
     ranged = {axis: dim for axis, dim in model.info.signature.dims.items() if not dim.is_fixed}
@@ -67,8 +70,7 @@ def _steps(context: TuningContext, fewest: int, batch: int) -> set[Size]:
         shapes += [usual.dims | {axis: size} for size in _ladder(max(dim.min, SHORTEST), dim.max)]
     counts = _ladder(fewest, batch) if model.info.signature.batch_dim else [batch]
     steps = {Size(rows=rows, dims=dims) for rows in counts for dims in shapes}
-    small = [size for size in steps if size.rows == min(counts) or volume(size) <= volume(usual)]
-    return set(sorted(small, key=lambda size: (volume(size), size.rows, *size.dims.values()))[:_MOST_STEPS])
+    return set(sorted(steps, key=lambda size: (volume(size), size.rows, *size.dims.values()))[:_MOST_STEPS])
 
 
 def _ladder(low: int, high: int) -> list[int]:

@@ -145,6 +145,7 @@ class CudaRunner:
                 enqueue()
             self.stream.wait()
             enqueue = self.stream.capture(enqueue, prefetch=self._prefetch, overlap=self._overlap)
+            enqueue()  # A graph's first launch uploads it.
         self.stream.wait()
         return Binding(tensors, outputs, enqueue, bound)
 
