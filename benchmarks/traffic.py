@@ -78,17 +78,20 @@ def main() -> None:
     )
     parser.add_argument("--calls", type=int, default=500)
     parser.add_argument("--time", default="5m")
+    parser.add_argument("--untold", action="store_true", help="Tune for throughput, and tell the job only the range.")
     parser.add_argument("--output", type=Path, default=Path("enginetune-output/traffic"))
     arguments = parser.parse_args()
     path = arguments.model or hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     path = bert_base(arguments.output / "bert-base.onnx") if path == "bert-base" else path
-    dims = {"sequence_length": (SHORTEST, 72, LONGEST)}
-    best = enginetune.tune(path, output=arguments.output, dims=dims, traffic=traffic(), time=arguments.time).best
+    dims = {"sequence_length": (SHORTEST, 128 if arguments.untold else 72, LONGEST)}
+    fields = {"goal": "throughput"} if arguments.untold else {"traffic": traffic()}
+    best = enginetune.tune(path, output=arguments.output, dims=dims, time=arguments.time, **fields).best
     with enginetune.load(best.uri) as engine, turn_at(engine.device):
         session = plain_session(path, engine.device)
         names, runs = [each.name for each in session.get_inputs()], [engine.run, lambda c: session.run(None, c)]
         ours, plain = in_turns(runs, [call(names, *size) for size in draw(arguments.calls, seed=0)], 10)
-        print(f"{best.backend} in {best.precision}, {best.options}, published as {best.speedup.value:.2f}x")
+        print(f"{best.backend} in {best.precision} at batch {best.batch_size}, {best.options}")
+        print(f"Published as {best.speedup.value:.2f}x")
         print(f"The mix: {ours.mean():.3g} against {plain.mean():.3g} ms, {plain.mean() / ours.mean():.2f}x")
         print(f"Its p99: {np.percentile(ours, 99):.3g} against {np.percentile(plain, 99):.3g} ms")
         for size in CORNERS:
