@@ -1,6 +1,7 @@
 """Engines under calls of mixed sizes: on the CPU for real, and on the stand-ins for a GPU."""
 
 import numpy as np
+import onnx
 import pytest
 
 import enginetune
@@ -15,7 +16,7 @@ from enginetune.pipeline import local
 from enginetune.report import reproduce
 from enginetune.runtime.cuda import runner
 from tests import traps
-from tests.builders import assert_close, candidate, job, original, quick_job, tuning_context
+from tests.builders import assert_close, candidate, context_for, job, original, quick_job, tuning_context
 from tests.doubles.pipeline import stand_in_pipeline
 from tests.gpu_contract import to_gpu, to_host
 from tests.models import write_model
@@ -159,6 +160,44 @@ def test_one_wrong_variant_fails_the_final_check(tmp_path, captures, monkeypatch
     with builder.open(builder.build(candidate(backend="tensorrt", enable_cuda_graph="1")), Use.SERVICE) as engine:
         errors = [check.check((engine.run, 1), variants_of=each).outputs[0].relative_error for each in (None, engine)]
     assert errors[0] < 1e-5 < 0.01 < errors[1]
+
+
+@pytest.fixture
+def gpu_decoder(tmp_path, captures):
+    traps.cache_axis_plus_one(path := tmp_path / "decoder.onnx")
+    dims = {"past_sequence_length": {"min": 0, "opt": 8, "max": 14}, "sequence_length": {"min": 1, "opt": 1, "max": 6}}
+    builder = Builder(context := context_for(onnx.load(path), tmp_path, H100, dims=dims, state={"past_*": "present_*"}))
+    built = builder.build(candidate(backend="tensorrt", enable_cuda_graph="1"))
+    return context, lambda: builder.open(built, Use.SERVICE)
+
+
+def test_every_step_of_a_decoder_replays_a_graph(gpu_decoder, monkeypatch):
+    context, load = gpu_decoder
+    cache = {name: np.zeros((1, 4, 0, 16), np.float32) for name in ("past_key", "past_value")}
+    with load() as engine, engine.sequence() as steps:
+        monkeypatch.setattr(runner.CudaRunner, "place", lambda *_, **__: pytest.fail("a step ran without a graph"))
+        for length in range(1, 16):
+            call = {"input_ids": np.array([[length]]), "attention_mask": np.ones((1, length), int)}
+            expected = original(context.model.path, call | cache)
+            assert_close(steps.run(call), {"logits": expected["logits"]})
+            cache = {"past_key": expected["present_key"], "past_value": expected["present_value"]}
+
+
+@pytest.mark.parametrize("idle_length", [None, 5])
+def test_a_wrong_graph_at_a_length_of_cache_that_no_sample_has_fails_the_check(gpu_decoder, monkeypatch, idle_length):
+    context, load = gpu_decoder
+    bind = runner.CudaRunner._bind
+
+    def idle_at_one_length(self, inputs):
+        binding = bind(self, inputs)
+        is_idle = inputs["past_key"].shape[2] == idle_length
+        return runner.Binding(binding.inputs, binding.outputs, bool) if is_idle else binding
+
+    monkeypatch.setattr(runner.CudaRunner, "_bind", idle_at_one_length)
+    with load() as engine:
+        report = AccuracyCheck(context.model, Purpose.HOLDOUT).check((engine.run, 1), variants_of=engine)
+    excess, reason = report.worst(context.spec.accuracy)
+    assert (excess > 1 and "past_sequence_length=5" in reason) if idle_length else excess < 1
 
 
 def test_resident_batches_on_several_streams_outlast_the_limit_on_bound_shapes(tmp_path, captures, monkeypatch):

@@ -121,6 +121,14 @@ def test_once_fp16_has_won_with_room_to_spare_nothing_wider_is_tried(rig, error,
     assert any(each.precision in ("fp32", "tf32") for each in rig.measured[1:]) == wide
 
 
+@pytest.mark.parametrize(("fp16_error", "is_tried_again"), [(0.002, False), (0.02, True)])
+def test_bf16_that_fails_where_fp16_passes_is_not_tried_again(rig, fp16_error, is_tried_again):
+    errors = {"fp32": 0, "fp16": fp16_error, "bf16": 0.002 if is_tried_again else 0.02}
+    space = space_of(*guessed("a", "b", "c"), precisions=(Precision.FP32, Precision.FP16, Precision.BF16))
+    rig.trials(space, lambda c: evaluation({"fp32": 4, "fp16": 1, "bf16": 1.1}[c.precision], errors[c.precision]))
+    assert (sum(each.precision == "bf16" for each in rig.measured) > 1) == is_tried_again
+
+
 def layers(*times):
     return [LayerTime(name="", operator=operator, ms=ms) for operator, ms, count in times for _ in range(count)]
 

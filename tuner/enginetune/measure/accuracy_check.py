@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginetune.api.accuracy import AccuracyLimits, Metric, Task
+from enginetune.api.calls import Size
 from enginetune.api.figures import TaskAccuracy
 from enginetune.measure import task_metrics
 from enginetune.measure.accuracy import AccuracyReport, OutputTally, is_stuck
-from enginetune.model.inputs.resizing import starts_with_content
+from enginetune.model.inputs.resizing import crop, starts_with_content
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Array, Arrays, Example, Extra, PreparedModel, Purpose, ShapePoint
 from enginetune.model.reference.distance import distance
@@ -25,6 +26,7 @@ Run = Callable[[Arrays], Arrays]
 
 # An error up to this is the rounding of fp32.
 _ROUNDING = 1e-4
+_MOST_REPLAYS = 16
 
 
 @dataclass(frozen=True)
@@ -148,14 +150,28 @@ class AccuracyCheck:
         ]
         examples = [each for each in examples if starts_with_content(each.inputs, engine.rules.blanks)]
         sizes = {size_of(self._info.signature, shapes_of(each.inputs)): each for each in reversed(examples)}
+        unreached = []
         for variant in engine.rules.variants:
             held = (size for size in sizes if engine.dispatcher.holds(variant, size))
             if not (size := max(held, key=volume, default=None)):
-                continue  # Then only the calls at its very size, which were checked above, have reached it.
+                unreached.append(variant)
+                continue
             batch = self._joined([sizes[size]] * (variant.rows if self._info.signature.batch_dim else 1))
             for example, got in self._rows_of(batch, engine.run_variant(variant, batch.inputs)):
                 for name, tally in tallies.items():
                     tally.add(got[name], example.outputs[name])
+        for variant in unreached[:: -(-len(unreached) // _MOST_REPLAYS) or 1] if engine.rules.state else ():
+            self._check_replay(engine, variant, tallies)
+
+    def _check_replay(self, engine: Engine, variant: Size, tallies: dict[str, OutputTally]) -> None:
+        """No example has this length of cache. So the longest is cut to it, and run with and without the graph."""
+        signature, longest = self._info.signature, self._examples[self.points[0]][0]
+        whole = self._joined([longest] * (variant.rows if signature.batch_dim else 1)).inputs
+        call = crop(whole, signature.inputs, variant.dims)
+        replayed, launched = engine.run_variant(variant, call), engine.run_without_graph(call)
+        for name, tally in tallies.items():
+            if distance(replayed[name], launched[name]) > max(_ROUNDING, min(tally.result().relative_error, 0.01)):
+                tally.fail(f"changes in the CUDA graph for {variant}")
 
     def _check_neighbours(self, run: Run, rows: int, tallies: dict[str, OutputTally]) -> None:
         """The second row of a batch gives way to an extreme one. No limit excuses a change in the first."""

@@ -7,7 +7,8 @@ from enginetune.api.spec import DeviceKind
 from enginetune.backends.registry import BASELINE
 from enginetune.context import TuningContext
 from enginetune.measure.mix import mix_for, size_at
-from enginetune.model.prepared import ShapePoint
+from enginetune.model.inputs.axes import terms_of
+from enginetune.model.prepared import PreparedModel, ShapePoint
 from enginetune.options.candidate import Candidate
 from enginetune.options.conditions import has_operator
 from enginetune.options.shared import CUDA_GRAPH
@@ -16,6 +17,7 @@ from enginetune.runtime.engine import has_fixed_rows
 
 # Each takes a capture at load, on every lane.
 _MOST_STEPS = 96
+_MOST_CACHE_LENGTHS = 256
 
 
 class Use(IntEnum):
@@ -40,8 +42,8 @@ def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRul
     if candidate.backend == BASELINE and candidate.options and not has_graph and has_operator(context, "Conv"):
         return model.calls.rules
     batch, is_fixed = candidate.batch_size, has_fixed_rows(candidate)
-    timed = [*mix_for(model, batch, context.batch_sizes)]
-    timed += [size_at(model, point, batch) for point in ShapePoint if use >= Use.TRIAL]
+    mix = mix_for(model, batch, context.batch_sizes)
+    timed = [*mix, *(size_at(model, point, batch) for point in ShapePoint if use >= Use.TRIAL)]
     # A call with more rows than a batch ends in a smaller one.
     sizes = {
         size.replace(rows=batch if is_fixed else rows)
@@ -51,6 +53,8 @@ def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRul
     # A refit may end every graph, which later calls would capture again. And no trial has shown the steps' memory.
     if use is Use.SERVICE and has_graph and not (context.spec.refit or context.spec.objective.max_memory):
         sizes |= _steps(context, batch if is_fixed else 1, batch)
+        commonest = max(mix, key=mix.__getitem__)
+        sizes |= _cache_lengths(model, commonest.replace(rows=batch if is_fixed else min(commonest.rows, batch)))
     # The largest first, since a larger shape ends the graphs before it.
     order = sorted(sizes, key=lambda size: (size.rows, sum(size.dims.values()), *size.dims.values()), reverse=True)
     return model.calls.rules.replace(variants=order)
@@ -71,6 +75,24 @@ def _steps(context: TuningContext, fewest: int, batch: int) -> set[Size]:
     counts = _ladder(fewest, batch) if model.info.signature.batch_dim else [batch]
     steps = {Size(rows=rows, dims=dims) for rows in counts for dims in shapes}
     return set(sorted(steps, key=lambda size: (volume(size), size.rows, *size.dims.values()))[:_MOST_STEPS])
+
+
+def _cache_lengths(model: PreparedModel, step: Size) -> set[Size]:
+    """A decoder's step of one token at each length of its cache, the shortest first, since a cache is never padded."""
+    signature = model.info.signature
+    ranged = {axis: dim for axis, dim in signature.dims.items() if not dim.is_fixed}
+    in_state = {axis for spec in signature.inputs if spec.name in model.calls.rules.state for axis in spec.shape}
+    if len(lengths := [axis for axis in ranged if axis in in_state]) != 1:
+        return set()
+    (past,) = lengths
+    growing = {past, *(axis for axis in ranged if past in terms_of(axis, list(signature.dims)))}
+    # Any other axis that is longer could grow with the cache too, though its name does not say so.
+    if not step.dims[past] or any(step.dims[axis] != 1 for axis in ranged.keys() - growing):
+        return set()
+    first = ranged[past].min - step.dims[past]
+    grown = ({axis: step.dims[axis] + by for axis in growing} for by in range(first, first + _MOST_CACHE_LENGTHS))
+    fitting = (dims for dims in grown if all(ranged[axis].min <= n <= ranged[axis].max for axis, n in dims.items()))
+    return {step.replace(dims=step.dims | dims) for dims in fitting}
 
 
 def _ladder(low: int, high: int) -> list[int]:

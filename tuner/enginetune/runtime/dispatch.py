@@ -1,5 +1,6 @@
 """Picks the size at which an engine runs a call."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -30,8 +31,14 @@ class Dispatcher:
     def dispatch(self, call: Size) -> Size:
         """The smallest variant that holds the call without much waste. Failing that, the call as it is."""
         exact = call.replace(rows=self.rows) if self.rows else call
+        if exact in self._own_sizes:  # A decoder has hundreds of variants, and comes with a new size in each call.
+            return exact
         best = min((each for each in self.variants if self.holds(each, exact)), key=_exact_volume, default=exact)
         return best if volume(best) <= _MOST_WASTE * volume(exact) else exact
+
+    @functools.cached_property
+    def _own_sizes(self) -> frozenset[Size]:
+        return frozenset(self.variants)
 
     def holds(self, variant: Size, call: Size) -> bool:
         return call.rows <= variant.rows and all(

@@ -117,6 +117,14 @@ class Engine:
         with self._lane() as lane:
             return self._run_padded(lane, arrays, self._outputs, size_of(self.signature, shapes_of(arrays)), variant)
 
+    def run_without_graph(self, inputs: Mapping[str, Any]) -> Arrays:
+        """Run a call of a variant's own size as if it were none. This is how one that fits no sample is checked."""
+        from enginetune.runtime.cuda.lane import CudaLane
+
+        with self._lane() as lane:
+            assert isinstance(lane, CudaLane)
+            return lane.run(self._checker.check(inputs)[0], self._outputs, unbound=True)
+
     def as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
         """The batches that a call becomes: split at the batch size, and each padded to its variant."""
         arrays, rows = self._check(inputs)

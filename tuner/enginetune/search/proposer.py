@@ -120,9 +120,21 @@ class Proposer:
         return judge
 
     def _dominated(self, trials: list[Trial]) -> set[tuple[str, Precision]]:
-        """For each back end, the floats that are wider than one which is its fastest, and well within the limits."""
+        """For each back end, the floats that are wider than one which is its fastest, and well within the limits.
+
+        Also bf16, where that has missed the accuracy limits which fp16 meets.
+        """
         floats = [trial for trial in ranked(trials) if trial.candidate.precision in _BITS]
-        return {
+        passed = {(trial.candidate.backend, trial.candidate.precision) for trial in floats}
+        too_coarse = {
+            (trial.candidate.backend, Precision.BF16)
+            for trial in trials
+            if trial.candidate.precision is Precision.BF16
+            and trial.limits.get("accuracy", 0) > 1
+            and (trial.candidate.backend, Precision.FP16) in passed
+            and Precision.BF16 not in self._space.named_precisions
+        }
+        return (too_coarse - passed) | {
             (name, precision)
             for name, best in {trial.candidate.backend: trial for trial in reversed(floats)}.items()
             for precision, bits in _BITS.items()

@@ -35,13 +35,21 @@ class CudaLane:
             for name, tensor in binding.outputs.items() if binding else ():
                 self._downloads[name].reserve(tensor.nbytes * len(self.runners))
 
-    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
+    def run(
+        self,
+        inputs: Arrays,
+        outputs: Collection[str],
+        on_gpu: Collection[str] = (),
+        cuts: Cuts = WHOLE,
+        *,
+        unbound: bool = False,
+    ) -> Arrays:
         """Each part of an output is copied once, to its place in the answer, and padding is not copied at all."""
         targets: dict[str, GpuArray] = {}
         collects: dict[str, Collect] = {}
         try:
             for index, (runner, part) in enumerate(zip(self.runners, self.parts(inputs), strict=True)):
-                results = runner.submit(part)
+                results = runner.submit(part, unbound=unbound)
                 for name in outputs:
                     source = GpuArray.of(results[name])
                     if not index:

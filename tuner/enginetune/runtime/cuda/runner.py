@@ -18,7 +18,7 @@ from enginetune.runtime.cuda.exchange import as_it_lies, send
 from enginetune.runtime.dispatch import Shapes, shapes_of
 
 # Further shapes still run, without a graph: each one holds memory for as long as the engine lives.
-_MAX_BOUND_SHAPES = 256
+_MAX_BOUND_SHAPES = 384
 
 # A runtime keeps helper buffers for each thread, and frees them when they grow, under any graph that points at them.
 # So all captures happen on this one thread, and a shape larger than those before it ends the earlier graphs.
@@ -76,12 +76,12 @@ class CudaRunner:
             self._prepared.add(shapes_of(inputs))
         return binding
 
-    def submit(self, inputs: Arrays) -> dict[str, DeviceTensor]:
+    def submit(self, inputs: Arrays, *, unbound: bool = False) -> dict[str, DeviceTensor]:
         """Queue the copies of the inputs and the run, without waiting where the back end allows.
 
-        The outputs are in the session's types, and last until the next run.
+        The outputs are in the session's types, and last until the next run. `unbound` runs it without its graph.
         """
-        if binding := self._binding_for_call(inputs):
+        if binding := None if unbound else self._binding_for_call(inputs):
             for name, tensor in binding.inputs.items():
                 send(inputs[name], tensor, self.stream)
             binding.enqueue()
