@@ -75,7 +75,8 @@ def export_gpt2(source: str, prompt: list[int], path: Path) -> None:
     torch.testing.assert_close(logits, model(ids).logits, atol=1e-3, rtol=1e-4)
     inputs, outputs = [f"past_key_values.{name}" for name in names], [f"present.{name}" for name in names]
     axes = {key: {0: "batch", 1: "tokens"} for key in ("input_ids", "logits")}
-    axes |= {key: {0: "batch", 2: "past"} for key in inputs} | {
+    axes |= {key: {0: "batch", 2: "past"} for key in inputs}
+    axes |= {
         key: {0: "batch", 2: "past + tokens"} for key in outputs
     }
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,6 @@ from enginetune.backends.registry import backend_names
 from enginetune.catalog.base import engine_prefix
 from enginetune.model.prepared import Extra, ShapePoint
 from enginetune.runtime.stored import TRIALS_FILE, engine_file_names, parse_record
-from enginetune.search.trial import Trial
 from enginetune.store.objects import Listed, Store, bytes_digest
 
 MODEL_MARK = "enginetune-model.json"
@@ -131,6 +130,8 @@ def _is_pointer(content: bytes | None) -> bool:
 
 
 def _holds_trials(store: Store, prefix: str) -> bool:
+    from enginetune.search.trial import Trial
+
     with suppress(ValueError):
         Trial.model_validate_json((store.get(f"{prefix}/{TRIALS_FILE}") or b"").partition(b"\n")[0], extra="ignore")
         return True

@@ -1,5 +1,6 @@
 """The commands, and the one place where an error becomes a message and an exit status."""
 
+import importlib
 import signal
 import sys
 from typing import Annotated
@@ -16,17 +17,18 @@ from enginetune.cli.help import examples
 from enginetune.commands.console import err
 
 INTERRUPTED = 130
+_MODULES = ("tune", "report", "catalog", "compare", "serve", "export", "refit", "study", "doctor", "pod")
 
 
-def build_app() -> typer.Typer:
+def build_app(command: str | None = None) -> typer.Typer:
+    """If a module is named after `command`, the others are left out, as importing them takes longer than some run."""
+    names = [command] if command in _MODULES else _MODULES
     with tuner_installed():
-        from enginetune.cli import catalog, compare, doctor, export, pod, refit, report, serve, study, tune
-
+        modules = [importlib.import_module(f"enginetune.cli.{name}") for name in names]
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(epilog=examples("validate model.onnx", "tune model.onnx --goal throughput", "catalog list"))(_options)
-    for module in (tune, report, catalog, compare, serve, export, refit, study, doctor):
+    for module in modules:
         module.register(app)
-    app.add_typer(pod.app, name="pod", hidden=True)
     return app
 
 
@@ -34,7 +36,7 @@ def run() -> None:
     logs.for_terminal()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        build_app()(prog_name="enginetune")
+        build_app(*sys.argv[1:2])(prog_name="enginetune")
     except EnginetuneError as error:
         err.print(Text.assemble(("Error: ", "bold red"), redact(str(error))), soft_wrap=True)
         sys.exit(error.exit_status)

@@ -19,12 +19,10 @@ from enginetune.catalog import pull as pulling
 from enginetune.catalog import resolve as resolving
 from enginetune.catalog.cluster import ClusterCatalog
 from enginetune.catalog.delete import delete
-from enginetune.catalog.importing import Import
 from enginetune.catalog.locate import Place, entry_for, fetch_entry, is_location, is_path, origin_of
 from enginetune.catalog.promote import promotion_of
 from enginetune.catalog.prune import Pruning, Removal
 from enginetune.catalog.stored import StoreCatalog
-from enginetune.commands.settings import absolute
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import HERE, Platform, load
 from enginetune.runtime.stored import LocalEngine, Origin, fetch
@@ -133,6 +131,9 @@ class Catalog:
 
         It goes to this catalog's namespace and target if those are set. In a cluster, `into` names the store.
         """
+        from enginetune.catalog.importing import Import
+        from enginetune.commands.settings import absolute
+
         fetched, catalog = fetch(os.fspath(engine)), self.place.open(create=True)
         if into and isinstance(catalog, StoreCatalog):
             raise BadInputError("into: only a cluster's catalog has other stores. Name it as the store instead.")

@@ -43,3 +43,7 @@ def tune(
     raise typer.Exit(
         run_in_pod(lambda request, state: tune_as_worker(request, scratch, worker, state), report, address, port)
     )
+
+
+def register(commands: typer.Typer) -> None:
+    commands.add_typer(app, name="pod", hidden=True)
