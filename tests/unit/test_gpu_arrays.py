@@ -114,6 +114,15 @@ def test_memory_is_used_again_only_after_its_last_reader(runtime):
     assert read == [VALUES.tobytes()]
 
 
+def test_memory_that_was_dropped_in_a_reference_cycle_is_whole_when_it_is_used_again(runtime):
+    cycle = [placed(VALUES)]
+    cycle.append(cycle)
+    in_use, pointer = cuda.memory_in_use(), cycle[0].pointer
+    del cycle
+    gc.collect()
+    assert (GpuArray.empty(VALUES.shape, VALUES.dtype).pointer, cuda.memory_in_use()) == (pointer, in_use)
+
+
 def test_spare_memory_is_freed():
     before = cuda.memory_in_use()
     arrays = [placed(VALUES) for _ in range(5)]

@@ -33,7 +33,8 @@ class Lender:
     def __init__(self, allocate: Callable[[], Block], most_spare: int, ready: int = 0) -> None:
         self._allocate, self._self = allocate, weakref.ref(self)
         self._spares: deque[tuple[Block, list[Event]]] = deque(((allocate(), []) for _ in range(ready)), most_spare)
-        self._lent: set[int] = set()
+        # Held here too, or the garbage collector would free a block along with a loan that then gives it back.
+        self._lent: set[Block] = set()
 
     @property
     def lent(self) -> int:
@@ -46,10 +47,10 @@ class Lender:
             block, ends = self._allocate(), []
         for end in ends:
             end.wait()
-        self._lent.add(block.pointer)
+        self._lent.add(block)
         return Loan(block, self._self)
 
     def take_back(self, block: Block, streams: set[int]) -> None:
-        self._lent.discard(block.pointer)
+        self._lent.discard(block)
         with contextlib.suppress(CudaError):
             self._spares.append((block, [Event(stream) for stream in streams]))
