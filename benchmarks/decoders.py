@@ -76,9 +76,7 @@ def export_gpt2(source: str, prompt: list[int], path: Path) -> None:
     inputs, outputs = [f"past_key_values.{name}" for name in names], [f"present.{name}" for name in names]
     axes = {key: {0: "batch", 1: "tokens"} for key in ("input_ids", "logits")}
     axes |= {key: {0: "batch", 2: "past"} for key in inputs}
-    axes |= {
-        key: {0: "batch", 2: "past + tokens"} for key in outputs
-    }
+    axes |= {key: {0: "batch", 2: "past + tokens"} for key in outputs}
     path.parent.mkdir(parents=True, exist_ok=True)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

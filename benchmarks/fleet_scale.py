@@ -23,7 +23,7 @@ from enginetune.api.catalog import CURRENT, REVISION
 from enginetune_operator.settings import Settings
 from tests.e2e import release
 from tests.e2e.jobs import team, tuning_job
-from tests.e2e.kube import get, kubectl, until
+from tests.e2e.kube import get, kubectl
 from tests.e2e.release import OPERATOR, SYSTEM
 from tests.unit.operator import builders, world
 
@@ -98,11 +98,9 @@ def wait_until_idle():
 
 
 def measure(client, count):
-    kubectl("-n", SYSTEM, "scale", "deployment/enginetune-operator", "--replicas=0")
-    until(lambda: not get("-n", SYSTEM, "pods", "-l", OPERATOR), "the operator to stop")
+    release.scale("operator", OPERATOR, 0)
     populate(client, count)
-    kubectl("-n", SYSTEM, "scale", "deployment/enginetune-operator", "--replicas=1")
-    release.wait_for("operator")
+    release.scale("operator", OPERATOR, 1)
     wait_until_idle()
     assert len(get("engines", "-l", f"{CURRENT}=true")) == count // ENGINES_OF_A_MODEL
 

@@ -7,6 +7,7 @@ from collections import ChainMap
 from prometheus_client import CollectorRegistry
 
 from enginetune_operator.engines.labeller import reconcile_labels
+from enginetune_operator.engines.survey import Survey
 from enginetune_operator.kube.client import Client
 from enginetune_operator.kube.controller import Controller
 from enginetune_operator.metrics.timing import timed
@@ -28,13 +29,16 @@ class Controllers:
         reconciler = JobReconciler(self.client, self.observer, settings)
         self.jobs = Controller("TuningJob", timed(reconciler.reconcile, metrics), _JOB_WORKERS)
         self.engines = Controller("Engines of", functools.partial(reconcile_labels, self.client, settings.prices))
+        self.survey = Survey(self.client, settings.prices, self.engines.queue.add)
+        self.surveys = Controller("Listed Engines of", self.survey.reconcile)
         self.tuned = ModelReconciler(self.client, settings)
         self.models = Controller("TunedModel", self.tuned.reconcile)
-        self.busy_since = ChainMap(self.jobs.busy_since, self.engines.busy_since, self.models.busy_since)
+        self._all = (self.jobs, self.engines, self.surveys, self.models)
+        self.busy_since = ChainMap(*(each.busy_since for each in self._all))
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(self.jobs.run(), self.engines.run(), self.models.run())
+            await asyncio.gather(*(each.run() for each in self._all))
         finally:
             await self.observer.close()
             await self.client.close()

@@ -21,6 +21,8 @@ from enginetune_operator.tuningjob.manifests import JOB_ANNOTATION
 from enginetune_operator.tuningjob.observed import Refusal
 
 WATCHED = ("tuningjobs", "tunedmodels", "jobs", "pods", "events")
+# A list has most likely ended when nothing more has come for this long.
+_LIST_PAUSE_SECONDS = 2
 
 
 def kopf_settings() -> kopf.OperatorSettings:
@@ -72,10 +74,13 @@ def kopf_registry(controllers: Controllers, health: Health) -> kopf.OperatorRegi
                 controllers.models.queue.add(key)
 
     @kopf.on.event(GROUP, VERSION, "engines", registry=registry)
-    async def engine_changed(body: kopf.Body, **_: Any) -> None:
+    async def engine_changed(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
         controllers.client.note_version("engines", body.metadata["resourceVersion"])
         if key := model_key(dict(body.metadata.labels), controllers.settings.namespaces):
-            controllers.engines.queue.add(key)
+            if _is_listed(event) and key.name:
+                controllers.surveys.queue.add_later(controllers.survey.add(key), _LIST_PAUSE_SECONDS)
+            else:
+                controllers.engines.queue.add(key)
             for tuned in (tuned for tuned, model in controllers.tuned.models.items() if model == key):
                 controllers.models.queue.add(tuned)
 

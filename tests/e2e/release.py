@@ -118,3 +118,11 @@ def bundled_store():
         mock.patch.dict(os.environ, store_keys() | {"AWS_ENDPOINT": url}),
     ):
         yield Store("s3://enginetune")
+
+
+def scale(component, selector, replicas):
+    kubectl("-n", SYSTEM, "scale", f"deployment/enginetune-{component}", f"--replicas={replicas}")
+    if replicas:
+        wait_for(component)
+    else:
+        until(lambda: not get("-n", SYSTEM, "pods", "-l", selector), f"the {component} to stop")

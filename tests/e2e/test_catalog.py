@@ -19,6 +19,7 @@ from tests.e2e import serving
 from tests.e2e.jobs import condition, source, submit
 from tests.e2e.kube import apply, get, kubectl, manifest, secret_data, try_kubectl, until
 from tests.e2e.release import (
+    OPERATOR,
     READER,
     REGISTRY,
     SYSTEM,
@@ -26,6 +27,7 @@ from tests.e2e.release import (
     bundled_store,
     restricted_namespace,
     run_cron_job,
+    scale,
 )
 from tests.engines import FORMAT_1
 from tests.models import write_model
@@ -168,6 +170,14 @@ def test_promoting_and_rolling_back_move_the_label(namespace, first):
         assert catalog(namespace, "promote", "token_ids", "--rollback")["name"] == first
     wait_until_current(namespace, first)
     assert (labelled(namespace, "pinned"), labelled(namespace, "regressed")) == ([first], [])
+
+
+def test_a_label_that_was_removed_while_the_operator_was_down_is_put_back(namespace, first):
+    scale("operator", OPERATOR, 0)
+    kubectl("label", "engine", first, "enginetune.dev/current-")
+    assert labelled(namespace, "current") == []
+    scale("operator", OPERATOR, 1)
+    wait_until_current(namespace, first)
 
 
 def test_only_the_curate_role_may_promote(namespace):

@@ -6,21 +6,13 @@ import time
 import pytest
 
 from tests.e2e.jobs import ONE_GPU_SLOT, assert_each_trial_once, condition, cpu, submit
-from tests.e2e.kube import get, kubectl, try_kubectl, until
-from tests.e2e.release import OPERATOR, STORE, SYSTEM, wait_for
+from tests.e2e.kube import kubectl, try_kubectl, until
+from tests.e2e.release import OPERATOR, STORE, SYSTEM, scale
 
 TRIALS = 40
 OUTAGE_SECONDS = 30
 # No signal from inside a container kills its first process. The kernel does, when that has used up its CPU time.
 KILL_FIRST_PROCESS = "import resource; resource.prlimit(1, resource.RLIMIT_CPU, (0, 0))"
-
-
-def scale(component, selector, replicas):
-    kubectl("-n", SYSTEM, "scale", f"deployment/enginetune-{component}", f"--replicas={replicas}")
-    if replicas:
-        wait_for(component)
-    else:
-        until(lambda: not get("-n", SYSTEM, "pods", "-l", selector), f"the {component} to stop")
 
 
 def kill_operator():

@@ -45,6 +45,8 @@ def relabelling(engines: Sequence[Manifest]) -> list[LabelEngine]:
 def repricing(engines: Sequence[Manifest], prices: Mapping[str, float]) -> list[LabelEngine]:
     """The changes that give each engine its cost for a million samples, at its tuned throughput."""
     shown = {engine["metadata"]["name"]: engine["metadata"]["labels"].get(COST) for engine in engines}
+    if not (prices or any(shown.values())):
+        return []
     costs = {entry.name: _cost(entry, prices) for entry in entries_of(engines)}
     return [LabelEngine(name, {COST: cost}) for name, cost in costs.items() if cost != shown[name]]
 
