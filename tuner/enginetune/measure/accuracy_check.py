@@ -1,6 +1,7 @@
 """The accuracy check: an engine against the original model, through the path that is timed."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -160,8 +161,9 @@ class AccuracyCheck:
             for example, got in self._rows_of(batch, engine.run_variant(variant, batch.inputs)):
                 for name, tally in tallies.items():
                     tally.add(got[name], example.outputs[name])
-        for variant in unreached[:: -(-len(unreached) // _MOST_REPLAYS) or 1] if engine.rules.state else ():
-            self._check_replay(engine, variant, tallies)
+        if engine.rules.state and unreached:
+            for variant in unreached[:: math.ceil(len(unreached) / _MOST_REPLAYS)]:
+                self._check_replay(engine, variant, tallies)
 
     def _check_replay(self, engine: Engine, variant: Size, tallies: dict[str, OutputTally]) -> None:
         """No example has this length of cache. So the longest is cut to it, and run with and without the graph."""
@@ -170,7 +172,7 @@ class AccuracyCheck:
         call = crop(whole, signature.inputs, variant.dims)
         replayed, launched = engine.run_variant(variant, call), engine.run_without_graph(call)
         for name, tally in tallies.items():
-            if distance(replayed[name], launched[name]) > max(_ROUNDING, min(tally.result().relative_error, 0.01)):
+            if _has_changed(replayed[name], launched[name], tally):
                 tally.fail(f"changes in the CUDA graph for {variant}")
 
     def _check_neighbours(self, run: Run, rows: int, tallies: dict[str, OutputTally]) -> None:
@@ -184,8 +186,7 @@ class AccuracyCheck:
             with np.errstate(all="ignore"):
                 _, after = next(self._rows_of(batch, run(batch.inputs)))
             for name, tally in tallies.items():
-                # Sums whose order varies from run to run differ by less than the engine's own error.
-                if distance(after[name], before[name]) > max(_ROUNDING, min(tally.result().relative_error, 0.01)):
+                if _has_changed(after[name], before[name], tally):
                     tally.fail("changes with an extreme row elsewhere in its batch")
 
     def _scored(self, task: Task, report: AccuracyReport, run: Run, rows: int) -> TaskAccuracy | None:
@@ -226,3 +227,8 @@ class AccuracyCheck:
         count = signature.fixed_batch if example.labels is None else len(example.labels)
         has_rows = output.ndim and spec.shape[0] != "?" and (len(output) == count or 1 < count <= len(output))
         return list(output[:count]) if has_rows else [output]
+
+
+def _has_changed(after: Array, before: Array, tally: OutputTally) -> bool:
+    """Between two runs of one engine. Sums whose order varies differ by less than the engine's own error."""
+    return distance(after, before) > max(_ROUNDING, min(tally.result().relative_error, 0.01))
