@@ -1,6 +1,6 @@
 """Tunes a decoder, and generates from an empty cache with `engine.sequence` and with a plain ONNX Runtime loop.
 
-    python -m benchmarks.decoding [whisper|gpt2] [--tokens 64] [--time 3m]
+    python -m benchmarks.decoding [whisper|gpt2] [--tokens 64] [--time 3m] [--precision fp32]
 
 Both are greedy, and take and give host arrays. A second run generates with the engine of the first.
 """
@@ -52,18 +52,19 @@ def main() -> None:
     parser.add_argument("decoder", nargs="?", default="whisper", choices=DECODERS)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--time", default="3m")
+    parser.add_argument("--precision", help="the only one to search")
     parser.add_argument("--hub", type=Path, help="a folder with the repositories, if there is no network")
     parser.add_argument("--output", type=Path, default=Path("enginetune-output/decoding"))
     arguments = parser.parse_args()
     decoder, count = DECODERS[arguments.decoder](arguments.output, arguments.hub), arguments.tokens
-    fields = decoder.fields(count) | {"state": {"past_key_values.*": "present.*"}}
+    fields = decoder.fields(count) | {"state": {"past_key_values.*": "present.*"}, "precisions": arguments.precision}
     best = enginetune.tune(decoder.path, output=arguments.output, time=arguments.time, **fields).best
     with enginetune.load(best.uri) as engine, turn_at(engine.device):
         session = plain_session(decoder.path, engine.device)
         runs = [functools.partial(with_engine, engine, decoder), functools.partial(with_session, session, decoder)]
-        same = np.equal(*(run(count) for run in runs)).sum()
+        same = np.equal(*(run(count) for run in runs)).cumprod().sum()
         ours, plain = np.median(in_turns(runs, [count] * ROUNDS, 1), axis=1) / count
-    print(f"{best.backend} in {best.precision}, {best.options}: {same} of {count} tokens are the original's")
+    print(f"{best.backend} in {best.precision}, {best.options}: the first {same} of {count} tokens are the original's")
     print(f"A token: {ours:.3g} against {plain:.3g} ms, {plain / ours:.2f}x")
 
 

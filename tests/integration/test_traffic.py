@@ -183,6 +183,36 @@ def test_every_step_of_a_decoder_replays_a_graph(gpu_decoder, monkeypatch):
             cache = {"past_key": expected["present_key"], "past_value": expected["present_value"]}
 
 
+def test_a_step_copies_its_cache_once_each_way_and_leaves_other_sequences_alone(gpu_decoder, monkeypatch):
+    context, load = gpu_decoder
+    copies, copy = [], Stream.copy
+    monkeypatch.setattr(Stream, "copy", lambda *given: copies.append(given[-1]) or copy(*given))
+    caches = [{n: RNG.normal(size=(1, 4, 3, 16)).astype("f4") for n in ("past_value", "past_key")} for _ in range(2)]
+    with load() as engine, engine.sequence(caches[0]) as first, engine.sequence(caches[1]) as second:
+        for length in range(4, 8):
+            for steps, cache in zip((first, second), caches, strict=True):
+                call = {"input_ids": RNG.integers(0, 50, (1, 1)), "attention_mask": np.ones((1, length), int)}
+                expected, copies[:] = original(context.model.path, call | cache), []
+                assert_close(steps.run(call), {"logits": expected["logits"]})
+                assert len(copies) == len(call) + len(["past", "present", "logits"])
+                cache |= {"past_key": expected["present_key"], "past_value": expected["present_value"]}
+
+
+@pytest.mark.parametrize("replaced", ["on the host", "from another sequence", "by its neighbour"])
+def test_a_cache_that_does_not_lie_as_one_step_left_it_is_read_tensor_by_tensor(gpu_decoder, replaced):
+    context, load = gpu_decoder
+    own, other = ({n: RNG.normal(size=(1, 4, 3, 16)).astype("f4") for n in ("past_key", "past_value")} for _ in "ab")
+    call = {"input_ids": np.array([[7]]), "attention_mask": np.ones((1, 4), int)}
+    with load() as engine, engine.sequence(own) as steps, engine.sequence(other) as others:
+        given, values = {
+            "on the host": (other["past_value"], other["past_value"]),
+            "from another sequence": (others.state["past_value"], other["past_value"]),
+            "by its neighbour": (steps.state["past_key"], own["past_key"]),
+        }[replaced]
+        expected = original(context.model.path, call | own | {"past_value": values})
+        assert_close(steps.run(call | {"past_value": given}), {"logits": expected["logits"]})
+
+
 @pytest.mark.parametrize("idle_length", [None, 5])
 def test_a_wrong_graph_at_a_length_of_cache_that_no_sample_has_fails_the_check(gpu_decoder, monkeypatch, idle_length):
     context, load = gpu_decoder

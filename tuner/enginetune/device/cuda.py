@@ -196,9 +196,9 @@ class Buffer(DeviceMemory):
         """A tensor in a buffer of its own."""
         return cls(math.prod(shape) * dtype.itemsize).tensor(shape, dtype)
 
-    def tensor(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
-        host = self._host[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
-        return DeviceTensor(self.pointer, shape, dtype, owner=self, host=host)
+    def tensor(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0) -> DeviceTensor:
+        host = self._host[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+        return DeviceTensor(self.pointer + offset, shape, dtype, owner=self, host=host)
 
 
 def bytes_at(pointer: int, size: int, owner: object) -> Array:

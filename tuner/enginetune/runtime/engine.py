@@ -62,7 +62,7 @@ class Engine:
         self.concurrency = candidate.concurrency
         self.device = device
         self._checker = InputChecker(signature, rules.index_limits)
-        self._outputs = [spec.name for spec in signature.outputs]
+        self._outputs = {spec.name: spec for spec in signature.outputs}
         # Without variants, a new number of rows would cost a GPU a capture, which takes longer than spare rows do.
         pads_rows = has_fixed_rows(candidate) or (device is DeviceKind.CUDA and rules.variants is None)
         graphs = rules.variants or [] if CUDA_GRAPH.is_set_in(candidate.options) else []
@@ -75,7 +75,7 @@ class Engine:
             from enginetune.runtime.cuda import exchange
 
             self._exchange = exchange.Exchange(signature, read_on_host={*rules.index_limits, *rules.blanks})
-            self._lanes = _cuda_lanes(folder, candidate, signature, prepared_only=rules.variants is not None)
+            self._lanes = _cuda_lanes(folder, candidate, signature, rules)
         else:
             self._lanes = _host_lanes(folder, candidate, signature)
         self._pool = LanePool(self._lanes)
@@ -236,7 +236,7 @@ class Engine:
         given = {n: exchange.give(n, answer[n], on_gpu=on_gpu) if exchange else answer[n] for n in outputs}
         return given, answer
 
-    def _run(self, arrays: Arrays, rows: int | None, names: Sequence[str], on_gpu: Collection[str] = ()) -> Arrays:
+    def _run(self, arrays: Arrays, rows: int | None, names: Collection[str], on_gpu: Collection[str] = ()) -> Arrays:
         lane = self._pool.take()
         try:
             if rows is None or rows <= self.batch_size:
@@ -256,8 +256,8 @@ class Engine:
             raise InvalidInputsError(f"There is no output {unknown[0]!r}. The model gives {', '.join(self._outputs)}.")
         return names
 
-    def _specs(self, names: Sequence[str]) -> list[TensorSpec]:
-        return [self.signature.outputs[self._outputs.index(name)] for name in names]
+    def _specs(self, names: Collection[str]) -> list[TensorSpec]:
+        return [self._outputs[name] for name in names]
 
     def _batches(self, arrays: Arrays, rows: int) -> list[Arrays]:
         starts = range(0, rows, self.batch_size)
@@ -269,12 +269,12 @@ class Engine:
             return self._routes(shapes, may_pad=False)
         return route
 
-    def _run_batch(self, lane: Lane, arrays: Arrays, names: Sequence[str], on_gpu: Collection[str]) -> Arrays:
+    def _run_batch(self, lane: Lane, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
         route = self._route(arrays)
         return self._run_padded(lane, arrays, names, *route, on_gpu) if route else lane.run(arrays, names, on_gpu)
 
     def _run_padded(
-        self, lane: Lane, arrays: Arrays, names: Sequence[str], own: Size, target: Size, on_gpu: Collection[str] = ()
+        self, lane: Lane, arrays: Arrays, names: Collection[str], own: Size, target: Size, on_gpu: Collection[str] = ()
     ) -> Arrays:
         return lane.run(self._padded(arrays, own, target), names, on_gpu, cuts_of(self._specs(names), own, target))
 
@@ -306,7 +306,7 @@ def _host_lanes(folder: Path, candidate: Candidate, signature: Signature) -> lis
     return [HostLane(session, {spec.name: np.dtype(spec.dtype) for spec in signature.outputs})] * candidate.concurrency
 
 
-def _cuda_lanes(folder: Path, candidate: Candidate, signature: Signature, *, prepared_only: bool) -> list[Lane]:
+def _cuda_lanes(folder: Path, candidate: Candidate, signature: Signature, rules: CallRules) -> list[Lane]:
     from enginetune.runtime.cuda.lane import CudaLane
     from enginetune.runtime.cuda.runner import CudaRunner
 
@@ -317,6 +317,7 @@ def _cuda_lanes(folder: Path, candidate: Candidate, signature: Signature, *, pre
         prefetch=PREFETCH.is_set_in(candidate.options),
         overlap=OVERLAP.is_set_in(candidate.options),
         fixed_shapes=not signature.data_dependent_shapes,
-        prepared_only=prepared_only,
+        prepared_only=rules.variants is not None,
+        state=rules.state,
     )
     return [CudaLane([runner() for _ in range(candidate.streams)], signature) for _ in range(candidate.concurrency)]

@@ -19,6 +19,8 @@ class Steps:
 
     def __init__(self, step: Step, signature: Signature, feeds: Mapping[str, str]) -> None:
         self._step, self._signature, self._feeds = step, signature, feeds
+        self._kept = dict.fromkeys(feeds.values())
+        self._others = [spec.name for spec in signature.outputs if spec.name not in self._kept]
         self.state: Arrays = {}
         """What the next call gets, by the names of its inputs. On a GPU it is there, in the tuned graph's types."""
 
@@ -28,11 +30,11 @@ class Steps:
         The first call starts from an empty cache, or from zeros where the state has a fixed size. An input that the
         caller passes takes the place of its state.
         """
-        missing = [s for s in self._signature.inputs if s.name in self._feeds and s.name not in {*inputs, *self.state}]
-        state = {spec.name: self._first(spec, inputs) for spec in missing} | self.state
-        others = [spec.name for spec in self._signature.outputs if spec.name not in self._feeds.values()]
-        wanted = others if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
-        answer, kept = self._step(inputs, wanted, state, self._feeds.values())
+        state = self.state
+        if missing := self._feeds.keys() - state.keys() - inputs.keys():
+            state = state | {s.name: self._first(s, inputs) for s in self._signature.inputs if s.name in missing}
+        wanted = self._others if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+        answer, kept = self._step(inputs, wanted, state, self._kept)
         call = {**state, **inputs}
         # An encoder's keys are computed in the first call alone, and come back empty from the later ones.
         self.state = {name: kept[source] if kept[source].size else call[name] for name, source in self._feeds.items()}

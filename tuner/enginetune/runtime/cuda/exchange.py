@@ -1,5 +1,6 @@
 """Takes a caller's GPU tensors into a call, and gives it the outputs as such."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -16,9 +17,7 @@ from enginetune.device.tensor import DeviceTensor
 from enginetune.device.transfer import read_back, upload
 from enginetune.model.prepared import Array
 from enginetune.runtime.cuda.casting import cast
-
-# An input this small may decide shapes, and a back end reads those on the host.
-_MOST_SHAPE_VALUES = 64
+from enginetune.runtime.cuda.packing import ALIGNMENT, MOST_SHAPE_VALUES
 
 
 class Exchange:
@@ -63,7 +62,7 @@ def send(array: Array | GpuArray, tensor: DeviceTensor, stream: Stream) -> None:
     """Fill a session's input, in the session's type, before the stream's next work."""
     if not isinstance(array, GpuArray):
         upload(array, tensor, stream)
-    elif array.size <= _MOST_SHAPE_VALUES:
+    elif array.size <= MOST_SHAPE_VALUES:
         upload(np.asarray(array), tensor, stream)
     elif array.dtype == tensor.dtype:
         GpuArray.of(tensor).queue_copy(array, stream)
@@ -73,9 +72,9 @@ def send(array: Array | GpuArray, tensor: DeviceTensor, stream: Stream) -> None:
 
 def as_it_lies(array: Array | GpuArray, dtype: np.dtype[Any]) -> DeviceTensor | None:
     """A session's input that needs no copy. Only our own blocks are sure to have the alignment that kernels need."""
-    if not isinstance(array, GpuArray) or array.dtype != dtype or array.size <= _MOST_SHAPE_VALUES:
+    if not isinstance(array, GpuArray) or array.dtype != dtype or array.size <= MOST_SHAPE_VALUES:
         return None
-    return array.tensor() if isinstance(array.owner, Loan) and array.pointer == array.owner.pointer else None
+    return array.tensor() if isinstance(array.owner, Loan) and not array.pointer % ALIGNMENT else None
 
 
 def _borrowed(name: str, value: Any) -> Any:
@@ -85,6 +84,7 @@ def _borrowed(name: str, value: Any) -> Any:
         raise InvalidInputsError(f"Input {name!r} cannot be read on the GPU: {error}") from None
 
 
+@functools.cache
 def _casts(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
     """Whether the GPU may convert it. That an integer fits another type is checked on the host."""
     return given == wanted or all(each.kind == "f" or each == ml_dtypes.bfloat16 for each in (given, wanted))

@@ -50,7 +50,11 @@ class CudaLane:
         try:
             for index, (runner, part) in enumerate(zip(self.runners, self.parts(inputs), strict=True)):
                 results = runner.submit(part, unbound=unbound)
+                state = runner.copy_state(on_gpu) if on_gpu and len(self.runners) == 1 and not cuts else {}
+                targets |= state
                 for name in outputs:
+                    if name in state:
+                        continue
                     source = GpuArray.of(results[name])
                     if not index:
                         shape = _answer_shape(source.shape, len(self.runners), cuts.get(name))
@@ -66,11 +70,7 @@ class CudaLane:
         return answer | {name: arrived(self.output_types[name]) for name, arrived in collects.items()}
 
     def keep(self, inputs: Arrays) -> dict[str, Any]:
-        types = self.runners[0].session.input_types
-        kept = {name: GpuArray.empty(array.shape, types.get(name, array.dtype)) for name, array in inputs.items()}
-        for name, array in inputs.items():
-            kept[name][()] = array
-        return kept
+        return self.runners[0].keep(inputs)
 
     def parts(self, inputs: Arrays) -> list[Arrays]:
         if len(self.runners) == 1:

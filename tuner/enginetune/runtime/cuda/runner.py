@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.cuda.exchange import as_it_lies, send
+from enginetune.runtime.cuda.packing import Form, Layout
 from enginetune.runtime.dispatch import Shapes, shapes_of
 
 # Further shapes still run, without a graph: each one holds memory for as long as the engine lives.
@@ -34,6 +35,10 @@ class Binding:
     enqueue: Callable[[], None]
     bound: object = None
     """The session's own call. It holds what a CUDA graph of it points at."""
+    past: Layout = field(default_factory=lambda: Layout({}))
+    """How the inputs that are a state lie."""
+    present: Layout = field(default_factory=lambda: Layout({}))
+    """How the outputs that feed them lie."""
 
 
 class CudaRunner:
@@ -48,11 +53,14 @@ class CudaRunner:
         prefetch: bool = False,
         overlap: bool = False,
         prepared_only: bool = False,
+        state: Mapping[str, str] | None = None,
     ) -> None:
         """`fixed_shapes` says that the shapes of the inputs decide those of the outputs.
 
         With `prepared_only`, a call of shapes that were not prepared runs as it is, and nothing is captured for it.
+        `state` names the output that feeds each input of a state.
         """
+        self._state = {"in": list(state or ()), "out": list((state or {}).values())}
         self._prepared: set[Shapes] | None = set() if prepared_only else None
         self.stream = Stream()
         self.session = _binder.submit(load, self.stream.handle).result()
@@ -60,10 +68,11 @@ class CudaRunner:
         self._prefetch = prefetch
         self._overlap = self.session.waiting_kernels if overlap and isinstance(self.session, Overlapping) else ()
         self._fixed_shapes = fixed_shapes
-        self._buffers: dict[tuple[str, str], Buffer] = {}
+        self._buffers: dict[tuple[str, str | None], Buffer] = {}
         self._bindings: dict[Shapes, Binding] = {}
         self._largest: list[tuple[int, ...]] = []
         self._outputs: dict[str, DeviceTensor] = {}
+        self._present: Layout | None = None
 
     def __del__(self) -> None:
         # What points into a session's memory goes before the session.
@@ -82,11 +91,30 @@ class CudaRunner:
         The outputs are in the session's types, and last until the next run. `unbound` runs it without its graph.
         """
         if binding := None if unbound else self._binding_for_call(inputs):
-            for name, tensor in binding.inputs.items():
-                send(inputs[name], tensor, self.stream)
+            self._fill(binding, inputs)
             binding.enqueue()
+        self._present = binding.present if binding else None
         self._outputs = binding.outputs if binding else self.session.run(self.place(inputs, in_place=True))
         return self._outputs
+
+    def copy_state(self, wanted: Collection[str]) -> dict[str, GpuArray]:
+        """Queue one copy of the last run's outputs that lie together, if all of those are wanted."""
+        layout = self._present
+        if not (layout and layout.offsets and layout.offsets.keys() <= set(wanted)):
+            return {}
+        start, arrays = layout.empty()
+        self.stream.copy(start, self._outputs[next(iter(arrays))].pointer, layout.nbytes)
+        return arrays
+
+    def keep(self, inputs: Arrays) -> dict[str, GpuArray]:
+        """Copies some inputs to the GPU, where they lie as a step would have left them."""
+        types = self.session.input_types
+        forms = {name: (array.shape, types.get(name, array.dtype)) for name, array in inputs.items()}
+        _, kept = self._layout("in", forms).empty()
+        kept |= {name: GpuArray.empty(*form) for name, form in forms.items() if name not in kept}
+        for name, array in inputs.items():
+            kept[name][()] = array
+        return kept
 
     def result(self, types: Mapping[str, np.dtype[Any]]) -> Arrays:
         """Wait for the last run, and copy these outputs to the host."""
@@ -106,12 +134,12 @@ class CudaRunner:
 
     def place(self, inputs: Arrays, *, in_place: bool = False) -> dict[str, DeviceTensor]:
         """Queue the copies of the inputs to the GPU. With `in_place`, an earlier output is read where it is."""
-        tensors = {}
-        for name, dtype in self.session.input_types.items():
-            if not (tensor := in_place and as_it_lies(inputs[name], dtype)):
-                send(inputs[name], tensor := self._tensor("in", name, inputs[name].shape, dtype), self.stream)
-            tensors[name] = tensor
-        return tensors
+        types = self.session.input_types
+        lying = {name: t for name, dtype in types.items() if in_place and (t := as_it_lies(inputs[name], dtype))}
+        tensors = self._tensors("in", {n: (inputs[n].shape, dtype) for n, dtype in types.items() if n not in lying})
+        for name, tensor in tensors.items():
+            send(inputs[name], tensor, self.stream)
+        return tensors | lying
 
     def refit(self, weights: Mapping[str, DeviceTensor], *, moved: bool) -> None:
         """`moved` says that some are at addresses which the session has not seen."""
@@ -120,6 +148,15 @@ class CudaRunner:
         self.stream.wait()
         if moved or not getattr(self.session, "reads_weights_in_place", False):
             self._bindings.clear()
+
+    def _fill(self, binding: Binding, inputs: Arrays) -> None:
+        copied: Collection[str] = ()
+        if start := binding.past.start_of(inputs):
+            copied = binding.past.offsets
+            self.stream.copy(binding.inputs[next(iter(copied))].pointer, start, binding.past.nbytes)
+        for name, tensor in binding.inputs.items():
+            if name not in copied:
+                send(inputs[name], tensor, self.stream)
 
     def _binding_for_call(self, inputs: Arrays) -> Binding | None:
         if binding := self._bindings.get(shapes := shapes_of(inputs)):
@@ -138,7 +175,7 @@ class CudaRunner:
 
     def _bind(self, inputs: Arrays) -> Binding:
         tensors = self.place(inputs)
-        outputs = self._outputs_like(self.session.run(tensors))
+        outputs = self._tensors("out", _forms(self.session.run(tensors)))
         enqueue = bound = self.session.bind(tensors, outputs)
         if self._capture:
             for _ in range(2):  # A runtime allocates during its first runs, and may not while being captured.
@@ -147,15 +184,29 @@ class CudaRunner:
             enqueue = self.stream.capture(enqueue, prefetch=self._prefetch, overlap=self._overlap)
             enqueue()  # A graph's first launch uploads it.
         self.stream.wait()
-        return Binding(tensors, outputs, enqueue, bound)
+        past, present = self._layout("in", _forms(tensors)), self._layout("out", _forms(outputs))
+        return Binding(tensors, outputs, enqueue, bound, past, present)
 
-    def _outputs_like(self, results: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
-        return {name: self._tensor("out", name, result.shape, result.dtype) for name, result in results.items()}
+    def _layout(self, side: str, forms: Mapping[str, Form]) -> Layout:
+        return Layout({name: forms[name] for name in self._state[side] if name in forms})
 
-    def _tensor(self, side: str, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceTensor:
+    def _tensors(self, side: str, forms: Mapping[str, Form]) -> dict[str, DeviceTensor]:
+        """Those of a state share a buffer, and each of the others has its own."""
+        layout = self._layout(side, forms)
+        return {
+            name: self._buffer(side, None, layout.nbytes).tensor(shape, dtype, layout.offsets[name])
+            if name in layout.offsets
+            else self._buffer(side, name, math.prod(shape) * dtype.itemsize).tensor(shape, dtype)
+            for name, (shape, dtype) in forms.items()
+        }
+
+    def _buffer(self, side: str, name: str | None, size: int) -> Buffer:
         """All shapes of a tensor share one buffer. Bindings made before it grew keep the old one alive."""
-        size = math.prod(shape) * dtype.itemsize
         buffer = self._buffers.get((side, name))
         if buffer is None or buffer.size < size:
             buffer = self._buffers[side, name] = Buffer(max(size, 2 * buffer.size if buffer else 0))
-        return buffer.tensor(shape, dtype)
+        return buffer
+
+
+def _forms(tensors: Mapping[str, DeviceTensor]) -> dict[str, Form]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
