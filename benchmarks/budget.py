@@ -1,7 +1,7 @@
 """Tunes MiniLM under short budgets, and shows what share of each it takes: python -m benchmarks.budget
 
-Each budget runs twice. The second time, every finalist in a reduced precision gets half of its weights zeroed,
-and so fails its confirmation.
+Each budget runs three times as it is. In three further runs, every finalist in a reduced precision gets half of its
+weights zeroed, and so fails its confirmation.
 """
 
 import itertools
@@ -19,6 +19,7 @@ from enginetune.search.finals import Finals
 
 JOB = Path(__file__).parents[1] / "examples/search.yaml"
 BUDGETS = (30, 45, 60)
+RUNS = 3
 
 
 def share_used(seconds: int, *, fails: bool) -> tuple[float, int]:
@@ -49,5 +50,7 @@ def share_used(seconds: int, *, fails: bool) -> tuple[float, int]:
 
 if __name__ == "__main__":
     for budget, fails in itertools.product(BUDGETS, (False, True)):
-        share, failures = share_used(budget, fails=fails)
-        print(f"{budget} s, {failures} failing finalists: {share:.0%} of the budget", flush=True)
+        runs = [share_used(budget, fails=fails) for _ in range(RUNS)]
+        print(
+            f"{budget} s:", ", ".join(f"{share:.0%} with {failed} made to fail" for share, failed in runs), flush=True
+        )

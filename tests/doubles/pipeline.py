@@ -22,6 +22,8 @@ class InProcess(nullcontext):
 
     def stop(self): ...
 
+    def renew(self, **_): ...
+
     def variables(self, **_):
         return nullcontext()
 

@@ -60,7 +60,7 @@ class ScriptedChild:
     def __init__(self, confirm, baseline=None, race=None):
         self._confirm, self._baseline, self._race = confirm, baseline, race
 
-    def stop(self):
+    def renew(self, **_):
         pass
 
     def ask(self, request, answer, timeout):
@@ -92,6 +92,15 @@ def test_when_the_time_is_up_a_failed_winner_gives_way_to_one_that_is_sure_to_pa
     int8 = candidate("int8", quantization="static")
     order = [int8.replace(keep=("a",)), int8.replace(keep=("b",)), candidate(intra_op_num_threads="1"), candidate()]
     claims = {each: evaluation(1 + n, error=0.009 if each.keep else 1e-6 / (1 + n)) for n, each in enumerate(order)}
+    unseen = claims | {order[0]: evaluation(1, error=0.011)}
+    assert scripted_winner(context, claims, lambda request: unseen[request.built], share_used) == order[place]
+
+
+@pytest.mark.parametrize(("share_used", "baseline_ms", "place"), [(0.5, 2.2, 1), (1.05, 2.2, 2), (1.05, 4, 1)])
+def test_when_the_time_is_up_a_slight_gain_is_not_confirmed_after_a_failure(tmp_path, share_used, baseline_ms, place):
+    context = tuning_context("control_cnn", tmp_path, search={"precisions": ["fp32", "int8"]})
+    order = [candidate("int8", quantization="static"), candidate(intra_op_num_threads="1"), candidate()]
+    claims = {each: evaluation(ms) for each, ms in zip(order, (1, 2, baseline_ms), strict=True)}
     unseen = claims | {order[0]: evaluation(1, error=0.011)}
     assert scripted_winner(context, claims, lambda request: unseen[request.built], share_used) == order[place]
 

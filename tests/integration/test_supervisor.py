@@ -10,7 +10,7 @@ import pytest
 
 from enginetune.measure import supervisor
 from enginetune.measure.lookahead import Lookahead
-from enginetune.measure.messages import Evaluate, Evaluation
+from enginetune.measure.messages import Evaluate, Evaluation, Race, RaceResult
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from tests.builders import candidate, eventually, tuning_context
 
@@ -39,6 +39,32 @@ def test_a_child_is_kept_after_an_error_and_replaced_after_a_crash_or_a_hang(tmp
             evaluate(child, timeout=0.5)
         assert not psutil.pid_exists(frozen)
         assert evaluate(child).timing.calls
+
+
+def test_the_next_child_starts_ahead_is_frozen_during_timing_and_ends_with_the_supervisor(tmp_path):
+    frozen, before = [], set(psutil.Process().children())
+
+    def on_timing(has_begun):
+        if has_begun and ahead:
+            frozen.append(eventually(lambda: ahead[0].status() == psutil.STATUS_STOPPED))
+
+    def others():
+        return [each for each in set(psutil.Process().children()) - before if each.pid != child.pid]
+
+    with Supervisor(tuning_context("control_cnn", tmp_path), on_timing) as child:
+        child.renew(another_may_follow=True)
+        ahead = others()
+        child.ask(Race(candidates=[candidate()], seconds=0.1), RaceResult, 120)
+        assert frozen == [True]
+        child.renew(another_may_follow=False)
+        assert (child.pid, others()) == (ahead.pop().pid, [])
+        assert evaluate(child).timing.calls
+        child.renew(another_may_follow=True)
+        with child.variables(CUDA_LAUNCH_BLOCKING="1"):
+            evaluate(child)
+            assert psutil.Process(child.pid).environ()["CUDA_LAUNCH_BLOCKING"] == "1"
+        child.renew(another_may_follow=True)
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_child_is_stopped_before_the_container_runs_out_of_memory(tmp_path, monkeypatch):

@@ -4,9 +4,9 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from enginetune.api.errors import BackendMissingError, BackendUnavailableError, UnsupportedGpuError
 from enginetune.api.figures import Latency, RefitFigures
@@ -48,7 +48,7 @@ class Evaluator:
         quiet: Callable[[], AbstractContextManager[None]] = nullcontext,
         begin: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`quiet` is entered around what a trial measures, and `begin` is told of each step that may crash."""
+        """`quiet` is entered around what is measured, and `begin` is told of each step that may crash."""
         self._begin = begin
         self._reference: tuple[Candidate, timing.Workload | None] | None = None
         self._context = context
@@ -78,7 +78,7 @@ class Evaluator:
             accuracy, refit = self._check(engine, self._search_check, Purpose.SEARCH)
             marks.append(time.monotonic())
             reference = self._loaded_reference(request.reference)
-            with turn_at(self._context.device.kind), self._quiet():
+            with self._alone():
                 timing_started, notes = time.monotonic(), engine.notes
                 measured = timing.measure(
                     self._mixed(engine, Purpose.SEARCH),
@@ -151,7 +151,7 @@ class Evaluator:
                         raise
                     problems[candidate.key] = describe_failure(error)
             self._begin("")
-            engines.enter_context(turn_at(self._context.device.kind))
+            engines.enter_context(self._alone())
             timings = timing.race(workloads, self._objective.goal, request.seconds) if workloads else {}
         return messages.RaceResult(timings=timings, problems=problems)
 
@@ -180,7 +180,7 @@ class Evaluator:
                 workloads |= {"baseline": rival(builder.build(request.baseline))} if request.baseline else {}
             except Exception as error:
                 raise BaselineError(f"the baseline failed: {describe_failure(error)}") from error
-            engines.enter_context(turn_at(self._context.device.kind))
+            engines.enter_context(self._alone())
             timings = timing.race(workloads, self._objective.goal, 0.75 * request.seconds, spare=request.spare_seconds)
 
             def latency(point: ShapePoint, io: Io) -> Latency:
@@ -234,6 +234,11 @@ class Evaluator:
     def peak(self, request: messages.Peak) -> messages.Rates:
         with turn_at(self._context.device.kind):
             return peak_rates(self._context.device.kind, request.precision, self._context.folder)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with turn_at(self._context.device.kind), self._quiet():
+            yield
 
     def _loaded_reference(self, candidate: Candidate | None) -> timing.Workload | None:
         """It stays loaded from trial to trial. If there is no room for it, that is not the trial's fault."""

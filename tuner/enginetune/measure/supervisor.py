@@ -69,6 +69,7 @@ class Supervisor:
         self.device = context.device
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._process: subprocess.Popen[bytes] | None = None
+        self._standby: subprocess.Popen[bytes] | None = None
         self._variables = {"OPENBLAS_NUM_THREADS": "1"}
         self._is_spare = is_spare
         self._memory = (_MEMORY_SHARE_WITH_SPARE if is_spare else _MEMORY_SHARE) * memory_limit()
@@ -82,16 +83,7 @@ class Supervisor:
         """Start the child if there is none. Asking does so too; this lets it import while the caller does more."""
         if self._process is None or self._process.poll() is not None:
             self.stop()
-            self._process = subprocess.Popen(
-                # -P: a numpy.py in the user's folder is not ours to import.
-                [sys.executable, "-P", "-X", "faulthandler", "-m", "enginetune.measure.child"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                bufsize=0,
-                env=os.environ | self._variables,
-                process_group=0,  # Ctrl-C is for the parent to act on.
-            )
+            self._process, self._standby = self._standby or self._spawn(), None
             self._send(self._setup)
         return self._process
 
@@ -110,7 +102,7 @@ class Supervisor:
             self.stop()
             raise
         finally:
-            self._on_timing(False)
+            self._timing(False)
         if reply.kind is FailureKind.DISK:
             raise DiskFullError(
                 f"The disk that holds {self._setup.folder} is full. Free some space and run again: the study resumes."
@@ -127,26 +119,52 @@ class Supervisor:
     def variables(self, **variables: str) -> Iterator[None]:
         """Have the requests in this block answered by a child with these in its environment."""
         usual, self._variables = self._variables, self._variables | variables
-        self.stop()
+        self._stop_all()
         try:
             yield
         finally:
             self._variables = usual
-            self.stop()
+            self._stop_all()
 
     def stop(self) -> None:
         """End the child, and any compiler that it has started. The next request gets a fresh one."""
         process, self._process = self._process, None
-        if process:
-            with process, suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+        _end(process)
+
+    def renew(self, *, another_may_follow: bool) -> None:
+        """Start a fresh child. The one after it then imports meanwhile, but is frozen while anything is timed."""
+        self.stop()
+        self.start()
+        self._standby = self._spawn() if another_may_follow else None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self._stop_all()
         self._log.close()
+
+    def _stop_all(self) -> None:
+        self.stop()
+        standby, self._standby = self._standby, None
+        _end(standby)
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            # -P: a numpy.py in the user's folder is not ours to import.
+            [sys.executable, "-P", "-X", "faulthandler", "-m", "enginetune.measure.child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            bufsize=0,
+            env=os.environ | self._variables,
+            process_group=0,  # Ctrl-C is for the parent to act on.
+        )
+
+    def _timing(self, has_begun: bool) -> None:
+        if self._standby:
+            self._standby.send_signal(signal.SIGSTOP if has_begun else signal.SIGCONT)
+        self._on_timing(has_begun)
 
     def _send(self, message: Record) -> None:
         assert self._process
@@ -166,7 +184,7 @@ class Supervisor:
                 if reply.progress is not None:
                     self._report(reply.progress)
                 elif reply.timing is not None:
-                    self._on_timing(reply.timing)
+                    self._timing(reply.timing)
                 elif reply.step is not None:
                     self._step = reply.step or None
                 else:
@@ -181,7 +199,8 @@ class Supervisor:
                 raise ChildFailure(f"ran out of host memory at {format_bytes(used)}", kind=FailureKind.MEMORY)
 
     def _memory_in_use(self, child: int) -> int:
-        others = [each.pid for each in psutil.Process().children(recursive=True)] if self._is_spare else [child]
+        own = [child, self._standby.pid] if self._standby else [child]
+        others = [each.pid for each in psutil.Process().children(recursive=True)] if self._is_spare else own
         return sum(map(_private_memory, (os.getpid(), *others)))
 
     def _death(self, status: int) -> ChildFailure:
@@ -195,6 +214,12 @@ class Supervisor:
     def _log_since(self, start: int) -> str:
         start = max(start, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
         return redact(os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors="replace"))
+
+
+def _end(process: subprocess.Popen[bytes] | None) -> None:
+    if process:
+        with process, suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def _private_memory(pid: int) -> int:

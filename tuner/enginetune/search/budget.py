@@ -3,7 +3,8 @@
 import time
 
 from enginetune.api.spec import Budget
-from enginetune.measure.timing import MIN_ROUNDS, SPIN_SECONDS
+from enginetune.measure.messages import Evaluation
+from enginetune.measure.timing import BLOCK_SECONDS, MIN_ROUNDS, SPIN_SECONDS
 from enginetune.options.shared import CUDA_GRAPH
 from enginetune.search.trial import Trial
 
@@ -60,10 +61,16 @@ def start_up_seconds(trials: list[Trial]) -> float:
     return max(overheads, default=2.0)
 
 
+def rounds_cost(entrant: Evaluation) -> float:
+    """The least that it adds to a race: in each round, untimed calls, a block, and the wait for its threads."""
+    calls = (entrant.timing.latency_ms.p50 + entrant.timing.round_ms) / 1000
+    return MIN_ROUNDS * (calls + 1.5 * BLOCK_SECONDS + SPIN_SECONDS)
+
+
 def race_cost(entrants: list[Trial], trials: list[Trial], seconds: float) -> float:
     """An estimate of the seconds that a fresh process takes to load these and race them for `seconds`."""
     evaluations = [trial.evaluation for trial in entrants if trial.evaluation]
-    rounds = MIN_ROUNDS * sum((e.timing.latency_ms.p50 + e.timing.round_ms) / 1000 + SPIN_SECONDS for e in evaluations)
+    rounds = sum(map(rounds_cost, evaluations))
     return start_up_seconds(trials) + sum(e.load_seconds for e in evaluations) + max(seconds, rounds)
 
 
@@ -75,3 +82,8 @@ def confirmation_cost(winner: Trial, baseline: Trial, trials: list[Trial], secon
     has_graphs = CUDA_GRAPH.is_set_in(winner.candidate.options)
     variants = winner.evaluation.load_seconds + gate if winner.evaluation and has_graphs else 0
     return race_cost([winner, baseline], trials, (1 + _LEAST_SPARE) * seconds) + 2 * gate + variants
+
+
+def failure_cost(finalist: Trial) -> float:
+    """That of a confirmation which ends with its accuracy check."""
+    return finalist.evaluation.load_seconds + 2 * finalist.evaluation.gate_seconds if finalist.evaluation else 0

@@ -9,7 +9,7 @@ from enginetune.measure.messages import Peak, Race, RaceResult, Rates, Work
 from enginetune.measure.peak import MEASURABLE
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.options.candidate import Candidate
-from enginetune.search.budget import Clock, race_cost, start_up_seconds
+from enginetune.search.budget import Clock, race_cost, rounds_cost, start_up_seconds
 from enginetune.search.profiler import Profiler, mention
 from enginetune.search.space import Space
 from enginetune.search.trial import Trial
@@ -99,7 +99,8 @@ class Explainer:
 
     def _group_size(self, winner: Trial) -> int:
         """How many more there is time to build and race. Each is taken to cost what the winner did."""
-        each = winner.evaluation.build_seconds if winner.evaluation else 0
+        figures = winner.evaluation
+        each = figures.rewrite_seconds + figures.build_seconds + rounds_cost(figures) if figures else 0
         spare = self._time_left() - race_cost([winner], self.trials, self._seconds)
         return max(0, min(_GROUP, int(spare / (each + 0.1))))
 

@@ -6,7 +6,7 @@ from enginetune.api.spec import Precision
 from enginetune.measure.statistics import Interval, ratio, typical
 from enginetune.measure.timing import Timing
 from enginetune.options.candidate import Candidate
-from enginetune.search.budget import confirmation_cost, race_cost
+from enginetune.search.budget import confirmation_cost, failure_cost, race_cost
 from enginetune.search.space import Space
 from enginetune.search.trial import Trial, cost_of, is_safe, ranked
 
@@ -57,7 +57,9 @@ def needs_race(entrants: list[Trial], space: Space) -> bool:
     return any(not space.is_baseline(entrant.candidate) for entrant in entrants[1:])
 
 
-def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: int = FINALISTS) -> float:
+def finals_cost(
+    trials: list[Trial], space: Space, race_seconds: float, count: int = FINALISTS, *, in_doubt: bool = False
+) -> float:
     """An estimate of the seconds that the finals would take now."""
     entrants = finalists(trials, space, count)
     if not entrants:
@@ -67,9 +69,11 @@ def finals_cost(trials: list[Trial], space: Space, race_seconds: float, count: i
     best = next((trial for trial in entrants if trial is not baseline), baseline)
     # A slim lead may not hold, nor may a limit that was only just met. Then another needs a confirmation of its own.
     is_slim = best is not baseline and cost_of(baseline) <= _WITHIN_REACH * cost_of(best)
-    in_doubt = is_slim or bool(best.candidate.keep) or (best is not baseline and not is_safe(best))
+    in_doubt = in_doubt or is_slim or bool(best.candidate.keep) or (best is not baseline and not is_safe(best))
     second = confirmation_cost(baseline, baseline, trials, race_seconds) if in_doubt else 0.0
-    return race + confirmation_cost(best, baseline, trials, race_seconds) + second
+    # Any other may still fail on the unseen samples.
+    failure = 0.0 if best is baseline else failure_cost(best)
+    return race + confirmation_cost(best, baseline, trials, race_seconds) + max(second, failure)
 
 
 def ranking(timings: Mapping[Candidate, Timing]) -> list[Candidate]:

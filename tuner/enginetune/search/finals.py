@@ -1,5 +1,6 @@
 """The finals: race the best few, then confirm the winner's own files in a fresh process."""
 
+import functools
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from enginetune.measure.failures import FailureKind
 from enginetune.measure.messages import Confirm, Confirmation, Export, Exported, Race, RaceResult
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.options.candidate import Candidate
-from enginetune.search.budget import Clock
+from enginetune.search.budget import Clock, confirmation_cost
 from enginetune.search.finalists import (
     FINALISTS,
     TIE,
@@ -43,8 +44,9 @@ from enginetune.search.trial import (
 
 _MAX_ATTEMPTS = 5
 _NOTABLY = 1.1
-# A smaller gain on the traffic does not make up for calls of some size that get clearly slower.
-_WORTH_A_LOSS = 1.25
+# A smaller gain on the traffic makes up neither for calls of some size that get clearly slower, nor for an overrun.
+_SLIGHT = 1.25
+_LEEWAY = 0.05  # Of the budget.
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Finals:
                 # This second timing played no part in choosing the winner, so luck in the race cannot pass as a gain.
                 self.notes.append(f"No clear gain over the baseline from {candidate}")
                 return self._confirm(baseline) or winner
-            is_slight = winner.speedup and winner.speedup.value < _WORTH_A_LOSS
+            is_slight = winner.speedup and winner.speedup.value < _SLIGHT
             if is_slight and loses_somewhere(winner.figures.timing, winner.figures.baseline):
                 self.notes.append(f"Dropped in the finals, as it gains little and is slower at some size: {candidate}")
                 return self._confirm(baseline) or winner
@@ -129,22 +131,33 @@ class Finals:
                 failed = {arithmetic[1] for arithmetic in self._inexact}
                 risk = {each: max(worst_violation(figures[each], spec).excess, SAFE) for each in likely}
                 likely.sort(key=lambda each: (each.precision in failed, risk[each]))
+                likely = [each for each in likely if self._is_worth_its_time(each)]
             chosen = likely[0] if likely else min(waiting, key=limit_ratio.__getitem__)
             waiting.remove(chosen)
             yield chosen
         yield from [each for each in waiting if self.space.is_baseline(each)][:1]
 
+    def _is_worth_its_time(self, candidate: Candidate) -> bool:
+        """A slight lead often does not hold, so it needs the time for the baseline's confirmation too."""
+        trials = {trial.candidate: trial for trial in ranked(self.trials)}
+        own, baseline = trials[candidate], trials.get(self._baseline(candidate))
+        if not baseline or own is baseline or cost_of(baseline) >= _SLIGHT * cost_of(own):
+            return True
+        both = sum(confirmation_cost(each, baseline, self.trials, self.clock.race_seconds) for each in (own, baseline))
+        return both < self.clock.left + _LEEWAY * self.clock.total
+
     def _race(self) -> list[Candidate]:
         seconds = self.clock.race_seconds
-        # When time is short, fewer enter.
-        left = self.clock.left + 0.05 * self.clock.total
-        count = next((n for n in range(FINALISTS, 1, -1) if finals_cost(self.trials, self.space, seconds, n) < left), 1)
+        # When time is short, fewer enter. A lead that was timed only once may not hold.
+        left = self.clock.left + _LEEWAY * self.clock.total
+        cost = functools.partial(finals_cost, self.trials, self.space, seconds, in_doubt=True)
+        count = next((n for n in range(FINALISTS, 1, -1) if cost(n) < left), 1)
         chosen = finalists(self.trials, self.space, count)
         if not needs_race(chosen, self.space):
             return []
         entrants = [trial.candidate for trial in chosen]
         self.listener.stage(f"Finals: racing {len(entrants)} configurations")
-        self.child.stop()
+        self.child.renew(another_may_follow=True)
         try:
             result = self.child.ask(Race(candidates=entrants, seconds=seconds), RaceResult, self._timeout(*entrants))
         except ChildFailure as failure:
@@ -201,7 +214,7 @@ class Finals:
         return Winner(trial, built, folder, figures, speedup)
 
     def _measure(self, built: Candidate, folder: Path, baseline: Candidate | None) -> Confirmation:
-        self.child.stop()
+        self.child.renew(another_may_follow=baseline is not None)
         seconds = self.clock.race_seconds
         spare = self.clock.spare_seconds(finals_cost(self.trials, self.space, seconds, 1)) if baseline else 0
         request = Confirm(built=built, folder=folder, baseline=baseline, seconds=seconds, spare_seconds=spare)
