@@ -127,6 +127,27 @@ def merged_decoder():
     return n.build([tensor("x", ["batch", 8]), tensor("cached", [1], TensorProto.BOOL)], [tensor("y", ["batch", 8])])
 
 
+def two_stage_decoder(first_gain=1.0):
+    """A merged decoder whose first step makes keys of what it heard. Later ones read those, and give back none."""
+    n, first, later = Net("two_stage_decoder"), Net("first"), Net("later")
+    n.weight("w", (8, 8), 0.3)
+    loud = first.op("Mul", [first.op("MatMul", ["heard", "w"], "quiet"), first.const("gain", first_gain)], "loud")
+    first.op("Div", [first.op("MatMul", [loud, "w"], "mixed"), "gain"], "keys")
+    first.op("Add", ["x", first.op("ReduceSum", ["keys", first.ints("rows", [0])], "made")], "first_y")
+    later.op("Constant", [], "none", value=numpy_helper.from_array(np.zeros((0, 8), np.float32)))
+    later.op("MatMul", ["x", "w"], "moved")
+    later.op("Add", ["moved", later.op("ReduceSum", ["past", later.ints("axes", [0])], "read")], "later_y")
+    branches = {
+        "then_branch": later.graph([], [tensor("later_y", [1, 8]), tensor("none", ["kept", 8])], "later"),
+        "else_branch": first.graph([], [tensor("first_y", [1, 8]), tensor("keys", ["kept", 8])], "first"),
+    }
+    n.nodes.append(helper.make_node("If", ["cached"], ["y", "present"], name="step", **branches))
+    inputs = [tensor("x", [1, 8]), tensor("heard", [12, 8]), tensor("past", [12, 8])]
+    return n.build(
+        [*inputs, tensor("cached", [1], TensorProto.BOOL)], [tensor("y", [1, 8]), tensor("present", ["kept", 8])]
+    )
+
+
 def save_external(m, path):
     data = path.with_name("model.onnx_data")
     data.unlink(missing_ok=True)  # onnx appends to an existing data file

@@ -5,6 +5,7 @@ import errno
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from enginetune.api.errors import CandidateError, RuntimeFailedError
 from enginetune.api.spec import DeviceKind
@@ -12,12 +13,14 @@ from enginetune.context import TuningContext
 from enginetune.device import cuda
 from enginetune.device.discover import describe
 from enginetune.measure import messages
-from enginetune.measure.builder import Builder
+from enginetune.measure.accuracy_check import AccuracyCheck
+from enginetune.measure.builder import Builder, recipe_of, rewriter_for
 from enginetune.measure.evaluator import Evaluator
 from enginetune.measure.failures import FailureKind, kind_of
 from enginetune.measure.supervisor import ChildFailure, Supervisor
-from tests.builders import candidate, spec, tuning_context
-from tests.models import Net, tensor
+from enginetune.model.prepared import Purpose
+from tests.builders import candidate, context_for, spec, tuning_context
+from tests.models import Net, tensor, two_stage_decoder
 from tests.preparing import Preparer
 from tests.unit.graph.networks import GPU
 
@@ -81,3 +84,17 @@ def test_a_repair_ends_when_the_gpu_breaks(tmp_path, monkeypatch):
         Evaluator(tuning_context("fp16_overflow_nan", tmp_path, GPU)).repair(
             messages.Repair(candidate=candidate("fp16"), seconds=60)
         )
+
+
+@pytest.mark.parametrize(("first_gain", "passes"), [(1, True), (5e4, False)])
+def test_a_branch_that_the_job_s_flag_never_takes_is_checked_too(tmp_path, first_gain, passes):
+    context = context_for(two_stage_decoder(first_gain), tmp_path, GPU, values={"cached": True})
+    half = rewriter_for(context, candidate("fp16")).rewrite(recipe_of(context, candidate("fp16")))
+    session = ReferenceEvaluator(onnx.load(half.path))
+
+    def run(call):
+        with np.errstate(all="ignore"):
+            return dict(zip(session.output_names, session.run(None, call), strict=True))
+
+    excess, reason = AccuracyCheck(context.model, Purpose.SEARCH).check((run, 1)).worst(context.spec.accuracy)
+    assert 0 < excess <= 1 if passes else "NaN or infinity" in reason

@@ -11,9 +11,9 @@ from onnx import TensorProto, helper
 from enginetune.api.errors import InvalidModelError, InvalidSamplesError, InvalidSpecError
 from enginetune.model import limits
 from enginetune.model.prepare import prepare_model
-from enginetune.model.prepared import Purpose
+from enginetune.model.prepared import Extra, Purpose
 from enginetune.store.objects import file_digest
-from tests.models import Net, mlp, tensor
+from tests.models import Net, merged_decoder, mlp, tensor, two_stage_decoder
 
 X, Y = tensor("x", ["batch", 8]), tensor("y", ["batch", 8])
 
@@ -217,3 +217,12 @@ def test_a_model_that_crashes_the_runtime_gets_a_message(prepare, capfd):
     with pytest.raises(InvalidModelError, match=r"crashed ONNX or its runtime \(SIGFPE\)"):
         prepare_model(spec, prepare.folder())
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("model", "differ"), [(two_stage_decoder, True), (merged_decoder, False)])
+def test_outputs_have_no_fixed_shapes_if_a_flag_picks_a_branch_with_others(prepare, model, differ):
+    prepared = prepare(model(), values={"cached": True})
+    assert prepared.info.signature.data_dependent_shapes is differ
+    assert not prepared.info.facts.no_precision_risk
+    for purpose in (Purpose.SEARCH, Purpose.HOLDOUT):
+        assert [each.inputs["cached"].tolist() for each in prepared.extras(purpose, Extra.BRANCHES)] == [[False]]

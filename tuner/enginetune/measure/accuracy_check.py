@@ -82,8 +82,9 @@ class AccuracyCheck:
                     answers = list(pool.map(run, [batch.inputs for batch in batches]))
                     self._compare(batches, answers, tallies)
         run, rows = any_rows or runs[0][0], runs[0][1]
-        for extra in (Extra.EDGES, Extra.OWN_SIZES, Extra.FINITE, *[Extra.TRAFFIC] * self._model.calls.is_given):
-            for example, got in self._answered(self._extras(extra), run, rows):
+        traffic = [Extra.TRAFFIC] * self._model.calls.is_given
+        for extra in (Extra.EDGES, Extra.BRANCHES, Extra.OWN_SIZES, Extra.FINITE, *traffic):
+            for example, got in self._answered(self._extras(extra), run, 1 if extra is Extra.BRANCHES else rows):
                 for name, tally in tallies.items():
                     (tally.add_finite if extra is Extra.FINITE else tally.add)(got[name], example.outputs[name])
         if variants_of:

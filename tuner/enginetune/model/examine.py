@@ -34,6 +34,7 @@ from enginetune.model.prepared import (
     write_examples,
 )
 from enginetune.model.reference import call_probes
+from enginetune.model.reference.branches import other_branches
 from enginetune.model.reference.examples import make_examples, why_uninformative
 from enginetune.model.reference.extras import Extras
 from enginetune.model.reference.session import Reference
@@ -68,7 +69,9 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
         for point in points
     }
     varying = [*(value.name for value in model.graph.input), *flow.random_values()]
-    signature = settle_signature(model, setup, examples, finder.shaping_node(varying) is not None)
+    branches = {each: list(other_branches(reference, setup, flow, each)) for each in (Purpose.SEARCH, Purpose.HOLDOUT)}
+    seen = examples | {ShapePoint.OPT: examples[ShapePoint.OPT] + branches[Purpose.SEARCH]}
+    signature = settle_signature(model, setup, seen, finder.shaping_node(varying) is not None)
     max_batch = largest_batch(signature, setup, examples[points[-1]][0], spec.asked_batch_sizes)
     for point in points:
         write_examples(folder, signature, Purpose.SEARCH, point, examples[point])
@@ -77,8 +80,9 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
         write_examples(folder, signature, purpose, point, further)
     extras = Extras(reference, setup, flow.hides_with_infinity())
     for purpose in (Purpose.SEARCH, Purpose.HOLDOUT):
-        for extra, further in extras.of(purpose).items():
-            write_examples(folder, signature, purpose, extra, further)
+        for extra, further in (extras.of(purpose) | {Extra.BRANCHES: branches[purpose]}).items():
+            if further:
+                write_examples(folder, signature, purpose, extra, further)
     _write_calls(spec, reference, setup, signature, flow, [group[0] for group in examples.values()], folder)
     task, task_notes = _write_task(spec, samples, signature, extras, folder)
     del reference, finder, extras
@@ -88,10 +92,12 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
     path.write_bytes(model.SerializeToString())
 
     reached = flow.reach(name for name in varying if name not in spec.inputs.values)
+    filled_elsewhere = {name for each in branches[Purpose.SEARCH] for name, out in each.outputs.items() if out.size}
     idle = [
         name
         for name, output in setup.first.outputs.items()
-        if not spec.accuracy.for_output(name).check or not (output.size or signature.data_dependent_shapes)
+        if not spec.accuracy.for_output(name).check
+        or (not output.size and (name in filled_elsewhere or not signature.data_dependent_shapes))
     ]
     risk = why_uninformative(examples[ShapePoint.OPT], reached, idle)
     if setup.unrepeatable:

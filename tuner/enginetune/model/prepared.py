@@ -50,6 +50,8 @@ class Extra(StrEnum):
     """Samples with their labels, and only the outputs that are scored."""
     EDGES = "edges"
     """Padding on either side, fully masked rows, and axes of one name at different sizes."""
+    BRANCHES = "branches"
+    """Calls in which a flag picks another branch. Their rows cannot be joined with others."""
     FINITE = "finite"
     """Edge cases whose outputs only have to be finite."""
     TRAFFIC = "traffic"

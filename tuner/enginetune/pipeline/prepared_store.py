@@ -25,7 +25,7 @@ _MODEL_FOLDER = Path(MODEL_FILE).parent.name
 _DERIVED = {
     examples_file(Path(), purpose, extra).name
     for purpose in Purpose
-    for extra in (Extra.EDGES, Extra.FINITE, Extra.NEIGHBOURS, Extra.TRAFFIC)
+    for extra in (Extra.EDGES, Extra.BRANCHES, Extra.FINITE, Extra.NEIGHBOURS, Extra.TRAFFIC)
 } | {CALLS_FILE}
 _AGAIN = "Raise spec.retry, or run the command again."
 

@@ -46,7 +46,7 @@ class Extras:
         count = max(2, min(_MOST_OWN[purpose], affordable(self.reference, self.setup.first)))
         found[Extra.OWN_SIZES] = list(itertools.islice(self.as_given(resized, purpose), count))
         found[Extra.NEIGHBOURS] = [Example(row, {}) for row in self._neighbours(purpose)]
-        return {extra: examples for extra, examples in found.items() if examples}
+        return found
 
     def as_given(self, samples: Sequence[Arrays], purpose: Purpose) -> Iterator[Example]:
         """The samples that are within the tuned ranges, neither cropped nor repeated, with their labels."""
