@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ class Decoder:
     fields: Callable[[int], dict]
     """Of the job, for generating so many tokens."""
     other_inputs: Callable[[bool], dict[str, np.ndarray]] = lambda has_cache: {}
+    constant_inputs: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 def whisper(_: Path, hub: Path | None) -> Decoder:
@@ -38,7 +39,8 @@ def whisper(_: Path, hub: Path | None) -> Decoder:
         hub.joinpath(*name) if hub else Path(hf_hub_download(*name)),
         prompt,
         fields,
-        lambda has_cache: {"encoder_hidden_states": heard, "use_cache_branch": np.array([has_cache])},
+        lambda has_cache: {"use_cache_branch": np.array([has_cache])},
+        {"encoder_hidden_states": heard},
     )
 
 

@@ -28,7 +28,7 @@ def generate(step, decoder: Decoder, count: int) -> list[int]:
 
 
 def with_engine(engine, decoder: Decoder, count: int) -> list[int]:
-    with engine.sequence() as steps:
+    with engine.sequence(decoder.constant_inputs) as steps:
         return generate(functools.partial(steps.run, outputs=["logits"]), decoder, count)
 
 
@@ -40,7 +40,7 @@ def with_session(session, decoder: Decoder, count: int) -> list[int]:
         # An encoder's keys and values come from the first step alone.
         names = [name for name, held in cache.items() if ".encoder." not in name or not held.size]
         outputs = ["logits", *(name.replace("past_key_values", "present") for name in names)]
-        logits, *present = session.run(outputs, call | cache)
+        logits, *present = session.run(outputs, call | cache | decoder.constant_inputs)
         cache.update(zip(names, present, strict=True))
         return {"logits": logits}
 

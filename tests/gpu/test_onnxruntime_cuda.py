@@ -9,17 +9,19 @@ import pytest
 import enginetune
 from enginetune.api.spec import DeviceKind
 from enginetune.device.cuda import Buffer, Stream
+from enginetune.device.discover import describe
 from enginetune.device.transfer import upload
 from enginetune.measure import messages
 from enginetune.measure.builder import Builder
 from enginetune.measure.evaluator import Evaluator
 from enginetune.measure.supervisor import Supervisor
+from enginetune.measure.variants import Use
 from enginetune.runtime.cuda import exchange
 from enginetune.runtime.cuda import lane as cuda_lane
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, context_for, job, original, tuning_context
 from tests.gpu_contract import GpuContract, to_gpu, to_host
-from tests.models import Net, tensor, write_model
+from tests.models import Net, tensor, two_stage_decoder, write_model
 
 
 class TestDefaults(GpuContract):
@@ -148,3 +150,16 @@ driver.driver.cuGraphLaunch(driver.call(driver.driver.cuGraphInstantiate, graph,
 print(kind_of(CandidateError(), DeviceKind.CUDA))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["refused", "device"]
+
+
+def test_a_merged_decoder_takes_its_first_step_at_the_sizes_of_a_later_one(tmp_path):
+    fields = {"values": {"cached": True}, "state": {"past": "present"}}
+    builder = Builder(context := context_for(two_stage_decoder(), tmp_path, describe(DeviceKind.CUDA), **fields))
+    rng = np.random.default_rng(0)
+    known = {"heard": rng.normal(size=(12, 8)).astype("f4"), "past": np.zeros((12, 8), "f4")}
+    with builder.open(builder.build(candidate()), Use.SERVICE) as engine, engine.sequence(known) as steps:
+        for cached in (False, True, True):
+            call = {"x": rng.normal(size=(1, 8)).astype("f4"), "cached": np.array([cached])}
+            expected = original(context.model.path, call | known)
+            assert_close(steps.run(call), {"y": expected["y"]})
+            known |= {} if cached else {"past": expected["present"]}

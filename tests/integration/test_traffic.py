@@ -102,6 +102,20 @@ def test_a_first_step_that_does_not_fit_is_bad_input(decoder, tokens, message):
         steps.run({"input_ids": tokens, "attention_mask": np.ones((1, 2), int)})
 
 
+def test_a_sequence_holds_the_inputs_that_never_change(decoder):
+    path, engine = decoder
+    cache = {name: np.zeros((2, 4, 0, 16), np.float32) for name in ("past_key", "past_value")}
+    held, other = {"input_ids": np.array([[5], [6]])}, {"input_ids": np.array([[7], [8]])}
+    with engine.sequence(held) as steps:
+        for length, instead in enumerate([{}, other, {}], 1):
+            call = {"attention_mask": np.ones((2, length), int)} | instead
+            expected = original(path, held | call | cache)
+            assert_close(steps.run(call), {"logits": expected["logits"]})
+            cache = {"past_key": expected["present_key"], "past_value": expected["present_value"]}
+    with pytest.raises(InvalidInputsError, match=r"'ids' is unknown\. The model takes"), engine.sequence({"ids": [1]}):
+        pass
+
+
 def test_a_call_returns_the_outputs_that_it_names(decoder):
     path, engine = decoder
     cache = {name: np.ones((3, 4, 2, 16), np.float32) for name in ("past_key", "past_value")}

@@ -23,7 +23,7 @@ from enginetune.options.candidate import Candidate
 from enginetune.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PIN_DIMENSIONS, PREFETCH
 from enginetune.refit.weight_map import WEIGHTS_FILE, WeightMap
 from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
-from enginetune.runtime.inputs import InputChecker, as_type, wrong_sum
+from enginetune.runtime.inputs import InputChecker, wrong_sum
 from enginetune.runtime.lane import HostLane, Lane
 from enginetune.runtime.pool import LanePool
 from enginetune.runtime.refitting import DeviceRefitter, refit_on_host
@@ -135,18 +135,17 @@ class Engine:
     def sequence(self, state: Mapping[str, Any] | None = None) -> Iterator[Steps]:
         """Calls that hand `inputs.state` on from each to the next, such as the steps of a decoder.
 
-        Sequences are independent of each other, and take up a lane only during a call. `state` has host arrays to
-        start from, such as a prompt's cache, by the names of their inputs.
+        Sequences are independent of each other, and take up a lane only during a call. `state` has host arrays by
+        the names of their inputs: a state to start from, such as a prompt's cache, and any other input that is the same
+        in every call, such as an encoder's output.
         """
         if not self.rules.state:
             raise InvalidInputsError("This engine has no state to keep. Tune the model again with inputs.state.")
         steps = Steps(self._step, self.signature, self.rules.state)
         if state:
-            if unknown := [name for name in state if name not in self.rules.state]:
-                raise InvalidInputsError(f"{unknown[0]!r} is no part of the state: {', '.join(self.rules.state)}.")
-            specs = (spec for spec in self.signature.inputs if spec.name in state)
+            arrays = self._checker.convert(state)
             with self._lane() as lane:
-                steps.state = lane.keep({s.name: as_type(s.name, state[s.name], np.dtype(s.dtype)) for s in specs})
+                steps.state = lane.keep(arrays)
         try:
             yield steps
         finally:

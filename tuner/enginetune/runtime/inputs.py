@@ -51,6 +51,12 @@ class InputChecker:
             self._rows[shapes] = rows
         return arrays, rows
 
+    def convert(self, given: Mapping[str, Any]) -> Arrays:
+        """Some of the inputs, in the model's types. The rest is checked when they are part of a call."""
+        if unknown := [name for name in given if name not in self._types]:
+            raise InvalidInputsError(f"The input {unknown[0]!r} is unknown. The model takes {', '.join(self._types)}.")
+        return {name: as_type(name, value, self._types[name]) for name, value in given.items()}
+
     def _wrong_names(self, given: Mapping[str, Any]) -> str:
         problems = [f"{name!r} is missing" for name in self._types if name not in given]
         problems += [f"{name!r} is unknown" for name in given if name not in self._types]

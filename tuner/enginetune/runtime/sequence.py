@@ -37,10 +37,12 @@ class Steps:
         answer, kept = self._step(inputs, wanted, state, self._kept)
         call = {**state, **inputs}
         # An encoder's keys are computed in the first call alone, and come back empty from the later ones.
-        self.state = {name: kept[source] if kept[source].size else call[name] for name, source in self._feeds.items()}
+        fed = {name: kept[source] if kept[source].size else call[name] for name, source in self._feeds.items()}
+        self.state = state | fed
         return answer
 
     def _first(self, spec: TensorSpec, inputs: Mapping[str, Any]) -> Array:
+        inputs = {name: value for name, value in self.state.items() if name not in self._feeds} | dict(inputs)
         specs = [each for each in self._signature.inputs if each.name in inputs]
         shapes = (_shape(each, inputs[each.name]) for each in specs)
         given = (zip(each.shape, shape, strict=False) for each, shape in zip(specs, shapes, strict=True))
