@@ -14,6 +14,9 @@ from enginetune.measure.messages import Evaluate, Evaluation, Race, RaceResult
 from enginetune.measure.supervisor import ChildFailure, Supervisor
 from tests.builders import candidate, eventually, tuning_context
 
+# A process that is caught between vfork and its child's exec waits for that child, and is not shown as stopped.
+FROZEN = {psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP}
+
 
 def evaluate(child, timeout=120, seconds=0.1, **options):
     return child.ask(Evaluate(candidate=candidate(**options), seconds=seconds), Evaluation, timeout)
@@ -46,7 +49,7 @@ def test_the_next_child_starts_ahead_is_frozen_during_timing_and_ends_with_the_s
 
     def on_timing(has_begun):
         if has_begun and ahead:
-            frozen.append(eventually(lambda: ahead[0].status() == psutil.STATUS_STOPPED))
+            frozen.append(eventually(lambda: ahead[0].status() in FROZEN))
 
     def others():
         return [each for each in set(psutil.Process().children()) - before if each.pid != child.pid]
@@ -112,9 +115,9 @@ def check_building_ahead(context):
 
         def frozen_compilers():
             lookahead.pause(True)
-            eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+            eventually(lambda: process.status() in FROZEN)
             compilers = process.children(recursive=True)
-            eventually(lambda: {each.status() for each in compilers} <= {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE})
+            eventually(lambda: {each.status() for each in compilers} <= {*FROZEN, psutil.STATUS_ZOMBIE})
             lookahead.pause(False)
             return compilers
 
