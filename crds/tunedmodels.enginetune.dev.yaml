@@ -412,6 +412,7 @@ spec:
                         description: The share of predictions whose largest value along the last axis is at the same place,
                           for the outputs that are scores of classes.
                       outputs:
+                        default: {}
                         description: Limits for single outputs, by name.
                         maxProperties: 256
                         type: object
@@ -780,6 +781,7 @@ spec:
                     description: 'auto: an engine that passes the regression check becomes current. manual: it is published
                       and checked, and waits for `enginetune catalog promote`. One of: auto, manual.'
                     type: string
+                    default: auto
                     pattern: (?i)^(auto|manual)$
                 required:
                 - model

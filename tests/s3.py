@@ -76,3 +76,9 @@ def _wait_for_bucket(process, endpoint):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise
             time.sleep(0.2)
+
+
+def upload_folder(store, folder, prefix):
+    for path in folder.rglob("*"):
+        if path.is_file():
+            store.put(f"{prefix}/{path.relative_to(folder).as_posix()}", path)

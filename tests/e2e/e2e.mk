@@ -1,6 +1,6 @@
 .PHONY: e2e e2e-upgrade benchmark-operator benchmark-fleet
 
-RELEASE := e918dcd
+RELEASE := 7952718
 
 # PYTEST_ARGS='-k minilm' runs a part. See tests/e2e/run.sh for using a cluster of your own.
 e2e: $(VENV)/.dev  ## Build the images, start a real cluster, install the chart and tune on it

@@ -32,6 +32,7 @@ from tests.e2e.release import (
 from tests.engines import FORMAT_1
 from tests.models import write_model
 from tests.registry import PASSWORD, USER
+from tests.s3 import upload_folder
 
 EXAMPLE = Path(__file__).parents[2] / "examples/serving/deployment.yaml"
 IDS = np.array([[5, 17, 99], [42, 7, 3]])
@@ -213,7 +214,7 @@ def test_a_laptop_pulls_from_the_bundled_store_and_prunes_it(namespace, model, f
 def test_engines_of_format_1_list_pull_promote_and_prune(tmp_path):
     history = FORMAT_1 / "history"
     with bundled_store() as store:
-        store.upload_folder(history / "engines", "engines", last="")
+        upload_folder(store, history / "engines", "engines")
     apply(*json.loads((history / "engines.json").read_text()))
     assert {entry["name"] for entry in catalog("released", "list", "--current")} == {"retrained", "pinned"}
     assert catalog("released", "pull", "v1", tmp_path / "engine")["name"] == "retrained"

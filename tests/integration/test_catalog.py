@@ -15,6 +15,7 @@ from enginetune.store.objects import Store
 from tests import engines
 from tests.catalogs import catalog, names
 from tests.engines import assert_original_outputs, publish, record, write_engine
+from tests.s3 import upload_folder
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -105,7 +106,7 @@ def test_two_spellings_are_two_models(store):
 
 
 def test_a_clusters_engine_is_not_promoted_in_its_bucket(bucket, tmp_path):
-    bucket.upload_folder(write_engine(tmp_path / "source"), "engines/default/first", last="engine.json")
+    upload_folder(bucket, write_engine(tmp_path / "source"), "engines/default/first")
     assert "Promote it with --cluster" in catalog("promote", "first", "--store", bucket.uri).err
     assert "Ask with --cluster" in catalog("resolve", "token_ids", "--store", bucket.uri).err
 
@@ -193,7 +194,7 @@ def test_pulls_into_one_folder_take_turns(tmp_path):
 @pytest.mark.parametrize("leftover", ["right", "wrong"])
 def test_a_pull_from_s3_continues_where_it_stopped(bucket, tmp_path, leftover):
     weights, key = os.urandom(3 * 2**20), "engines/default/first/weights"
-    bucket.upload_folder(write_engine(tmp_path / "source", files={"weights": weights}), key[:-8], last="engine.json")
+    upload_folder(bucket, write_engine(tmp_path / "source", files={"weights": weights}), key[:-8])
     bucket.delete(key)
     command = ["pull", "token_ids", "served", "--store", bucket.uri]
     assert "lacks its file weights" in catalog(*command).err
@@ -210,7 +211,7 @@ def test_a_pull_from_s3_continues_where_it_stopped(bucket, tmp_path, leftover):
 
 def test_a_flipped_byte_in_s3_leaves_the_served_engine_in_place(bucket, tmp_path):
     write_engine(tmp_path / "served", "earlier")
-    bucket.upload_folder(write_engine(tmp_path / "source", files={"weights": b"0"}), "engine", last="engine.json")
+    upload_folder(bucket, write_engine(tmp_path / "source", files={"weights": b"0"}), "engine")
     bucket.put("engine/weights", b"1")
     uri = bucket.uri_of("engine")
     assert f"weights in {uri} does not have the digest" in catalog("pull", uri, "served").err
@@ -220,7 +221,7 @@ def test_a_flipped_byte_in_s3_leaves_the_served_engine_in_place(bucket, tmp_path
 
 
 def test_a_pull_that_waited_for_another_downloads_nothing(bucket, tmp_path, monkeypatch):
-    bucket.upload_folder(write_engine(tmp_path / "source"), "engine", last="engine.json")
+    upload_folder(bucket, write_engine(tmp_path / "source"), "engine")
     (tmp_path / "shared").mkdir()
     origin, downloads, resume = Origin.at(bucket.uri_of("engine")), [], Store.resume
     waiting = threading.Barrier(3)

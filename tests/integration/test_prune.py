@@ -19,6 +19,7 @@ from enginetune.store.objects import Store
 from tests.builders import quick_job
 from tests.catalogs import catalog, names
 from tests.engines import FORMAT_1, publish, write_engine
+from tests.s3 import upload_folder
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -150,9 +151,9 @@ def test_a_uri_is_never_followed_to_the_files_of_another_engine(store, history):
 
 
 def test_a_tenants_bucket_is_swept_only_when_it_is_named(store, history, bucket):
-    bucket.upload_folder(RELEASED_JOB, f"jobs/default/tiny/{UID}", last="")
+    upload_folder(bucket, RELEASED_JOB, f"jobs/default/tiny/{UID}")
     for name in ("first", "second", "slow"):
-        bucket.upload_folder(store / "engines/default" / name, f"engines/default/{name}", last="engine.json")
+        upload_folder(bucket, store / "engines/default" / name, f"engines/default/{name}")
 
     class OfCluster(StoreCatalog):
         def entries(self, namespace=None):
@@ -175,7 +176,7 @@ def test_a_tenants_bucket_is_swept_only_when_it_is_named(store, history, bucket)
 
 def test_the_engines_and_studies_of_a_cluster_are_left_to_that_cluster(bucket, tmp_path):
     for name in ("first", "second"):
-        bucket.upload_folder(write_engine(tmp_path / name, name), f"engines/default/{name}", last="engine.json")
-    bucket.upload_folder(RELEASED_JOB, f"jobs/default/tiny/{UID}", last="")
+        upload_folder(bucket, write_engine(tmp_path / name, name), f"engines/default/{name}")
+    upload_folder(bucket, RELEASED_JOB, f"jobs/default/tiny/{UID}")
     assert pruned("--idle", "0s", "--store", bucket.uri) == []
     assert names("--store", bucket.uri) == {"first", "second"}

@@ -17,7 +17,7 @@ from enginetune.report.page import render
 from enginetune.store.objects import Store
 from tests.builders import quick_job
 from tests.models import write_model
-from tests.s3 import program
+from tests.s3 import program, upload_folder
 from tests.unit.report import stories
 
 HOSTILE = "\"'></title></pre><script>console.error(1)</script><img src=x onerror=console.error(2)>{{7*7}}"
@@ -122,7 +122,7 @@ def test_a_report_is_found_by_job_name_folder_or_uri(output, s3, tmp_path, monke
     [folder] = output.glob("engines/default/*")
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
-    Store(s3.uri).upload_folder(output, "reported", last="")
+    upload_folder(Store(s3.uri), output, "reported")
     monkeypatch.chdir(output.parent)
     (output.parent / "good").mkdir()
     (tmp_path / "job.yaml").write_text(quick_job("model.onnx", name="good").to_json())

@@ -9,7 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from enginetune.api.spec import AccuracyLimits, DeviceKind
+from enginetune.api.accuracy import AccuracyLimits
+from enginetune.api.spec import DeviceKind
 from enginetune.backends.inductor.draft import Draft
 from enginetune.backends.inductor.tensors import from_array, to_array
 from enginetune.context import TuningContext

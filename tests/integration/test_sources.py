@@ -16,6 +16,7 @@ from enginetune.store.objects import Store
 from tests.file_server import serving
 from tests.models import write_model
 from tests.preparing import Preparer
+from tests.s3 import upload_folder
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def https(files, tmp_path, monkeypatch):
 def bucket(s3, files, monkeypatch):
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
-    Store(s3.uri).upload_folder(files, "sources", last="")
+    upload_folder(Store(s3.uri), files, "sources")
     return f"{s3.uri}/sources/external_data"
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from enginetune.api.spec import AccuracyLimits
+from enginetune.api.accuracy import AccuracyLimits
 from enginetune.measure.accuracy import AccuracyReport, OutputTally
 from enginetune.measure.accuracy_check import AccuracyCheck
 from enginetune.model.prepared import Purpose

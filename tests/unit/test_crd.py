@@ -1,11 +1,9 @@
-import json
 from pathlib import Path
 
 import pytest
 import yaml
 
-from enginetune.api.crd import manifests, tuning_job_definition
-from tests.engines import FORMAT_1
+from enginetune.api.crd import manifests
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,12 +38,3 @@ def test_every_column_shows_a_field_of_its_type(version):
     for column in version["additionalPrinterColumns"]:
         path = column["jsonPath"].replace('[?(@.type=="Ready")]', "").replace("[0]", "")
         assert path.startswith(".metadata") or known[path]["type"] == column["type"]
-
-
-def test_the_server_adds_no_field_to_a_job_that_the_released_operator_would_refuse():
-    released = json.loads((FORMAT_1 / "fields.json").read_text())
-    (version,) = tuning_job_definition()["spec"]["versions"]
-    known = dict(fields(version["schema"]["openAPIV3Schema"]["properties"]["spec"], "spec"))
-    added = [path for path in known.keys() - set(released) if path.rpartition(".")[0] in released]
-    assert added
-    assert [path for path in added if "default" in known[path]] == []

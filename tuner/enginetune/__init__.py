@@ -9,7 +9,6 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-from enginetune import _moved
 from enginetune.api.errors import EnginetuneError
 
 if TYPE_CHECKING:
@@ -25,8 +24,6 @@ __version__ = "0.2.0"
 
 # ONNX Runtime reports usage unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-_moved.install()
 
 # Imported on first use: the operator imports this package, and has neither NumPy nor ONNX.
 _HOMES = {

@@ -23,10 +23,7 @@ def informed(stage: Stage, model: ModelStatus | None, catalog: list[Entry], sett
     if not (stage.target and model and model.name):
         return stage
     slot, work = Slot(stage.job.metadata.namespace, model.name, stage.target.name), _work(stage, model, settings)
-    # A tuner of the first release does not look into the store.
-    whole = [
-        entry for entry in catalog if not model.stored or model.stored.vouches_for(entry.spec.digest, entry.created)
-    ]
+    whole = [entry for entry in catalog if model.stored and model.stored.vouches_for(entry.spec.digest, entry.created)]
     reusable_engine = reusable(whole, slot, work) if work else None
     return replace(
         stage, model=model.name, work=work, reusable_engine=reusable_engine, current=current_of(catalog, slot)

@@ -2,7 +2,7 @@
 
 from enginetune.api import labels, protocol
 from enginetune.api.base import API_VERSION
-from enginetune.api.catalog import WORK, Entry, PromotionState
+from enginetune.api.catalog import WORK, PromotionState
 from enginetune.api.placement import Lifecycle
 from enginetune.api.spec import DeviceKind, Promotion, SecretRef
 from enginetune_operator.kube.client import Manifest
@@ -205,17 +205,9 @@ def _request(stage: Stage, image: str, report_bytes: int, settings: Settings) ->
         store=storage.uri if (storage := settings.storage_of(stage.job)) else settings.store_uri,
         store_patience_seconds=settings.store_patience_seconds,
         target=stage.target.name if stage.target else None,
-        current=stage.current and _for_any_tuner(stage.current),
+        current=stage.current and stage.current.replace(standing=PromotionState()),
         report_bytes=min(report_bytes, protocol.MAX_REPORT_BYTES),
     )
-
-
-def _for_any_tuner(entry: Entry) -> Entry:
-    """Without what a pod does not need, and a tuner of the first release would refuse."""
-    spec = entry.spec.replace(
-        model=entry.spec.model.replace(version=None), comparison=None, interface=None, constant_outputs=None
-    )
-    return entry.replace(spec=spec, standing=PromotionState())
 
 
 def _credentials(stage: Stage, store_keys: SecretRef | None) -> list[Manifest]:

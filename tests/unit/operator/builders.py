@@ -3,10 +3,11 @@
 from enginetune.api.base import API_VERSION
 from enginetune.api.engine import EngineSpec
 from enginetune.api.protocol import Problem, Report
-from enginetune.api.status import ModelStatus, Phase, TargetStatus, TrialCounts
+from enginetune.api.status import ModelStatus, Phase, StoreCheck, TargetStatus, TrialCounts
 from enginetune_operator.settings import Settings
 
-PREPARED = Report(model=ModelStatus(digest="sha256:" + "ab" * 32, name="tiny", inputs_digest="inputs"))
+LONG_AGO = StoreCheck(time="1970-01-01T00:00:00Z")
+PREPARED = Report(model=ModelStatus(digest="sha256:" + "ab" * 32, name="tiny", inputs_digest="inputs", stored=LONG_AGO))
 
 
 def settings(**changes):

@@ -210,7 +210,3 @@ def reusable(entries: Iterable[Entry], slot: Slot, work: str) -> Entry | None:
     """What an identical job has published. Never another namespace's, whose figures are that team's word."""
     same_work = [entry for entry in entries if entry.slot == slot and entry.work == work]
     return max(same_work, key=lambda e: (not e.held_back, e.standing.revision, e.created, e.name), default=None)
-
-
-Standing = PromotionState
-"""Its name in the first release."""

@@ -51,9 +51,6 @@ def _job_spec() -> Schema:
     for path in ("budget.time", "objective.maxLatency"):
         _require(_at(spec, path), "self.matches('[1-9]')", "must be longer than zero")
     _keyed_by(_at(spec, "targets"), "name")
-    # The server would add these to every job while the first release's operator still runs, which refuses them.
-    for path in ("accuracy.outputs", "promotion"):
-        del _at(spec, path)["default"]
 
     # A number or a range. Only a schema without a type allows both, and CEL cannot see into one,
     # so it is the operator that checks min <= opt <= max.

@@ -168,7 +168,3 @@ def _recorded_ms(engine: EngineDescription, shape: str, goal: Goal) -> float | N
     else:
         return None
     return float(f"{exact:.4g}")
-
-
-gate_note = regression_note
-"""Its name in the first release."""

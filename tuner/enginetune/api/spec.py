@@ -6,9 +6,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
-from enginetune.api.accuracy import AccuracyLimits as AccuracyLimits
-from enginetune.api.base import Choice as Choice
-from enginetune.api.base import Record
+from enginetune.api.accuracy import AccuracyLimits
+from enginetune.api.base import Choice, Record
 from enginetune.api.placement import Lifecycle, Placement
 from enginetune.api.units import Duration, Size, to_bytes, to_seconds
 

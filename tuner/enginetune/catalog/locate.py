@@ -49,14 +49,6 @@ class Place:
         return ClusterCatalog(Api(login))
 
 
-def locate(reference: str, place: Place | None = None) -> LocalEngine:
-    """The engine in a folder, at a URI, or under its own or its model's name, with every digest checked."""
-    if is_location(reference):
-        return fetch(reference)
-    catalog = (place or Place()).open()
-    return fetch_entry(catalog, entry_for(reference, catalog.entries(), catalog))
-
-
 def entry_for(reference: str, entries: list[Entry], catalog: Catalog, platform: Platform = HERE) -> Entry:
     """The engine of this name, or the one that a model's name stands for."""
     if by_name := [entry for entry in entries if entry.name == reference]:

@@ -62,15 +62,6 @@ def probes_of(model: PreparedModel, max_drop: float | None = None) -> Probes:
     return Probes(calls, model.info.data == "samples", model, max_drop)
 
 
-def from_study(engine: LocalEngine) -> Calls | None:
-    model = _prepared_for(engine)
-    return from_prepared(model) if model else None
-
-
-def from_samples(uri: str, record: StoredEngine) -> Calls:
-    return {"sample": {name: array for name, array in _rows(uri, record)[0].items() if name != LABEL}}
-
-
 def synthetic(record: StoredEngine) -> Calls:
     opt = sizes_at(record, "opt")
     return {shape: _made_up(record, shape) for shape in SHAPES if shape == "opt" or sizes_at(record, shape) != opt}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from enginetune.api.spec import AccuracyLimits
+from enginetune.api.accuracy import AccuracyLimits
 from enginetune.cli import places
 from enginetune.cli.help import add_command
 from enginetune.commands.console import out

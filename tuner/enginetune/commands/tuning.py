@@ -10,6 +10,7 @@ from typing import Unpack
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import TuningJob
 from enginetune.api.status import ModelStatus, TuningJobStatus
+from enginetune.catalog.locate import DEFAULT_OUTPUT
 from enginetune.commands.jobs import Source, is_model, job_from
 from enginetune.commands.progress import TerminalProgress
 from enginetune.commands.samples import saved
@@ -45,7 +46,7 @@ class Validation:
 def tune(
     job: Source,
     *,
-    output: str | os.PathLike[str] = local.DEFAULT_OUTPUT,
+    output: str | os.PathLike[str] = DEFAULT_OUTPUT,
     target: str | None = None,
     observer: Observer | None = None,
     name: str | None = None,

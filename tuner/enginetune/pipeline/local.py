@@ -34,8 +34,6 @@ from enginetune.pipeline.run import Run
 from enginetune.search.space_builder import check_device
 from enginetune.store.objects import Store
 
-__all__ = ["DEFAULT_OUTPUT", "final_status", "open_run", "read_job", "tune"]
-
 
 def tune(
     job: TuningJob | Mapping[str, Any] | str | os.PathLike[str],

@@ -41,9 +41,6 @@ def keep_prepared(run: Run, model: PreparedModel) -> None:
     # Named by content: a changed spec keeps its study unless it changes the model or the examples.
     identity = fingerprint(digests)
     shared = {name: digest for name, digest in digests.items() if name.startswith(f"{_MODEL_FOLDER}/")}
-    # A target that names its own image may run the first release, which looks for the model beside the examples.
-    if any(target.image for target in run.job.spec.targets or ()):
-        shared = {}
     links = JobLinks(study=_study(run, model.info, digests), model=fingerprint(shared) if shared else None)
     # First, since they are also what shows a prune that the job's folder is ours, and which model it needs.
     store.put_record(_pointer_key(run), _Pointer(prepared=identity))

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import BadInputError, InvalidInputsError, LimitsNotMetError
-from enginetune.api.spec import AccuracyLimits, Inputs, ModelSource, SamplesSource, TuningJobSpec
+from enginetune.api.spec import Inputs, ModelSource, SamplesSource, TuningJobSpec
 from enginetune.measure.accuracy_check import AccuracyCheck
 from enginetune.model.prepare import prepare_model
 from enginetune.model.prepared import Purpose

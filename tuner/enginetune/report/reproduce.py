@@ -5,9 +5,10 @@ import shlex
 
 import yaml
 
+from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.base import API_VERSION
 from enginetune.api.redact import redact
-from enginetune.api.spec import AccuracyLimits, Budget, DeviceKind, Goal, Io, Traffic, TuningJob, TuningJobSpec
+from enginetune.api.spec import Budget, DeviceKind, Goal, Io, Traffic, TuningJob, TuningJobSpec
 from enginetune.options.candidate import Candidate
 
 JOB_FILE = "reproduce.yaml"

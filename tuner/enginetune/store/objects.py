@@ -171,12 +171,6 @@ class Store:
                         file.write(chunk)
         return True
 
-    def upload_folder(self, folder: Path, prefix: str, *, last: str) -> None:
-        """Store every file of a folder. The file named `last` goes last, and so marks the copy as whole."""
-        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-        for name in sorted(names, key=lambda name: name == last):
-            self.put(f"{prefix}/{name}", folder / name)
-
     def check(self) -> None:
         """Refuse a store that would let two workers overwrite each other's trials."""
         key = f"checks/{uuid.uuid4().hex}"
