@@ -13,9 +13,9 @@ from unittest import mock
 
 import enginetune
 from enginetune.api.spec import Precision
-from enginetune.pipeline import target
-from enginetune.search.budget import Clock
-from enginetune.search.finals import Finals
+from enginetune.tuning import target
+from enginetune.tuning.search.budget import Clock
+from enginetune.tuning.search.finals import Finals
 
 JOB = Path(__file__).parents[1] / "examples/search.yaml"
 BUDGETS = (30, 45, 60)

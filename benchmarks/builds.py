@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from enginetune.api.spec import BackendName, DeviceKind, Goal, Io, Precision, TuningJobSpec
-from enginetune.context import TuningContext
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
 from enginetune.device.discover import describe
 from enginetune.device.turns import turn_at
-from enginetune.measure import timing
-from enginetune.measure.accuracy_check import AccuracyCheck
-from enginetune.measure.workloads import workload
 from enginetune.model.examine import examine_model
 from enginetune.model.prepared import Purpose, ShapePoint
-from enginetune.options.candidate import Candidate
 from enginetune.runtime.engine import Engine
-from enginetune.search.space_builder import build_space
+from enginetune.tuning.measure import timing
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.workloads import workload
+from enginetune.tuning.search.space_builder import build_space
 
 INDUCTOR = BackendName("inductor")
 

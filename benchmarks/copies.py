@@ -17,8 +17,8 @@ from benchmarks import zoo
 from benchmarks.builds import first_guess, gpu_context
 from benchmarks.traffic import in_turns
 from enginetune.device.turns import turn_at
-from enginetune.measure.builder import Builder
-from enginetune.measure.variants import Use
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.variants import Use
 
 
 def main() -> None:

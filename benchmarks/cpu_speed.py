@@ -29,7 +29,7 @@ from huggingface_hub import hf_hub_download
 import enginetune
 from enginetune.api.spec import Goal
 from enginetune.backends.openvino.library import core
-from enginetune.measure import timing
+from enginetune.tuning.measure import timing
 
 RIVALS = ("ONNX Runtime", "OpenVINO", "OpenVINO in fp32", "Olive")
 _RANDOM = np.random.default_rng(0)

@@ -17,9 +17,9 @@ from pathlib import Path
 
 from benchmarks import trained
 from benchmarks.builds import first_guess, gpu_context, race
-from enginetune.measure.accuracy_check import AccuracyCheck
-from enginetune.measure.builder import Builder
 from enginetune.model.prepared import Purpose
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.builder import Builder
 
 PRECISIONS = ("fp16", "int8", "fp8")
 TUNED, TUNED_BATCH, LIMIT = "resnet50", 64, 0.15

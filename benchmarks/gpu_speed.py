@@ -29,8 +29,8 @@ import enginetune
 from benchmarks import rivals, zoo
 from enginetune.api.spec import DeviceKind, Goal
 from enginetune.device.turns import turn_at
-from enginetune.measure import timing
 from enginetune.store.connect import local_path
+from enginetune.tuning.measure import timing
 
 CASES = zoo.CASES | zoo.OTHERS
 FAIR_RIVAL = "torch.compile in a graph"

@@ -18,14 +18,14 @@ from pathlib import Path
 
 from benchmarks import zoo
 from enginetune.api.spec import DeviceKind, Precision, TuningJobSpec
+from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
-from enginetune.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
 from enginetune.device.discover import describe
-from enginetune.measure.messages import Compile, Evaluate, Evaluation, Race, RaceResult, Rewritten
-from enginetune.measure.supervisor import ChildFailure, Supervisor
 from enginetune.model.prepare import prepare_model
-from enginetune.options.candidate import Candidate
-from enginetune.search.space_builder import build_space
+from enginetune.tuning.measure.messages import Compile, Evaluate, Evaluation, Race, RaceResult, Rewritten
+from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.search.space_builder import build_space
 
 SWEEPS = Path(__file__).with_name("sweeps")
 CASES = zoo.CASES | zoo.OTHERS

@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks import zoo
 from benchmarks.builds import first_guess, gpu_context, race
-from enginetune.context import TuningContext
-from enginetune.measure.builder import Builder
+from enginetune.backends.context import TuningContext
 from enginetune.model.prepared import Purpose
+from enginetune.tuning.measure.builder import Builder
 
 CASE = zoo.CASES["diffusion-unet"]
 ATTENTION_WEIGHTS = "*/attn?/to_*/MatMul"

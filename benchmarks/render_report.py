@@ -13,11 +13,11 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 from enginetune.api.engine import StoredEngine
-from enginetune.api.jobfile import read_jobs
 from enginetune.api.spec import TuningJob
-from enginetune.report.data import ReportData
-from enginetune.report.page import render
-from enginetune.search.trial import Trial
+from enginetune.tuning.jobfile import read_jobs
+from enginetune.tuning.report.data import ReportData
+from enginetune.tuning.report.page import render
+from enginetune.tuning.search.trial import Trial
 
 
 def read_story(path: Path, job_file: Path | None) -> ReportData:

@@ -11,10 +11,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from enginetune.api.spec import BackendName, Goal, Precision, SamplerName
-from enginetune.options.candidate import Candidate
-from enginetune.search.proposer import Proposer
-from enginetune.search.space import Axis, Branch, Space
-from enginetune.search.trial import Attempt, judge
+from enginetune.backends.options.candidate import Candidate
+from enginetune.tuning.search.proposer import Proposer
+from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.trial import Attempt, judge
 from tests.builders import candidate, evaluation, spec
 
 SWEEPS = Path(__file__).with_name("sweeps")

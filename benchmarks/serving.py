@@ -31,10 +31,10 @@ from tritonclient.utils import np_to_triton_dtype
 
 import enginetune
 from enginetune.api.units import to_seconds
-from enginetune.catalog.trial_inputs import synthetic
-from enginetune.export.triton.repository import export
+from enginetune.catalog.export.repository import export
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.stored import fetch
+from enginetune.tuning.regression.inputs import synthetic
 from tests.serving import serving, tensors
 from tests.triton_server import running_triton
 

@@ -16,11 +16,11 @@ import aiohttp
 import onnx
 
 import enginetune
-from enginetune.pipeline.cataloguing import tune_or_reuse
-from enginetune.pipeline.observer import Observer
-from enginetune.pipeline.prepare import prepare
-from enginetune.pipeline.run import Run
 from enginetune.store.objects import Store
+from enginetune.tuning.cataloguing import tune_or_reuse
+from enginetune.tuning.observer import Observer
+from enginetune.tuning.prepare import prepare
+from enginetune.tuning.run import Run
 from enginetune_operator.store.keeper import RESERVE_FILE, Keeper
 from tests.builders import quick_job
 from tests.models import Net, tensor

@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 
 import enginetune
 from enginetune.device.turns import turn_at
-from enginetune.measure.timing import SPIN_SECONDS
+from enginetune.tuning.measure.timing import SPIN_SECONDS
 
 ROWS = (1, 1, 1, 2, 4, 8)
 SHORTEST, LONGEST = 8, 512

@@ -12,9 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from enginetune.context import TuningContext
-from enginetune.pipeline.observer import Observer
+from enginetune.backends.context import TuningContext
 from enginetune.store.objects import Store
+from enginetune.tuning.observer import Observer
 from tests import search_rig
 from tests.builders import evaluation, tuning_context
 from tests.s3 import running_s3

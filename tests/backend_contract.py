@@ -7,12 +7,12 @@ import pytest
 
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import DeviceKind
-from enginetune.measure import messages
-from enginetune.measure.evaluator import Evaluator
-from enginetune.measure.variants import Use, rules_for
-from enginetune.options.shared import CUDA_GRAPH
+from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.runtime.engine import Engine
-from enginetune.search.space_builder import build_space
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.measure.variants import Use, rules_for
+from enginetune.tuning.search.space_builder import build_space
 from tests.builders import INPUTS, assert_close, candidate, original, tuning_context
 
 

@@ -12,14 +12,14 @@ import onnxruntime
 
 from enginetune.api.figures import Latency, OutputAccuracy
 from enginetune.api.spec import DeviceKind, TuningJob, TuningJobSpec
-from enginetune.context import TuningContext
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
 from enginetune.device.discover import describe
-from enginetune.measure.accuracy import AccuracyReport
-from enginetune.measure.messages import Evaluation
-from enginetune.measure.timing import Timing
 from enginetune.model.examine import examine_model
 from enginetune.model.prepare import prepare_model
-from enginetune.options.candidate import Candidate
+from enginetune.tuning.measure.accuracy import AccuracyReport
+from enginetune.tuning.measure.messages import Evaluation
+from enginetune.tuning.measure.timing import Timing
 from tests.models import write_model
 from tests.preparing import Preparer
 

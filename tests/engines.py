@@ -18,7 +18,7 @@ import pytest
 
 from enginetune.api.catalog import Entry, PromotionState
 from enginetune.api.engine import StoredEngine
-from enginetune.catalog.stored import StoreCatalog
+from enginetune.catalog.folder import StoreCatalog
 from enginetune.cli import main
 from enginetune.runtime.stored import catalog_spec
 from enginetune.store.objects import Store, folder_digests

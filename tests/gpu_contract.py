@@ -8,13 +8,13 @@ import pytest
 
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import DeviceKind, Io
-from enginetune.device import cuda, transfer
+from enginetune.device import cuda
 from enginetune.device.discover import describe
-from enginetune.device.dlpack import GpuTensor
-from enginetune.measure.builder import Builder
-from enginetune.measure.variants import Use
-from enginetune.measure.workloads import workload
-from enginetune.runtime.cuda import exchange
+from enginetune.runtime.cuda import exchange, transfer
+from enginetune.runtime.cuda.dlpack import GpuTensor
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.variants import Use
+from enginetune.tuning.measure.workloads import workload
 from tests import traps
 from tests.backend_contract import BackendContract, images, tokens
 from tests.builders import assert_close, candidate, context_for, original

@@ -13,12 +13,12 @@ import torch
 
 import enginetune
 from enginetune.api.spec import DeviceKind, TuningJobSpec
+from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import library
-from enginetune.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
 from enginetune.device.discover import describe
-from enginetune.measure.builder import Builder
 from enginetune.model.prepare import prepare_model
-from enginetune.options.candidate import Candidate
+from enginetune.tuning.measure.builder import Builder
 
 
 def check_confinement():

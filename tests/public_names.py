@@ -7,7 +7,7 @@ from enginetune.api.engine import StoredEngine
 from enginetune.api.protocol import Report, Request
 from enginetune.api.status import TuningJobStatus
 from enginetune.cli.app import build_app
-from enginetune.search.trial import Trial
+from enginetune.tuning.search.trial import Trial
 
 
 def record_fields() -> dict[str, list[str]]:

@@ -9,9 +9,9 @@ from onnx import numpy_helper
 
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import DeviceKind
-from enginetune.measure import messages
-from enginetune.measure.builder import Builder
-from enginetune.measure.evaluator import Evaluator
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, original, tuning_context
 

@@ -1,15 +1,15 @@
 """The real search loop, study and proposer, around a child whose answers come from a function."""
 
 from enginetune.api.spec import BackendName, Precision
-from enginetune.measure.messages import Repair, Repaired
-from enginetune.pipeline.observer import Observer
-from enginetune.search.budget import Clock
-from enginetune.search.loop import Search
-from enginetune.search.proposer import Proposer
-from enginetune.search.repairs import Repairs
-from enginetune.search.space import Axis, Branch, Space
-from enginetune.search.study import Study
 from enginetune.store.objects import Store
+from enginetune.tuning.measure.messages import Repair, Repaired
+from enginetune.tuning.observer import Observer
+from enginetune.tuning.search.budget import Clock
+from enginetune.tuning.search.loop import Search
+from enginetune.tuning.search.proposer import Proposer
+from enginetune.tuning.search.repairs import Repairs
+from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.study import Study
 from tests.builders import evaluation, tuning_context
 
 

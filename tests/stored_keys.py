@@ -6,16 +6,16 @@ from unittest import mock
 
 import onnx
 
-from enginetune.api.admission import work_key
 from enginetune.api.base import fingerprint
-from enginetune.api.jobfile import read_jobs
 from enginetune.api.spec import TuningJobSpec
+from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import backend
-from enginetune.context import TuningContext
-from enginetune.measure.builder import Builder
-from enginetune.pipeline.run import Run
-from enginetune.search.repairs import Repairs
-from enginetune.search.space_builder import build_space
+from enginetune.catalog.rules.admission import work_key
+from enginetune.tuning.jobfile import read_jobs
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.run import Run
+from enginetune.tuning.search.repairs import Repairs
+from enginetune.tuning.search.space_builder import build_space
 from tests.builders import candidate
 from tests.engines import FORMAT_1
 from tests.preparing import Preparer

@@ -10,18 +10,18 @@ import pytest
 
 from enginetune.api.errors import CandidateError, InvalidInputsError
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.shared import CUDA_GRAPH, PROFILE
 from enginetune.backends.registry import backend
 from enginetune.backends.sessions import Profiling, Refitting
-from enginetune.context import TuningContext
 from enginetune.device.cuda import Buffer
 from enginetune.device.discover import describe
-from enginetune.device.transfer import upload
 from enginetune.graph.recipe import Graph
-from enginetune.measure import messages
-from enginetune.measure.evaluator import Evaluator
 from enginetune.model.prepare import prepare_model
-from enginetune.options.shared import CUDA_GRAPH, PROFILE
 from enginetune.runtime.cuda.runner import CudaRunner
+from enginetune.runtime.cuda.transfer import upload
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.evaluator import Evaluator
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, context_for, original, spec, tuning_context
 from tests.gpu_contract import GpuContract

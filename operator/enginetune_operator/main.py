@@ -9,7 +9,7 @@ import yaml
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from enginetune.api import logs
+from enginetune import logs
 from enginetune_operator.controllers import Controllers
 from enginetune_operator.handlers import WATCHED, kopf_registry, kopf_settings
 from enginetune_operator.kube.client import path_of

@@ -5,11 +5,11 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 
-from enginetune.measure import spare_cores
-from enginetune.measure.evaluator import Evaluator
-from enginetune.measure.failures import describe_failure, kind_of
-from enginetune.measure.supervisor import ChildFailure
-from enginetune.pipeline import target
+from enginetune.tuning import target
+from enginetune.tuning.measure import spare_cores
+from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.measure.failures import describe_failure, kind_of
+from enginetune.tuning.measure.supervisor import ChildFailure
 from tests.doubles.switch import stand_in_tensorrt
 
 

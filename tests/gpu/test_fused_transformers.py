@@ -2,8 +2,8 @@
 
 import pytest
 
-from enginetune.context import TuningContext
-from enginetune.measure.builder import Builder
+from enginetune.backends.context import TuningContext
+from enginetune.tuning.measure.builder import Builder
 from tests.builders import candidate
 from tests.preparing import Preparer
 from tests.unit.graph.networks import Encoder, error, run, sentences

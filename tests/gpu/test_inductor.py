@@ -2,10 +2,10 @@
 
 import pytest
 
-from enginetune.context import TuningContext
-from enginetune.measure import messages
-from enginetune.measure.builder import Builder
-from enginetune.measure.evaluator import Evaluator
+from enginetune.backends.context import TuningContext
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
 from tests.builders import candidate, tuning_context
 from tests.gpu import test_onnxruntime_cuda, test_onnxruntime_refit
 from tests.integration import test_inductor, test_supervisor

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from cuda.bindings import driver, runtime
 
-from enginetune.device import cuda, memsets
-from enginetune.device.driver import call, compiled
-from enginetune.device.transfer import download, upload
+from enginetune.device import cuda
+from enginetune.runtime.cuda import memsets
+from enginetune.runtime.cuda.driver import call, compiled
+from enginetune.runtime.cuda.transfer import download, upload
 
 
 @pytest.mark.parametrize(

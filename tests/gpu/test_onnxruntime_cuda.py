@@ -10,14 +10,14 @@ import enginetune
 from enginetune.api.spec import DeviceKind
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.discover import describe
-from enginetune.device.transfer import upload
-from enginetune.measure import messages
-from enginetune.measure.builder import Builder
-from enginetune.measure.evaluator import Evaluator
-from enginetune.measure.supervisor import Supervisor
-from enginetune.measure.variants import Use
 from enginetune.runtime.cuda import exchange
 from enginetune.runtime.cuda import lane as cuda_lane
+from enginetune.runtime.cuda.transfer import upload
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.measure.supervisor import Supervisor
+from enginetune.tuning.measure.variants import Use
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, context_for, job, original, tuning_context
 from tests.gpu_contract import GpuContract, to_gpu, to_host
@@ -137,8 +137,10 @@ def test_a_fault_on_the_gpu_is_told_from_a_mere_error():
 import ctypes
 from enginetune.api.errors import CandidateError
 from enginetune.api.spec import DeviceKind
-from enginetune.device import cuda, driver, memsets
-from enginetune.measure.failures import kind_of
+from enginetune.runtime.cuda import driver
+from enginetune.runtime.cuda import memsets
+from enginetune.device import cuda
+from enginetune.tuning.measure.failures import kind_of
 
 stream = cuda.Stream()
 cuda.runtime.cudaMalloc(2**50)

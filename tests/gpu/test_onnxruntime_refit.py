@@ -4,7 +4,7 @@ import pytest
 
 from enginetune.api.spec import DeviceKind
 from enginetune.device import cuda
-from enginetune.device.transfer import upload
+from enginetune.runtime.cuda.transfer import upload
 from tests.refit_contract import RefitContract, new_weights
 
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from cuda.bindings import driver
 
-from enginetune.device import cuda, overlap
-from enginetune.device.driver import call, compiled
-from enginetune.device.transfer import download, upload
+from enginetune.device import cuda
+from enginetune.runtime.cuda import overlap
+from enginetune.runtime.cuda.driver import call, compiled
+from enginetune.runtime.cuda.transfer import download, upload
 
 # It lets the next kernel start at once, and takes a millisecond between reading and writing.
 SLOW_COUNTER = """

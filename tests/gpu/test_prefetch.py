@@ -5,10 +5,11 @@ import onnx
 import pytest
 from cuda.bindings import driver, runtime
 
-from enginetune.context import TuningContext
-from enginetune.device import cuda, prefetch
-from enginetune.device.driver import add_kernel, call, compiled
-from enginetune.measure.builder import Builder
+from enginetune.backends.context import TuningContext
+from enginetune.device import cuda
+from enginetune.runtime.cuda import prefetch
+from enginetune.runtime.cuda.driver import add_kernel, call, compiled
+from enginetune.tuning.measure.builder import Builder
 from tests.builders import candidate
 from tests.preparing import Preparer
 

@@ -14,18 +14,18 @@ from unittest import mock
 import pytest
 
 import enginetune
-from enginetune.api.catalog import current_names
 from enginetune.api.errors import BadInputError
 from enginetune.api.protocol import Report
 from enginetune.api.spec import Target
 from enginetune.api.status import ModelStatus, Phase
 from enginetune.catalog.cluster import ClusterCatalog
 from enginetune.catalog.files import check_store, is_whole
-from enginetune.pipeline import cataloguing
-from enginetune.pipeline.observer import Observer
-from enginetune.pipeline.publish import published
-from enginetune.pipeline.run import Run
+from enginetune.catalog.rules.succession import current_names
 from enginetune.store.objects import Store
+from enginetune.tuning import cataloguing
+from enginetune.tuning.observer import Observer
+from enginetune.tuning.publish import published
+from enginetune.tuning.run import Run
 from enginetune_operator.kube.clock import to_text
 from tests import builders
 from tests.engines import write_engine

@@ -15,8 +15,8 @@ import enginetune
 from enginetune.api.errors import BadInputError, IncompatibleEngineError
 from enginetune.api.status import TuningJobStatus
 from enginetune.cli import overrides
-from enginetune.commands.jobs import job_from
-from enginetune.pipeline.local import open_run
+from enginetune.cli.python.jobs import job_from
+from enginetune.tuning.local import open_run
 from tests.backend_contract import images
 from tests.builders import assert_close, eventually, original, quick_job
 from tests.models import write_model

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from enginetune.catalog.compare import layer_changes
+from enginetune.tuning.regression.compare import layer_changes
 from tests.engines import FORMAT_1, H100, enginetune, record, write_engine
 from tests.models import Net
 

@@ -9,8 +9,8 @@ from enginetune.api.errors import DeviceUnavailableError
 from enginetune.api.protocol import REQUEST_VARIABLE, Request
 from enginetune.api.spec import DeviceKind
 from enginetune.device.discover import describe
-from enginetune.doctor import diagnose
-from enginetune.doctor.gpu import check_gpu
+from enginetune.tuning.doctor import diagnose
+from enginetune.tuning.doctor.gpu import check_gpu
 from tests.builders import job
 from tests.doubles.switch import pretend_gpu, stand_in_tensorrt
 from tests.engines import enginetune

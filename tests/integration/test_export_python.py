@@ -9,10 +9,10 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import backend
-from enginetune.context import TuningContext
 from enginetune.device.discover import describe
-from enginetune.measure.builder import Builder
+from enginetune.tuning.measure.builder import Builder
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, original, tuning_context
 from tests.engines import FORMAT_1, H100, enginetune, write_engine

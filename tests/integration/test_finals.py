@@ -6,16 +6,16 @@ import pytest
 
 from enginetune.api.errors import LimitsNotMetError
 from enginetune.api.spec import Budget
-from enginetune.context import TuningContext
-from enginetune.measure import messages
-from enginetune.measure.failures import FailureKind
-from enginetune.measure.supervisor import ChildFailure, Supervisor
+from enginetune.backends.context import TuningContext
 from enginetune.model.prepared import Example, PreparedModel, Purpose, ShapePoint, write_examples
-from enginetune.pipeline.observer import Observer
-from enginetune.search.budget import Clock
-from enginetune.search.finals import Finals
-from enginetune.search.space_builder import build_space
-from enginetune.search.trial import Attempt, judge
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.failures import FailureKind
+from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.observer import Observer
+from enginetune.tuning.search.budget import Clock
+from enginetune.tuning.search.finals import Finals
+from enginetune.tuning.search.space_builder import build_space
+from enginetune.tuning.search.trial import Attempt, judge
 from tests.builders import candidate, evaluation, timing, tuning_context
 
 

@@ -7,9 +7,9 @@ import pytest
 
 import enginetune
 from enginetune.api.errors import IncompatibleEngineError, InvalidEngineError
-from enginetune.api.jobfile import read_jobs
 from enginetune.runtime.stored import fetch
-from enginetune.search.trial import Trial
+from enginetune.tuning.jobfile import read_jobs
+from enginetune.tuning.search.trial import Trial
 from tests import engines
 from tests.engines import FORMAT_1, H100, assert_original_outputs, write_engine
 

@@ -5,12 +5,12 @@ import subprocess
 import pytest
 
 from enginetune.api.spec import DeviceKind
-from enginetune.context import TuningContext
+from enginetune.backends.context import TuningContext
 from enginetune.device.discover import describe
-from enginetune.measure import messages
-from enginetune.measure.builder import Builder
-from enginetune.measure.evaluator import Evaluator
-from enginetune.measure.variants import Use
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.measure.variants import Use
 from tests.backend_contract import BackendContract
 from tests.builders import candidate
 from tests.preparing import Preparer

@@ -11,9 +11,9 @@ from onnx.backend.test.case.node import collect_testcases
 
 from enginetune.api.errors import BadInputError, CandidateError
 from enginetune.api.spec import DeviceKind
-from enginetune.context import TuningContext
+from enginetune.backends.context import TuningContext
 from enginetune.device.discover import describe
-from enginetune.measure.builder import Builder
+from enginetune.tuning.measure.builder import Builder
 from tests.builders import candidate
 from tests.integration.test_inductor_operators import as_array
 from tests.preparing import Preparer

@@ -13,10 +13,10 @@ from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.openvino import library
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
-from enginetune.measure import messages
-from enginetune.measure.builder import Builder
-from enginetune.measure.evaluator import Evaluator
-from enginetune.search.space_builder import build_space
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.search.space_builder import build_space
 from tests.backend_contract import BackendContract
 from tests.builders import assert_close, candidate, context_for, original, quick_job, tuning_context
 from tests.engines import write_engine

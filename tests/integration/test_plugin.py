@@ -14,11 +14,11 @@ import enginetune
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Backend
+from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.values import one_of
+from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
+from enginetune.backends.rewriting.precisions import FP32
 from enginetune.graph.ir.edit import Editor, made_by
-from enginetune.graph.precision.standard import FP32
-from enginetune.graph.rewrites import Pass, Phase, Rewrites
-from enginetune.options.option import Option, Stage
-from enginetune.options.values import one_of
 from tests import engines
 from tests.models import Net, tensor
 

@@ -9,13 +9,13 @@ import filelock
 import pytest
 
 import enginetune
+from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.prune import Pruning
-from enginetune.catalog.stored import StoreCatalog
-from enginetune.pipeline.local import open_run
-from enginetune.pipeline.prepare import prepare
-from enginetune.pipeline.prepared_store import fetch_prepared, prepared_identity
 from enginetune.runtime.stored import fetch
 from enginetune.store.objects import Store
+from enginetune.tuning.local import open_run
+from enginetune.tuning.prepare import prepare
+from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity
 from tests.builders import quick_job
 from tests.catalogs import catalog, names
 from tests.engines import FORMAT_1, publish, write_engine

@@ -14,10 +14,10 @@ import enginetune
 from enginetune.api.errors import CandidateError, InvalidInputsError, InvalidSpecError
 from enginetune.api.spec import Refit
 from enginetune.backends.onnxruntime.sessions import CpuSession
-from enginetune.measure import messages
-from enginetune.measure.builder import Builder
-from enginetune.measure.evaluator import Evaluator
-from enginetune.refit.choice import chosen_weights
+from enginetune.runtime.refit.choice import chosen_weights
+from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, original, quick_job, tuning_context
 from tests.models import write_model

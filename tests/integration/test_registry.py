@@ -8,11 +8,11 @@ import subprocess
 import pytest
 
 import enginetune
+from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.mirror import mirror
-from enginetune.catalog.stored import StoreCatalog
-from enginetune.repository.registry import Registry
 from enginetune.runtime.stored import fetch
 from enginetune.store.objects import Store
+from enginetune.store.oci.registry import Registry
 from tests.catalogs import catalog, names
 from tests.engines import assert_original_outputs, publish, write_engine
 from tests.registry import docker_config, running_registry

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 import enginetune
 from enginetune.api.errors import BadInputError, InvalidModelError, LimitsNotMetError
 from enginetune.cli.app import build_app
-from enginetune.report.page import render
 from enginetune.store.objects import Store
+from enginetune.tuning.report.page import render
 from tests.builders import quick_job
 from tests.models import write_model
 from tests.s3 import program, upload_folder

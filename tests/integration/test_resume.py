@@ -10,11 +10,11 @@ import onnx
 import pytest
 
 import enginetune
-from enginetune.api.jobfile import read_jobs
-from enginetune.pipeline.run import Run
-from enginetune.pipeline.studies import open_study, study_prefix
 from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store
+from enginetune.tuning.jobfile import read_jobs
+from enginetune.tuning.run import Run
+from enginetune.tuning.studies import open_study, study_prefix
 from tests.builders import job
 from tests.engines import FORMAT_1
 from tests.models import write_model

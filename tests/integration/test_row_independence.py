@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor.draft import Draft
 from enginetune.backends.inductor.tensors import from_array, to_array
-from enginetune.context import TuningContext
 from enginetune.device.discover import describe
-from enginetune.measure.accuracy_check import AccuracyCheck
-from enginetune.measure.builder import Builder
 from enginetune.model.prepared import Purpose
-from enginetune.search.space_builder import build_space
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.search.space_builder import build_space
 from tests.builders import candidate, original
 from tests.models import mlp
 from tests.preparing import Preparer

@@ -17,10 +17,10 @@ import enginetune
 from enginetune.api.errors import BadInputError, EngineNotFoundError, LimitsNotMetError
 from enginetune.cli.app import build_app
 from enginetune.cli.summary import verdict
-from enginetune.measure.work import count_work
 from enginetune.model.prepare import prepare_model
 from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store
+from enginetune.tuning.measure.work import count_work
 from tests.builders import quick_job, spec
 from tests.engines import FORMAT_1
 from tests.models import write_model

@@ -13,12 +13,12 @@ from huggingface_hub import hf_hub_download
 
 from enginetune.api.errors import BackendUnavailableError, CandidateError
 from enginetune.api.spec import Precision
+from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import backend
-from enginetune.context import TuningContext
 from enginetune.graph.recipe import Graph
-from enginetune.measure.builder import Builder
 from enginetune.model.prepare import prepare_model
-from enginetune.search.space_builder import BranchBuilder, check_usable
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.search.space_builder import BranchBuilder, check_usable
 from tests.builders import candidate, context_for, spec, tuning_context
 from tests.doubles.switch import unloaded_tensorrt
 from tests.models import Net, batch_norms, merged_decoder, passthrough, tensor

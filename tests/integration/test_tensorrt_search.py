@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from enginetune.pipeline import local
+from enginetune.tuning import local
 from tests.builders import job
 from tests.doubles.pipeline import stand_in_pipeline
 from tests.models import write_model

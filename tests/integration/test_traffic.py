@@ -8,13 +8,13 @@ import enginetune
 from enginetune.api.calls import Size
 from enginetune.api.errors import InvalidInputsError
 from enginetune.device.cuda import Stream
-from enginetune.measure.accuracy_check import AccuracyCheck
-from enginetune.measure.builder import Builder
-from enginetune.measure.variants import Use
 from enginetune.model.prepared import Purpose
-from enginetune.pipeline import local
-from enginetune.report import reproduce
 from enginetune.runtime.cuda import runner
+from enginetune.tuning import local
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.variants import Use
+from enginetune.tuning.report import reproduce
 from tests import traps
 from tests.builders import assert_close, candidate, context_for, job, original, quick_job, tuning_context
 from tests.doubles.pipeline import stand_in_pipeline

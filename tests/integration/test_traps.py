@@ -8,12 +8,12 @@ import pytest
 import enginetune
 from enginetune.api.errors import CandidateError, InvalidInputsError, InvalidSpecError
 from enginetune.api.spec import DeviceKind
-from enginetune.context import TuningContext
+from enginetune.backends.context import TuningContext
 from enginetune.device.discover import describe
-from enginetune.measure.accuracy_check import AccuracyCheck
-from enginetune.measure.builder import Builder
 from enginetune.model.prepared import Purpose
-from enginetune.search.space_builder import build_space
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.search.space_builder import build_space
 from tests import traps
 from tests.builders import candidate, original
 from tests.preparing import Preparer

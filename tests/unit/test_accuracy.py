@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from enginetune.api.accuracy import AccuracyLimits
-from enginetune.measure.accuracy import AccuracyReport, OutputTally
-from enginetune.measure.accuracy_check import AccuracyCheck
 from enginetune.model.prepared import Purpose
+from enginetune.tuning.measure.accuracy import AccuracyReport, OutputTally
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from tests.builders import original, tuning_context
 
 RIGHT = np.array([[3.0, 0.0, 4.0]], np.float32)

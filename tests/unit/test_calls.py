@@ -7,9 +7,9 @@ from enginetune.api.calls import Size
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.spec import DimRange
 from enginetune.cli import overrides
-from enginetune.measure.mix import inputs_at, mix_for
 from enginetune.model.examine import examine_model
 from enginetune.model.prepared import Purpose
+from enginetune.tuning.measure.mix import inputs_at, mix_for
 from tests import traps
 from tests.builders import spec
 from tests.models import tensor, write_model

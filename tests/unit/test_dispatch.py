@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from enginetune.api.calls import Size
 from enginetune.api.spec import Goal
-from enginetune.measure import timing
 from enginetune.runtime.dispatch import Dispatcher
+from enginetune.tuning.measure import timing
 
 
 def size(rows, seq):

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from enginetune.api.jobfile import read_jobs
 from enginetune.api.spec import TuningJob
 from enginetune.api.tunedmodel import TunedModelSpec
 from enginetune.api.validation import parse_job
 from enginetune.backends import manual
-from enginetune.search.job_options import check_options
+from enginetune.tuning.jobfile import read_jobs
+from enginetune.tuning.search.job_options import check_options
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

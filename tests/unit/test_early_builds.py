@@ -3,10 +3,10 @@
 import pytest
 
 from enginetune.api.spec import BackendName, Precision
-from enginetune.measure.failures import FailureKind
-from enginetune.measure.supervisor import ChildFailure
-from enginetune.search.early_builds import EarlyBuilds
-from enginetune.search.space import Axis, Branch, Space
+from enginetune.tuning.measure.failures import FailureKind
+from enginetune.tuning.measure.supervisor import ChildFailure
+from enginetune.tuning.search.early_builds import EarlyBuilds
+from enginetune.tuning.search.space import Axis, Branch, Space
 from tests.builders import candidate, evaluation
 from tests.search_rig import Rig
 

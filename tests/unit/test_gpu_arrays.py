@@ -5,9 +5,10 @@ import gc
 import numpy as np
 import pytest
 
-from enginetune.device import array, cuda, dlpack, transfer
-from enginetune.device.array import GpuArray
-from enginetune.device.dlpack import GpuTensor, borrow
+from enginetune.device import cuda
+from enginetune.runtime.cuda import array, dlpack, transfer
+from enginetune.runtime.cuda.array import GpuArray
+from enginetune.runtime.cuda.dlpack import GpuTensor, borrow
 from tests.doubles.foreign_tensor import ForeignTensor
 from tests.doubles.host_cuda import HostCuda, install
 

@@ -7,7 +7,7 @@ import pytest
 import typer.main
 
 from enginetune.cli.app import build_app
-from enginetune.commands.settings import SETTINGS, Settings, Wording
+from enginetune.cli.python.settings import SETTINGS, Settings, Wording
 from tests import public_names
 from tests.engines import enginetune
 

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from enginetune.api.errors import InvalidSpecError
-from enginetune.api.jobfile import read_jobs
 from enginetune.api.validation import nearest, parse_job
+from enginetune.tuning.jobfile import read_jobs
 
 CLEAN = """\
 apiVersion: enginetune.dev/v1alpha1

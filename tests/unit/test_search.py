@@ -9,15 +9,15 @@ import pytest
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.registry import backend
-from enginetune.measure.supervisor import ChildFailure
-from enginetune.search.caches import SharedCaches
-from enginetune.search.explain import reversals
-from enginetune.search.finalists import finalists, needs_race
-from enginetune.search.repairs import Repairs
-from enginetune.search.space import Axis, Branch, Space
-from enginetune.search.tradeoffs import pareto_front, precision_by_batch
-from enginetune.search.trial import Attempt, judge, ranked
 from enginetune.store.objects import Store
+from enginetune.tuning.measure.supervisor import ChildFailure
+from enginetune.tuning.search.caches import SharedCaches
+from enginetune.tuning.search.explain import reversals
+from enginetune.tuning.search.finalists import finalists, needs_race
+from enginetune.tuning.search.repairs import Repairs
+from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.tradeoffs import pareto_front, precision_by_batch
+from enginetune.tuning.search.trial import Attempt, judge, ranked
 from tests.builders import candidate, evaluation, tuning_context
 from tests.search_rig import Rig, switches
 

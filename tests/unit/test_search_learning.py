@@ -7,20 +7,20 @@ import pytest
 
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import BackendName, Precision
-from enginetune.measure.messages import BUILDING, Work
-from enginetune.measure.supervisor import ChildFailure
-from enginetune.options.layers import LayerKind
-from enginetune.search import advice
-from enginetune.search.bisection import Bisection
-from enginetune.search.costs import Costs
-from enginetune.search.evidence import read_profile
-from enginetune.search.finalists import finalists
-from enginetune.search.params import candidate_of, choices_in
-from enginetune.search.sampler import GuidedSampler
-from enginetune.search.space import Axis, Branch, Space
-from enginetune.search.space_builder import build_space
-from enginetune.search.steadiness import unsteadiness
-from enginetune.search.trial import Attempt, judge, ranked
+from enginetune.backends.options.layers import LayerKind
+from enginetune.tuning.measure.messages import BUILDING, Work
+from enginetune.tuning.measure.supervisor import ChildFailure
+from enginetune.tuning.search import advice
+from enginetune.tuning.search.bisection import Bisection
+from enginetune.tuning.search.costs import Costs
+from enginetune.tuning.search.evidence import read_profile
+from enginetune.tuning.search.finalists import finalists
+from enginetune.tuning.search.params import candidate_of, choices_in
+from enginetune.tuning.search.sampler import GuidedSampler
+from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.space_builder import build_space
+from enginetune.tuning.search.steadiness import unsteadiness
+from enginetune.tuning.search.trial import Attempt, judge, ranked
 from tests.builders import candidate, evaluation, spec, timing, tuning_context
 from tests.search_rig import Rig, switches
 

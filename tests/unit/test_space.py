@@ -11,9 +11,9 @@ from enginetune.backends import registry
 from enginetune.backends.onnxruntime import backend
 from enginetune.backends.onnxruntime.options import PROVIDER_OPTIONS
 from enginetune.backends.registry import backend_names
-from enginetune.search.job_options import check_options
-from enginetune.search.space import Axis, Branch, Space
-from enginetune.search.space_builder import build_space
+from enginetune.tuning.search.job_options import check_options
+from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.space_builder import build_space
 from tests.builders import candidate, spec, tuning_context
 
 H100 = DeviceInfo(kind="cuda", name="H100", compute_capability="9.0")
@@ -68,7 +68,7 @@ def test_weights_that_stay_in_the_cache_are_not_prefetched(space):
 
 @pytest.mark.parametrize(("batch", "first"), [(1, "1"), (32, None)])
 def test_larger_weights_are_prefetched_in_a_graph_and_first_at_small_batches(space, monkeypatch, batch, first):
-    monkeypatch.setattr("enginetune.options.shared._CACHED_BYTES", 0)
+    monkeypatch.setattr("enginetune.backends.options.shared._CACHED_BYTES", 0)
     found = space("control_cnn", batchSizes=[batch])
     assert found.first_guess(BackendName.ONNXRUNTIME, Precision.FP16, batch, 1).options.get("prefetch_weights") == first
     assert found.holds(candidate("fp16", batch, enable_cuda_graph="1", prefetch_weights="1"))

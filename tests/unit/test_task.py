@@ -7,11 +7,11 @@ from enginetune.api.accuracy import AccuracyLimits, Task
 from enginetune.api.errors import InvalidSamplesError, InvalidSpecError
 from enginetune.api.figures import OutputAccuracy
 from enginetune.api.signature import TensorSpec
-from enginetune.measure.accuracy import AccuracyReport
-from enginetune.measure.accuracy_check import AccuracyCheck
-from enginetune.measure.task_metrics import Answers, register, score
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Purpose
+from enginetune.tuning.measure.accuracy import AccuracyReport
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.task_metrics import Answers, register, score
 from tests.builders import original
 from tests.models import mlp
 from tests.preparing import Preparer

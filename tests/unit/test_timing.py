@@ -6,9 +6,9 @@ from contextlib import nullcontext
 import pytest
 
 from enginetune.api.spec import Goal
-from enginetune.measure import timing
-from enginetune.measure.statistics import ratio, typical
-from enginetune.search.finalists import ranking
+from enginetune.tuning.measure import timing
+from enginetune.tuning.measure.statistics import ratio, typical
+from enginetune.tuning.search.finalists import ranking
 from tests import builders
 from tests.builders import candidate
 

@@ -9,8 +9,8 @@ import pytest
 
 import enginetune
 from enginetune.api.errors import UnsuitableStoreError
-from enginetune.search.study import last_run
 from enginetune.store.objects import Store
+from enginetune.tuning.search.study import last_run
 from tests.e2e import release
 from tests.e2e.jobs import assert_each_trial_once, cpu, submit, team
 from tests.e2e.kube import get, helm, kubectl, secret_data

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from enginetune.api.errors import EnginetuneError
 
 if TYPE_CHECKING:
-    from enginetune.commands.catalog import Catalog
-    from enginetune.commands.comparing import compare
-    from enginetune.commands.loading import load
-    from enginetune.commands.tuning import tune, validate
-    from enginetune.pipeline.observer import Observer
+    from enginetune.cli.python.catalog import Catalog
+    from enginetune.cli.python.comparing import compare
+    from enginetune.cli.python.loading import load
+    from enginetune.cli.python.tuning import tune, validate
     from enginetune.runtime.engine import Engine
+    from enginetune.tuning.observer import Observer
 
 __all__ = ["Catalog", "Engine", "EnginetuneError", "Observer", "compare", "load", "tune", "validate"]
 __version__ = "0.2.0"
@@ -28,12 +28,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Imported on first use: the operator imports this package, and has neither NumPy nor ONNX.
 _HOMES = {
     "Engine": "runtime.engine",
-    "load": "commands.loading",
-    "tune": "commands.tuning",
-    "validate": "commands.tuning",
-    "compare": "commands.comparing",
-    "Catalog": "commands.catalog",
-    "Observer": "pipeline.observer",
+    "load": "cli.python.loading",
+    "tune": "cli.python.tuning",
+    "validate": "cli.python.tuning",
+    "compare": "cli.python.comparing",
+    "Catalog": "cli.python.catalog",
+    "Observer": "tuning.observer",
 }
 
 

@@ -9,7 +9,8 @@ from fnmatch import fnmatchcase
 from pydantic import ValidationError
 
 from enginetune.api import labels
-from enginetune.api.catalog import COST, CURRENT, Entry, current_names
+from enginetune.api.catalog import COST, CURRENT, Entry
+from enginetune.catalog.rules.succession import current_names
 from enginetune_operator.kube.client import Client, Manifest, path_of
 from enginetune_operator.kube.queue import Key
 

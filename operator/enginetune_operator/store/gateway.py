@@ -21,7 +21,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from enginetune.api import logs
+from enginetune import logs
 from enginetune_operator.store.keys import KEY_ID, SECRET_KEY, Tenant
 from enginetune_operator.store.scope import BUCKET, Call, DeniedError, Scope
 from enginetune_operator.store.signing import AUTHORIZATION, DATE, PAYLOAD, Signable

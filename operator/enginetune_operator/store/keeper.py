@@ -17,7 +17,7 @@ from pathlib import Path
 import aiohttp
 from prometheus_client import CollectorRegistry, Gauge, start_http_server
 
-from enginetune.api import logs
+from enginetune import logs
 
 RESERVE_FILE = "enginetune-reserve"
 # A volume is closed at 1 GiB, but goes on growing for the seconds that the master takes to notice.

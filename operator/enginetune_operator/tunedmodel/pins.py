@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from enginetune.api.admission import is_waiting
-from enginetune.api.catalog import Entry, PromotionState, current_of, promotion
+from enginetune.api.catalog import Entry, PromotionState
 from enginetune.api.engine import Hold
 from enginetune.api.protocol import Problem
+from enginetune.catalog.rules.admission import is_waiting
+from enginetune.catalog.rules.succession import current_of, promotion
 
 Changes = list[tuple[Entry, PromotionState]]
 

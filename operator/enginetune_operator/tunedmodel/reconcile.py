@@ -1,8 +1,7 @@
 """Decides what a TunedModel needs next. It is a pure function of what was observed."""
 
 from enginetune.api import labels
-from enginetune.api.admission import hold_note
-from enginetune.api.catalog import Entry, Slot, current_of
+from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import Hold
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.protocol import Problem
@@ -10,6 +9,8 @@ from enginetune.api.spec import Promotion, Target
 from enginetune.api.tunedmodel import GpuType, TunedModelSpec, TunedModelStatus, TunedTarget
 from enginetune.api.units import to_seconds
 from enginetune.api.validation import parse_job
+from enginetune.catalog.rules.admission import hold_note
+from enginetune.catalog.rules.succession import current_of
 from enginetune_operator.engines.labeller import LabelEngine
 from enginetune_operator.kube.conditions import conditions_of
 from enginetune_operator.settings import Settings

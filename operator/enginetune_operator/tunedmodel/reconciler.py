@@ -5,7 +5,8 @@ import time
 from dataclasses import replace
 from http import HTTPStatus
 
-from enginetune.api import labels, logs
+from enginetune import logs
+from enginetune.api import labels
 from enginetune_operator.engines.labeller import LabelEngine, entries_of, label
 from enginetune_operator.kube.client import ApiError, Client, path_of
 from enginetune_operator.kube.queue import Key

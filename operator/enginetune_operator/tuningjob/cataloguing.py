@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from enginetune.api.admission import reuse_note, work_key
-from enginetune.api.catalog import Entry, Slot, current_of, reusable
+from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import Comparison, EngineSpec
-from enginetune.api.gate import by_records, regression_note
 from enginetune.api.labels import label_value
 from enginetune.api.protocol import Report
 from enginetune.api.status import ModelStatus, TargetStatus, brief
+from enginetune.catalog.rules.admission import reuse_note, work_key
+from enginetune.catalog.rules.regression import by_records, regression_note
+from enginetune.catalog.rules.succession import current_of, reusable
 from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob.observed import BatchJob, Observed
 from enginetune_operator.tuningjob.stages import Stage

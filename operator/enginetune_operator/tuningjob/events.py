@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from enginetune.api.admission import hold_note
 from enginetune.api.catalog import PromotionState
 from enginetune.api.engine import Hold
-from enginetune.api.gate import regression_note
 from enginetune.api.status import Phase, PrepareStatus, TargetStatus, TuningJobStatus
+from enginetune.catalog.rules.admission import hold_note
+from enginetune.catalog.rules.regression import regression_note
 from enginetune_operator.tuningjob.actions import Event
 from enginetune_operator.tuningjob.diagnosis import ROUTINE
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from http import HTTPStatus
 from weakref import WeakValueDictionary
 
-from enginetune.api import labels, logs
+from enginetune import logs
+from enginetune.api import labels
 from enginetune_operator.engines.labeller import LabelEngine, label
 from enginetune_operator.kube.client import ApiError, Client, Manifest, path_of
 from enginetune_operator.kube.queue import Key

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from enginetune.api.gate import regressed_condition
 from enginetune.api.protocol import Problem
 from enginetune.api.status import Condition, Phase, PrepareStatus, Summary, TargetStatus, TuningJobStatus
+from enginetune.catalog.rules.regression import regressed_condition
 from enginetune_operator.kube.clock import to_text
 from enginetune_operator.kube.conditions import conditions_of
 from enginetune_operator.tuningjob.diagnosis import NEEDS_ACTION

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from enginetune.api.admission import admission, readmission
 from enginetune.api.catalog import Entry, engine_object
 from enginetune.api.engine import EngineSource
 from enginetune.api.protocol import FINAL_EXIT_STATUSES, Problem, Report
 from enginetune.api.status import Phase, PrepareStatus, TargetStatus
+from enginetune.catalog.rules.admission import admission, readmission
 from enginetune_operator.engines.labeller import LabelEngine
 from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob.actions import Action, Delete, PublishEngine

@@ -2,11 +2,11 @@
 
 import pytest
 
-from enginetune.api.compatibility import breaking_changes
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.identity import derived_identity
 from enginetune.api.signature import Signature
-from enginetune.commands.jobs import job_from
+from enginetune.catalog.rules.compatibility import breaking_changes
+from enginetune.cli.python.jobs import job_from
 from enginetune.runtime.stored import catalog_spec
 from tests.engines import record
 

@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginetune.api.admission import admission, readmission, work_key
-from enginetune.api.catalog import PromotionState, Slot, current_names, current_of, promotion, retirement, reusable
+from enginetune.api.catalog import PromotionState, Slot
 from enginetune.api.engine import Comparison, ShapeChange
-from enginetune.api.gate import by_records, concluded, is_slower, regression_note, verdict
 from enginetune.api.spec import Target
+from enginetune.catalog.rules.admission import admission, readmission, work_key
+from enginetune.catalog.rules.regression import by_records, concluded, is_slower, regression_note, verdict
+from enginetune.catalog.rules.succession import current_names, current_of, promotion, retirement, reusable
 from tests.builders import spec
 from tests.engines import H100, L4, entry
 

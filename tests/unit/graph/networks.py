@@ -9,11 +9,11 @@ import onnxruntime as ort
 from onnx import TensorProto
 
 from enginetune.api.figures import DeviceInfo
+from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import backend
-from enginetune.context import TuningContext
+from enginetune.backends.rewriting.rewriter import Rewriter
 from enginetune.graph.recipe import Recipe
-from enginetune.graph.rewriter import Rewriter
-from enginetune.search.space_builder import BranchBuilder
+from enginetune.tuning.search.space_builder import BranchBuilder
 from tests.models import Net, tensor
 
 GPU = DeviceInfo(kind="cuda", name="NVIDIA H100", compute_capability="9.0")

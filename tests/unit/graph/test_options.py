@@ -3,9 +3,9 @@
 import onnx
 import pytest
 
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.option import Stage, resolve
 from enginetune.backends.registry import backend, backend_names
-from enginetune.context import TuningContext
-from enginetune.options.option import Stage, resolve
 from tests.builders import spec
 from tests.preparing import Preparer
 from tests.unit.graph.networks import CPU, GPU, Encoder, branch, images, recipe, residual_network, rewrite

@@ -6,9 +6,9 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from enginetune.graph.repair import repair
+from enginetune.backends.rewriting.repair import repair
 from enginetune.model.prepared import Purpose
-from enginetune.search.repairs import Repairs
+from enginetune.tuning.search.repairs import Repairs
 from tests.builders import candidate, tuning_context
 from tests.models import Net, tensor
 from tests.unit.graph.networks import CPU, GPU, error, lopsided_network, recipe, rewrite, rewriter, run, vectors

@@ -2,11 +2,11 @@
 
 import copy
 
-from enginetune.api.admission import admission, readmission
 from enginetune.api.catalog import Entry, PromotionState
 from enginetune.api.engine import Comparison
 from enginetune.api.status import Best
 from enginetune.api.tunedmodel import TunedModelStatus
+from enginetune.catalog.rules.admission import admission, readmission
 from enginetune_operator.engines.labeller import LabelEngine
 from enginetune_operator.kube.clock import to_text
 from enginetune_operator.tunedmodel.observed import CreateTuningJob, Observed, PatchTuningJob

@@ -6,8 +6,8 @@ import re
 from enginetune.api.engine import StoredEngine
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.protocol import Problem
-from enginetune.report.data import ReportData
-from enginetune.search.trial import Attempt, judge
+from enginetune.tuning.report.data import ReportData
+from enginetune.tuning.search.trial import Attempt, judge
 from tests.builders import candidate, evaluation, job
 
 GPU = DeviceInfo(kind="cuda", name="NVIDIA L4", compute_capability="8.9")

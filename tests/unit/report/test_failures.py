@@ -4,9 +4,9 @@ import time
 import pytest
 
 from enginetune.api.errors import LimitsNotMetError
-from enginetune.pipeline import reporting
-from enginetune.pipeline.run import Run
 from enginetune.store.objects import Store
+from enginetune.tuning import reporting
+from enginetune.tuning.run import Run
 from tests.builders import job
 from tests.s3 import KEYS
 from tests.unit.report.stories import GPU, engine, text_of, trials

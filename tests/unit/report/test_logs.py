@@ -7,7 +7,7 @@ import pytest
 
 
 def logged(setup, code, **env):
-    program = f"import logging, warnings; from enginetune.api import logs; logs.{setup}\n"
+    program = f"import logging, warnings; from enginetune import logs; logs.{setup}\n"
     program += f"log = logging.getLogger('enginetune.test')\n{code}"
     result = subprocess.run([sys.executable, "-c", program], env=os.environ | env, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr

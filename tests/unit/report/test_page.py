@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginetune.report import numbers, plots, scale
-from enginetune.report.page import render
-from enginetune.report.verdict import loading_code
+from enginetune.tuning.report import numbers, plots, scale
+from enginetune.tuning.report.page import render
+from enginetune.tuning.report.verdict import loading_code
 from tests.unit.report.stories import engine, failed, published, text_of
 
 TIMES = "\N{MULTIPLICATION SIGN}"

@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 
 from enginetune.api.spec import DeviceKind
 from enginetune.cli.app import build_app
-from enginetune.pipeline import local
-from enginetune.report import reproduce
+from enginetune.tuning import local
+from enginetune.tuning.report import reproduce
 from tests.builders import candidate, job
 
 CONDITIONS = {

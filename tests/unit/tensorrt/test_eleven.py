@@ -9,7 +9,7 @@ from enginetune.api.errors import BackendUnavailableError, InvalidSpecError
 from enginetune.api.figures import DeviceInfo
 from enginetune.backends.registry import backend
 from enginetune.graph.recipe import Graph
-from enginetune.search.space_builder import build_space
+from enginetune.tuning.search.space_builder import build_space
 from tests.builders import candidate, tuning_context
 from tests.doubles.switch import stand_in_tensorrt
 from tests.tensorrt_releases import H100

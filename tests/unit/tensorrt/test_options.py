@@ -12,7 +12,7 @@ from enginetune.api.errors import BackendUnavailableError, InvalidSpecError
 from enginetune.api.figures import DeviceInfo
 from enginetune.backends.registry import backend
 from enginetune.backends.tensorrt.sparsity import has_sparse_weights
-from enginetune.search.job_options import check_options
+from enginetune.tuning.search.job_options import check_options
 from tests.builders import spec
 from tests.doubles.switch import unloaded_tensorrt
 from tests.models import Net, tensor
@@ -55,7 +55,7 @@ def test_neither_the_registry_nor_a_cpu_imports_tensorrt():
     script = """
 import sys
 from enginetune.api.figures import DeviceInfo
-from enginetune.search.space_builder import runtime_versions
+from enginetune.tuning.search.space_builder import runtime_versions
 print(list(runtime_versions(DeviceInfo(kind="cpu", name="any"))), [m for m in sys.modules if m.startswith("tensorrt")])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "['onnxruntime', 'openvino'] []\n"

@@ -70,6 +70,12 @@ class InvalidInputsError(BadInputError, ValueError):
     reason = "InvalidInputs"
 
 
+class DamagedStateError(BadInputError):
+    """A file of a catalog or a study is missing or damaged, so the command stops for that model."""
+
+    reason = "DamagedState"
+
+
 class UnsuitableStoreError(BadInputError):
     """The store answers, but refuses access or lacks a feature that tuning relies on."""
 

@@ -1,6 +1,6 @@
 """The inputs and outputs of a model, and the shapes that an engine for it serves."""
 
-from enginetune.api.base import Record
+from enginetune.api.base import Record, fingerprint
 from enginetune.api.spec import DimRange, InputValue
 
 
@@ -31,3 +31,13 @@ class Signature(Record):
     """The inputs that the job fixed. A caller may leave them out."""
     data_dependent_shapes: bool = False
     """Whether the shape of an output can depend on the values of the inputs, not only on their shapes."""
+
+
+def interface_of(signature: Signature) -> str:
+    """Equal for engines that take and give the same tensors. What their dynamic axes are called does not count."""
+
+    def form(spec: TensorSpec) -> object:
+        return spec.dtype, [size if isinstance(size, int) else None for size in spec.shape], spec.batch_axis
+
+    sides = ({spec.name: form(spec) for spec in specs} for specs in (signature.inputs, signature.outputs))
+    return fingerprint(*sides, sorted(signature.values))

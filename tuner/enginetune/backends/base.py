@@ -9,15 +9,15 @@ from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError, BadInputError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.option import Option
 from enginetune.backends.sessions import DeviceSession, HostSession
 from enginetune.backends.triton import USE_PYTHON, Translation
-from enginetune.context import TuningContext
 from enginetune.graph.recipe import GRAPH_FILES, Graph
-from enginetune.options.candidate import Candidate
-from enginetune.options.option import Option
 
 if TYPE_CHECKING:
-    from enginetune.graph.rewrites import Rewrites
+    from enginetune.backends.rewriting.declarations import Rewrites
 
 
 class Backend(ABC):

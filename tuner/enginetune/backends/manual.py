@@ -5,8 +5,8 @@ from pathlib import Path
 
 from enginetune.api.spec import Precision
 from enginetune.backends.base import Backend
+from enginetune.backends.options.option import Option
 from enginetune.backends.registry import backend, backend_names
-from enginetune.options.option import Option
 
 _INTRODUCTION = """\
 <!-- Generated from the declarations of the options by `make docs`. Do not edit. -->

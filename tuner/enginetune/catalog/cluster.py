@@ -15,8 +15,8 @@ from enginetune.api.errors import ClusterError, EnginetuneError, InvalidEngineEr
 from enginetune.api.redact import redact
 from enginetune.catalog.bundled import BUNDLED_URI, BundledStore, find_bundled, forwarded
 from enginetune.catalog.files import check_whole, store_of
+from enginetune.catalog.folder import LOCAL_UID
 from enginetune.catalog.kube import Api, Document, RefusedError
-from enginetune.catalog.stored import LOCAL_UID
 from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS
 from enginetune.store.connect import local_path
 from enginetune.store.objects import Store

@@ -1,11 +1,12 @@
 """Removes the engines that a person names."""
 
-from enginetune.api.catalog import Entry, by_slot, current_names, retirement
+from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
 from enginetune.api.redact import redact
 from enginetune.catalog.base import Catalog, of_model, unknown
 from enginetune.catalog.files import store_of
 from enginetune.catalog.prune import Removal, remove_engine
+from enginetune.catalog.rules.succession import by_slot, current_names, retirement
 
 _FEWEST_DIGITS = 8
 

@@ -5,23 +5,24 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from enginetune.api.admission import admission
 from enginetune.api.base import fingerprint
-from enginetune.api.catalog import Entry, Slot, current_of
+from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import ENGINE_FILE, Comparison, StoredEngine
 from enginetune.api.errors import BadInputError, EnginetuneError
-from enginetune.api.gate import by_records, not_compared, why_unrelated
 from enginetune.api.redact import redact
 from enginetune.api.spec import DNS_LABEL, ModelSource
 from enginetune.catalog.base import Catalog, engine_prefix
-from enginetune.catalog.compare import compare
 from enginetune.catalog.files import store_of, whole_engine
+from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.locate import fetch_entry
-from enginetune.catalog.stored import StoreCatalog
-from enginetune.catalog.trial_inputs import inputs_for
+from enginetune.catalog.rules.admission import admission
+from enginetune.catalog.rules.regression import by_records, not_compared, why_unrelated
+from enginetune.catalog.rules.succession import current_of
 from enginetune.runtime.stored import LocalEngine, catalog_spec
 from enginetune.store.objects import Store, bytes_digest
 from enginetune.store.variables import CLOUD_SCHEMES
+from enginetune.tuning.regression.compare import compare
+from enginetune.tuning.regression.inputs import inputs_for
 
 _SECONDS = 6
 _NAME_LENGTH = 54

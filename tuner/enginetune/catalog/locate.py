@@ -10,9 +10,9 @@ from enginetune.api.engine import ENGINE_FILE
 from enginetune.api.errors import BadInputError, EngineNotFoundError
 from enginetune.catalog.base import Catalog, of_model, unknown
 from enginetune.catalog.cluster import ClusterCatalog
+from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.kube import Api, Login
 from enginetune.catalog.resolve import stand_for
-from enginetune.catalog.stored import StoreCatalog
 from enginetune.runtime.loading import HERE, Platform
 from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, LocalEngine, Origin, catalog_spec, fetch
 from enginetune.store.connect import local_path

@@ -5,13 +5,14 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from enginetune.api.catalog import Entry, current_names
+from enginetune.api.catalog import Entry
 from enginetune.api.errors import EnginetuneError
 from enginetune.catalog.base import Catalog
 from enginetune.catalog.locate import origin_of
-from enginetune.repository.push import push, pushed_manifest
-from enginetune.repository.registry import Registry
+from enginetune.catalog.rules.succession import current_names
 from enginetune.runtime.stored import fetch
+from enginetune.store.oci.push import push, pushed_manifest
+from enginetune.store.oci.registry import Registry
 
 
 def repository_for(prefix: str, entry: Entry) -> str:

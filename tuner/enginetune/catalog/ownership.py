@@ -130,7 +130,7 @@ def _is_pointer(content: bytes | None) -> bool:
 
 
 def _holds_trials(store: Store, prefix: str) -> bool:
-    from enginetune.search.trial import Trial
+    from enginetune.tuning.search.trial import Trial
 
     with suppress(ValueError):
         Trial.model_validate_json((store.get(f"{prefix}/{TRIALS_FILE}") or b"").partition(b"\n")[0], extra="ignore")

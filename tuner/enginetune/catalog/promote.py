@@ -1,13 +1,14 @@
 """Works out what `enginetune catalog promote` means, and the changes that it takes."""
 
-from enginetune.api.admission import is_waiting, why_held
-from enginetune.api.catalog import Entry, PromotionState, Slot, by_slot, current_of, earlier_engines, promotion
-from enginetune.api.catalog import rollback as rolling_back
+from enginetune.api.catalog import Entry, PromotionState, Slot
 from enginetune.api.engine import Hold
 from enginetune.api.errors import BadInputError, EngineNotFoundError
-from enginetune.api.gate import regression_note
 from enginetune.catalog.base import Catalog, of_model, unknown
 from enginetune.catalog.resolve import foremost
+from enginetune.catalog.rules.admission import is_waiting, why_held
+from enginetune.catalog.rules.regression import regression_note
+from enginetune.catalog.rules.succession import by_slot, current_of, earlier_engines, promotion
+from enginetune.catalog.rules.succession import rollback as rolling_back
 
 
 def promotion_of(

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from enginetune.api.admission import is_waiting
 from enginetune.api.base import Record
-from enginetune.api.catalog import Entry, Slot, by_slot, current_of, earlier_engines, retired_in, retirement
+from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import Hold
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.redact import redact
 from enginetune.catalog import ownership
 from enginetune.catalog.base import Catalog, engine_prefix, of_model
 from enginetune.catalog.files import store_of
+from enginetune.catalog.rules.admission import is_waiting
+from enginetune.catalog.rules.succession import by_slot, current_of, earlier_engines, retired_in, retirement
 from enginetune.runtime.stored import TRIALS_FILE
 from enginetune.store.objects import Listed, Store
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from enginetune.api.admission import hold_note, why_held
-from enginetune.api.catalog import Entry, by_slot, succession
+from enginetune.api.catalog import Entry
 from enginetune.api.errors import (
     BackendUnavailableError,
     BadInputError,
@@ -13,6 +12,8 @@ from enginetune.api.errors import (
 )
 from enginetune.api.spec import BackendName, DeviceKind, Goal
 from enginetune.backends.registry import backend
+from enginetune.catalog.rules.admission import hold_note, why_held
+from enginetune.catalog.rules.succession import by_slot, succession
 from enginetune.runtime.loading import Platform, mismatch, runs_with
 
 _MOST_REASONS = 12

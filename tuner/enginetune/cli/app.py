@@ -9,12 +9,12 @@ import typer
 from rich.text import Text
 
 import enginetune
-from enginetune.api import logs
+from enginetune import logs
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.extras import tuner_installed
 from enginetune.api.redact import redact
 from enginetune.cli.help import examples
-from enginetune.commands.console import err
+from enginetune.cli.python.console import err
 
 INTERRUPTED = 130
 _MODULES = ("tune", "report", "catalog", "compare", "serve", "export", "refit", "study", "doctor", "pod")

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from enginetune.api.catalog import current_names
 from enginetune.api.errors import BadInputError
 from enginetune.catalog import resolve as resolving
 from enginetune.catalog.locate import entry_at
+from enginetune.catalog.rules.succession import current_names
 from enginetune.cli import catalog_changes as changes
 from enginetune.cli import catalog_transfers as transfers
 from enginetune.cli import listing, places
@@ -28,7 +28,7 @@ from enginetune.cli.places import (
     errors_for_flags,
     print_json,
 )
-from enginetune.commands.console import err
+from enginetune.cli.python.console import err
 
 logger = logging.getLogger(__name__)
 

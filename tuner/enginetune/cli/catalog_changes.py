@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from enginetune.api.catalog import current_of
 from enginetune.api.errors import EnginetuneError
+from enginetune.catalog.rules.succession import current_of
 from enginetune.cli import listing, places
 from enginetune.cli.help import add_command
 from enginetune.cli.places import (
@@ -22,7 +22,7 @@ from enginetune.cli.places import (
     flag,
     print_json,
 )
-from enginetune.commands.console import out
+from enginetune.cli.python.console import out
 
 
 def register(group: typer.Typer) -> None:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from enginetune.api.admission import hold_note
-from enginetune.api.catalog import current_names
-from enginetune.api.gate import regression_note
+from enginetune.catalog.rules.admission import hold_note
+from enginetune.catalog.rules.regression import regression_note
+from enginetune.catalog.rules.succession import current_names
 from enginetune.cli import listing, places
 from enginetune.cli.help import add_command
 from enginetune.cli.places import (
@@ -25,7 +25,7 @@ from enginetune.cli.places import (
     flag,
     print_json,
 )
-from enginetune.commands.console import out
+from enginetune.cli.python.console import out
 
 
 def register(group: typer.Typer) -> None:

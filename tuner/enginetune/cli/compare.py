@@ -6,16 +6,16 @@ import typer
 
 from enginetune.api.engine import CheckResult, Comparison, ShapeChange, StoredEngine
 from enginetune.api.errors import IncompatibleEngineError, InconclusiveError, RegressionError
-from enginetune.api.gate import regression_note
 from enginetune.api.spec import Goal
+from enginetune.catalog.rules.regression import regression_note
 from enginetune.cli import places
 from enginetune.cli.help import add_command
 from enginetune.cli.listing import described, print_rows
 from enginetune.cli.places import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_for_flags, flag, print_json
-from enginetune.commands.console import out
+from enginetune.cli.python.console import out
 
 if TYPE_CHECKING:
-    from enginetune.catalog.compare import LayerChange
+    from enginetune.tuning.regression.compare import LayerChange
 
 _LAYERS = 10
 _REFERENCE = "An engine, a model or MODEL@VERSION in the catalog, a folder or a URI."
@@ -49,7 +49,7 @@ def compare(
     They run side by side if both load here. If not, their records count. Exit status: 0 passed, 4 regressed,
     5 inconclusive, 2 not compared or bad input.
     """
-    from enginetune.commands import comparing
+    from enginetune.cli.python import comparing
 
     with errors_for_flags(as_json, "time", "tolerance"):
         catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)

@@ -11,10 +11,10 @@ from enginetune.api.protocol import REQUEST_VARIABLE
 from enginetune.api.spec import DeviceKind
 from enginetune.cli import places
 from enginetune.cli.help import add_command
-from enginetune.commands.console import out
+from enginetune.cli.python.console import out
 
 if TYPE_CHECKING:
-    from enginetune.doctor.findings import Finding
+    from enginetune.tuning.doctor.findings import Finding
 
 _STYLES = {"passed": "green", "skipped": "dim", "warning": "yellow", "failed": "bold red"}
 
@@ -37,7 +37,7 @@ def doctor(
     as_json: places.Json = False,
 ) -> None:
     """Check the driver, the store and every back end on this machine."""
-    from enginetune.doctor.diagnose import diagnose
+    from enginetune.tuning.doctor.diagnose import diagnose
 
     with places.errors_for_flags(as_json):
         diagnosis = diagnose(device, store or _store_of_pod(), backend, timeout, (lambda _: None) if as_json else _show)

@@ -12,7 +12,7 @@ from enginetune.api.units import format_bytes
 from enginetune.cli import places
 from enginetune.cli.help import add_command, add_group
 from enginetune.cli.places import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_for_flags, flag, print_json
-from enginetune.commands.console import err, out
+from enginetune.cli.python.console import err, out
 
 
 class TritonBackend(Choice):
@@ -53,7 +53,7 @@ def triton(
 
     It warns of each tuned setting that Triton cannot express. `--backend python` keeps them all.
     """
-    from enginetune.export.triton.repository import export
+    from enginetune.catalog.export.repository import export
 
     python = backend is TritonBackend.PYTHON
     with errors_for_flags(as_json):

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from enginetune.api.admission import why_held
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import EngineDescription
-from enginetune.api.gate import regression_note
 from enginetune.api.redact import redact
 from enginetune.api.units import format_bytes
-from enginetune.commands.console import out
+from enginetune.catalog.rules.admission import why_held
+from enginetune.catalog.rules.regression import regression_note
+from enginetune.cli.python.console import out
 
 if TYPE_CHECKING:
     from enginetune.catalog.prune import Removal

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 
 from enginetune.api.errors import InvalidSpecError
-from enginetune.commands.settings import Overrides, camel_case
+from enginetune.cli.python.settings import Overrides, camel_case
 
 # As in a job file, where true and false are not text.
 _SWITCHES = {"true": "1", "false": "0"}

@@ -14,7 +14,7 @@ from enginetune.api.redact import redact
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.registry import backend_names
 from enginetune.catalog.locate import Place
-from enginetune.commands.catalog import Catalog
+from enginetune.cli.python.catalog import Catalog
 from enginetune.runtime.loading import Platform
 
 

@@ -9,8 +9,8 @@ import typer
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.cli import places
 from enginetune.cli.help import add_command
-from enginetune.commands.console import out
-from enginetune.commands.settings import absolute
+from enginetune.cli.python.console import out
+from enginetune.cli.python.settings import absolute
 
 
 def register(app: typer.Typer) -> None:
@@ -38,7 +38,7 @@ def refit(
     context: places.Context = None,
 ) -> None:
     """Copy a refittable engine with new weights, without building it again."""
-    from enginetune.pipeline.refit import refit_stored
+    from enginetune.tuning.refit import refit_stored
 
     folder, record = refit_stored(
         places.catalog(store, cluster, kubeconfig, context, namespace, target).fetch(engine),

@@ -9,7 +9,7 @@ import typer
 from enginetune.api.errors import BadInputError
 from enginetune.cli import places
 from enginetune.cli.help import add_command
-from enginetune.commands.console import out
+from enginetune.cli.python.console import out
 
 
 def register(app: typer.Typer) -> None:
@@ -35,8 +35,8 @@ def report(
     For a job that is the latest report of each target, even one that failed.
     """
     # Late, so that the other commands do not wait for these.
-    from enginetune.pipeline.local import read_job
-    from enginetune.report.find import find_reports
+    from enginetune.tuning.local import read_job
+    from enginetune.tuning.report.find import find_reports
 
     if subject.lower().endswith((".yaml", ".yml")):
         subject = read_job(Path(subject)).metadata.name

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 import typer
 from rich.text import Text
 
-from enginetune.api import logs
+from enginetune import logs
 from enginetune.api.errors import BadInputError, EngineNotFoundError
 from enginetune.api.extras import installed
 from enginetune.api.units import to_bytes, to_seconds
@@ -16,8 +16,8 @@ from enginetune.catalog.locate import entry_at
 from enginetune.cli import places
 from enginetune.cli.help import add_command
 from enginetune.cli.places import ClusterFlag, Context, Kubeconfig, Namespace, StoreFlag, TargetName, flag
-from enginetune.commands.catalog import Catalog
-from enginetune.commands.console import out
+from enginetune.cli.python.catalog import Catalog
+from enginetune.cli.python.console import out
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import load
 from enginetune.serve.scratch import scratch_folder

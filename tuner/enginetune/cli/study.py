@@ -10,8 +10,8 @@ from enginetune.api.errors import BadInputError
 from enginetune.catalog.locate import DEFAULT_OUTPUT, Place
 from enginetune.cli import places
 from enginetune.cli.help import add_command, add_group
-from enginetune.commands.console import out
-from enginetune.report.numbers import count
+from enginetune.cli.python.console import out
+from enginetune.tuning.report.numbers import count
 
 
 def register(app: typer.Typer) -> None:
@@ -33,8 +33,8 @@ def export(
 
     It holds a study for each run of each target, finished or not.
     """
-    from enginetune.export.study import export_studies
-    from enginetune.pipeline.local import read_job
+    from enginetune.tuning.local import read_job
+    from enginetune.tuning.search.export import export_studies
 
     if file.exists() and not force:
         raise BadInputError(f"{file} exists. Name another file, or replace it with --force.")

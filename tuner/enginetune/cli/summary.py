@@ -10,7 +10,7 @@ from enginetune.api.figures import Performance
 from enginetune.api.status import Best, TargetStatus, TuningJobStatus
 from enginetune.api.units import format_bytes
 from enginetune.backends.registry import BASELINE, baseline_title
-from enginetune.commands.console import out
+from enginetune.cli.python.console import out
 
 
 def print_summary(status: TuningJobStatus, wording: Callable[[str], str] = str) -> None:

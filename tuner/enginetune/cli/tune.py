@@ -14,9 +14,9 @@ from enginetune.catalog.locate import DEFAULT_OUTPUT
 from enginetune.cli import overrides
 from enginetune.cli.help import add_command
 from enginetune.cli.places import flag, print_json
+from enginetune.cli.python.console import err, out
+from enginetune.cli.python.settings import Overrides, Settings, Wording, overrides_of
 from enginetune.cli.summary import print_summary
-from enginetune.commands.console import err, out
-from enginetune.commands.settings import Overrides, Settings, Wording, overrides_of
 
 Source = Annotated[
     str,
@@ -110,9 +110,9 @@ def tune(
     Run it again to resume. Flags override the job file. Exit status: 0 an engine was published, 2 bad input, 3 no
     configuration met the limits, 1 anything else.
     """
-    from enginetune.commands.jobs import is_model, job_from
-    from enginetune.commands.progress import TerminalProgress
-    from enginetune.pipeline import local
+    from enginetune.cli.python.jobs import is_model, job_from
+    from enginetune.cli.python.progress import TerminalProgress
+    from enginetune.tuning import local
 
     settings: Settings = {
         "model_name": model_name,
@@ -172,8 +172,8 @@ def validate(
 
     A cluster does the same before it takes a GPU.
     """
-    from enginetune.commands.jobs import is_model, job_from
-    from enginetune.commands.tuning import validate_job
+    from enginetune.cli.python.jobs import is_model, job_from
+    from enginetune.cli.python.tuning import validate_job
 
     with _failure_shown(as_json):
         changes = _input_flags(samples, column, preprocessor, dim, value, traffic, state)
@@ -196,7 +196,7 @@ def _report_command(job: TuningJob, output: str) -> str:
 @contextmanager
 def _failure_shown(as_json: bool) -> Iterator[None]:
     """With --json, standard output holds a status whatever happens."""
-    from enginetune.pipeline import local
+    from enginetune.tuning import local
 
     try:
         yield

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import runtime
 
-from enginetune.device.memsets import replace_memsets
-from enginetune.device.overlap import overlap_launches
-from enginetune.device.prefetch import prefetch_weights
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array
+from enginetune.runtime.cuda.memsets import replace_memsets
+from enginetune.runtime.cuda.overlap import overlap_launches
+from enginetune.runtime.cuda.prefetch import prefetch_weights
 
 logger = logging.getLogger(__name__)
 

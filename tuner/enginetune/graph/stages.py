@@ -1,6 +1,6 @@
 """Chains of changes to a model, with the result of each link cached."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -8,7 +8,9 @@ from typing import Self
 import onnx_ir as ir
 
 from enginetune.api.base import fingerprint
+from enginetune.api.spec import DeviceKind
 from enginetune.graph.cache import StepCache
+from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.recipe import MODEL_FILE, WEIGHTS_FILE
 from enginetune.model.prepared import PreparedModel
 
@@ -51,3 +53,24 @@ def save(model: ir.Model, folder: Path) -> Path:
     if weights.exists() and not weights.stat().st_size:
         weights.unlink()
     return folder / MODEL_FILE
+
+
+@dataclass(frozen=True)
+class PassInput:
+    """The input of a pass besides the graph. Its cache key is made of the same, so that cannot miss anything."""
+
+    model: PreparedModel
+    device: DeviceKind
+    before: Stage
+    """The graph as the phase found it, for calibration."""
+    values: Mapping[str, str]
+    """The values of the pass's own options, other than switches."""
+    batch_size: int | None = None
+
+    @property
+    def largest(self) -> dict[str, int]:
+        """The largest size of each named axis."""
+        return {name: dim.max for name, dim in self.model.info.signature.dims.items()}
+
+    def shapes(self, graph: ir.Model) -> Shapes:
+        return Shapes(graph, self.largest)

@@ -15,25 +15,25 @@ from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PIN_DIMENSIONS, PREFETCH
 from enginetune.backends.registry import backend
 from enginetune.model.inputs.made_up import ones
 from enginetune.model.inputs.resizing import pad_axis, starts_with_content
 from enginetune.model.prepared import Arrays
-from enginetune.options.candidate import Candidate
-from enginetune.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PIN_DIMENSIONS, PREFETCH
-from enginetune.refit.weight_map import WEIGHTS_FILE, WeightMap
 from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
 from enginetune.runtime.inputs import InputChecker, wrong_sum
 from enginetune.runtime.lane import HostLane, Lane
 from enginetune.runtime.pool import LanePool
-from enginetune.runtime.refitting import DeviceRefitter, refit_on_host
+from enginetune.runtime.refit.apply import DeviceRefitter, refit_on_host
+from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
 from enginetune.runtime.rows import join_rows, take_rows
 from enginetune.runtime.sequence import Steps
 
 if TYPE_CHECKING:
-    from enginetune.refit.weights import Weights
     from enginetune.runtime.cuda.exchange import Exchange
     from enginetune.runtime.cuda.lane import Resident
+    from enginetune.runtime.refit.weights import Weights
 
 _MAX_ROUTES = 4096
 
@@ -174,7 +174,7 @@ class Engine:
         Takes a .safetensors or .onnx file, or a mapping to host arrays or to arrays on the GPU. All are checked before
         any is applied. It waits for the calls in flight, so every call sees either the old weights or the new.
         """
-        from enginetune.refit.weights import checked
+        from enginetune.runtime.refit.weights import checked
 
         if not self._weight_map:
             raise InvalidInputsError("This engine has fixed weights. Tune the model again with spec.refit.")

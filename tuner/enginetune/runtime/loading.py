@@ -9,9 +9,9 @@ from enginetune.api.engine import EngineDescription, Result
 from enginetune.api.errors import BackendUnavailableError, DeviceUnavailableError, IncompatibleEngineError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
+from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
-from enginetune.options.candidate import Candidate
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.stored import fetch
 

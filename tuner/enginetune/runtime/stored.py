@@ -8,17 +8,17 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from enginetune.api.compatibility import interface_of
 from enginetune.api.engine import ENGINE_FILE, EngineDescription, EngineSpec, StoredEngine
 from enginetune.api.errors import BackendUnavailableError, InvalidEngineError
 from enginetune.api.labels import is_object_name
 from enginetune.api.redact import redact
+from enginetune.api.signature import interface_of
 from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.backends.registry import backend, backend_names
-from enginetune.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
-from enginetune.repository.base import Repository, open_repository
+from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
 from enginetune.store.connect import local_path
 from enginetune.store.objects import bytes_digest, file_digest
+from enginetune.store.oci.base import Repository, open_repository
 
 RETRY_TIMEOUT_SECONDS = 30
 TRIALS_FILE = "trials.jsonl"

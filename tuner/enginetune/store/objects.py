@@ -99,6 +99,18 @@ class Store:
             except FileNotFoundError:
                 return None
 
+    def digest(self, key: str) -> str | None:
+        """The digest of an object, which is streamed and so may have any size. None if there is no such object."""
+        found = hashlib.sha256()
+        with self._errors():
+            try:
+                answer = self._downloader.get(key)
+            except FileNotFoundError:
+                return None
+            for chunk in answer.stream(_CHUNK_BYTES):
+                found.update(chunk)
+        return f"sha256:{found.hexdigest()}"
+
     def get_record(self, key: str, kind: type[R]) -> R | None:
         content = self.get(key)
         return None if content is None else kind.model_validate_json(content)

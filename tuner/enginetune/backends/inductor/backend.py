@@ -10,16 +10,16 @@ from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Backend
+from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
 from enginetune.backends.inductor.manifest import FILES
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import DRAFT
 from enginetune.backends.sessions import DeviceSession, HostSession
-from enginetune.context import TuningContext
 from enginetune.graph.recipe import Graph
-from enginetune.options.candidate import Candidate
-from enginetune.options.shared import DRAFT
 
 if TYPE_CHECKING:
-    from enginetune.graph.rewrites import Rewrites
+    from enginetune.backends.rewriting.declarations import Rewrites
 
 # In less, a build would use up the time in which the other back ends could have been searched.
 _SHORTEST_BUDGET_SECONDS = 90

@@ -14,6 +14,7 @@ from torch._inductor.async_compile import AsyncCompile
 from enginetune.api.base import fingerprint
 from enginetune.api.errors import CandidateError
 from enginetune.api.spec import Precision
+from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import compiler, shared_cache
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.fused.attention import READS_CACHE
@@ -24,12 +25,11 @@ from enginetune.backends.inductor.program import Program
 from enginetune.backends.inductor.scope import Scope
 from enginetune.backends.inductor.tensors import from_array, torch_type, type_name
 from enginetune.backends.inductor.weights import Weights
-from enginetune.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import DYNAMIC_BATCH
 from enginetune.graph.cache import StepCache
 from enginetune.graph.recipe import Graph
 from enginetune.model.prepared import Purpose, ShapePoint
-from enginetune.options.candidate import Candidate
-from enginetune.options.shared import DYNAMIC_BATCH
 
 # Before it, several operators had other meanings.
 _OLDEST_OPSET = 13

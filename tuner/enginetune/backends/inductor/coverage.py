@@ -3,9 +3,9 @@
 import onnx_ir as ir
 
 from enginetune.backends.inductor.operators import OPERATORS
+from enginetune.backends.rewriting.declarations import USUAL_OPSET
 from enginetune.graph.ir.edit import kind
 from enginetune.graph.passes.normalize import normalize
-from enginetune.graph.rewrites import USUAL_OPSET
 from enginetune.model.prepared import PreparedModel
 
 

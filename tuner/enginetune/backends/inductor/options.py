@@ -1,11 +1,11 @@
 """The options with which Inductor's programs are built. Each default is the first guess, as a build is slow."""
 
 from enginetune.api.spec import Precision
-from enginetune.options.conditions import CONVOLUTION, GPU, MATMULS, condition, has_operator
-from enginetune.options.layers import LayerKind
-from enginetune.options.option import Option, Stage
-from enginetune.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PREFETCH, STREAMS
-from enginetune.options.values import one_of
+from enginetune.backends.options.conditions import CONVOLUTION, GPU, MATMULS, condition, has_operator
+from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PREFETCH, STREAMS
+from enginetune.backends.options.values import one_of
 
 MEASURED = "measured"
 """The value with which each shape of layer gets the kernel that is fastest for it."""

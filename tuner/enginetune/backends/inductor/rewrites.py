@@ -11,6 +11,9 @@ from onnx_ir.passes import common
 
 from enginetune.api.spec import Precision
 from enginetune.backends.inductor.fused.layers import CHANNEL_MULTIPLE
+from enginetune.backends.options.shared import NARROW_IO, RESHAPE_STEM
+from enginetune.backends.rewriting import precisions as standard
+from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import Editor, attribute, is_private, made_by, operands, scalar, split_constant
 from enginetune.graph.passes import fusion
@@ -18,11 +21,9 @@ from enginetune.graph.passes.heads import split_heads
 from enginetune.graph.passes.narrow import narrow_io
 from enginetune.graph.passes.pin import pin_dimensions
 from enginetune.graph.passes.stem import pool_first, space_to_depth
-from enginetune.graph.precision import standard
 from enginetune.graph.precision.half import STANDARD_OPERATORS
 from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
-from enginetune.graph.rewrites import Pass, PassInput, Phase, Rewrites
-from enginetune.options.shared import NARROW_IO, RESHAPE_STEM
+from enginetune.graph.stages import PassInput
 
 _IN_16_BITS = STANDARD_OPERATORS | {"Celu", "GroupNormalization", "Mish", "Softsign", "Swish"}
 _STEM = replace(RESHAPE_STEM, precisions=frozenset({Precision.FP16, Precision.BF16, Precision.INT8, Precision.FP8}))

@@ -14,11 +14,11 @@ from enginetune.api.figures import LayerTime
 from enginetune.backends.inductor.executable import Executable, Runnable
 from enginetune.backends.inductor.library import gpu_settings
 from enginetune.backends.inductor.tensors import from_array, from_device, to_array, to_device
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import DRAFT
 from enginetune.device.tensor import DeviceTensor
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.model.prepared import Arrays
-from enginetune.options.candidate import Candidate
-from enginetune.options.shared import DRAFT
 
 
 class _Session:

@@ -11,18 +11,18 @@ from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Backend
+from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime import options
 from enginetune.backends.onnxruntime.sessions import CUDA, CpuSession, CudaSession
 from enginetune.backends.onnxruntime.triton import output_shapes, translate
+from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.sessions import DeviceSession, HostSession
 from enginetune.backends.triton import Translation
-from enginetune.context import TuningContext
 from enginetune.device.architectures import architectures_in, check_code_for
 from enginetune.graph.recipe import MODEL_FILE, Graph
-from enginetune.options.candidate import Candidate
 
 if TYPE_CHECKING:
-    from enginetune.graph.rewrites import Rewrites
+    from enginetune.backends.rewriting.declarations import Rewrites
 
 # ONNX Runtime has no call that tells which GPUs it was compiled for. On any other, each kernel fails at its launch.
 _CUDA_PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"

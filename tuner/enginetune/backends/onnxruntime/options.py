@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from enginetune.api.spec import Precision
+from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.rewrite_options import FUSE_TRANSFORMER
-from enginetune.context import TuningContext
-from enginetune.options.conditions import CPU, GPU, MEMORY_LIMIT, Condition, condition, has_operator, is_on_gpu
-from enginetune.options.layers import LayerKind
-from enginetune.options.option import Option, Stage
-from enginetune.options.shared import CUDA_GRAPH, PREFETCH, STREAMS, thread_counts
-from enginetune.options.values import SWITCH, Values, one_of, whole_number
+from enginetune.backends.options.conditions import CPU, GPU, MEMORY_LIMIT, Condition, condition, has_operator, is_on_gpu
+from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, STREAMS, thread_counts
+from enginetune.backends.options.values import SWITCH, Values, one_of, whole_number
 
 _THREADS = whole_number(0, 4096)
 _ANY_NUMBER = whole_number(0, 2**64 - 1)

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from enginetune.api.base import fingerprint
-from enginetune.context import TuningContext
+from enginetune.backends.context import TuningContext
 from enginetune.graph.cache import StepCache
 
 _FIRST_IR_WITH_OVERRIDES = 4

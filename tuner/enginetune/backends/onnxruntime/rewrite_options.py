@@ -5,9 +5,9 @@ from dataclasses import replace
 from enum import StrEnum
 
 from enginetune.api.spec import Precision
-from enginetune.context import TuningContext
-from enginetune.options import shared
-from enginetune.options.conditions import (
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options import shared
+from enginetune.backends.options.conditions import (
     CONVOLUTION,
     CPU,
     GPU,
@@ -19,10 +19,10 @@ from enginetune.options.conditions import (
     is_on_gpu,
     runs_in_bulk,
 )
-from enginetune.options.layers import LayerKind
-from enginetune.options.option import Option, Stage
-from enginetune.options.shared import PIN_DIMENSIONS, has_axis_to_pin
-from enginetune.options.values import one_of
+from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.shared import PIN_DIMENSIONS, has_axis_to_pin
+from enginetune.backends.options.values import one_of
 
 _FLOATS = frozenset({Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16})
 _FP16 = frozenset({Precision.FP16})

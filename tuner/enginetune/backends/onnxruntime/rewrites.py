@@ -5,6 +5,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from enginetune.api.spec import DeviceKind, Precision
+from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention
 from enginetune.backends.onnxruntime.passes.biases import absorb_biases
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, separate_rows
@@ -24,17 +25,7 @@ from enginetune.backends.onnxruntime.rewrite_options import (
     SPARE_WIDE_KERNELS,
     Quantization,
 )
-from enginetune.context import TuningContext
-from enginetune.graph.ir.edit import CONTRIB
-from enginetune.graph.passes.narrow import narrow_io
-from enginetune.graph.passes.normalize import fold_constants
-from enginetune.graph.passes.pin import pin_dimensions, pin_image_size
-from enginetune.graph.passes.stem import pool_first, space_to_depth
-from enginetune.graph.precision import standard
-from enginetune.graph.precision.half import MOVING, STANDARD_OPERATORS
-from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
-from enginetune.graph.rewrites import USUAL_OPSET, Pass, PassInput, Phase, PrecisionSupport, Rewrites
-from enginetune.options.conditions import (
+from enginetune.backends.options.conditions import (
     MATMULS,
     WEIGHTED_LAYERS,
     Condition,
@@ -43,7 +34,17 @@ from enginetune.options.conditions import (
     is_convolutional,
     is_on_gpu,
 )
-from enginetune.options.shared import NARROW_IO
+from enginetune.backends.options.shared import NARROW_IO
+from enginetune.backends.rewriting import precisions as standard
+from enginetune.backends.rewriting.declarations import USUAL_OPSET, Pass, Phase, PrecisionSupport, Rewrites
+from enginetune.graph.ir.edit import CONTRIB
+from enginetune.graph.passes.narrow import narrow_io
+from enginetune.graph.passes.normalize import fold_constants
+from enginetune.graph.passes.pin import pin_dimensions, pin_image_size
+from enginetune.graph.passes.stem import pool_first, space_to_depth
+from enginetune.graph.precision.half import MOVING, STANDARD_OPERATORS
+from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
+from enginetune.graph.stages import PassInput
 
 _FUSED = {
     f"{CONTRIB}::{name}"

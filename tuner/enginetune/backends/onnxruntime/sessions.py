@@ -22,10 +22,10 @@ from enginetune.backends.onnxruntime.options import (
     chosen,
 )
 from enginetune.backends.onnxruntime.profile import read_trace
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import CUDA_GRAPH, PROFILE
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays
-from enginetune.options.candidate import Candidate
-from enginetune.options.shared import CUDA_GRAPH, PROFILE
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"

@@ -9,8 +9,8 @@ from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.onnxruntime import options
 from enginetune.backends.onnxruntime.sessions import CPU, session_options
+from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH
 from enginetune.backends.triton import Translation
-from enginetune.options.shared import CUDA_GRAPH, PREFETCH
 
 # From ONNX Runtime's name of a session option to that of Triton's parameter.
 _PARAMETERS = {

@@ -8,13 +8,13 @@ from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind, Precision
 from enginetune.backends.base import Backend
 from enginetune.backends.openvino import options
+from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.sessions import HostSession
 from enginetune.backends.triton import Translation
 from enginetune.graph.recipe import MODEL_FILE
-from enginetune.options.candidate import Candidate
 
 if TYPE_CHECKING:
-    from enginetune.graph.rewrites import Rewrites
+    from enginetune.backends.rewriting.declarations import Rewrites
 
 _IN_TRITON = (options.HINT, options.STREAMS, options.THREADS)
 

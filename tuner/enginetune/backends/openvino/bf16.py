@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from enginetune.graph.ir.edit import operands
 from enginetune.graph.precision.lowering import Half
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 _CONVOLUTIONS = {"Conv", "ConvTranspose"}
 _PRODUCTS = {"Gemm", "MatMul"}

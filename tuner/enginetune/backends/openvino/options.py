@@ -1,10 +1,10 @@
 """OpenVINO's options. Each is a property of its CPU plug-in, under the same name in capitals."""
 
-from enginetune.context import TuningContext
-from enginetune.options.conditions import condition
-from enginetune.options.option import Option, Stage
-from enginetune.options.shared import thread_counts
-from enginetune.options.values import DEFAULT, SWITCH, one_of, whole_number
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.conditions import condition
+from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.shared import thread_counts
+from enginetune.backends.options.values import DEFAULT, SWITCH, one_of, whole_number
 
 
 def _stream_counts(context: TuningContext) -> tuple[str, ...]:

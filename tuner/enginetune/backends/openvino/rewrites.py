@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from enginetune.api.spec import Precision
+from enginetune.backends.context import TuningContext
 from enginetune.backends.openvino.bf16 import Bf16
-from enginetune.context import TuningContext
+from enginetune.backends.options.conditions import WEIGHTED_LAYERS, Condition, calibration, condition
+from enginetune.backends.options.shared import PIN_DIMENSIONS
+from enginetune.backends.rewriting.declarations import Pass, Phase, PrecisionSupport, Rewrites
+from enginetune.backends.rewriting.precisions import BF16
 from enginetune.graph.passes.pin import pin_dimensions
 from enginetune.graph.precision.lowering import StaticQuantizer
-from enginetune.graph.precision.standard import BF16
-from enginetune.graph.rewrites import Pass, Phase, PrecisionSupport, Rewrites
-from enginetune.options.conditions import WEIGHTED_LAYERS, Condition, calibration, condition
-from enginetune.options.shared import PIN_DIMENSIONS
 
 
 def _instructions_for(precision: Precision) -> Condition:

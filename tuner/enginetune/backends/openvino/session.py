@@ -13,10 +13,10 @@ from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
 from enginetune.backends.openvino import options
 from enginetune.backends.openvino.library import DEVICE, TYPES, core, ov
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import PROFILE
+from enginetune.backends.options.values import SWITCH
 from enginetune.model.prepared import Arrays
-from enginetune.options.candidate import Candidate
-from enginetune.options.shared import PROFILE
-from enginetune.options.values import SWITCH
 
 
 class Session:

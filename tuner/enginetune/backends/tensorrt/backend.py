@@ -9,15 +9,15 @@ from enginetune.api.errors import BackendUnavailableError, BadInputError, Unsupp
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Backend
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.sessions import DeviceSession
 from enginetune.backends.tensorrt import options
 from enginetune.backends.triton import Translation
-from enginetune.context import TuningContext
 from enginetune.graph.recipe import Graph
-from enginetune.options.candidate import Candidate
 
 if TYPE_CHECKING:
-    from enginetune.graph.rewrites import Rewrites
+    from enginetune.backends.rewriting.declarations import Rewrites
 
 PLAN_FILE = "model.plan"
 ORIGINALS_FILE = "refittable.safetensors"

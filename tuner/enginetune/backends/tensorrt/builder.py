@@ -8,6 +8,8 @@ from enginetune.api.base import fingerprint
 from enginetune.api.errors import CandidateError
 from enginetune.api.spec import BackendName, Precision
 from enginetune.api.units import to_bytes
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.tensorrt import library, options
 from enginetune.backends.tensorrt.backend import PLAN_FILE
 from enginetune.backends.tensorrt.batch_norms import with_named_statistics
@@ -17,10 +19,8 @@ from enginetune.backends.tensorrt.network import Network
 from enginetune.backends.tensorrt.progress import run_build
 from enginetune.backends.tensorrt.shapes import optimization_profiles
 from enginetune.backends.tensorrt.timing_cache import timing_cache
-from enginetune.context import TuningContext
 from enginetune.graph.cache import StepCache
 from enginetune.graph.recipe import Graph
-from enginetune.options.candidate import Candidate
 
 _TACTIC_SOURCES = {
     "none": 0,

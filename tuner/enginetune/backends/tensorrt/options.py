@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from enginetune.api.spec import Precision
-from enginetune.context import TuningContext
-from enginetune.options import shared
-from enginetune.options.conditions import Condition, compute_capability, condition, has_operator
-from enginetune.options.layers import LayerKind
-from enginetune.options.option import Option, Stage
-from enginetune.options.values import DEFAULT, SIZE, matching, one_of, whole_number
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options import shared
+from enginetune.backends.options.conditions import Condition, compute_capability, condition, has_operator
+from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.values import DEFAULT, SIZE, matching, one_of, whole_number
 
 
 def _is_pruned(context: TuningContext) -> bool:

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from enginetune.backends.options.shared import NARROW_IO, PIN_DIMENSIONS
+from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
+from enginetune.backends.rewriting.precisions import BF16, FP8, FP16, FP32, INT8, TF32
 from enginetune.graph.ir.edit import attribute, operands
 from enginetune.graph.passes.narrow import narrow_io
 from enginetune.graph.passes.pin import pin_dimensions
 from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
-from enginetune.graph.precision.standard import BF16, FP8, FP16, FP32, INT8, TF32
-from enginetune.graph.rewrites import Pass, PassInput, Phase, Rewrites
-from enginetune.options.shared import NARROW_IO, PIN_DIMENSIONS
+from enginetune.graph.stages import PassInput
 
 # TensorRT's fp8 convolutions take channels in multiples of the first, and filters up to the second.
 _FP8_CHANNELS = 16

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from enginetune.api.base import Record
 from enginetune.api.validation import suggestion
-from enginetune.options.values import DEFAULT
+from enginetune.backends.options.values import DEFAULT
 
 # There are over 200, and each costs a build. These come from NVIDIA's examples of tuning, and a job can name any other.
 # Each has the operator without which it is not tried.

@@ -9,6 +9,8 @@ import numpy as np
 
 from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import CUDA_GRAPH, PROFILE
 from enginetune.backends.tensorrt import options
 from enginetune.backends.tensorrt.context import Context, Output, Shape
 from enginetune.backends.tensorrt.folder import Originals, is_refittable
@@ -18,8 +20,6 @@ from enginetune.backends.tensorrt.refit import Refitter
 from enginetune.device import cuda
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array
-from enginetune.options.candidate import Candidate
-from enginetune.options.shared import CUDA_GRAPH, PROFILE
 
 Tensors = Mapping[str, DeviceTensor]
 

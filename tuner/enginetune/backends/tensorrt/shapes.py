@@ -4,13 +4,13 @@ import numpy as np
 
 from enginetune.api.calls import Size
 from enginetune.api.signature import Signature, TensorSpec
+from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.names import name_in_model
 from enginetune.backends.tensorrt.network import Network
 from enginetune.backends.tensorrt.options import PROFILES, SHAPE_HEADROOM
 from enginetune.model.inputs.made_up import usual_size
 from enginetune.model.prepared import PreparedModel, Purpose
-from enginetune.options.candidate import Candidate
 
 Range = tuple[list[int], list[int], list[int]]
 _LARGEST_VALUE = 2**31 - 1

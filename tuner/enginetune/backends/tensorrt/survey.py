@@ -9,10 +9,10 @@ from pathlib import Path
 from enginetune.api.base import Record
 from enginetune.api.errors import BackendUnavailableError, CandidateError, InvalidSpecError
 from enginetune.api.spec import BackendName
+from enginetune.backends.context import TuningContext
 from enginetune.backends.tensorrt import library, options
 from enginetune.backends.tensorrt.network import Network
 from enginetune.backends.tensorrt.routes import Knob, problem_with, read_knobs
-from enginetune.context import TuningContext
 
 _SECONDS = 300
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from pydantic import ValidationError
 
-from enginetune.api import logs
+from enginetune import logs
 from enginetune.api.errors import (
     BadInputError,
     EnginetuneError,

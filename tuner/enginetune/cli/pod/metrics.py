@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from enginetune.api.status import Leader, TrialCounts
 
 if TYPE_CHECKING:
-    from enginetune.search.trial import Trial
+    from enginetune.tuning.search.trial import Trial
 
 _LABELS = ("tuning_job", "target")
 # From a small model's session to a large one's TensorRT build.

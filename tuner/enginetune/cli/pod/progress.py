@@ -15,7 +15,7 @@ from enginetune.api.status import TargetStatus
 from enginetune.cli.pod.metrics import WorkerMetrics
 
 if TYPE_CHECKING:
-    from enginetune.search.trial import Trial
+    from enginetune.tuning.search.trial import Trial
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from enginetune.api import logs
+from enginetune import logs
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.units import format_bytes, to_seconds

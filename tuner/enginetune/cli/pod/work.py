@@ -13,15 +13,15 @@ from enginetune.api.status import TargetStatus
 from enginetune.cli.pod.progress import PodState
 
 if TYPE_CHECKING:
-    from enginetune.pipeline.run import Run
-    from enginetune.search.trial import Trial
+    from enginetune.tuning.run import Run
+    from enginetune.tuning.search.trial import Trial
 
 log = logging.getLogger(__name__)
 
 
 def prepare_model(request: Request, scratch: Path) -> Report:
     from enginetune.catalog.files import check_store
-    from enginetune.pipeline.prepare import prepare
+    from enginetune.tuning.prepare import prepare
 
     model = prepare(run := _run(request, scratch))
     log.info("Prepared %s (%s).", model.name, model.digest)
@@ -29,8 +29,8 @@ def prepare_model(request: Request, scratch: Path) -> Report:
 
 
 def tune_as_worker(request: Request, scratch: Path, worker: int, state: PodState) -> Report:
-    from enginetune.pipeline.observer import Observer
-    from enginetune.pipeline.target import tune_target
+    from enginetune.tuning.observer import Observer
+    from enginetune.tuning.target import tune_target
 
     class PodObserver(Observer):
         def stage(self, text: str) -> None:
@@ -57,7 +57,7 @@ def tune_as_worker(request: Request, scratch: Path, worker: int, state: PodState
 
 
 def _run(request: Request, scratch: Path) -> "Run":
-    from enginetune.pipeline.run import Run
     from enginetune.store.objects import Store
+    from enginetune.tuning.run import Run
 
     return Run(request.job, Store(request.store, retry_timeout=request.store_patience_seconds), scratch, request.uid)

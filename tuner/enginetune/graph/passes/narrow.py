@@ -9,7 +9,7 @@ from enginetune.graph.ir.edit import (
     made_by,
     operands,
 )
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 
 def narrow_io(model: ir.Model, _: PassInput) -> int:

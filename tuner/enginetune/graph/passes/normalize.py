@@ -20,7 +20,7 @@ from enginetune.graph.ir.edit import (
 from enginetune.graph.ir.fold import fold
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.patterns.norms import match_layer_norm
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 _LAYER_NORM_OPSET = 17
 _LARGEST_INLINE_BYTES = 1024

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from enginetune.graph.ir.fold import pin
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 
 def pin_dimensions(graph: ir.Model, given: PassInput) -> int:

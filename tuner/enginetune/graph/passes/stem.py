@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir.edit import Editor, attribute, constant, operands, sole_reader, typed
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
 CHANNELS_LAST = (0, 2, 3, 1)

@@ -10,7 +10,7 @@ from enginetune.graph.ir.edit import operands
 from enginetune.graph.precision.half import STANDARD_OPERATORS, computes, convertible, to_half
 from enginetune.graph.precision.probe import ranges
 from enginetune.graph.precision.quantize import quantizable, quantize_static
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 # Half of fp16's range, since unseen inputs reach further than the calibration's.
 _NEAR_OVERFLOW = 32752

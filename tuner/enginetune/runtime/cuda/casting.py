@@ -7,15 +7,15 @@ import numpy as np
 from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.registry import BASELINE, backend
-from enginetune.device.array import GpuArray
 from enginetune.device.discover import describe
 from enginetune.device.tensor import DeviceTensor
+from enginetune.runtime.cuda.array import GpuArray
 
 
 def cast(source: DeviceTensor, target: DeviceTensor) -> None:
     """Returns when the conversion is done."""
     if source.nbytes and _baseline_runs_on_gpu():
-        from enginetune.device.cast import cast_on_device
+        from enginetune.runtime.cuda.cast import cast_on_device
 
         cast_on_device(source, target)
     else:

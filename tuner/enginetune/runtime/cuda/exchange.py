@@ -9,15 +9,15 @@ import numpy as np
 
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.signature import Signature
-from enginetune.device.array import GpuArray, free_spare_memory
 from enginetune.device.cuda import Stream
-from enginetune.device.dlpack import GpuTensor, borrow, is_on_gpu
-from enginetune.device.lending import Loan
 from enginetune.device.tensor import DeviceTensor
-from enginetune.device.transfer import read_back, upload
 from enginetune.model.prepared import Array
+from enginetune.runtime.cuda.array import GpuArray, free_spare_memory
 from enginetune.runtime.cuda.casting import cast
+from enginetune.runtime.cuda.dlpack import GpuTensor, borrow, is_on_gpu
+from enginetune.runtime.cuda.lending import Loan
 from enginetune.runtime.cuda.packing import ALIGNMENT, MOST_SHAPE_VALUES
+from enginetune.runtime.cuda.transfer import read_back, upload
 
 
 class Exchange:

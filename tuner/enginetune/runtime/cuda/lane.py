@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from enginetune.api.signature import Signature
-from enginetune.device.array import GpuArray
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
-from enginetune.device.transfer import Collect, Downloads, collect, download, upload
 from enginetune.model.prepared import Arrays
+from enginetune.runtime.cuda.array import GpuArray
 from enginetune.runtime.cuda.runner import Binding, CudaRunner
+from enginetune.runtime.cuda.transfer import Collect, Downloads, collect, download, upload
 from enginetune.runtime.lane import WHOLE, Cuts
 from enginetune.runtime.rows import count_rows, take_rows
 

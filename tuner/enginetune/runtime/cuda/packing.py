@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from enginetune.device.array import GpuArray
-from enginetune.device.lending import Loan
 from enginetune.device.tensor import dense_strides
+from enginetune.runtime.cuda.array import GpuArray
+from enginetune.runtime.cuda.lending import Loan
 
 # An input this small may decide shapes, and a back end reads those on the host.
 MOST_SHAPE_VALUES = 64

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from enginetune.backends.sessions import DeviceSession, Overlapping, Refitting
-from enginetune.device.array import GpuArray
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays
+from enginetune.runtime.cuda.array import GpuArray
 from enginetune.runtime.cuda.exchange import as_it_lies, send
 from enginetune.runtime.cuda.packing import Form, Layout
 from enginetune.runtime.dispatch import Shapes, shapes_of

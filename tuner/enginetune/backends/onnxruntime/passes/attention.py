@@ -20,7 +20,7 @@ from enginetune.graph.passes import fusion
 from enginetune.graph.passes.heads import split_heads
 from enginetune.graph.patterns.attention import Attention
 from enginetune.graph.precision.probe import reduce
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 MULTI_HEAD = f"{CONTRIB}::MultiHeadAttention"
 FUSED_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from enginetune.backends.onnxruntime.passes.attention import MULTI_HEAD
 from enginetune.graph.ir.edit import CONTRIB, Editor, attribute, constant, is_private, kind, made_by, operands
 from enginetune.graph.patterns.linear import match_linear
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
 _SKIP_NORM = f"{CONTRIB}::SkipLayerNormalization"

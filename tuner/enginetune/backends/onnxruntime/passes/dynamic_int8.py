@@ -10,7 +10,7 @@ from enginetune.graph.ir.edit import CONTRIB, Editor, constant, operands, typed
 from enginetune.graph.precision.lowering import Quantizer
 from enginetune.graph.precision.probe import channel_peaks, reduce
 from enginetune.graph.precision.quantize import TINY, cpu_scale, quantizable, weight_columns
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
 _ONE_SCALE = f"{CONTRIB}::DynamicQuantizeMatMul"

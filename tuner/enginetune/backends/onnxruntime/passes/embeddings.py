@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir.edit import CONTRIB, Editor, attribute, constant, is_private, made_by, operands, typed
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
 

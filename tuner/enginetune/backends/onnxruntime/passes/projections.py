@@ -6,7 +6,7 @@ import onnx_ir as ir
 from enginetune.backends.onnxruntime.passes.attention import MULTI_HEAD
 from enginetune.graph.ir.edit import CONTRIB, Editor, operands, sole_reader, typed
 from enginetune.graph.patterns.linear import match_linear
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 
 def pack_projections(model: ir.Model, _: PassInput) -> int:

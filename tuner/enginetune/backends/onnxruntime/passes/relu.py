@@ -26,7 +26,7 @@ from enginetune.graph.ir.edit import (
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.passes.stem import CHANNELS_FIRST, CHANNELS_LAST
 from enginetune.graph.precision.probe import Range, ranges
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
 _BIAS_GELU = f"{CONTRIB}::BiasGelu"

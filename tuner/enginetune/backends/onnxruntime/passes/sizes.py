@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir.edit import Editor, kind, operands, subgraphs
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 # From this position on, the inputs of these operators are read on the CPU.
 _FIRST_HOST_INPUT = {

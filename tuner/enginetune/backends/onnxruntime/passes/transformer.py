@@ -18,7 +18,7 @@ from enginetune.graph.ir.edit import (
 )
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.passes import fusion
-from enginetune.graph.rewrites import PassInput
+from enginetune.graph.stages import PassInput
 
 
 def fuse_gelus_and_norms(graph: ir.Model, given: PassInput) -> int:

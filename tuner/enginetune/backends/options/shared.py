@@ -1,0 +1,147 @@
+"""The options of shared passes, and those that an engine acts on itself. A back end lists those that it supports."""
+
+import math
+
+from enginetune.api.spec import Io, Precision
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.conditions import (
+    CAPTURABLE,
+    CONVOLUTION,
+    GPU,
+    compute_capability,
+    condition,
+    has_operator,
+    is_on_gpu,
+    runs_in_bulk,
+)
+from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.values import whole_number
+
+# Weights up to this size stay in a recent GPU's cache from call to call.
+_CACHED_BYTES = 16 * 2**20
+_MANY_VALUES = 2_000_000  # About a millisecond of copying.
+
+PROFILE = "profile"
+"""Not an option of the search: a session that is loaded with this at "1" records what its layers take."""
+DRAFT = "draft"
+"""Not an option of the search: a candidate with this only has to give the right answers, and is not compiled."""
+
+
+def has_axis_to_pin(context: TuningContext) -> bool:
+    signature = context.model.info.signature
+    return bool(signature.batch_dim) or any(dim.is_fixed for dim in signature.dims.values())
+
+
+def thread_counts(context: TuningContext) -> tuple[str, ...]:
+    """All, half, a quarter and one of the usable cores."""
+    cores = context.device.cores or 1
+    return tuple(map(str, sorted({1, max(1, cores // 4), max(1, cores // 2), cores}, reverse=True)))
+
+
+def _has_fp32_tensor(context: TuningContext) -> bool:
+    signature = context.model.info.signature
+    return any(tensor.dtype == "float32" for tensor in (*signature.inputs, *signature.outputs))
+
+
+def _can_split_batch(context: TuningContext) -> bool:
+    signature = context.model.info.signature
+    return max(context.batch_sizes) > 1 and all(t.batch_axis == 0 for t in (*signature.inputs, *signature.outputs))
+
+
+def _has_smaller_calls(context: TuningContext) -> bool:
+    """Whether the job says that some calls do not fill a batch."""
+    largest = max(context.batch_sizes)
+    return any((call.rows or largest) < largest for call in context.model.calls.traffic)
+
+
+def _expects_any_size(context: TuningContext) -> bool:
+    """Where an axis varies already, the compiler has little left to gain from a fixed batch."""
+    is_ranged = not all(dim.is_fixed for dim in context.model.info.signature.dims.values())
+    return _has_smaller_calls(context) or (is_ranged and len(context.batch_sizes) > 1)
+
+
+def _copies_are_slow(context: TuningContext) -> bool:
+    signature = context.model.info.signature
+    sizes = {name: dim.opt for name, dim in signature.dims.items()} | {signature.batch_dim: max(context.batch_sizes)}
+    values = sum(
+        math.prod(sizes.get(axis, 1) if isinstance(axis, str) else axis for axis in tensor.shape)
+        for tensor in (*signature.inputs, *signature.outputs)
+    )
+    return context.spec.objective.io is Io.HOST and values > _MANY_VALUES
+
+
+PIN_DIMENSIONS = Option(
+    "pin_dimensions",
+    Stage.GRAPH,
+    "Fixes the batch size and each axis that has one size, so that shape arithmetic folds away",
+    requires=(condition("an axis to fix", lambda context: has_axis_to_pin(context) or has_operator(context, "Shape")),),
+    first_guess=lambda context: "1" if is_on_gpu(context) else None,
+)
+DYNAMIC_BATCH = Option(
+    "dynamic_batch",
+    Stage.BUILD,
+    "Compiles for any number of rows up to the batch size, so that a smaller call is not padded to a full batch",
+    requires=(
+        condition("batches of several rows", lambda c: c.model.info.signature.batch_dim and max(c.batch_sizes) > 1),
+    ),
+    searched_with=(condition("smaller calls in the mix", lambda c: _has_smaller_calls(c) or len(c.batch_sizes) > 1),),
+    first_guess=lambda context: "1" if _expects_any_size(context) else None,
+    fragile=True,
+)
+NARROW_IO = Option(
+    "narrow_io",
+    Stage.GRAPH,
+    "Copies inputs and outputs as fp16",
+    requires=(GPU, condition("an fp32 input or output", _has_fp32_tensor)),
+    # With host arrays the cast falls to the CPU, which takes longer than the smaller copy saves.
+    first_guess=lambda context: "1" if context.spec.objective.io is Io.DEVICE else None,
+    precisions=frozenset({Precision.FP16, Precision.INT8, Precision.FP8}),
+)
+RESHAPE_STEM = Option(
+    "reshape_stem",
+    Stage.GRAPH,
+    "Reads blocks of pixels as channels in the first convolution",
+    requires=(GPU, CONVOLUTION),
+    first_guess="1",
+    precisions=frozenset({Precision.FP16}),
+    computes_weights=True,
+    touches=LayerKind.CONVOLUTION,
+)
+CUDA_GRAPH = Option(
+    "enable_cuda_graph",
+    Stage.LANE,
+    "Launches all kernels of a call as one CUDA graph",
+    requires=(GPU, CAPTURABLE),
+    first_guess="1",
+    fragile=True,
+)
+PREFETCH = Option(
+    "prefetch_weights",
+    Stage.LANE,
+    "Brings the next layers' weights into the GPU's cache while earlier ones run",
+    requires=(GPU, condition("over 16 MiB of weights", lambda c: c.model.info.facts.weight_bytes > _CACHED_BYTES)),
+    first_guess=lambda context: None if runs_in_bulk(context) else "1",
+    needs={CUDA_GRAPH: "1"},
+)
+OVERLAP = Option(
+    "overlap_launches",
+    Stage.LANE,
+    "Starts each of the compiler's kernels while the kernel before it ends",
+    requires=(GPU, compute_capability(9, 0)),
+    first_guess="1",
+    needs={CUDA_GRAPH: "1"},
+)
+STREAMS = Option(
+    "batch_streams",
+    Stage.LANE,
+    "Splits a batch over streams, so that copies overlap with compute",
+    takes=whole_number(1, 16),
+    default="1",
+    requires=(GPU, condition("a batch on every tensor's first axis", _can_split_batch)),
+    searched_values=("1", "2", "4"),
+    first_guess=lambda context: "2" if _copies_are_slow(context) and not _expects_any_size(context) else None,
+    # Only a captured graph is queued fast enough for one thread to keep several streams busy.
+    needs={CUDA_GRAPH: "1"},
+    divides_batch=True,
+)

@@ -1,0 +1,1 @@
+"""Runs the passes and the precisions that a back end declares."""

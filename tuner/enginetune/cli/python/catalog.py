@@ -1,0 +1,216 @@
+"""`enginetune.Catalog`."""
+
+import builtins
+import functools
+import logging
+import os
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+from enginetune.api.catalog import Entry
+from enginetune.api.errors import BadInputError
+from enginetune.api.spec import DNS_LABEL
+from enginetune.api.units import to_seconds
+from enginetune.catalog import base
+from enginetune.catalog import pull as pulling
+from enginetune.catalog import resolve as resolving
+from enginetune.catalog.cluster import ClusterCatalog
+from enginetune.catalog.delete import delete
+from enginetune.catalog.folder import StoreCatalog
+from enginetune.catalog.locate import Place, entry_for, fetch_entry, is_location, is_path, origin_of
+from enginetune.catalog.promote import promotion_of
+from enginetune.catalog.prune import Pruning, Removal
+from enginetune.catalog.rules.admission import why_held
+from enginetune.catalog.rules.succession import current_names
+from enginetune.runtime.engine import Engine
+from enginetune.runtime.loading import HERE, Platform, load
+from enginetune.runtime.stored import LocalEngine, Origin, fetch
+
+logger = logging.getLogger(__name__)
+
+
+class Catalog:
+    """The tuned engines in a folder, a bucket or a cluster, and which of them are current.
+
+        catalog = enginetune.Catalog("enginetune-output")
+        for entry in catalog.list():
+            print(entry.name, entry.spec.latency_ms.p50)
+        engine = catalog.load("resnet50")
+
+    With no argument it is that of ./enginetune-output if there is one, else the cluster's. `namespace` and `target`
+    narrow it. A model goes by its name, by NAME@VERSION, or by the start of its digest.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        cluster: bool = False,
+        kubeconfig: str | None = None,
+        context: str | None = None,
+        namespace: str | None = None,
+        target: str | None = None,
+    ) -> None:
+        self.place = Place(os.fspath(store) if store else None, cluster, kubeconfig, context)
+        self._namespace, self._target = namespace, target
+        if namespace and not re.fullmatch(DNS_LABEL, namespace):
+            raise BadInputError("namespace: give a short name of lower-case letters, digits and dashes.")
+
+    def __str__(self) -> str:
+        return str(self._opened)
+
+    def list(self, model: str | None = None, *, current: bool = False) -> builtins.list[Entry]:
+        """All engines or those of one model, oldest first. With `current`, only those that serve."""
+        entries = self._entries(model)
+        currents = current_names(entries)
+        chosen = [e for e in (base.of_model(entries, model) if model else entries) if e.name in currents or not current]
+        return sorted(chosen, key=lambda entry: (entry.slot, entry.created, entry.standing.revision))
+
+    def show(self, name: str) -> Entry:
+        """The engine of this name, or the current one of a model."""
+        return entry_for(name, self._entries(name), self._opened)
+
+    def resolve(self, model: str, platform: Platform = HERE) -> Entry:
+        """The engine of a model that will load here. Raises IncompatibleEngineError with the reasons if none will."""
+        return self._choose(model, platform, by_name=False)
+
+    def load(self, engine_or_model: str, *, digest: str | None = None, any_version: bool = False) -> Engine:
+        """Load an engine by its name, or the one of a model that `resolve` gives."""
+        entry = self.show(engine_or_model) if any_version else self._choose(engine_or_model, HERE)
+        return load(fetch_entry(self._opened, entry).folder, digest=digest, any_version=any_version)
+
+    def fetch(self, engine: str | os.PathLike[str]) -> LocalEngine:
+        """The verified files of an engine in a folder or at a URI, of that name, or current for a model."""
+        reference = os.fspath(engine)
+        if not isinstance(engine, str) or self.is_location(reference):
+            return fetch(reference)
+        return fetch_entry(self._opened, self.show(reference))
+
+    def is_location(self, reference: str) -> bool:
+        """Whether it stands for a folder or a URI. In a catalog that was named, a name counts before a folder."""
+        if is_path(reference) or self.place == Place():
+            return is_location(reference)
+        return is_location(reference) and not self._has(reference)
+
+    def pull(self, engine_or_model: str, folder: str | os.PathLike[str], platform: Platform = HERE) -> LocalEngine:
+        """Copy an engine into a folder and verify it. It also takes the folder or the URI of an engine."""
+        # `pull fraud fraud` must not find the folder of its last pull.
+        if self.is_location(engine_or_model) and (
+            is_path(engine_or_model) or Path(engine_or_model).resolve() != Path(folder).resolve()
+        ):
+            return pulling.pull(Origin.at(engine_or_model), None, Path(folder))
+        entry = self._choose(engine_or_model, platform)
+        with origin_of(self._opened, entry) as origin:
+            return pulling.pull(origin, entry.spec.digest, Path(folder))
+
+    def push(
+        self, engine: str | os.PathLike[str], uri: str, *, base: str | None = None, architecture: str = "amd64"
+    ) -> str:
+        """Copy an engine to oci://REGISTRY/REPOSITORY[:TAG], alone or on a `base` image. Returns its URI by digest."""
+        from enginetune.store.oci.push import push
+        from enginetune.store.oci.registry import Registry
+
+        Registry(uri)  # A wrong reference fails before a download.
+        fetched = self.fetch(engine)
+        if isinstance(engine, str) and not self.is_location(engine) and (entry := self.show(engine)).held_back:
+            logger.warning("%s is held back, as %s. It is pushed all the same.", entry.name, why_held(entry.standing))
+        return push(fetched.folder, fetched.record, uri, base, architecture)
+
+    def import_engine(
+        self,
+        engine: str | os.PathLike[str],
+        *,
+        model_name: str | None = None,
+        model_version: str | None = None,
+        promote: bool = True,
+        samples: str | os.PathLike[str] | None = None,
+        into: str | None = None,
+    ) -> Entry:
+        """Take in the engine in a folder or at a URI, such as a refitted one. It meets the regression check.
+
+        It goes to this catalog's namespace and target if those are set. In a cluster, `into` names the store.
+        """
+        from enginetune.catalog.importing import Import
+        from enginetune.cli.python.settings import absolute
+
+        fetched, catalog = fetch(os.fspath(engine)), self.place.open(create=True)
+        if into and isinstance(catalog, StoreCatalog):
+            raise BadInputError("into: only a cluster's catalog has other stores. Name it as the store instead.")
+        where = (self._namespace, self._target, model_name, model_version)
+        return Import(catalog, *where, promote, absolute(samples) if samples else None, into).run(fetched, str(engine))
+
+    def promote(self, engine_or_model: str, *, rollback: bool = False, unpin: bool = False) -> Entry:
+        """Make an engine current and pin it, or go back to a model's earlier one. Returns the one now current.
+
+        A model's name stands for its newest engine, if that has passed the regression check and waits.
+        """
+        with (catalog := self._opened).locked():
+            changes = promotion_of(engine_or_model, self.list(), catalog, rollback=rollback, unpin=unpin)
+            chosen, standing = changes[0]
+            catalog.check_promotable(chosen)
+            catalog.change(changes)
+        return chosen.replace(standing=standing)
+
+    def delete(self, engine_or_model: str, *, force: bool = False) -> builtins.list[Removal]:
+        """Remove an engine, or all of a model, with their files. A current one goes only with `force`."""
+        with self._opened.locked():
+            return delete(engine_or_model, self.list(), self._opened, force=force)
+
+    def prune(
+        self,
+        model: str | None = None,
+        *,
+        keep: int = 1,
+        idle: str = "24h",
+        sweep: Sequence[str] = (),
+        dry_run: bool = False,
+    ) -> tuple[builtins.list[Removal], builtins.list[str]]:
+        """Remove unused engines and abandoned studies. Returns what went, and why anything else could not."""
+        try:
+            untouched = timedelta(seconds=to_seconds(idle))
+        except (ValueError, OverflowError) as error:
+            raise BadInputError(f"idle: {error}.") from None
+        if model and not self.list(model):
+            logger.warning("%s", base.unknown(model, self.list(), self._opened, by_name=False))
+        if keep < 0:
+            raise BadInputError("keep: give a number of zero or more.")
+        if sweep and isinstance(self._opened, StoreCatalog):
+            raise BadInputError(
+                "sweep: only a cluster's catalog has other stores. Name the bucket as the store instead."
+            )
+        return Pruning(self._opened, self._namespace, model, keep, untouched, dry_run, tuple(sweep), self._target).run()
+
+    @functools.cached_property
+    def _opened(self) -> base.Catalog:
+        return self.place.open()
+
+    def _has(self, name: str) -> bool:
+        entries = self.list()
+        return bool(base.of_model(entries, name)) or any(entry.name == name for entry in entries)
+
+    def _entries(self, choice: str | None) -> builtins.list[Entry]:
+        """Enough to look `choice` up in. A large cluster answers far sooner for one model than for all."""
+        model = choice.partition("@")[0] if choice and isinstance(self._opened, ClusterCatalog) else None
+        entries = self._opened.entries(self._namespace, model) if model else []
+        if not (model and base.of_model(entries, model)):
+            entries = self._opened.entries(self._namespace)
+        for problem in self._opened.problems:
+            logger.warning("%s", problem)
+        return [entry for entry in entries if self._target in (None, entry.slot.target)]
+
+    def _choose(self, choice: str, platform: Platform, *, by_name: bool = True) -> Entry:
+        entries = self._entries(choice)
+        if candidates := base.of_model(entries, choice):
+            if "@" in choice:
+                return resolving.stand_for(candidates, platform, versioned=True)
+            found = resolving.resolve(candidates, platform)
+            if found.passed_over:
+                logger.warning("Taking an earlier engine, since the current one does not load: %s", found.passed_over)
+            if not self._opened.manages(found.entry):
+                logger.warning("Only its cluster knows whether %s is current. Ask with --cluster.", found.entry.name)
+            return found.entry
+        if by_name and any(entry.name == choice for entry in entries):
+            return base.named(entries, choice, self._opened)
+        raise base.unknown(choice, entries, self._opened, by_name=by_name)

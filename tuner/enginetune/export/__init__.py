@@ -1,1 +1,0 @@
-"""Writes engines in the forms that model servers take."""

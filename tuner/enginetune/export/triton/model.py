@@ -1,5 +1,0 @@
-"""The entry point of a model for Triton's Python back end. An export puts a copy beside the engine's folder."""
-
-from enginetune.export.triton.instance import TritonPythonModel
-
-__all__ = ["TritonPythonModel"]

@@ -1,0 +1,116 @@
+"""Moves arrays between ordinary host memory and the GPU, through pinned memory."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from enginetune.device.cuda import PinnedMemory, Stream, bytes_at
+from enginetune.device.host import usable_cores
+from enginetune.device.tensor import DeviceTensor
+from enginetune.model.prepared import Array, Arrays
+from enginetune.runtime.cuda.array import GpuArray, own_stream
+from enginetune.runtime.cuda.lending import Lender
+
+# One core fills pinned memory several times slower than the bus empties it. So a large array is
+# staged in pieces by a few threads, and each piece leaves for the GPU as soon as it is there.
+_PIECE_BYTES = 1 << 20
+_THREADS = min(4, usable_cores())
+_stagers = ThreadPoolExecutor(_THREADS, thread_name_prefix="enginetune-stage")
+
+# Pinned memory is scarce, so smaller outputs are copied, as are those of a caller who keeps more.
+_LENT_BYTES = 1 << 18
+_MOST_LENT = 4
+_READY_BYTES = 1 << 27
+
+_thread = threading.local()
+
+Collect = Callable[[np.dtype[Any]], Array]
+
+
+def upload(array: Array, tensor: DeviceTensor, stream: Stream) -> None:
+    """Queue the copy of an array into a tensor with a pinned buffer, casting it to the tensor's type."""
+    assert tensor.host is not None
+    pieces = min(_THREADS, tensor.nbytes // _PIECE_BYTES)
+    if pieces < 2:
+        np.copyto(tensor.host, array, casting="unsafe")
+        stream.copy(tensor.pointer, tensor.host.ctypes.data, tensor.nbytes)
+        return
+    source, pinned = array.reshape(-1), tensor.host.reshape(-1)
+    step = -(-pinned.size // pieces)
+    parts = [slice(start, start + step) for start in range(0, pinned.size, step)]
+    staged = [_stagers.submit(np.copyto, pinned[part], source[part], casting="unsafe") for part in parts[1:]]
+    np.copyto(pinned[parts[0]], source[parts[0]], casting="unsafe")
+    for index, part in enumerate(parts):
+        if index:
+            staged[index - 1].result()
+        stream.copy(tensor.pointer + part.start * pinned.itemsize, pinned[part].ctypes.data, pinned[part].nbytes)
+
+
+def download(source: DeviceTensor, through: DeviceTensor, stream: Stream) -> None:
+    """Queue the copy of a tensor into the pinned buffer of another, or of itself."""
+    assert through.host is not None
+    stream.copy(through.host.ctypes.data, source.pointer, source.nbytes)
+
+
+def collect(tensor: DeviceTensor, dtype: np.dtype[Any]) -> Array:
+    """Once the stream has finished a download: an array that the caller may keep."""
+    assert tensor.host is not None
+    return tensor.host.astype(dtype)
+
+
+def read_back(arrays: Mapping[str, GpuArray]) -> Arrays:
+    """Copies arrays to the host, after the work on this thread's stream. Small ones share one wait."""
+    stream, start, views = own_stream(), 0, {}
+    if not hasattr(_thread, "pinned"):
+        _thread.pinned = _Pinned(_PIECE_BYTES)
+    pinned: _Pinned = _thread.pinned
+    for name, array in arrays.items():
+        size = array.size * array.dtype.itemsize
+        if array.is_dense and 0 < size <= pinned.size - start:
+            stream.copy(pinned.pointer + start, array.pointer, size)
+            views[name], start = np.ndarray(array.shape, array.dtype, pinned.bytes, start), start + size
+    stream.wait()
+    return {name: views[name].copy() if name in views else np.asarray(array) for name, array in arrays.items()}
+
+
+class Downloads:
+    """The pinned memory in which one output arrives. A large one is given to the caller there. For one thread."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._lender: Lender | None = None
+        self._staging = _Pinned(256)
+
+    def reserve(self, size: int) -> None:
+        """Pinning memory takes milliseconds, which no call should wait for."""
+        if size < _LENT_BYTES:
+            self._stage(size)
+        elif size > self._size:
+            self._size = size = max(size, 2 * self._size)
+            self._lender = Lender(functools.partial(PinnedMemory, size), _MOST_LENT, min(2, _READY_BYTES // size))
+
+    def target(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[GpuArray, Collect]:
+        """Where to copy the output, and what then gives an array that the caller may keep."""
+        self.reserve(size := math.prod(shape) * dtype.itemsize)
+        if size >= _LENT_BYTES and self._lender and self._lender.lent < _MOST_LENT:
+            loan = self._lender.lend()
+            array = np.ndarray(shape, dtype, bytes_at(loan.pointer, size, owner=loan))
+            return GpuArray.at(loan.pointer, shape, dtype, loan), functools.partial(array.astype, copy=False)
+        staging = self._stage(size)
+        return GpuArray.at(staging.pointer, shape, dtype, staging), np.ndarray(shape, dtype, staging.bytes).astype
+
+    def _stage(self, size: int) -> "_Pinned":
+        if size > self._staging.size:
+            self._staging = _Pinned(max(size, 2 * self._staging.size))
+        return self._staging
+
+
+class _Pinned:
+    def __init__(self, size: int) -> None:
+        memory = PinnedMemory(size)
+        self.pointer, self.size, self.bytes = memory.pointer, size, bytes_at(memory.pointer, size, owner=memory)

@@ -1,0 +1,51 @@
+"""Follows weights through the rewrites, by rewriting a model with perturbed weights too and looking at what differs.
+
+No rewrite has to keep books, and one that mixes a weight into something else cannot go unnoticed.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from enginetune.api.errors import CandidateError
+from enginetune.model.prepared import Array, Arrays
+from enginetune.runtime.refit.weight_map import Slot, Weight, WeightMap
+from enginetune.runtime.refit.weights import onnx_weights
+
+_ADVICE = "so it could not be refitted; name fewer weights in spec.refit.weights to allow this"
+
+
+def trace(perturbed_weights: Arrays, graph: Path, perturbed_graph: Path) -> WeightMap:
+    ours, theirs = onnx_weights(graph), onnx_weights(perturbed_graph)
+    if _nodes(graph) != _nodes(perturbed_graph) or ours.keys() != theirs.keys():
+        raise CandidateError(f"the rewritten graph depends on the values of a refittable weight, {_ADVICE}")
+    slots: dict[str, list[Slot]] = {name: [] for name in perturbed_weights}
+    for name, changed in theirs.items():
+        if changed.tobytes() == ours[name].tobytes():
+            continue
+        likeliest_first = sorted(perturbed_weights, key=lambda source: not name.startswith(source))
+        source = next((source for source in likeliest_first if _is_cast_of(changed, perturbed_weights[source])), None)
+        if source is None:
+            raise CandidateError(f"a rewrite computed {name} from a refittable weight, {_ADVICE}")
+        slots[source].append(Slot(name=name, dtype=changed.dtype.name, shape=changed.shape))
+    return WeightMap(
+        weights=[
+            Weight(name=name, dtype=array.dtype.name, shape=array.shape, slots=slots[name])
+            for name, array in perturbed_weights.items()
+        ]
+    )
+
+
+def _nodes(path: Path) -> list[onnx.NodeProto]:
+    """Spelt in one way: a graph that no pass rewrote has its exporter's, which may write out empty fields."""
+    return [ir.serde.serialize_node(node) for node in ir.load(path).graph]
+
+
+def _is_cast_of(copy: Array, source: Array) -> bool:
+    if copy.size != source.size or copy.dtype.kind in "iu":
+        return False
+    expected = source.astype(copy.dtype).astype(np.float32).ravel()
+    # A conversion may round the smallest values away from zero.
+    return bool(np.allclose(copy.astype(np.float32).ravel(), expected, rtol=0, atol=1e-6))

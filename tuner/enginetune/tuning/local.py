@@ -1,0 +1,145 @@
+"""Runs a whole job on this machine, with a folder as the store."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from enginetune.api.errors import (
+    BackendUnavailableError,
+    BadInputError,
+    DeviceUnavailableError,
+    DiskFullError,
+    EnginetuneError,
+    InvalidSpecError,
+)
+from enginetune.api.spec import DeviceKind, Target, TuningJob
+from enginetune.api.status import Condition, ModelStatus, Phase, TargetStatus, TuningJobStatus, brief
+from enginetune.api.validation import parse_job, suggestion
+from enginetune.catalog.folder import scratch_folder
+from enginetune.catalog.locate import DEFAULT_OUTPUT
+from enginetune.catalog.rules.regression import regressed_condition
+from enginetune.device.discover import describe
+from enginetune.store.objects import Store
+from enginetune.tuning.cataloguing import tune_or_reuse
+from enginetune.tuning.jobfile import read_jobs
+from enginetune.tuning.observer import Observer
+from enginetune.tuning.prepare import prepare
+from enginetune.tuning.run import Run
+from enginetune.tuning.search.space_builder import check_device
+
+
+def tune(
+    job: TuningJob | Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    output: str | os.PathLike[str] = DEFAULT_OUTPUT,
+    target: str | None = None,
+    observer: Observer | None = None,
+) -> TuningJobStatus:
+    """Tune a job, given as a file or as its content, and publish each engine below `output`.
+
+    Running it again with the same `output` resumes. Raises an EnginetuneError if no engine was published.
+    """
+    if not isinstance(job, TuningJob):
+        job = parse_job(job) if isinstance(job, Mapping) else read_job(Path(job))
+    observer = observer or Observer()
+    targets, skipped = _choose_targets(job, target)
+    with open_run(job, Path(output)) as run:
+        observer.stage("Preparing the model")
+        model = prepare(run)
+        results, errors = [], []
+        for chosen in targets:
+            try:
+                status = tune_or_reuse(run, chosen, model, observer)
+                results.append(status.replace(notes=brief([*skipped, *status.notes])))
+            except EnginetuneError as error:
+                errors.append(error)
+                results.append(
+                    TargetStatus(name=chosen.name, phase=Phase.FAILED, reason=error.reason, message=str(error))
+                )
+    if len(errors) == len(targets):
+        raise errors[0]
+    return final_status(errors[0] if errors else None, model, results)
+
+
+def read_job(path: Path, name: str | None = None) -> TuningJob:
+    jobs = {job.metadata.name: job for job in read_jobs(path)}
+    if name is None and len(jobs) > 1:
+        raise InvalidSpecError(f"{path} holds several jobs: {', '.join(jobs)}. Choose one with --job.")
+    if name is not None and name not in jobs:
+        raise InvalidSpecError(f"{path} has no job named {name!r}; {suggestion(name, jobs)}")
+    return jobs[name] if name else next(iter(jobs.values()))
+
+
+def final_status(
+    error: EnginetuneError | None, model: ModelStatus | None = None, targets: list[TargetStatus] | None = None
+) -> TuningJobStatus:
+    ready = Condition(
+        type="Ready",
+        status="False" if error else "True",
+        reason=error.reason if error else "Succeeded",
+        message=str(error or "Every target has published an engine."),
+        last_transition_time=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+    )
+    phase = Phase.FAILED if error else Phase.SUCCEEDED
+    conditions = filter(None, [ready, regressed_condition(targets or [], ready.last_transition_time)])
+    return TuningJobStatus(phase=phase, conditions=list(conditions), model=model, targets=targets or [])
+
+
+@contextmanager
+def open_run(job: TuningJob, output: Path) -> Iterator[Run]:
+    if "://" in str(output) or ":/" in str(output)[:6]:
+        raise BadInputError(f"The output must be a folder on this machine, not {output}.")
+    store = Store(str(output))
+    assert store.folder
+    # In the output folder, so that a model moves into the store without a copy, and the next run finds leftovers.
+    scratch = scratch_folder(store.folder, job.metadata.namespace, job.metadata.name)
+    try:
+        with filelock.FileLock(f"{scratch}.lock", timeout=0):
+            shutil.rmtree(scratch, ignore_errors=True)
+            try:
+                yield Run(job, store, scratch)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+    except filelock.Timeout:
+        raise BadInputError(
+            f"Another process is tuning {job.metadata.name} in {output}. Wait for it, or name another --output."
+        ) from None
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise DiskFullError(f"The disk that holds {output} is full. Free some space and run again.") from None
+        if isinstance(error, PermissionError) or error.errno == errno.EROFS:
+            raise BadInputError(f"Cannot write {error.filename}: {error.strerror}. Name another --output.") from None
+        raise
+
+
+def _choose_targets(job: TuningJob, name: str | None) -> tuple[list[Target], list[str]]:
+    """One target for each kind of device that is here, and notes on the others."""
+    targets = job.spec.targets or [Target(name="gpu"), Target(name="cpu", device=DeviceKind.CPU)]
+    if name is not None:
+        names = [target.name for target in targets]
+        if name not in names:
+            raise InvalidSpecError(f"The job has no target named {name!r}; {suggestion(name, names)}")
+        targets = [targets[names.index(name)]]
+    chosen: dict[DeviceKind, Target] = {}
+    notes, errors = [], []
+    for target in targets:
+        try:
+            check_device(describe(target.device), job.spec.search.backends)
+        except (DeviceUnavailableError, BackendUnavailableError) as error:
+            errors.append(error)
+            if job.spec.targets or Path("/dev/nvidiactl").exists():
+                notes.append(f"Target {target.name} skipped: {error}")
+            continue
+        if target.device in chosen:
+            notes.append(f"Target {target.name} skipped: it would use the same device as {chosen[target.device].name}")
+        chosen.setdefault(target.device, target)
+    if not chosen:
+        raise errors[0]
+    return list(chosen.values())[: None if job.spec.targets else 1], notes

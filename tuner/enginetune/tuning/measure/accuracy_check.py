@@ -1,0 +1,235 @@
+"""The accuracy check: an engine against the original model, through the path that is timed."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from enginetune.api.accuracy import AccuracyLimits, Metric, Task
+from enginetune.api.calls import Size
+from enginetune.api.figures import TaskAccuracy
+from enginetune.model.inputs.resizing import crop, starts_with_content
+from enginetune.model.outputs import class_scores
+from enginetune.model.prepared import Array, Arrays, Example, Extra, PreparedModel, Purpose, ShapePoint
+from enginetune.model.reference.distance import distance
+from enginetune.model.reference.scales import Scales
+from enginetune.runtime.dispatch import shapes_of, size_of, volume
+from enginetune.runtime.engine import Engine
+from enginetune.runtime.rows import join_rows, take_rows
+from enginetune.tuning.measure import task_metrics
+from enginetune.tuning.measure.accuracy import AccuracyReport, OutputTally, is_stuck
+
+Run = Callable[[Arrays], Arrays]
+
+# An error up to this is the rounding of fp32.
+_ROUNDING = 1e-4
+_MOST_REPLAYS = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The inputs of one call, and the examples that they were joined from."""
+
+    inputs: Arrays
+    examples: list[Example]
+    """One for each row, or a single one where rows are not independent."""
+
+
+class AccuracyCheck:
+    """Compares an engine's outputs with the original model's, on the examples of one purpose."""
+
+    def __init__(self, model: PreparedModel, purpose: Purpose, limits: AccuracyLimits | None = None) -> None:
+        self._model, self._info, self._purpose = model, model.info, purpose
+        # The largest first, as buffers then need not grow; the usual last, as it is timed next.
+        self.points = [
+            point for point in (ShapePoint.MAX, ShapePoint.MIN, ShapePoint.OPT) if point in model.info.points
+        ]
+        self._examples = {point: model.examples(purpose, point) for point in self.points}
+        self._extras = functools.cache(functools.partial(model.extras, purpose))
+        named = [name for name, own in (limits.outputs if limits else {}).items() if own.min_top1_agreement is not None]
+        self._has_top1 = {*class_scores(self._info.signature.outputs), *named}
+
+    def batches(self, point: ShapePoint, rows: int, at_least: int = 1) -> list[Batch]:
+        """Batches that between them hold every example, and no two of which in a row are the same."""
+        examples = self._examples[point]
+        count = len(examples)
+        if not self._info.signature.batch_dim:
+            return [Batch(examples[i % count].inputs, [examples[i % count]]) for i in range(max(count, at_least))]
+        step = rows if rows < count else 1
+        return [
+            self._joined([examples[(number * step + row) % count] for row in range(rows)])
+            for number in range(max(-(-count // rows), at_least))
+        ]
+
+    def check(
+        self, *runs: tuple[Run, int], threads: int = 1, any_rows: Run | None = None, variants_of: Engine | None = None
+    ) -> AccuracyReport:
+        """Compare each way to run the model, at its number of rows, with `threads` calls in flight.
+
+        Examples of sizes of their own go through `any_rows`, or else the first way, which must then take fewer rows.
+        Each variant of `variants_of` is run too, since each has a CUDA graph of its own.
+        """
+        tallies = self._tallies()
+        with ThreadPoolExecutor(threads) as pool:
+            for run, rows in runs:
+                for point in self._examples:
+                    # Two for each thread, so that every lane has to answer a second, different call.
+                    batches = self.batches(point, rows, at_least=2 * threads)
+                    answers = list(pool.map(run, [batch.inputs for batch in batches]))
+                    self._compare(batches, answers, tallies)
+        run, rows = any_rows or runs[0][0], runs[0][1]
+        traffic = [Extra.TRAFFIC] * self._model.calls.is_given
+        for extra in (Extra.EDGES, Extra.BRANCHES, Extra.OWN_SIZES, Extra.FINITE, *traffic):
+            for example, got in self._answered(self._extras(extra), run, 1 if extra is Extra.BRANCHES else rows):
+                for name, tally in tallies.items():
+                    (tally.add_finite if extra is Extra.FINITE else tally.add)(got[name], example.outputs[name])
+        if variants_of:
+            self._check_variants(variants_of, tallies)
+        self._check_neighbours(*runs[0], tallies)
+        report = AccuracyReport(outputs=[tally.result() for tally in tallies.values()])
+        return report.replace(task=self._scored(self._info.task, report, run, rows)) if self._info.task else report
+
+    @functools.cached_property
+    def _scales(self) -> dict[str, Scales]:
+        examples = [*self._examples[ShapePoint.OPT], *self._extras(Extra.EDGES), *self._extras(Extra.OWN_SIZES)]
+        return {s.name: Scales([example.outputs[s.name] for example in examples]) for s in self._info.signature.outputs}
+
+    def _tallies(self) -> dict[str, OutputTally]:
+        task, unrepeatable = self._info.task, self._info.facts.unrepeatable_outputs
+        detects = task and task.metric in (Metric.DETECTION, Metric.PYTHON) and task.max_drop is not None
+        return {
+            name: OutputTally(
+                name,
+                repeatable=name not in unrepeatable,
+                scales=scales,
+                has_top1=name in self._has_top1,
+                # An engine may find a box more or less, which the task then weighs.
+                may_grow=bool(detects and task and name in (task.output, task.scores))
+                and self._info.signature.data_dependent_shapes,
+            )
+            for name, scales in self._scales.items()
+        }
+
+    def _joined(self, examples: list[Example]) -> Batch:
+        return Batch(join_rows([example.inputs for example in examples], self._info.signature.inputs), examples)
+
+    def _rows_of(self, batch: Batch, answer: Arrays) -> Iterator[tuple[Example, Arrays]]:
+        specs = self._info.signature.outputs
+        for row, example in enumerate(batch.examples):
+            yield example, take_rows(answer, specs, slice(row, row + 1)) if len(batch.examples) > 1 else answer
+
+    def _answered(self, examples: Sequence[Example], run: Run, rows: int) -> Iterator[tuple[Example, Arrays]]:
+        """Those of equal shapes share their calls."""
+        groups = defaultdict(list)
+        for example in examples:
+            groups[tuple(array.shape for array in example.inputs.values())].append(example)
+        step = rows if self._info.signature.batch_dim else 1
+        for group in groups.values():
+            for batch in (self._joined(group[start : start + step]) for start in range(0, len(group), step)):
+                yield from self._rows_of(batch, run(batch.inputs))
+
+    def _compare(self, batches: list[Batch], answers: list[Arrays], tallies: dict[str, OutputTally]) -> None:
+        for batch, answer in zip(batches, answers, strict=True):
+            for example, got in self._rows_of(batch, answer):
+                for name, tally in tallies.items():
+                    tally.add(got[name], example.outputs[name])
+        for name, tally in tallies.items():
+            if is_stuck([answer[name] for answer in answers], [batch.examples[0].outputs[name] for batch in batches]):
+                tally.fail("is the same for different inputs")
+
+    def _check_variants(self, engine: Engine, tallies: dict[str, OutputTally]) -> None:
+        """Each runs the largest example that it holds, in all its rows."""
+        if not engine.rules.variants:
+            return
+        examples = [
+            *(own[0] for own in self._examples.values()),
+            *self._extras(Extra.OWN_SIZES),
+            *self._extras(Extra.TRAFFIC),
+        ]
+        examples = [each for each in examples if starts_with_content(each.inputs, engine.rules.blanks)]
+        sizes = {size_of(self._info.signature, shapes_of(each.inputs)): each for each in reversed(examples)}
+        unreached = []
+        for variant in engine.rules.variants:
+            held = (size for size in sizes if engine.dispatcher.holds(variant, size))
+            if not (size := max(held, key=volume, default=None)):
+                unreached.append(variant)
+                continue
+            batch = self._joined([sizes[size]] * (variant.rows if self._info.signature.batch_dim else 1))
+            for example, got in self._rows_of(batch, engine.run_variant(variant, batch.inputs)):
+                for name, tally in tallies.items():
+                    tally.add(got[name], example.outputs[name])
+        if engine.rules.state and unreached:
+            for variant in unreached[:: math.ceil(len(unreached) / _MOST_REPLAYS)]:
+                self._check_replay(engine, variant, tallies)
+
+    def _check_replay(self, engine: Engine, variant: Size, tallies: dict[str, OutputTally]) -> None:
+        """No example has this length of cache. So the longest is cut to it, and run with and without the graph."""
+        signature, longest = self._info.signature, self._examples[self.points[0]][0]
+        whole = self._joined([longest] * (variant.rows if signature.batch_dim else 1)).inputs
+        call = crop(whole, signature.inputs, variant.dims)
+        replayed, launched = engine.run_variant(variant, call), engine.run_without_graph(call)
+        for name, tally in tallies.items():
+            if _has_changed(replayed[name], launched[name], tally):
+                tally.fail(f"changes in the CUDA graph for {variant}")
+
+    def _check_neighbours(self, run: Run, rows: int, tallies: dict[str, OutputTally]) -> None:
+        """The second row of a batch gives way to an extreme one. No limit excuses a change in the first."""
+        if rows < 2 or not (neighbours := self._extras(Extra.NEIGHBOURS)):
+            return
+        usual = self.batches(ShapePoint.OPT, rows)[0]
+        _, before = next(self._rows_of(usual, run(usual.inputs)))
+        for neighbour in neighbours:
+            batch = self._joined([usual.examples[0], neighbour, *usual.examples[2:]])
+            with np.errstate(all="ignore"):
+                _, after = next(self._rows_of(batch, run(batch.inputs)))
+            for name, tally in tallies.items():
+                if _has_changed(after[name], before[name], tally):
+                    tally.fail("changes with an extreme row elsewhere in its batch")
+
+    def _scored(self, task: Task, report: AccuracyReport, run: Run, rows: int) -> TaskAccuracy | None:
+        outputs = [output for output in report.outputs if output.name in (task.output, task.scores)]
+        exact = all(output.relative_error <= _ROUNDING for output in outputs)
+        # It costs many calls, so the search scores only what the score could admit or reject.
+        is_needed = self._purpose is Purpose.HOLDOUT or not (exact or task.max_drop is None)
+        if not is_needed or any(output.problem for output in outputs) or not self._extras(Extra.TASK):
+            return None
+        return task_metrics.score(task, *self.task_answers(task, run, rows), exact=exact)
+
+    def task_answers(
+        self, task: Task, run: Run, rows: int
+    ) -> tuple[task_metrics.Answers, task_metrics.Answers, list[Array] | None]:
+        """The original's answers to the task's samples, the engine's, and their labels."""
+        pairs = list(self._answered(self._extras(Extra.TASK), run, rows))
+        labels = [label for example, _ in pairs for label in (() if example.labels is None else example.labels)]
+
+        def samples(name: str, of_engine: bool) -> list[Array]:
+            return [
+                row
+                for example, got in pairs
+                for row in self._samples_in((got if of_engine else example.outputs)[name], name, example)
+            ]
+
+        sides = [
+            task_metrics.Answers(samples(str(task.output), side), samples(task.scores, side) if task.scores else None)
+            for side in (False, True)
+        ]
+        return sides[0], sides[1], labels or None
+
+    def _samples_in(self, output: Array, name: str, example: Example) -> list[Array]:
+        """The part of a call's output that belongs to each of its samples."""
+        signature = self._info.signature
+        spec = next(spec for spec in signature.outputs if spec.name == name)
+        if spec.batch_axis is not None:
+            return [output.take(0, spec.batch_axis)]
+        count = signature.fixed_batch if example.labels is None else len(example.labels)
+        has_rows = output.ndim and spec.shape[0] != "?" and (len(output) == count or 1 < count <= len(output))
+        return list(output[:count]) if has_rows else [output]
+
+
+def _has_changed(after: Array, before: Array, tally: OutputTally) -> bool:
+    """Between two runs of one engine. Sums whose order varies differ by less than the engine's own error."""
+    return distance(after, before) > max(_ROUNDING, min(tally.result().relative_error, 0.01))

@@ -1,0 +1,303 @@
+"""Builds, checks and times candidates. This runs in the child process."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+from enginetune.api.errors import BackendMissingError, BackendUnavailableError, UnsupportedGpuError
+from enginetune.api.figures import Latency, RefitFigures
+from enginetune.api.spec import DeviceKind, Io
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import CUDA_GRAPH, DRAFT, PROFILE, STREAMS
+from enginetune.backends.registry import backend
+from enginetune.backends.rewriting.repair import repair
+from enginetune.backends.sessions import Profiling
+from enginetune.device.memory import MemoryMeter
+from enginetune.device.turns import turn_at
+from enginetune.graph.recipe import Recipe
+from enginetune.model.prepared import Purpose, ShapePoint
+from enginetune.runtime.engine import Engine
+from enginetune.tuning.measure import messages, timing
+from enginetune.tuning.measure.accuracy import AccuracyReport
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.builder import Build, Builder, recipe_of, rewriter_for
+from enginetune.tuning.measure.failures import BaselineError, describe_failure, kind_of
+from enginetune.tuning.measure.mix import mix_for
+from enginetune.tuning.measure.peak import peak_rates
+from enginetune.tuning.measure.variants import Use
+from enginetune.tuning.measure.work import count_work
+from enginetune.tuning.measure.workloads import mixed_workload, timed_path, workload
+
+logger = logging.getLogger(__name__)
+
+_PROFILED_RUNS = 5
+_MAX_LAYERS = 1000
+
+
+class Evaluator:
+    """Answers the search's requests, with a method for each kind."""
+
+    def __init__(
+        self,
+        context: TuningContext,
+        quiet: Callable[[], AbstractContextManager[None]] = nullcontext,
+        begin: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`quiet` is entered around what is measured, and `begin` is told of each step that may crash."""
+        self._begin = begin
+        self._reference: tuple[Candidate, timing.Workload | None] | None = None
+        self._context = context
+        self._quiet = quiet
+        self._builder = Builder(context)
+        self._objective = context.spec.objective
+        self._on_gpu = context.device.kind is DeviceKind.CUDA
+        self._io = self._objective.io if self._on_gpu else Io.HOST
+
+    @functools.cached_property
+    def _search_check(self) -> AccuracyCheck:
+        return AccuracyCheck(self._context.model, Purpose.SEARCH, self._context.spec.accuracy)
+
+    def evaluate(self, request: messages.Evaluate) -> messages.Evaluation:
+        marks = [time.monotonic()]
+        self._begin(messages.BUILDING)
+        self._builder.rewrite(request.candidate)
+        marks.append(time.monotonic())
+        seconds = math.inf if request.build_seconds is None else request.build_seconds - (marks[1] - marks[0])
+        build = self._builder.build(request.candidate, seconds=seconds)
+        self._begin("")
+        built = time.monotonic()
+        with self._quiet():  # A GPU's memory is counted for all processes, and loading may time kernels.
+            engine, memory = self._open_and_meter(build, self._search_check)
+        with engine:
+            marks.append(time.monotonic())
+            accuracy, refit = self._check(engine, self._search_check, Purpose.SEARCH)
+            marks.append(time.monotonic())
+            reference = self._loaded_reference(request.reference)
+            with self._alone():
+                timing_started, notes = time.monotonic(), engine.notes
+                measured = timing.measure(
+                    self._mixed(engine, Purpose.SEARCH),
+                    self._objective.goal,
+                    # One that failed the accuracy check is timed roughly, to tell whether it is worth repairing.
+                    request.seconds if self._excess(accuracy) <= 1 else request.seconds / 5,
+                    to_beat=request.to_beat or math.inf,
+                    max_p99_ms=self._objective.max_latency_ms,
+                )
+                engine.close()  # Its threads would spin beside the reference.
+                reference_cost = timing.glance(reference, self._objective.goal) if reference else None
+        return messages.Evaluation(
+            precision=build.candidate.precision,
+            accuracy=accuracy,
+            timing=measured,
+            memory_bytes=memory,
+            refit=refit,
+            rewrite_seconds=marks[1] - marks[0],
+            build_seconds=marks[2] - marks[1],
+            load_seconds=marks[2] - built,
+            gate_seconds=marks[3] - marks[2],
+            measure_seconds=time.monotonic() - timing_started,
+            reference_cost=reference_cost,
+            notes=notes,
+        )
+
+    def rewrite(self, request: messages.Rewrite) -> messages.Rewritten:
+        started = time.monotonic()
+        idle = self._builder.rewrite(request.candidate).idle
+        return messages.Rewritten(idle=idle, seconds=time.monotonic() - started)
+
+    def compile(self, request: messages.Compile) -> messages.Rewritten:
+        started = time.monotonic()
+        self._builder.build(request.candidate)
+        return messages.Rewritten(seconds=time.monotonic() - started)
+
+    def repair(self, request: messages.Repair) -> messages.Repaired:
+        candidate = request.candidate.replace(concurrency=1)
+        if backend(candidate.backend).drafts and not self._builder.refit:
+            plain = candidate.without((CUDA_GRAPH.name, STREAMS.name))
+            candidate = plain.replace(options=plain.options | {DRAFT: "1"})
+
+        def excess(recipe: Recipe) -> float:
+            try:
+                with self._builder.open(self._builder.build(candidate.replace(keep=recipe.keep))) as engine:
+                    return self._excess(self._check(engine, self._search_check, Purpose.SEARCH)[0])
+            except Exception as error:
+                if kind_of(error, self._context.device.kind).spoils_the_rest:
+                    raise
+                logger.warning("A repair attempt failed: %s", describe_failure(error))
+                return math.inf
+
+        recipe, deadline = recipe_of(self._context, candidate), time.monotonic() + request.seconds
+        limits, outputs = self._context.spec.accuracy, self._context.model.info.signature.outputs
+        # An output weighs by how little error it may have. One that a task judges counts as if it had the job's limit.
+        own = (limits.for_output(spec.name) for spec in outputs)
+        weights = [limits.max_relative_error / (each.max_relative_error or 1) if each.check else 0 for each in own]
+        return messages.Repaired(keep=repair(rewriter_for(self._context, candidate), recipe, excess, deadline, weights))
+
+    def race(self, request: messages.Race) -> messages.RaceResult:
+        workloads, problems = {}, {}
+        with ExitStack() as engines:
+            for candidate in request.candidates:
+                self._begin(candidate.key)
+                try:
+                    engine = engines.enter_context(self._builder.open(self._builder.build(candidate), Use.RACE))
+                    workloads[candidate.key] = self._mixed(engine, Purpose.SEARCH)
+                except Exception as error:
+                    if kind_of(error, self._context.device.kind).spoils_the_rest:
+                        raise
+                    problems[candidate.key] = describe_failure(error)
+            self._begin("")
+            engines.enter_context(self._alone())
+            timings = timing.race(workloads, self._objective.goal, request.seconds) if workloads else {}
+        return messages.RaceResult(timings=timings, problems=problems)
+
+    def export(self, request: messages.Export) -> messages.Exported:
+        build = self._builder.build(request.candidate)
+        build.copy_to(request.folder)
+        return messages.Exported(built=build.candidate)
+
+    def confirm(self, request: messages.Confirm) -> messages.Confirmation:
+        check, builder = AccuracyCheck(self._context.model, Purpose.HOLDOUT, self._context.spec.accuracy), self._builder
+        engine, memory = self._open_and_meter(Build(request.folder, request.built), check, Use.SERVICE)
+        with ExitStack() as engines:
+            engines.enter_context(engine)
+            accuracy, refit = self._check(engine, check, Purpose.HOLDOUT)
+            if self._excess(accuracy) > 1:  # It is dropped, and the time is needed for the next.
+                rough = timing.measure(self._workload(engine, check, ShapePoint.OPT, self._io), self._objective.goal, 0)
+                return messages.Confirmation(accuracy=accuracy, timing=rough, memory_bytes=memory)
+
+            def rival(build: Build) -> timing.Workload:
+                return self._mixed(engines.enter_context(builder.open(build, Use.RACE)), Purpose.HOLDOUT)
+
+            workloads = {"winner": self._mixed(engine, Purpose.HOLDOUT)}
+            if refit:
+                workloads["fixed weights"] = rival(builder.build(request.built, refittable=False))
+            try:
+                workloads |= {"baseline": rival(builder.build(request.baseline))} if request.baseline else {}
+            except Exception as error:
+                raise BaselineError(f"the baseline failed: {describe_failure(error)}") from error
+            engines.enter_context(self._alone())
+            timings = timing.race(workloads, self._objective.goal, 0.75 * request.seconds, spare=request.spare_seconds)
+
+            def latency(point: ShapePoint, io: Io) -> Latency:
+                if (point, io) == (ShapePoint.OPT, self._io):
+                    return timings["winner"].latency_ms
+                calls = self._workload(engine, check, point, io)
+                return timing.measure(calls, self._objective.goal, request.seconds / 12).latency_ms
+
+            return messages.Confirmation(
+                accuracy=accuracy,
+                timing=timings["winner"],
+                baseline=timings.get("baseline"),
+                memory_bytes=memory,
+                refit=refit and refit.replace(slowdown=timings["fixed weights"].speedup_over(timings["winner"])),
+                host_latency_ms=latency(ShapePoint.OPT, Io.HOST) if self._on_gpu else None,
+                device_latency_ms=latency(ShapePoint.OPT, Io.DEVICE) if self._on_gpu else None,
+                shape_latency_ms={p: latency(p, self._io) for p in ShapePoint if p in self._context.model.info.points},
+                notes=engine.notes,
+            )
+
+    def profile(self, request: messages.Profile) -> messages.Profiled:
+        build = self._builder.build(request.candidate)
+        # A replayed graph hides its layers from the runtime.
+        options = build.candidate.without((CUDA_GRAPH.name, STREAMS.name)).options
+        rows = build.candidate.rows_per_run
+        plain = build.candidate.replace(options=options | {PROFILE: "1"}, batch_size=rows, concurrency=1)
+        inputs = self._search_check.batches(ShapePoint.OPT, rows)[0].inputs
+        with self._quiet(), self._builder.open(Build(build.folder, plain), Use.PROFILE) as engine:
+            for _ in range(_PROFILED_RUNS):
+                engine.run(inputs)
+            session = engine.sessions[0]
+            layers = session.layer_times() if isinstance(session, Profiling) else []
+        return messages.Profiled(layers=sorted(layers, key=lambda layer: -layer.ms)[:_MAX_LAYERS])
+
+    def inspect(self, request: messages.Inspect) -> messages.Inspection:
+        runtime, device = backend(request.backend), self._context.device
+        try:
+            version, toolchain = runtime.version(device), runtime.toolchain(device)
+            runtime.check(self._context)
+        except BackendMissingError as error:
+            return messages.Inspection(state="missing", problem=str(error))
+        except UnsupportedGpuError as error:
+            return messages.Inspection(state="unsupported", problem=str(error))
+        except BackendUnavailableError as error:
+            return messages.Inspection(state="broken", problem=str(error))
+        return messages.Inspection(state="usable", version=version, toolchain=toolchain)
+
+    def count(self, request: messages.Count) -> messages.Work:
+        return count_work(self._context.model, request.batch_size)
+
+    def peak(self, request: messages.Peak) -> messages.Rates:
+        with turn_at(self._context.device.kind):
+            return peak_rates(self._context.device.kind, request.precision, self._context.folder)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with turn_at(self._context.device.kind), self._quiet():
+            yield
+
+    def _loaded_reference(self, candidate: Candidate | None) -> timing.Workload | None:
+        """It stays loaded from trial to trial. If there is no room for it, that is not the trial's fault."""
+        if candidate is None:
+            self._reference = None
+        elif self._reference is None or self._reference[0] != candidate:
+            self._reference = candidate, None
+            try:
+                engine = self._builder.open(self._builder.build(candidate), Use.RACE)
+                self._reference = candidate, self._workload(engine, self._search_check, ShapePoint.OPT, self._io)
+            except Exception as error:
+                if kind_of(error, self._context.device.kind).spoils_the_rest:
+                    raise
+                logger.warning("The reference could not be loaded: %s", describe_failure(error))
+        return self._reference[1] if self._reference else None
+
+    def _open_and_meter(self, build: Build, check: AccuracyCheck, use: Use = Use.TRIAL) -> tuple[Engine, int]:
+        """Loads an engine and calls it at each shape. The bytes that this took hold none of the check's arrays."""
+        calls = [check.batches(point, build.candidate.batch_size)[0].inputs for point in check.points]
+        backend(build.candidate.backend).version(self._context.device)  # Its library is not the engine's memory.
+        meter = MemoryMeter(self._context.device.kind)
+        with ExitStack() as on_failure:
+            engine = on_failure.enter_context(self._builder.open(build, use))
+            meter.loaded()
+            run = timed_path(engine, self._io)
+            with ThreadPoolExecutor(engine.concurrency) as pool:
+                for inputs in calls:
+                    # The outputs are dropped at once, as a caller would drop them.
+                    list(pool.map(lambda call: bool(run(call)), [inputs] * engine.concurrency))
+            on_failure.pop_all()
+        return engine, meter.peak()
+
+    def _check(
+        self, engine: Engine, check: AccuracyCheck, purpose: Purpose
+    ) -> tuple[AccuracyReport, RefitFigures | None]:
+        paths = [(timed_path(engine, self._io), engine.batch_size)]
+        if purpose is Purpose.HOLDOUT:  # Every other way in which a user can call it.
+            paths += [(engine.run, engine.batch_size)] if self._io is Io.DEVICE else []
+            paths += [(engine.run, 1)] if engine.signature.batch_dim and engine.batch_size > 1 else []
+        variants_of = engine if purpose is Purpose.HOLDOUT else None
+
+        def compare(against: AccuracyCheck) -> AccuracyReport:
+            return against.check(*paths, threads=engine.concurrency, any_rows=engine.run, variants_of=variants_of)
+
+        accuracy = compare(check)
+        if not self._builder.refit:
+            return accuracy, None
+        refitted, figures = self._builder.refit.prove(engine, purpose, compare)
+        return max(accuracy, refitted, key=self._excess), figures
+
+    def _excess(self, accuracy: AccuracyReport) -> float:
+        return accuracy.worst(self._context.spec.accuracy)[0]
+
+    def _mixed(self, engine: Engine, purpose: Purpose) -> timing.Workload:
+        model = self._context.model
+        mix = mix_for(model, engine.batch_size, self._context.batch_sizes)
+        if purpose is Purpose.SEARCH:  # The others do not change the cost, so only the winner is timed at them.
+            mix = {size: share for number, (size, share) in enumerate(mix.items()) if share or not number}
+        return mixed_workload(engine, model, purpose, mix, self._io)
+
+    def _workload(self, engine: Engine, check: AccuracyCheck, point: ShapePoint, io: Io) -> timing.Workload:
+        return workload(engine, check.batches(point, engine.batch_size)[0].inputs, io)

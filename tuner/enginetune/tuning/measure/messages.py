@@ -1,0 +1,240 @@
+"""The search's requests to the child process, and their answers. Each is one line of JSON."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from enginetune.api.base import Record
+from enginetune.api.figures import DeviceInfo, Latency, LayerTime, RefitFigures
+from enginetune.api.spec import BackendName, Precision, TuningJobSpec
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.layers import LayerKind
+from enginetune.tuning.measure.accuracy import AccuracyReport
+from enginetune.tuning.measure.failures import FailureKind
+from enginetune.tuning.measure.timing import Timing
+
+BUILDING = "building"
+"""The step of a trial that rewrites and builds. The steps of a race are named by the keys of its candidates."""
+
+
+class Setup(Record):
+    """The first message to a child."""
+
+    model: Path
+    spec: TuningJobSpec
+    device: DeviceInfo
+    folder: Path
+    functions: dict[str, str] = {}
+    """The metrics that the parent was given as callables."""
+
+
+class Evaluate(Record):
+    """A request to build, check and time a candidate."""
+
+    kind: Literal["evaluate"] = "evaluate"
+    candidate: Candidate
+    seconds: float
+    to_beat: float | None = None
+    build_seconds: float | None = None
+    """When a back end that can stop its build should do so."""
+    reference: Candidate | None = None
+    """What to time right after it, to tell how fast the machine is at that moment."""
+
+
+class Evaluation(Record):
+    """Figures only. Whether they meet a job's limits is judged apart, so that they outlast a change of limits."""
+
+    precision: Precision
+    """What was really built."""
+    accuracy: AccuracyReport
+    timing: Timing
+    memory_bytes: int
+    refit: RefitFigures | None = None
+    rewrite_seconds: float = 0
+    build_seconds: float = 0
+    """Building, loading, and the first call."""
+    load_seconds: float = 0
+    """The part of that which is paid again when what was built is kept."""
+    gate_seconds: float = 0
+    measure_seconds: float = 0
+    reference_cost: float | None = None
+    """The cost of the reference, timed right after it."""
+    notes: list[str] = []
+
+
+class Rewrite(Record):
+    """A request to put a candidate's graph into the cache, without touching the device."""
+
+    kind: Literal["rewrite"] = "rewrite"
+    candidate: Candidate
+
+
+class Compile(Record):
+    """A request to put a candidate's build into the cache."""
+
+    kind: Literal["compile"] = "compile"
+    candidate: Candidate
+
+
+class Rewritten(Record):
+    """The answer to Rewrite, and to Compile."""
+
+    idle: tuple[str, ...] = ()
+    """The options that changed nothing."""
+    seconds: float = 0
+
+
+class Repair(Record):
+    """A request to find nodes to keep in higher precision, so that a candidate passes the accuracy check."""
+
+    kind: Literal["repair"] = "repair"
+    candidate: Candidate
+    seconds: float
+
+
+class Repaired(Record):
+    """The answer to Repair: the nodes to keep, or None if there are none to be found."""
+
+    keep: tuple[str, ...] | None = None
+
+
+class Race(Record):
+    """A request to load candidates side by side and time them in turns."""
+
+    kind: Literal["race"] = "race"
+    candidates: list[Candidate]
+    seconds: float
+
+
+class RaceResult(Record):
+    """The answer to Race."""
+
+    timings: dict[str, Timing]
+    """By the candidate's key. One that could not be loaded is missing."""
+    problems: dict[str, str] = {}
+
+
+class Export(Record):
+    """A request to build a candidate into a folder of its own."""
+
+    kind: Literal["export"] = "export"
+    candidate: Candidate
+    folder: Path
+
+
+class Exported(Record):
+    """The answer to Export."""
+
+    built: Candidate
+    """With the precision that was really built."""
+
+
+class Confirm(Record):
+    """A request to load an exported folder, check it on unseen examples, and time it beside the baseline."""
+
+    kind: Literal["confirm"] = "confirm"
+    built: Candidate
+    folder: Path
+    baseline: Candidate | None = None
+    seconds: float
+    spare_seconds: float = 0
+    """How much longer the timing may go on, on a machine that is too restless for a clear answer."""
+
+
+class Confirmation(Record):
+    """The answer to Confirm: the figures that are published."""
+
+    accuracy: AccuracyReport
+    timing: Timing
+    baseline: Timing | None = None
+    memory_bytes: int
+    host_latency_ms: Latency | None = None
+    device_latency_ms: Latency | None = None
+    shape_latency_ms: dict[str, Latency] = {}
+    refit: RefitFigures | None = None
+    notes: list[str] = []
+
+
+class Profile(Record):
+    """A request to time each layer of a candidate."""
+
+    kind: Literal["profile"] = "profile"
+    candidate: Candidate
+
+
+class Profiled(Record):
+    """The answer to Profile."""
+
+    layers: list[LayerTime]
+    """The slowest first. Empty where the back end cannot tell."""
+
+
+class Count(Record):
+    """A request to count the work of one call of the original model."""
+
+    kind: Literal["count"] = "count"
+    batch_size: int
+
+
+class Work(Record):
+    """The answer to Count. What has no known shape is left out, so these are the least that a call does."""
+
+    operations: dict[LayerKind, int] = {}
+    """Multiplications and additions."""
+    values: dict[LayerKind, int] = {}
+    """The values that the layers of each kind read and write."""
+    weights: int = 0
+    """Those of the values that are weights, which no fusion spares."""
+
+
+class Peak(Record):
+    """A request to measure the most that the device does in a precision."""
+
+    kind: Literal["peak"] = "peak"
+    precision: Precision
+
+
+class Rates(Record):
+    """The answer to Peak, for each second."""
+
+    operations: float
+    memory_bytes: float
+
+
+class Inspect(Record):
+    """A request to import a back end's runtime, and ask whether it can take the device and the model."""
+
+    kind: Literal["inspect"] = "inspect"
+    backend: BackendName
+
+
+class Inspection(Record):
+    """The answer to Inspect."""
+
+    state: Literal["usable", "missing", "unsupported", "broken"]
+    problem: str | None = None
+    """Why it is not usable, and the fix."""
+    version: str | None = None
+    toolchain: dict[str, str] = {}
+
+
+Request = Annotated[
+    Evaluate | Rewrite | Compile | Repair | Race | Export | Confirm | Profile | Count | Peak | Inspect,
+    Field(discriminator="kind"),
+]
+
+
+class Reply(Record):
+    """One line from the child: an answer, an error, or news on the way to either."""
+
+    result: dict[str, object] | None = None
+    error: str | None = None
+    kind: FailureKind | None = None
+    """Of the error."""
+    progress: str | None = None
+    """Not an answer yet: how far a long build is."""
+    timing: bool | None = None
+    """Not an answer yet: the child has begun or ended timing, and wants the machine quiet in between."""
+    step: str | None = None
+    """Not an answer yet: what the child has begun, and so what a crash is blamed on. Empty: nothing in particular."""

@@ -1,0 +1,76 @@
+"""Proves and times the refit of a candidate."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from enginetune.api.figures import RefitFigures
+from enginetune.api.spec import DeviceKind, Refit
+from enginetune.backends.context import TuningContext
+from enginetune.backends.rewriting.rewriter import Rewriter
+from enginetune.graph.recipe import Graph, Recipe
+from enginetune.model.prepared import Arrays, PreparedModel, Purpose
+from enginetune.runtime.engine import Engine
+from enginetune.runtime.refit.choice import chosen_weights
+from enginetune.runtime.refit.perturbed import make_perturbed
+from enginetune.runtime.refit.trace import trace
+from enginetune.runtime.refit.weight_map import WeightMap
+from enginetune.runtime.refit.weights import onnx_weights
+from enginetune.tuning.measure.accuracy import AccuracyReport
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+
+_REPEATS = 3
+
+
+class RefitTrial:
+    """Traces, checks and times the refit of a job's candidates, with a model whose weights are perturbed."""
+
+    def __init__(self, context: TuningContext, refit: Refit) -> None:
+        self._context = context
+        self._names = chosen_weights(refit, context.model.path)
+        self._maps: dict[Path, WeightMap] = {}
+
+    @functools.cached_property
+    def _perturbed(self) -> PreparedModel:
+        return make_perturbed(self._context.model, self._names, self._context.folder / "perturbed")
+
+    def weight_map(self, rewriter: Rewriter, recipe: Recipe, graph: Graph) -> WeightMap:
+        if graph.path not in self._maps:
+            perturbed_graph = replace(rewriter, model=self._perturbed).rewrite(recipe)
+            self._maps[graph.path] = trace(self._weights(self._perturbed), graph.path, perturbed_graph.path)
+        return self._maps[graph.path]
+
+    def prove(
+        self, engine: Engine, purpose: Purpose, check: Callable[[AccuracyCheck], AccuracyReport]
+    ) -> tuple[AccuracyReport, RefitFigures]:
+        """Check the engine with the perturbed model's weights against that model, then give it its own back."""
+        weights = self._weights(self._perturbed)
+        placed = _on_gpu(weights) if engine.device is DeviceKind.CUDA else weights
+        engine.refit(placed)
+        accuracy = check(AccuracyCheck(self._perturbed, purpose))
+        seconds = []
+        for _ in range(_REPEATS):
+            started = time.perf_counter()
+            engine.refit(placed)
+            seconds.append(time.perf_counter() - started)
+        engine.refit(self._weights(self._context.model))
+        return accuracy, RefitFigures(weights=len(weights), time_ms=round(1000 * statistics.median(seconds), 3))
+
+    def _weights(self, model: PreparedModel) -> Arrays:
+        everything = onnx_weights(model.path)
+        return {name: everything[name] for name in self._names}
+
+
+def _on_gpu(weights: Arrays) -> Mapping[str, object]:
+    from enginetune.device.cuda import Buffer, Stream
+    from enginetune.runtime.cuda.transfer import upload
+
+    stream = Stream()
+    tensors = {name: Buffer.holding(array.shape, array.dtype) for name, array in weights.items()}
+    for name, tensor in tensors.items():
+        upload(weights[name], tensor, stream)
+    stream.wait()
+    return tensors

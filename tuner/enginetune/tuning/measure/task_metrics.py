@@ -1,0 +1,142 @@
+"""Scores a task: how well the original and an engine each do on the same samples."""
+
+import base64
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from enginetune.api.accuracy import Metric, Task
+from enginetune.api.errors import InvalidSpecError
+from enginetune.api.figures import TaskAccuracy
+from enginetune.model.prepared import Array
+from enginetune.tuning.measure.detection import box_agreement
+
+_RESAMPLES = 400
+# With no failure among n samples, the rate of failures is below 3 / n with 95% confidence.
+_RULE_OF_THREE = 3
+
+functions: dict[str, str] = {}
+"""The callables that this process was given as metrics, pickled for its children. None is ever stored."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What one model gave, with an entry for each sample."""
+
+    outputs: Sequence[Array]
+    scores: Sequence[Array | None] | None = None
+
+
+def register(function: Callable[..., float]) -> str:
+    """Returns the name by which a job refers to it, which changes with its code."""
+    try:
+        pickled = cloudpickle.dumps(function)
+    except Exception as error:
+        raise InvalidSpecError(f"metric: cannot be sent to the process that runs the trials: {error}") from None
+    code = getattr(getattr(function, "__code__", None), "co_code", b"")
+    name = f"{getattr(function, '__name__', 'metric')[:200]}-{hashlib.sha256(pickled + code).hexdigest()[:12]}"
+    functions[name] = base64.b64encode(pickled).decode()
+    return name
+
+
+def score(
+    task: Task, original: Answers, engine: Answers, labels: Sequence[Array] | None, *, exact: bool
+) -> TaskAccuracy:
+    """`exact` says that the engine differs by rounding alone, so that samples which were not seen hide nothing."""
+    count = len(original.outputs)
+    before, after = (_scorer(task, answers, original, labels) for answers in (original, engine))
+    sign, everything = -1 if task.metric is Metric.REGRESSION else 1, np.arange(count)
+    was, value = before(everything), after(everything)
+    drop = sign * (was - value)
+    draws = np.random.default_rng(0).integers(0, count, (_RESAMPLES, count))
+    low, high = np.nanpercentile([sign * (before(draw) - after(draw)) for draw in draws], [2.5, 97.5])
+    if not exact and task.metric is not Metric.REGRESSION:  # Resampling cannot show a failure that no sample had.
+        high = max(high, drop + _RULE_OF_THREE / count * (abs(was) if task.metric is Metric.PYTHON else 1))
+    figures = {"original": was, "value": value, "drop": drop, "low": min(low, drop), "high": max(high, drop)}
+    return TaskAccuracy(
+        metric=task.function.rpartition("-")[0] if task.function else task.metric.value,
+        output=str(task.output),
+        samples=count,
+        **{name: float(f"{figure:.6g}") + 0 for name, figure in figures.items()},
+    )
+
+
+def _scorer(
+    task: Task, answers: Answers, original: Answers, labels: Sequence[Array] | None
+) -> Callable[[Array], float]:
+    """A function of the numbers of some samples."""
+    if task.metric is Metric.PYTHON:
+        return _users(task, answers, original.outputs if labels is None else labels)
+    if task.metric is Metric.RETRIEVAL:
+        each = _overlaps(_similarities(answers.outputs), _similarities(original.outputs), task.top_k)
+    elif task.metric is Metric.RANKING:
+        each = _ranking(answers.outputs, original.outputs, task.top_k)
+    elif task.metric is Metric.DETECTION:
+        sides = (
+            zip(side.outputs, side.scores or [None] * len(side.outputs), strict=True) for side in (answers, original)
+        )
+        each = [box_agreement(task, ours, theirs) for ours, theirs in zip(*sides, strict=True)]
+    elif task.metric is Metric.REGRESSION:
+        each = [_absolute_error(*pair) for pair in zip(answers.outputs, labels or (), strict=True)]
+    else:
+        middle = 0.5 if all(0 <= output.min() <= output.max() <= 1 for output in original.outputs) else 0
+        each = [_correct(*pair, middle) for pair in zip(answers.outputs, labels or (), strict=True)]
+    scores = np.array(each, float)
+    return lambda chosen: float(scores[chosen].mean())
+
+
+def _users(task: Task, answers: Answers, labels: Sequence[Array]) -> Callable[[Array], float]:
+    if task.function not in functions:
+        raise InvalidSpecError("spec.accuracy.task: a function can be a metric only in enginetune.tune(metric=...).")
+    function = cloudpickle.loads(base64.b64decode(functions[task.function]))
+
+    def taken(arrays: Sequence[Array], chosen: Array) -> Any:
+        some = [arrays[index] for index in chosen]
+        return np.stack(some) if len({array.shape for array in arrays}) == 1 else some
+
+    return lambda chosen: float(function(taken(answers.outputs, chosen), taken(labels, chosen)))
+
+
+def _correct(output: Array, label: Array, middle: float) -> float:
+    """The share of a sample's predictions that are right. A negative label is none, as for padding."""
+    if output.dtype.kind == "f" and output.size > label.size:
+        output = output.argmax(-1)
+    elif output.dtype.kind == "f":
+        output = output > middle  # One probability or logit for two classes.
+    counted = label.ravel() >= 0
+    return float(np.mean(output.ravel()[counted] == label.ravel()[counted])) if counted.any() else 1
+
+
+def _absolute_error(output: Array, label: Array) -> float:
+    return float(np.abs(output.ravel().astype(float) - label.ravel()).mean())
+
+
+def _similarities(outputs: Sequence[Array]) -> Array:
+    """Of each sample with every other. An output with a vector for each token stands for their mean."""
+    vectors = np.stack([(x.mean(0) if x.ndim == 2 else x.ravel()).astype(float) for x in outputs])
+    vectors /= np.maximum(np.sqrt(np.square(vectors).sum(1, keepdims=True)), 1e-30)
+    others = ~np.eye(len(vectors), dtype=bool)
+    similarities: Array = np.einsum("id,jd->ij", vectors, vectors)[others].reshape(len(vectors), -1)
+    return similarities
+
+
+def _overlaps(ours: Any, theirs: Any, most: int) -> list[float]:
+    """For each list of scores, the share of the original's best that are among the engine's."""
+
+    def best(scores: Array) -> set[int]:
+        # Among so few that all would be the best, half are.
+        return set(np.argsort(-scores.ravel(), kind="stable")[: max(1, min(most, scores.size // 2))].tolist())
+
+    return [len(best(a) & best(b)) / len(best(b)) for a, b in zip(ours, theirs, strict=True)]
+
+
+def _ranking(ours: Sequence[Array], theirs: Sequence[Array], most: int) -> list[float]:
+    """With one score for a sample, as a reranker gives it: the share of the others that it is ordered alike with."""
+    if any(output.size > 1 for output in theirs):
+        return _overlaps(ours, theirs, most)
+    orders = [np.sign(np.subtract.outer(flat := np.ravel(side).astype(float), flat)) for side in (ours, theirs)]
+    return list(((orders[0] == orders[1]).sum(1) - 1) / (len(ours) - 1))

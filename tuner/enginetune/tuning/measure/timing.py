@@ -1,0 +1,278 @@
+"""Times whole calls by the wall clock, in short blocks. Nothing is timed in any other way."""
+
+import gc
+import math
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from enginetune.api.base import Record
+from enginetune.api.figures import Latency, Speedup
+from enginetune.api.spec import Goal
+from enginetune.tuning.measure.statistics import ratio, typical
+
+K = TypeVar("K")
+Call = Callable[[], object]
+
+BLOCK_SECONDS = 0.02
+MIN_BLOCKS = 5
+MIN_ROUNDS = 7
+# Repeating stops when the 95% interval is within this share of the estimate.
+TRIAL_SPREAD = 0.015
+RACE_SPREAD = 0.005
+# An interval this wide can hide a gain that is worth having.
+VAGUE_SPREAD = 0.02
+# A trial this many times slower than the best is not worth measuring well.
+CLEAR_LOSER = 1.25
+# ONNX Runtime's threads spin for about this long after a call, on the cores that the next contender needs.
+SPIN_SECONDS = 0.05
+_LOOK_SECONDS = 0.012  # Longer than a tick of the clock that counts other threads' time.
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The calls to time."""
+
+    calls: Callable[[], AbstractContextManager[Sequence[Call]]]
+    """Opens one call for each thread."""
+    rows: int
+    """Samples in a call."""
+    share: float = 1
+    """Of all calls, where there are others."""
+    others: Sequence["Workload"] = ()
+    """The other sizes of a mix. They are timed in turns with this one."""
+    decides_p99: bool = False
+    """Whether a limit on latency is for the whole mix."""
+
+
+class Timing(Record):
+    """The measured speed of a workload. Of a mix, the latency and the throughput are those of its first size."""
+
+    latency_ms: Latency
+    throughput: float
+    calls: int
+    costs: list[float] = []
+    """For each block: the median milliseconds of a call for latency, or the milliseconds a sample for throughput."""
+    sizes: list["Timing"] = []
+    """Of a mix: each size alone."""
+    mix_cost: float | None = None
+    """Of a mix: the mean over its calls for latency, or over its samples for throughput."""
+    mix_p99: float | None = None
+
+    @property
+    def p99(self) -> float:
+        """What objective.maxLatency limits."""
+        return self.mix_p99 or self.latency_ms.p99
+
+    @property
+    def round_ms(self) -> float:
+        """The time of one call at each size."""
+        return sum(each.latency_ms.p50 for each in self.sizes or [self])
+
+    def cost(self, goal: Goal) -> float:
+        return self.mix_cost or self.usual_cost(goal)
+
+    def usual_cost(self, goal: Goal) -> float:
+        """At the first size."""
+        return self.latency_ms.p50 if goal is Goal.LATENCY else 1000 / self.throughput
+
+    def speedup_over(self, other: "Timing") -> Speedup:
+        """Both must come from one race."""
+        gain = ratio(other.costs, self.costs)
+        return Speedup(value=round(gain.value, 3), low=round(gain.low, 3), high=round(gain.high, 3))
+
+
+class Series:
+    """The blocks of one workload."""
+
+    def __init__(self, workload: Workload, goal: Goal) -> None:
+        self._workload = workload
+        self._goal = goal
+        self._latencies: list[float] = []
+        self._throughputs: list[float] = []
+        self.costs: list[float] = []
+
+    @property
+    def count(self) -> int:
+        return len(self._latencies)
+
+    def add_block(self, seconds: float = BLOCK_SECONDS, *, settle: float = 0) -> None:
+        """Time calls for about `seconds`, after untimed ones for `settle`."""
+        with self._workload.calls() as calls:
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                threads = _run_together(calls, seconds, settle)
+            finally:
+                if collecting:
+                    gc.enable()
+        latencies = [latency for thread in threads for latency in thread]
+        throughput = self._workload.rows * sum(len(thread) / sum(thread) for thread in threads)
+        self._latencies += latencies
+        self._throughputs.append(throughput)
+        self.costs.append(1000 * (float(np.median(latencies)) if self._goal is Goal.LATENCY else 1 / throughput))
+
+    def timing(self) -> Timing:
+        p50, p99 = np.percentile(self._latencies, [50, 99]) * 1000
+        return Timing(
+            latency_ms=Latency(p50=_round(p50), p99=_round(p99)),
+            throughput=_round(typical(self._throughputs).value),
+            calls=self.count,
+            costs=self.costs,
+        )
+
+
+class MixedSeries(Series):
+    """The blocks of a mix. Each is shared out among the sizes, whose costs are then weighted."""
+
+    def __init__(self, workload: Workload, goal: Goal) -> None:
+        super().__init__(workload, goal)
+        self._mix = [workload, *workload.others]
+        self._parts = [Series(each, goal) for each in self._mix]
+        self._weights = [each.share * (1 if goal is Goal.LATENCY else each.rows) for each in self._mix]
+
+    @property
+    def count(self) -> int:
+        return self._parts[0].count
+
+    def add_block(self, seconds: float = BLOCK_SECONDS, *, settle: float = 0) -> None:
+        for part in self._parts:
+            part.add_block(seconds / len(self._parts), settle=settle if part is self._parts[0] else 0)
+        self.costs.append(float(np.average([part.costs[-1] for part in self._parts], weights=self._weights)))
+
+    def timing(self) -> Timing:
+        sizes = [part.timing() for part in self._parts]
+        cost = np.average([each.usual_cost(self._goal) for each in sizes], weights=self._weights)
+        p99 = self._p99() if self._workload.decides_p99 else None
+        return sizes[0].replace(costs=self.costs, sizes=sizes, mix_cost=_round(cost), mix_p99=p99)
+
+    def _p99(self) -> float:
+        calls = sorted(
+            (latency, each.share / part.count)
+            for each, part in zip(self._mix, self._parts, strict=True)
+            for latency in part._latencies
+        )
+        reached = np.cumsum([weight for _, weight in calls])
+        return _round(1000 * calls[int(np.searchsorted(reached, 0.99 * reached[-1]))][0])
+
+
+def _series(workload: Workload, goal: Goal) -> Series:
+    return MixedSeries(workload, goal) if workload.others else Series(workload, goal)
+
+
+def measure(
+    workload: Workload, goal: Goal, seconds: float, *, to_beat: float = math.inf, max_p99_ms: float | None = None
+) -> Timing:
+    """Warm up, then repeat until the interval is tight, the workload has clearly lost, or `seconds` have passed."""
+    series = _series(workload, goal)
+    series.add_block(settle=2 * BLOCK_SECONDS)
+    deadline = time.monotonic() + seconds
+    while True:
+        series.add_block()
+        if min(series.costs) > CLEAR_LOSER * to_beat or (time.monotonic() > deadline and len(series.costs) > 2):
+            break
+        if len(series.costs) >= MIN_BLOCKS and typical(series.costs).spread < TRIAL_SPREAD:
+            latency = series.timing().latency_ms
+            # Under a hundred calls the p99 is just the slowest one, too weak a reason to reject.
+            if not (max_p99_ms and latency.p50 <= max_p99_ms < latency.p99 and series.count < 300):
+                break
+    result = series.timing()
+    return result.replace(costs=[], sizes=[each.replace(costs=[]) for each in result.sizes])
+
+
+def glance(workload: Workload, goal: Goal) -> float:
+    """The cost of a workload that is warm, from the better of two blocks: the first may find its threads asleep."""
+    series = Series(workload, goal)
+    series.add_block(settle=BLOCK_SECONDS / 2)
+    series.add_block()
+    return min(series.costs)
+
+
+def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float, *, spare: float = 0) -> dict[K, Timing]:
+    """Time workloads in turns, in a new order each round, until their ratios are tight or `seconds` have passed.
+
+    It takes up to `spare` seconds more while a ratio is vague. Only the width of an interval decides that, never its
+    place, so that going on cannot fish for a gain.
+    """
+    deadline = time.monotonic() + seconds
+    series = {key: _series(workload, goal) for key, workload in workloads.items()}
+    first, *others = order = list(series.values())
+    block = min(0.1, max(BLOCK_SECONDS, seconds / (30 * len(order))))
+    shuffler = random.Random(0)
+    while True:
+        shuffler.shuffle(order)
+        for contender in order:
+            with _leaving_quiet() if others else nullcontext():
+                contender.add_block(block, settle=block / 2)  # The untimed calls refill the caches.
+        rounds = len(first.costs)
+        late = rounds >= MIN_ROUNDS and time.monotonic() > deadline
+        if late and time.monotonic() > deadline + spare:
+            break
+        # Only a few looks at the tight limit, since every look is another chance to stop on a fluke.
+        if late or rounds % 10 == 0:
+            intervals = [ratio(other.costs, first.costs) for other in others] or [typical(first.costs)]
+            if all(interval.spread < (VAGUE_SPREAD if late else RACE_SPREAD) for interval in intervals):
+                break
+    return {key: contender.timing() for key, contender in series.items()}
+
+
+@contextmanager
+def _leaving_quiet() -> Iterator[None]:
+    """If other threads of this process were at work meanwhile, waits for them to come to rest."""
+
+    def others_seconds() -> float:
+        return time.process_time() - time.thread_time()
+
+    before = others_seconds()
+    yield
+    deadline = time.monotonic() + 5 * SPIN_SECONDS
+    while (used := others_seconds()) - before > _LOOK_SECONDS / 4 and time.monotonic() < deadline:
+        before = used
+        _repeat(os.sched_yield, _LOOK_SECONDS)  # A core that has slept comes back slower, or in another place.
+
+
+def _run_together(calls: Sequence[Call], seconds: float, settle: float) -> list[list[float]]:
+    """The seconds of each timed call, for each thread. All threads stay busy while any is timed."""
+    if len(calls) == 1:
+        if settle:
+            _repeat(calls[0], settle)
+        return [_repeat(calls[0], seconds)]
+    start, finished = threading.Barrier(len(calls)), []
+
+    def work(call: Call) -> list[float]:
+        try:
+            start.wait()
+            _repeat(call, settle)
+            latencies = _repeat(call, seconds)
+        finally:
+            finished.append(call)
+        while len(finished) < len(calls):
+            call()
+        return latencies
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(work, calls))
+
+
+def _repeat(call: Call, seconds: float) -> list[float]:
+    latencies = []
+    now = time.perf_counter()
+    end = now + seconds
+    while True:
+        call()
+        before, now = now, time.perf_counter()
+        latencies.append(now - before)
+        if now >= end:
+            return latencies
+
+
+def _round(value: float) -> float:
+    return float(f"{value:.4g}")

@@ -1,0 +1,102 @@
+"""Chooses the sizes that an engine on a GPU keeps ready. They share its session, its weights and its buffers."""
+
+from enum import IntEnum, auto
+
+from enginetune.api.calls import CallRules, Size
+from enginetune.api.spec import DeviceKind
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.conditions import has_operator
+from enginetune.backends.options.shared import CUDA_GRAPH
+from enginetune.backends.registry import BASELINE
+from enginetune.model.inputs.axes import terms_of
+from enginetune.model.prepared import PreparedModel, ShapePoint
+from enginetune.runtime.dispatch import SHORTEST, volume
+from enginetune.runtime.engine import has_fixed_rows
+from enginetune.tuning.measure.mix import mix_for, size_at
+
+# Each takes a capture at load, on every lane.
+_MOST_STEPS = 96
+_MOST_CACHE_LENGTHS = 256
+
+
+class Use(IntEnum):
+    """What an engine is loaded for. Each use has the variants of the one before it, and more."""
+
+    PROFILE = auto()
+    """None, since their runs would be counted."""
+    RACE = auto()
+    """The sizes that are timed."""
+    TRIAL = auto()
+    """Also the ends of the ranges, which the accuracy check runs."""
+    SERVICE = auto()
+    """Also steps between those."""
+
+
+def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRules:
+    model = context.model
+    if context.device.kind is not DeviceKind.CUDA or not model.calls.takes_ones or use is Use.PROFILE:
+        return model.calls.rules
+    # Without a graph, ONNX Runtime plans its convolutions anew whenever a shape changes, so full batches are quicker.
+    has_graph = CUDA_GRAPH.is_set_in(candidate.options)
+    if candidate.backend == BASELINE and candidate.options and not has_graph and has_operator(context, "Conv"):
+        return model.calls.rules
+    batch, is_fixed = candidate.batch_size, has_fixed_rows(candidate)
+    mix = mix_for(model, batch, context.batch_sizes)
+    timed = [*mix, *(size_at(model, point, batch) for point in ShapePoint if use >= Use.TRIAL)]
+    # A call with more rows than a batch ends in a smaller one.
+    sizes = {
+        size.replace(rows=batch if is_fixed else rows)
+        for size in timed
+        for rows in (min(size.rows, batch), size.rows % batch or batch)
+    }
+    # A refit may end every graph, which later calls would capture again. And no trial has shown the steps' memory.
+    if use is Use.SERVICE and has_graph and not (context.spec.refit or context.spec.objective.max_memory):
+        sizes |= _steps(context, batch if is_fixed else 1, batch)
+        commonest = max(mix, key=mix.__getitem__)
+        sizes |= _cache_lengths(model, commonest.replace(rows=batch if is_fixed else min(commonest.rows, batch)))
+    # The largest first, since a larger shape ends the graphs before it.
+    order = sorted(sizes, key=lambda size: (size.rows, sum(size.dims.values()), *size.dims.values()), reverse=True)
+    return model.calls.rules.replace(variants=order)
+
+
+def _steps(context: TuningContext, fewest: int, batch: int) -> set[Size]:
+    """Over the rows and over an axis that may be padded, the smallest first.
+
+    Large calls gain little from a graph, but without one the first at each size waits for kernels to be loaded.
+    """
+    model = context.model
+    usual = size_at(model, ShapePoint.OPT, batch)
+    ranged = {axis: dim for axis, dim in model.info.signature.dims.items() if not dim.is_fixed}
+    shapes = [usual.dims]
+    if len(ranged) == 1 and ranged.keys() <= model.calls.rules.padding.keys():
+        ((axis, dim),) = ranged.items()
+        shapes += [usual.dims | {axis: size} for size in _ladder(max(dim.min, SHORTEST), dim.max)]
+    counts = _ladder(fewest, batch) if model.info.signature.batch_dim else [batch]
+    steps = {Size(rows=rows, dims=dims) for rows in counts for dims in shapes}
+    return set(sorted(steps, key=lambda size: (volume(size), size.rows, *size.dims.values()))[:_MOST_STEPS])
+
+
+def _cache_lengths(model: PreparedModel, step: Size) -> set[Size]:
+    """A decoder's step of one token at each length of its cache, the shortest first, since a cache is never padded."""
+    signature = model.info.signature
+    ranged = {axis: dim for axis, dim in signature.dims.items() if not dim.is_fixed}
+    in_state = {axis for spec in signature.inputs if spec.name in model.calls.rules.state for axis in spec.shape}
+    if len(lengths := [axis for axis in ranged if axis in in_state]) != 1:
+        return set()
+    (past,) = lengths
+    growing = {past, *(axis for axis in ranged if past in terms_of(axis, list(signature.dims)))}
+    # Any other axis that is longer could grow with the cache too, though its name does not say so.
+    if not step.dims[past] or any(step.dims[axis] != 1 for axis in ranged.keys() - growing):
+        return set()
+    first = ranged[past].min - step.dims[past]
+    grown = ({axis: step.dims[axis] + by for axis in growing} for by in range(first, first + _MOST_CACHE_LENGTHS))
+    fitting = (dims for dims in grown if all(ranged[axis].min <= n <= ranged[axis].max for axis, n in dims.items()))
+    return {step.replace(dims=step.dims | dims) for dims in fitting}
+
+
+def _ladder(low: int, high: int) -> list[int]:
+    """Powers of two, from 16 on with the sizes halfway between them, and the top."""
+    powers = [2**exponent for exponent in range(high.bit_length())]
+    sizes = [*powers, *(3 * power // 2 for power in powers if power >= SHORTEST)]
+    return [*(size for size in sizes if low <= size < high), high]

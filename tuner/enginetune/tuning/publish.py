@@ -1,0 +1,174 @@
+"""The publish stage: from a confirmed winner to a stored engine, and from that to a target's outcome."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from enginetune.api.calls import SizeResult
+from enginetune.api.engine import (
+    ENGINE_FILE,
+    Comparison,
+    Contribution,
+    EngineSource,
+    StoredEngine,
+    TradeOff,
+)
+from enginetune.api.figures import LayerTime, Performance
+from enginetune.api.spec import BackendName, Target
+from enginetune.api.status import Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
+from enginetune.backends.context import TuningContext
+from enginetune.backends.registry import BASELINE, backend
+from enginetune.catalog.files import whole_engine
+from enginetune.catalog.rules.regression import regression_note
+from enginetune.model.prepared import Purpose
+from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, catalog_spec, engine_file_names, parse_record
+from enginetune.store.commit import FolderCommit
+from enginetune.store.objects import bytes_digest, file_digest, folder_digests
+from enginetune.tuning.measure.variants import Use, rules_for
+from enginetune.tuning.regression.answers import constant_outputs
+from enginetune.tuning.reporting import engine_report
+from enginetune.tuning.run import Run
+from enginetune.tuning.search.finals import Winner
+from enginetune.tuning.search.tradeoffs import pareto_front, precision_by_batch
+from enginetune.tuning.search.trial import Trial
+
+_MOST_CONSTANT_OUTPUTS = 8
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The findings of the search and the finals."""
+
+    winner: Winner
+    trials: list[Trial]
+    layers: list[LayerTime]
+    contributions: list[Contribution]
+    default_builds: list[TradeOff]
+    notes: list[str]
+    advice: list[str] = field(default_factory=list)
+    traffic: list[SizeResult] = field(default_factory=list)
+    baseline_backend: BackendName = BASELINE
+
+
+def count_trials(trials: list[Trial]) -> TrialCounts:
+    return TrialCounts(**Counter(trial.outcome.value for trial in trials))
+
+
+def publish(
+    run: Run,
+    name: str,
+    target: Target,
+    context: TuningContext,
+    findings: Findings,
+    compare: Callable[[StoredEngine, Path], Comparison | None],
+    work: str | None,
+) -> None:
+    """`compare` holds the new engine against the current one."""
+    winner, trials = findings.winner, findings.trials
+    (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
+    record = _record(run, name, target, context, findings).replace(work=work)
+    if comparison := compare(record, winner.folder):
+        record = record.replace(comparison=comparison, notes=[regression_note(comparison), *record.notes])
+    (winner.folder / REPORT_FILE).write_text(engine_report(run, record, trials), encoding="utf-8")
+    record = record.replace(files=record.files | {REPORT_FILE: file_digest(winner.folder / REPORT_FILE)})
+    (winner.folder / ENGINE_FILE).write_text(record.to_json(indent=1), encoding="utf-8")
+    _commit(run, name).write(winner.folder, list(record.files))
+    _remove_strays(run, name)
+
+
+def _remove_strays(run: Run, name: str) -> None:
+    """An attempt that was cut short may have left another back end's file, which loading would refuse."""
+    prefix = run.engine_prefix(name)
+    listed = parse_record(run.store.get(f"{prefix}/{ENGINE_FILE}") or b"", prefix).files
+    run.store.delete(
+        *{f"{prefix}/{file}" for file in engine_file_names() - listed.keys()} & run.store.sizes(prefix).keys()
+    )
+
+
+def _commit(run: Run, name: str) -> FolderCommit:
+    """An earlier attempt at the run may still be alive, and be publishing another winner under the same name."""
+    return FolderCommit(run.store, run.engine_prefix(name), ENGINE_FILE, f"{run.prefix}/publishing/{name}")
+
+
+def published(run: Run, name: str) -> TargetOutcome | None:
+    """The outcome of a target, read back from its engine, if that has been published and is whole."""
+    prefix = run.engine_prefix(name)
+    if not _commit(run, name).finish():
+        return None
+    if not (found := whole_engine(run.store, prefix)):
+        parse_record(run.store.get(f"{prefix}/{ENGINE_FILE}") or b"", prefix)  # A later release's is left alone.
+        run.store.delete(f"{prefix}/{ENGINE_FILE}")  # It has lost a file, and is to be published again.
+        return None
+    (record, content), uri = found, run.store.uri_of(prefix)
+    engine = catalog_spec(record, uri, bytes_digest(content))
+    lines = (run.store.get(f"{prefix}/{TRIALS_FILE}") or b"").splitlines()
+    status = TargetStatus(
+        name=record.source.target,
+        phase=Phase.SUCCEEDED,
+        trials=count_trials([Trial.model_validate_json(line) for line in lines]),
+        baseline=record.baseline,
+        best=Best.of(name, engine),
+        comparison=record.comparison,
+        notes=brief(record.notes),
+        advice=brief(record.advice) or None,
+    )
+    return TargetOutcome(status=status, engine=engine)
+
+
+def _record(run: Run, name: str, target: Target, context: TuningContext, findings: Findings) -> StoredEngine:
+    winner, trials = findings.winner, findings.trials
+    info, spec, built, figures = context.model.info, context.spec, winner.built, winner.figures
+    baseline = figures.baseline and Performance(
+        batch_size=built.batch_size,
+        concurrency=built.concurrency,
+        latency_ms=figures.baseline.latency_ms,
+        throughput=figures.baseline.throughput,
+    )
+    examples = context.model.examples(Purpose.HOLDOUT)
+    constant = constant_outputs(
+        [e.inputs for e in examples], [e.outputs for e in examples], real=info.data == "samples"
+    )
+    return StoredEngine(
+        name=name,
+        created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        source=EngineSource(namespace=run.job.metadata.namespace, job=run.job.metadata.name, target=target.name),
+        model=run.model_identity(info),
+        device=context.device,
+        backend=built.backend,
+        runtime_version=backend(built.backend).version(context.device),
+        goal=spec.objective.goal,
+        io=spec.objective.io,
+        precision=built.precision,
+        batch_size=built.batch_size,
+        concurrency=built.concurrency,
+        options=built.options,
+        kept_nodes=list(built.keep),
+        kept_node_count=len(built.keep),
+        shapes=info.signature.dims,
+        latency_ms=figures.timing.latency_ms,
+        throughput=figures.timing.throughput,
+        host_latency_ms=figures.host_latency_ms,
+        device_latency_ms=figures.device_latency_ms,
+        shape_latency_ms=figures.shape_latency_ms,
+        peak_memory_bytes=figures.memory_bytes,
+        speedup=winner.speedup,
+        baseline=baseline,
+        baseline_backend=None if findings.baseline_backend == BASELINE else findings.baseline_backend,
+        constant_outputs=constant[:_MOST_CONSTANT_OUTPUTS],
+        accuracy=figures.accuracy.summary(info.data, spec.accuracy).replace(resized=info.resized),
+        refit=figures.refit,
+        signature=info.signature,
+        calls=rules_for(context, built, Use.SERVICE),
+        traffic=findings.traffic,
+        front=pareto_front(trials, spec),
+        precision_by_batch=precision_by_batch(trials, spec),
+        output_accuracy=figures.accuracy.outputs,
+        contributions=findings.contributions,
+        layers=findings.layers,
+        default_builds=findings.default_builds,
+        advice=findings.advice,
+        notes=[*figures.accuracy.doubts(spec.accuracy), *findings.notes, *figures.notes],
+        files=folder_digests(winner.folder),
+    )

@@ -1,0 +1,101 @@
+"""Makes a new stored engine from a refittable one and new weights, without building again."""
+
+import shutil
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from enginetune.api.accuracy import AccuracyLimits
+from enginetune.api.engine import ENGINE_FILE, StoredEngine
+from enginetune.api.errors import BadInputError, InvalidInputsError, LimitsNotMetError
+from enginetune.api.spec import Inputs, ModelSource, SamplesSource, TuningJobSpec
+from enginetune.model.prepare import prepare_model
+from enginetune.model.prepared import Purpose
+from enginetune.runtime.loading import load
+from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
+from enginetune.runtime.refit.weights import checked
+from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, LocalEngine
+from enginetune.store.objects import bytes_digest, file_digest, folder_digests
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+
+UNCHECKED = "Its accuracy was measured with other weights. Refit from a whole ONNX model to have it checked"
+
+
+def refit_stored(
+    engine: LocalEngine, weights: Path, parent: Path, *, samples: str | None, limits: AccuracyLimits
+) -> tuple[Path, StoredEngine]:
+    """The new engine is a folder in `parent`. It appears only once it has loaded and, if it can be, been checked."""
+    weight_map = WeightMap.read(engine.folder)
+    if weight_map is None:
+        raise InvalidInputsError(f"{engine.record.name} has fixed weights. Tune the model again with spec.refit.")
+    earlier = engine.folder / WEIGHTS_FILE
+    arrays = {
+        weight.name: np.ascontiguousarray(value, weight.dtype)
+        for source in ([earlier] if earlier.is_file() else []) + [weights]
+        for weight, value in checked(source, weight_map)
+    }
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".refit-") as temporary:
+        folder = Path(temporary) / "engine"
+        # The trials and the report are about the old weights, and stay with them.
+        for name in engine.record.files.keys() - {TRIALS_FILE, REPORT_FILE}:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(engine.folder / name, folder / name)
+        safetensors.numpy.save_file(arrays, folder / WEIGHTS_FILE)
+        record = _renamed(engine.record, folder)
+        (folder / ENGINE_FILE).write_text(record.to_json(indent=1))
+        if weights.suffix == ".onnx":
+            record = _checked(record, folder, weights, samples, limits)
+            (folder / ENGINE_FILE).write_text(record.to_json(indent=1))
+        else:
+            load(folder).close()
+        target = parent / record.name
+        if target.exists():
+            raise BadInputError(f"{target} holds this engine with these weights already. Use it, or remove it first.")
+        folder.rename(target)
+    return target, record
+
+
+def _renamed(record: StoredEngine, folder: Path) -> StoredEngine:
+    digest = bytes_digest(f"{record.model.digest} {file_digest(folder / WEIGHTS_FILE)}".encode())
+    return record.replace(
+        name=f"{record.name.rpartition('-')[0]}-{digest[-8:]}",
+        created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        model=record.model.replace(digest=digest, version=None),
+        # No job has asked for these weights, and nobody has looked at their answers.
+        work=None,
+        comparison=None,
+        constant_outputs=None,
+        notes=[f"Refitted from {record.name}, whose timings it keeps", UNCHECKED],
+        files=folder_digests(folder),
+    )
+
+
+def _checked(
+    record: StoredEngine, folder: Path, model: Path, samples: str | None, limits: AccuracyLimits
+) -> StoredEngine:
+    signature = record.signature
+    inputs = Inputs(
+        samples=SamplesSource(uri=samples) if samples else None, dims=signature.dims, values=signature.values
+    )
+    prepared = folder.with_name("prepared")
+    prepared.mkdir()
+    original = prepare_model(TuningJobSpec(model=ModelSource(uri=str(model.absolute())), inputs=inputs), prepared)
+    with load(folder) as engine:
+        report = AccuracyCheck(original, Purpose.HOLDOUT).check((engine.run, engine.batch_size))
+    excess, violation = report.worst(limits)
+    if excess > 1:
+        raise LimitsNotMetError(
+            f"The refitted engine differs from {model}: {violation}. Either that model changed more than the "
+            f"refittable weights, or the new ones do not suit {record.precision}. "
+            "Tune it as a model of its own."
+        )
+    return record.replace(
+        model=record.model.replace(digest=original.info.digest),
+        accuracy=report.summary(original.info.data),
+        output_accuracy=report.outputs,
+        notes=[note for note in record.notes if note != UNCHECKED],
+    )

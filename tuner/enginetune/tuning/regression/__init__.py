@@ -1,0 +1,1 @@
+"""The measurements of the regression check. Its verdict is in `catalog.rules`."""

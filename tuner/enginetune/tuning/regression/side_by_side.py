@@ -1,0 +1,171 @@
+"""Runs two engines in turns. It is a process of its own, so that an engine that crashes costs nothing else."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from enginetune.api.accuracy import Metric, Task
+from enginetune.api.base import Record
+from enginetune.api.engine import OutputChange, ShapeChange, StoredEngine
+from enginetune.api.errors import InvalidInputsError
+from enginetune.api.figures import TaskAccuracy
+from enginetune.api.spec import DeviceKind, Goal, Io
+from enginetune.catalog.rules.regression import TRAFFIC
+from enginetune.model.prepared import Arrays, PreparedModel, Purpose
+from enginetune.runtime.engine import Engine
+from enginetune.runtime.loading import candidate_of
+from enginetune.runtime.rows import take_rows
+from enginetune.tuning.measure import task_metrics
+from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.failures import describe_failure
+from enginetune.tuning.measure.timing import Workload, race
+from enginetune.tuning.measure.workloads import mixed_workload, workload
+from enginetune.tuning.regression.answers import degenerations, output_changes
+
+REQUEST_FILE = "request.json"
+LABELS_FILE = "labels.npz"
+RESULT_FILE = "result.json"
+SPARE_TIME = 4
+"""How many times longer a race may go on while its interval is wide."""
+
+
+class Contender(Record):
+    """One of the two engines that are compared."""
+
+    folder: Path
+    record: StoredEngine
+
+
+class ComparisonRequest(Record):
+    """The request to the process that times two engines."""
+
+    before: Contender
+    after: Contender
+    shapes: list[str]
+    """Each has a file SHAPE.npz, with the inputs in the order of the later engine's signature."""
+    seconds: float
+    probes: list[str] = []
+    """Likewise: the calls whose answers are compared."""
+    real: bool = False
+    """Whether those are a user's samples."""
+    task: Task | None = None
+    """To be scored on the probes, whose labels are then in LABELS_FILE."""
+    prepared: Path | None = None
+    """The later engine's prepared model, for its labelled samples."""
+    traffic: Path | None = None
+    """The same, if its job gave a traffic."""
+    functions: dict[str, str] = {}
+    """The callables that may be its task's metric."""
+
+
+class Outcome(Record):
+    """The answer of that process: the times at each shape and how the answers differ, or an error."""
+
+    shapes: list[ShapeChange] = []
+    outputs: list[OutputChange] = []
+    problems: list[str] = []
+    task: TaskAccuracy | None = None
+    error: str | None = None
+
+
+def _compare(request: ComparisonRequest, folder: Path) -> Outcome:
+    record = request.after.record
+
+    def read(name: str) -> Arrays:
+        with np.load(folder / f"{name}.npz", allow_pickle=False) as stored:
+            return {s.name: stored[f"arr_{i}"].view(s.dtype) for i, s in enumerate(record.signature.inputs)}
+
+    # For latency, both get the calls that the later one was tuned for. For throughput, each works as it does best.
+    concurrency = record.concurrency if record.goal is Goal.LATENCY else None
+    with _open(request.before, concurrency) as before, _open(request.after, None) as after:
+        outcome = _answers(before, after, [read(name) for name in request.probes], request, folder)
+        if request.prepared:
+            outcome = outcome.replace(task=_task(before, after, PreparedModel.open(request.prepared)))
+        return outcome.replace(shapes=_times(before, after, {shape: read(shape) for shape in request.shapes}, request))
+
+
+def _times(before: Engine, after: Engine, calls: dict[str, Arrays], request: ComparisonRequest) -> list[ShapeChange]:
+    record, goal = request.after.record, request.after.record.goal
+    rows = {before: after.batch_size if goal is Goal.LATENCY else before.batch_size, after: after.batch_size}
+    resident = record.device.kind is DeviceKind.CUDA and rows[before] == before.batch_size
+    io, seconds = record.io if resident else Io.HOST, request.seconds / len(calls)
+
+    def timed(shape: str, make: Callable[[Engine], Workload]) -> ShapeChange | None:
+        try:
+            workloads = {engine: make(engine) for engine in rows}
+        except InvalidInputsError:
+            return None  # Outside the ranges that one of them serves.
+        timings = race(workloads, goal, seconds, spare=SPARE_TIME * seconds)
+        old, new = timings[before], timings[after]
+        gain = new.speedup_over(old)
+        old_ms, new_ms = (float(f"{timing.cost(goal):.4g}") for timing in (old, new))
+        return ShapeChange(
+            shape=shape, before_ms=old_ms, after_ms=new_ms, speedup=gain.value, low=gain.low, high=gain.high
+        )
+
+    def at(shape: str) -> ShapeChange | None:
+        return timed(shape, lambda engine: _workload(engine, calls[shape], rows[engine], io))
+
+    changes = [at(shape) for shape in calls]
+    if request.traffic and record.traffic:
+        model, mix = (
+            PreparedModel.open(request.traffic),
+            {each.size: each.share for each in record.traffic if each.share},
+        )
+        changes.append(timed(TRAFFIC, lambda engine: mixed_workload(engine, model, Purpose.HOLDOUT, mix, io)))
+    return list(filter(None, changes))
+
+
+def _answers(before: Engine, after: Engine, probes: list[Arrays], request: ComparisonRequest, folder: Path) -> Outcome:
+    answered = []
+    for number, call in enumerate(probes):
+        with suppress(InvalidInputsError):
+            answered.append((number, call, before.run(call), after.run(call)))
+    if not answered:
+        return Outcome()
+    (numbers, calls, old, new), specs = zip(*answered, strict=True), after.signature.outputs
+    problems = [*degenerations(calls, old, new, specs, real=request.real)]
+    outcome = Outcome(outputs=output_changes(old, new, specs), problems=problems)
+    if not (task := request.task):
+        return outcome
+    with np.load(folder / LABELS_FILE, allow_pickle=False) as stored:
+        labels = [stored[f"arr_{number}"] for number in numbers]
+    was, now = (task_metrics.Answers([answer[task.output] for answer in side]) for side in (old, new))
+    return outcome.replace(task=task_metrics.score(task, was, now, labels, exact=False))
+
+
+def _task(before: Engine, after: Engine, model: PreparedModel) -> TaskAccuracy | None:
+    """Only against labels: agreement with the later model says nothing about the earlier one."""
+    if not (task := model.info.task) or task.metric not in (Metric.ACCURACY, Metric.REGRESSION, Metric.PYTHON):
+        return None
+    check = AccuracyCheck(model, Purpose.HOLDOUT)
+    (_, old, labels), (_, new, _) = (check.task_answers(task, each.run, after.batch_size) for each in (before, after))
+    return task_metrics.score(task, old, new, labels, exact=False) if labels else None
+
+
+def _open(contender: Contender, concurrency: int | None) -> Engine:
+    record = contender.record
+    candidate = candidate_of(record).replace(concurrency=concurrency or record.concurrency)
+    return Engine(contender.folder, candidate, record.signature, record.device.kind, rules=record.calls)
+
+
+def _workload(engine: Engine, call: Arrays, rows: int, io: Io) -> Workload:
+    specs = [spec for spec in engine.signature.inputs if spec.name in call]
+    return workload(engine, take_rows(call, specs, np.zeros(rows, int)), io)
+
+
+def main(folder: Path) -> None:
+    try:
+        request = ComparisonRequest.model_validate_json((folder / REQUEST_FILE).read_bytes())
+        task_metrics.functions.update(request.functions)
+        outcome = _compare(request, folder)
+    except Exception as error:
+        outcome = Outcome(error=describe_failure(error))
+    (folder / RESULT_FILE).write_text(outcome.to_json(), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,40 @@
+"""The data that a report is made from."""
+
+from dataclasses import dataclass, field
+
+from enginetune.api.engine import StoredEngine
+from enginetune.api.figures import DeviceInfo
+from enginetune.api.protocol import Problem
+from enginetune.api.spec import TuningJob
+from enginetune.tuning.search.trial import Trial
+
+
+@dataclass(frozen=True)
+class ReportData:
+    """One target's run. It has either an engine or a problem."""
+
+    job: TuningJob
+    created: str
+    """An RFC 3339 time."""
+    target: str | None = None
+    """Absent if the model could not be prepared."""
+    device: DeviceInfo | None = None
+    trials: list[Trial] = field(default_factory=list)
+    engine: StoredEngine | None = None
+    uri: str = ""
+    """Where the engine is stored."""
+    problem: Problem | None = None
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def winner(self) -> Trial | None:
+        """The trial that became the engine. A baseline that first ran in the finals has none."""
+        if not (engine := self.engine):
+            return None
+        wanted = (engine.backend, engine.batch_size, engine.concurrency, engine.options, tuple(engine.kept_nodes))
+        for trial in self.trials:
+            c, figures = trial.candidate, trial.evaluation
+            same = (c.backend, c.batch_size, c.concurrency, c.options, c.keep) == wanted
+            if same and figures and figures.precision is engine.precision:
+                return trial
+        return None

@@ -1,0 +1,92 @@
+"""Leaves a report with every run, whether it published an engine or failed."""
+
+import html
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from enginetune.api.engine import StoredEngine
+from enginetune.api.errors import EnginetuneError, StoreUnreachableError
+from enginetune.api.figures import DeviceInfo
+from enginetune.api.protocol import Problem
+from enginetune.api.redact import redact
+from enginetune.store.objects import Store
+from enginetune.tuning.report.data import ReportData
+from enginetune.tuning.report.failures import Stage
+from enginetune.tuning.report.page import render
+from enginetune.tuning.report.versions import installed_versions
+from enginetune.tuning.run import Run
+from enginetune.tuning.search.trial import Trial
+
+_STORE_SECONDS = 5
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Known:
+    """The findings of a run so far, for its report if it fails."""
+
+    device: DeviceInfo | None = None
+    trials: list[Trial] = field(default_factory=list)
+
+
+def engine_report(run: Run, record: StoredEngine, trials: list[Trial]) -> str:
+    uri = run.store.uri_of(run.engine_prefix(record.name))
+    target, versions = record.source.target, installed_versions()
+    return _page(ReportData(run.job, record.created, target, record.device, trials, record, uri, versions=versions))
+
+
+@contextmanager
+def failure_reported(run: Run, target: str | None) -> Iterator[Known]:
+    """`target` is None while the model is prepared."""
+    known, key = Known(), Stage(run.job.metadata.namespace, run.job.metadata.name, target).failure_key
+    try:
+        yield known
+    except StoreUnreachableError:
+        raise
+    except Exception as error:
+        reason, message = (
+            (error.reason, error) if isinstance(error, EnginetuneError) else ("InternalError", repr(error))
+        )
+        problem, now = Problem(reason=reason, message=str(message)), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        data = ReportData(
+            run.job, now, target, known.device, known.trials, problem=problem, versions=installed_versions()
+        )
+        content = _page(data).encode()
+        if _briefly(run, lambda store: store.put(key, content)):
+            logger.info("The report of this failure is %s.", run.store.uri_of(key))
+        raise
+    _briefly(run, lambda store: store.delete(key))
+
+
+def _page(data: ReportData) -> str:
+    """A fault in the page must cost neither the engine nor the real error."""
+    try:
+        return render(data)
+    except Exception:
+        logger.exception("The report could not be drawn. This is a bug: please report it.")
+        facts = data.engine or data.problem
+        text = html.escape(redact(facts.to_json(indent=1))) if facts else ""
+        return f'<!doctype html><meta charset="utf-8"><title>enginetune</title><pre>{text}</pre>'
+
+
+def _briefly(run: Run, request: Callable[[Store], None]) -> bool:
+    """Whether the request succeeded in a few seconds. The run's own store would wait out an outage for minutes."""
+    done = threading.Event()
+
+    def attempt() -> None:
+        try:
+            request(Store(run.store.uri, retry_timeout=_STORE_SECONDS / 2))
+            done.set()
+        except Exception as error:
+            logger.info("The report in the store could not be updated: %s", error)
+
+    # A thread, because a server that accepts and then says nothing holds a request for a minute.
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(_STORE_SECONDS)
+    return done.is_set()

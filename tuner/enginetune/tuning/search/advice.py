@@ -1,0 +1,87 @@
+"""Says what to do next: what a longer budget or a looser limit would buy, and how much is left to gain at all."""
+
+import math
+from collections.abc import Mapping
+
+from enginetune.api.calls import SizeResult
+from enginetune.api.spec import Precision
+from enginetune.backends.options.candidate import Candidate
+from enginetune.tuning.measure.messages import Rates, Work
+from enginetune.tuning.measure.timing import Timing
+from enginetune.tuning.search.loop import OUT_OF_TIME, OUT_OF_TRIALS
+from enginetune.tuning.search.space import Space
+from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
+
+_NOTABLY = 1.1
+# An output that is off by this much is another answer, which no limit should let through.
+_WRONG = 0.5
+_BYTES = {Precision.FP16: 2, Precision.BF16: 2, Precision.INT8: 1, Precision.FP8: 1}
+
+
+def longer_budget(why: str, trials: list[Trial], space: Space, left_out: Mapping[Candidate, float]) -> str | None:
+    if why not in (OUT_OF_TIME, OUT_OF_TRIALS):
+        return None
+    limit = "budget.time" if why == OUT_OF_TIME else "budget.trials"
+    amount = _duration(sum(left_out.values())) if why == OUT_OF_TIME else str(len(left_out))
+    more = f"Raise {limit}" + (f" by at least {amount}" if left_out else "")
+    if all(space.is_baseline(trial.candidate) for trial in trials):
+        return f"Nothing but the untuned model was tried. {more}"
+    if left_out:
+        first = next(iter(left_out))
+        count = "1 likely configuration was" if len(left_out) == 1 else f"{len(left_out)} likely configurations were"
+        return f"{count} not tried, such as {first.backend} in {first.precision} at batch {first.batch_size}. {more}"
+    best, earlier = ranked(trials)[:1], ranked(trials[: len(trials) * 2 // 3])[:1]
+    if best and earlier and (gain := cost_of(earlier[0]) / cost_of(best[0])) >= _NOTABLY:
+        return f"The last third of the trials still gained {gain:.1f}x. {more}"
+    return None
+
+
+def looser_limit(trials: list[Trial], winner: Trial | None) -> str | None:
+    rejected = [trial for trial in trials if trial.outcome is Outcome.REJECTED and _is_near(trial)]
+    if not (winner and rejected):
+        return None
+    fastest = min(rejected, key=cost_of)
+    if (gain := cost_of(winner) / cost_of(fastest)) < _NOTABLY:
+        return None
+    what = f"{fastest.candidate.backend} in {fastest.candidate.precision}"
+    return f"A looser limit would buy about {gain:.1f}x, with {what} (trial {fastest.number}): {fastest.reason}"
+
+
+def slower_sizes(traffic: list[SizeResult]) -> str | None:
+    losses = {each.speedup.value: each for each in traffic if each.speedup and each.speedup.high < 1 / _NOTABLY}
+    if not losses:
+        return None
+    worst = losses[min(losses)]
+    return (
+        f"At {worst.size} it has only {min(losses):.2f}x the untuned model's speed. "
+        "If such calls matter, give them a larger share in inputs.traffic"
+    )
+
+
+def distance_from_floor(built: Candidate, timing: Timing, work: Work, rates: Rates) -> str:
+    """Calls that run side by side share the device, so the time of one is taken from the throughput."""
+    taken = timing.latency_ms.p50 if built.concurrency == 1 else 1000 * built.batch_size / timing.throughput
+    arithmetic = 1000 * sum(work.operations.values()) / rates.operations
+    memory = 1000 * work.weights * _BYTES.get(built.precision, 4) / rates.memory_bytes
+    # A call that beats the memory has its weights in a cache.
+    is_read = arithmetic < memory < taken
+    ratio = taken / (memory if is_read else arithmetic)
+    where = f"takes {ratio:.1f} times the device's floor" if ratio >= _NOTABLY else "is at the device's floor"
+    if is_read:
+        rate = f"{rates.memory_bytes / 1e9:,.0f} GB/s"
+        return f"A call {where}: reading its weights needs {_ms(memory)} at the {rate} measured here"
+    rate = f"{rates.operations / 1e9:,.0f} GFLOP/s"
+    return f"A call {where}: its arithmetic needs {_ms(arithmetic)} at the {rate} measured in {built.precision}"
+
+
+def _is_near(trial: Trial) -> bool:
+    outputs = trial.evaluation.accuracy.outputs if trial.evaluation else []
+    return all(not output.problem and output.relative_error < _WRONG for output in outputs)
+
+
+def _duration(seconds: float) -> str:
+    return f"{math.ceil(seconds)}s" if seconds < 120 else f"{math.ceil(seconds / 60)}m"
+
+
+def _ms(value: float) -> str:
+    return f"{float(f'{value:.2g}'):g} ms"

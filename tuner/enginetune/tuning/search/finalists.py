@@ -1,0 +1,108 @@
+"""Chooses the trials that enter the finals, and ranks them after the race."""
+
+from collections.abc import Mapping
+
+from enginetune.api.spec import Precision
+from enginetune.backends.options.candidate import Candidate
+from enginetune.tuning.measure.statistics import Interval, ratio, typical
+from enginetune.tuning.measure.timing import Timing
+from enginetune.tuning.search.budget import confirmation_cost, failure_cost, race_cost
+from enginetune.tuning.search.space import Space
+from enginetune.tuning.search.trial import Trial, cost_of, is_safe, ranked
+
+FINALISTS = 3
+# A trial's timing is rough, so one this much slower than the best may yet be faster.
+_WITHIN_REACH = 1.1
+# On a shared host, one trial may be timed at a moment when everything takes this much longer.
+_NOISE_FACTOR = 1.75
+# Two loads of the very same engine differ by up to this much, as their memory lands in other places.
+TIE = 1.02
+
+
+def tie_break_key(candidate: Candidate) -> tuple[int, int, int, int]:
+    """Sorts the more exact before the less, then the simpler before the more involved."""
+    return *_demands(candidate), len(candidate.options)
+
+
+def _demands(candidate: Candidate) -> tuple[int, int, int]:
+    """What it asks of its user: to accept an error, to call in parallel, and to gather a batch."""
+    return list(Precision).index(candidate.precision), candidate.concurrency, candidate.batch_size
+
+
+def best_baseline(trials: list[Trial], space: Space) -> Trial | None:
+    """The untuned model at the batch size and concurrency that suited it best, within the limits."""
+    return next((trial for trial in ranked(trials) if space.is_baseline(trial.candidate)), None)
+
+
+def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list[Trial]:
+    """The best few, the plainest that comes close, an expert's pick, the best default build and the best baseline."""
+    feasible = ranked(trials)
+    eligible = [trial for trial in feasible if space.may_win(trial.candidate)]
+    close = [trial for trial in eligible if cost_of(trial) <= _WITHIN_REACH * cost_of(eligible[0])]
+    chosen = close[:count]
+    if count > 1 and len(close) > count:
+        level = [trial for trial in close if cost_of(trial) <= TIE**2 * cost_of(close[0])]
+        chosen.append(min(level, key=lambda trial: tie_break_key(trial.candidate)))
+    if count > 1:
+        picks = [trial for trial in eligible if space.is_first_guess(trial.candidate)]
+        chosen += [trial for trial in picks[:1] if cost_of(trial) <= _NOISE_FACTOR * cost_of(eligible[0])]
+    chosen += [trial for trial in feasible if space.is_default_build(trial.candidate)][:1]
+    if baseline := best_baseline(trials, space):
+        chosen.append(baseline)
+    return list({trial.number: trial for trial in chosen}.values())
+
+
+def needs_race(entrants: list[Trial], space: Space) -> bool:
+    """A single challenger that leads goes straight on to its confirmation, where it meets the baseline anyway."""
+    return any(not space.is_baseline(entrant.candidate) for entrant in entrants[1:])
+
+
+def finals_cost(
+    trials: list[Trial], space: Space, race_seconds: float, count: int = FINALISTS, *, in_doubt: bool = False
+) -> float:
+    """An estimate of the seconds that the finals would take now."""
+    entrants = finalists(trials, space, count)
+    if not entrants:
+        return 0.0
+    race = race_cost(entrants, trials, race_seconds) if needs_race(entrants, space) else 0.0
+    baseline = best_baseline(trials, space) or entrants[-1]
+    best = next((trial for trial in entrants if trial is not baseline), baseline)
+    # A slim lead may not hold, nor may a limit that was only just met. Then another needs a confirmation of its own.
+    is_slim = best is not baseline and cost_of(baseline) <= _WITHIN_REACH * cost_of(best)
+    in_doubt = in_doubt or is_slim or bool(best.candidate.keep) or (best is not baseline and not is_safe(best))
+    second = confirmation_cost(baseline, baseline, trials, race_seconds) if in_doubt else 0.0
+    # Any other may still fail on the unseen samples.
+    failure = 0.0 if best is baseline else failure_cost(best)
+    return race + confirmation_cost(best, baseline, trials, race_seconds) + max(second, failure)
+
+
+def ranking(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
+    """The fastest first. A tie goes to the plainer."""
+    left, order = dict(timings), []
+    while left:
+        fastest = min(left, key=lambda candidate: typical(left[candidate].costs).value)
+        tied = [each for each in left if _ties(each, fastest, ratio(left[each].costs, left[fastest].costs))]
+        order.append(min(tied, key=tie_break_key))
+        del left[order[-1]]
+    return order
+
+
+def contenders(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
+    """The ranking without those far behind, which may well be slower than a trial that did not race."""
+    costs = {candidate: typical(timing.costs).value for candidate, timing in timings.items()}
+    order = ranking(timings)
+    return [candidate for candidate in order if costs[candidate] <= _WITHIN_REACH * costs[order[0]]]
+
+
+def loses_somewhere(timing: Timing, baseline: Timing | None) -> bool:
+    """Whether it is clearly slower than the baseline at some size of the mix. Both must come from one race."""
+    pairs = zip(timing.sizes, baseline.sizes, strict=True) if baseline else ()
+    return any(own.speedup_over(other).high < 1 / _WITHIN_REACH for own, other in pairs)
+
+
+def _ties(candidate: Candidate, fastest: Candidate, gap: Interval) -> bool:
+    """Lower demands are worth a little speed. Merely having fewer options is not."""
+    is_close, may_be_level = gap.value <= TIE, gap.low <= 1 and gap.value <= _WITHIN_REACH
+    if _demands(candidate) < _demands(fastest):
+        return is_close or may_be_level
+    return is_close and may_be_level

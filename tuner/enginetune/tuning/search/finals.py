@@ -1,0 +1,272 @@
+"""The finals: race the best few, then confirm the winner's own files in a fresh process."""
+
+import functools
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from enginetune.api.engine import TradeOff
+from enginetune.api.errors import EnginetuneError, LimitsNotMetError, OutOfMemoryError
+from enginetune.api.figures import Speedup
+from enginetune.api.spec import Precision
+from enginetune.backends.context import TuningContext
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.registry import backend
+from enginetune.tuning.measure.failures import FailureKind
+from enginetune.tuning.measure.messages import Confirm, Confirmation, Export, Exported, Race, RaceResult
+from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.search.budget import Clock, confirmation_cost
+from enginetune.tuning.search.finalists import (
+    FINALISTS,
+    TIE,
+    best_baseline,
+    contenders,
+    finalists,
+    finals_cost,
+    loses_somewhere,
+    needs_race,
+)
+from enginetune.tuning.search.loop import Listener
+from enginetune.tuning.search.space import Space
+from enginetune.tuning.search.tradeoffs import trade_off
+from enginetune.tuning.search.trial import (
+    SAFE,
+    Outcome,
+    Trial,
+    Violation,
+    cost_of,
+    is_accurate,
+    ranked,
+    resource_violation,
+    worst_violation,
+)
+
+_MAX_ATTEMPTS = 5
+_NOTABLY = 1.1
+# A smaller gain on the traffic makes up neither for calls of some size that get clearly slower, nor for an overrun.
+_SLIGHT = 1.25
+_LEEWAY = 0.05  # Of the budget.
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A candidate that has passed its confirmation."""
+
+    trial: Trial | None
+    """Absent for a baseline that was first run in the finals."""
+    built: Candidate
+    folder: Path
+    """The very files that were confirmed."""
+    figures: Confirmation
+    speedup: Speedup | None
+
+
+@dataclass
+class Finals:
+    """Picks and confirms the winner of a search."""
+
+    context: TuningContext
+    space: Space
+    trials: list[Trial]
+    child: Supervisor
+    clock: Clock
+    listener: Listener
+    notes: list[str] = field(default_factory=list)
+    default_builds: list[TradeOff] = field(default_factory=list)
+    _violations: list[tuple[Violation, Candidate]] = field(default_factory=list)
+    _underestimate: float = 1
+    """By what factor a confirmation has found more latency or memory than the trial did."""
+    _inexact: set[tuple[object, ...]] = field(default_factory=set)
+
+    def run(self) -> Winner:
+        for candidate in self._order():
+            if not (winner := self._confirm(candidate)):
+                continue
+            baseline = self._baseline(candidate)
+            if winner.speedup and candidate != baseline and winner.speedup.low <= TIE:
+                # This second timing played no part in choosing the winner, so luck in the race cannot pass as a gain.
+                self.notes.append(f"No clear gain over the baseline from {candidate}")
+                return self._confirm(baseline) or winner
+            is_slight = winner.speedup and winner.speedup.value < _SLIGHT
+            if is_slight and loses_somewhere(winner.figures.timing, winner.figures.baseline):
+                self.notes.append(f"Dropped in the finals, as it gains little and is slower at some size: {candidate}")
+                return self._confirm(baseline) or winner
+            self._mention_better_baseline(winner)
+            return winner
+        raise self._failure()
+
+    def _mention_better_baseline(self, winner: Winner) -> None:
+        """The speed-up is at the winner's batch size and concurrency, which may not suit the untuned model."""
+        own, shown = self._baseline(winner.built), winner.figures.baseline
+        best = best_baseline(self.trials, self.space)
+        if not (best and best.evaluation and shown) or own in (best.candidate, winner.built):
+            return
+        if _NOTABLY * cost_of(best) < shown.cost(self.context.spec.objective.goal):
+            timing = best.evaluation.timing
+            self.notes.append(
+                f"The untuned model did better at batch {best.candidate.batch_size} and concurrency "
+                f"{best.candidate.concurrency} than beside the winner: {timing.latency_ms.p50:g} ms and "
+                f"{timing.throughput:g} samples a second in trial {best.number}"
+            )
+
+    def _order(self) -> Iterator[Candidate]:
+        spec, raced = self.context.spec, self._race()
+        figures = {trial.candidate: trial.evaluation for trial in ranked(self.trials) if trial.evaluation}
+        limit_ratio = {candidate: resource_violation(own, spec).excess for candidate, own in figures.items()}
+        waiting = list(dict.fromkeys([*raced, *filter(self.space.may_win, limit_ratio)]))
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
+            # Other options will not cure a precision that failed on the unseen samples.
+            waiting = [
+                each for each in waiting if _arithmetic(each) not in self._inexact or self.space.is_baseline(each)
+            ]
+            if not waiting:
+                return
+            # Those as close to a limit as one that has just missed it would miss it too.
+            likely = [
+                each for each in waiting if limit_ratio[each] * self._underestimate <= 1 and attempt < _MAX_ATTEMPTS
+            ]
+            if attempt > 1 and self.clock.left < finals_cost(self.trials, self.space, self.clock.race_seconds, 1):
+                # There is no time for yet another failure.
+                failed = {arithmetic[1] for arithmetic in self._inexact}
+                risk = {each: max(worst_violation(figures[each], spec).excess, SAFE) for each in likely}
+                likely.sort(key=lambda each: (each.precision in failed, risk[each]))
+                likely = [each for each in likely if self._is_worth_its_time(each)]
+            chosen = likely[0] if likely else min(waiting, key=limit_ratio.__getitem__)
+            waiting.remove(chosen)
+            yield chosen
+        yield from [each for each in waiting if self.space.is_baseline(each)][:1]
+
+    def _is_worth_its_time(self, candidate: Candidate) -> bool:
+        """A slight lead often does not hold, so it needs the time for the baseline's confirmation too."""
+        trials = {trial.candidate: trial for trial in ranked(self.trials)}
+        own, baseline = trials[candidate], trials.get(self._baseline(candidate))
+        if not baseline or own is baseline or cost_of(baseline) >= _SLIGHT * cost_of(own):
+            return True
+        both = sum(confirmation_cost(each, baseline, self.trials, self.clock.race_seconds) for each in (own, baseline))
+        return both < self.clock.left + _LEEWAY * self.clock.total
+
+    def _race(self) -> list[Candidate]:
+        seconds = self.clock.race_seconds
+        # When time is short, fewer enter. A lead that was timed only once may not hold.
+        left = self.clock.left + _LEEWAY * self.clock.total
+        cost = functools.partial(finals_cost, self.trials, self.space, seconds, in_doubt=True)
+        count = next((n for n in range(FINALISTS, 1, -1) if cost(n) < left), 1)
+        chosen = finalists(self.trials, self.space, count)
+        if not needs_race(chosen, self.space):
+            return []
+        entrants = [trial.candidate for trial in chosen]
+        self.listener.stage(f"Finals: racing {len(entrants)} configurations")
+        self.child.renew(another_may_follow=True)
+        try:
+            result = self.child.ask(Race(candidates=entrants, seconds=seconds), RaceResult, self._timeout(*entrants))
+        except ChildFailure as failure:
+            culprit = next((each for each in entrants if each.key == failure.step), None)
+            if culprit and not failure.out_of_memory and not self.space.is_baseline(culprit):
+                self.notes.append(f"Dropped in the finals: {culprit}: {failure}")
+                self.trials = [trial for trial in self.trials if trial.candidate != culprit]
+                return self._race()
+            self.notes.append(f"The finalists could not be raced side by side, so their trials ranked them: {failure}")
+            return []
+        limit = self.context.spec.objective.max_latency_ms or float("inf")
+        timings = {entrant: result.timings[entrant.key] for entrant in entrants if entrant.key in result.timings}
+        self.default_builds = [
+            trade_off(trial, timings[trial.candidate])
+            for trial in chosen
+            if self.space.is_default_build(trial.candidate) and trial.candidate in timings
+        ]
+        eligible = [each for each in timings if timings[each].p99 <= limit and self.space.may_win(each)]
+        order = contenders({each: timings[each] for each in eligible})
+        return sorted(order, key=lambda each: loses_somewhere(timings[each], timings.get(self._baseline(each))))
+
+    def _confirm(self, candidate: Candidate) -> Winner | None:
+        self.listener.stage(f"Finals: checking {candidate} on unseen samples, in a fresh process")
+        folder = self.context.folder / "finals" / candidate.key
+        shutil.rmtree(folder, ignore_errors=True)
+        is_baseline = self.space.is_baseline(candidate)
+        try:
+            built = self.child.ask(Export(candidate=candidate, folder=folder), Exported, self._timeout(candidate)).built
+            figures = self._measure(built, folder, None if is_baseline else self._baseline(candidate))
+        except ChildFailure as failure:
+            self.notes.append(f"Dropped in the finals: {candidate}: {failure}")
+            return None
+        violation = worst_violation(figures, self.context.spec)
+        trial = next((trial for trial in self.trials if trial.candidate == candidate), None)
+        if violation.excess > 1:
+            self.notes.append(f"Dropped in the finals, as {violation.text}: {candidate}")
+            self._violations.append((violation, candidate))
+            if figures.accuracy.worst(self.context.spec.accuracy)[0] > 1:
+                self._inexact.add(_arithmetic(candidate))
+            elif (
+                trial
+                and trial.evaluation
+                and (expected := resource_violation(trial.evaluation, self.context.spec).excess)
+            ):
+                self._underestimate = max(self._underestimate, violation.excess / expected)
+            return None
+        if is_baseline:
+            return Winner(
+                trial, built, folder, figures.replace(baseline=figures.timing), Speedup(value=1, low=1, high=1)
+            )
+        speedup = None
+        if figures.baseline:
+            speedup = figures.timing.speedup_over(figures.baseline)
+        return Winner(trial, built, folder, figures, speedup)
+
+    def _measure(self, built: Candidate, folder: Path, baseline: Candidate | None) -> Confirmation:
+        self.child.renew(another_may_follow=baseline is not None)
+        seconds = self.clock.race_seconds
+        spare = self.clock.spare_seconds(finals_cost(self.trials, self.space, seconds, 1)) if baseline else 0
+        request = Confirm(built=built, folder=folder, baseline=baseline, seconds=seconds, spare_seconds=spare)
+        try:
+            return self.child.ask(request, Confirmation, self._timeout(built, built))
+        except ChildFailure as failure:
+            # Anything else may be the winner's own fault, which a second try must not wash away.
+            known_bad = any(t.candidate == baseline and t.outcome is Outcome.FAILED for t in self.trials)
+            if not baseline or not (failure.out_of_memory or known_bad or failure.kind is FailureKind.BASELINE):
+                raise
+            figures = self._measure(built, folder, None)
+            self.notes.append(f"No speed-up is given, since the baseline could not run beside the winner: {failure}")
+            return figures
+
+    def _baseline(self, candidate: Candidate) -> Candidate:
+        return self.space.baseline(candidate.batch_size, candidate.concurrency)
+
+    def _timeout(self, *candidates: Candidate) -> float:
+        slowest = max(trial.seconds for trial in self.trials if trial.evaluation)
+        return sum(backend(candidate.backend).build_seconds + 10 * slowest for candidate in candidates)
+
+    def _why_untuned_differs(self) -> str:
+        if self.context.model.info.facts.precision not in (Precision.INT8, Precision.FP8):
+            return ""
+        if any(is_accurate(trial, self.context.spec) for trial in self.trials):
+            return ""
+        return (
+            "The model comes quantized, so a runtime that merely sums in another order can round a value to the next "
+            "step, and the layers after it spread that. Tune its fp32 original, or judge it by accuracy.task. "
+        )
+
+    def _failure(self) -> EnginetuneError:
+        spec = self.context.spec
+        rejected = [trial for trial in self.trials if trial.outcome is Outcome.REJECTED]
+        violations = self._violations + [
+            (worst_violation(t.evaluation, spec), t.candidate) for t in rejected if t.evaluation
+        ]
+        if violations:
+            violation, candidate = min(violations, key=lambda pair: pair[0])
+            return LimitsNotMetError(
+                f"None of {len(self.trials)} configurations met the limits. The nearest miss was {candidate}: "
+                f"{violation.text}. {self._why_untuned_differs()}Loosen that limit, or widen the search or its budget."
+            )
+        failed = [trial for trial in self.trials if trial.outcome is Outcome.FAILED]
+        if failed and failed[0].out_of_memory:
+            return OutOfMemoryError(
+                f"Nothing could be run: {failed[0].candidate} {failed[0].reason}. "
+                "Raise the target's resources.limits.memory, or lower spec.search.batchSizes."
+            )
+        cause = self.notes[-1] if self.notes else f"{failed[0].candidate}: {failed[0].reason}" if failed else ""
+        return EnginetuneError(f"No configuration could be run on {self.context.device.name}. {cause}")
+
+
+def _arithmetic(candidate: Candidate) -> tuple[object, ...]:
+    return candidate.backend, candidate.precision, candidate.keep

@@ -1,0 +1,240 @@
+"""One worker's part of a search: propose, claim, evaluate, record, until there is a reason to stop."""
+
+import functools
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from enginetune.api.base import Record
+from enginetune.api.errors import EnginetuneError
+from enginetune.api.spec import TuningJobSpec
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.registry import BASELINE, backend
+from enginetune.device.host import memory_limit
+from enginetune.tuning.measure.failures import FailureKind
+from enginetune.tuning.measure.messages import BUILDING, Evaluate, Evaluation, Repair, Repaired, Rewrite, Rewritten
+from enginetune.tuning.measure.supervisor import ChildFailure
+from enginetune.tuning.search.budget import Clock
+from enginetune.tuning.search.costs import Costs
+from enginetune.tuning.search.early_builds import EarlyBuilds, SpareBuilder
+from enginetune.tuning.search.evidence import Evidence
+from enginetune.tuning.search.finalists import FINALISTS, finals_cost
+from enginetune.tuning.search.proposer import Proposer
+from enginetune.tuning.search.repairs import Repairs
+from enginetune.tuning.search.space import Space
+from enginetune.tuning.search.steadiness import reference_for
+from enginetune.tuning.search.study import Claim, Snapshot, Study
+from enginetune.tuning.search.trial import Attempt, Outcome, Trial, cost_of, ranked
+
+logger = logging.getLogger(__name__)
+R = TypeVar("R", bound=Record)
+
+# A trial has to beat the best by this much to count as a gain, and to keep the search going.
+_GAIN = 0.99
+_MIN_PATIENCE = 12
+_MIN_REPAIR_SECONDS = 3
+_LOOKAHEAD = 3
+_FAILURE_LIMIT = 6
+# The shares of the time left that a profile may take, and of the budget that a build gets to stop itself in.
+_SHARE_FOR_PROFILE, _SHARE_FOR_STOPPING = 0.25, 0.03
+_MAY_BE_CROWDED = (FailureKind.RUNTIME, FailureKind.DEVICE, FailureKind.MEMORY)
+
+OUT_OF_TRIALS, OUT_OF_TIME = "budget.trials was reached", "budget.time was reached"
+
+
+class Child(Protocol):
+    """The process that answers the search's requests."""
+
+    def ask(self, request: Record, answer: type[R], timeout: float) -> R: ...
+
+
+class Listener(Protocol):
+    """A follower of the search."""
+
+    def stage(self, text: str) -> None: ...
+
+    def trial(self, trial: Trial) -> None: ...
+
+
+@dataclass
+class Search:
+    """One worker's search loop."""
+
+    spec: TuningJobSpec
+    space: Space
+    study: Study
+    proposer: Proposer
+    repairs: Repairs
+    child: Child
+    clock: Clock
+    worker: int
+    listener: Listener
+    on_snapshot: Callable[[Snapshot], None] = lambda _: None
+    expect: Callable[[list[Candidate]], None] = lambda _: None
+    """Is told which candidates are likely to follow the one that starts."""
+    after_trial: Callable[[], None] = lambda: None
+    examine: Callable[[Trial, list[Trial], float], Evidence | None] = lambda *_: None
+    """Profiles one of the trials, if that takes at most so many seconds."""
+    left_out: dict[Candidate, float] = field(default_factory=dict)
+    """What the opening still held when the search ended, and the seconds that each would take."""
+    builder: SpareBuilder | None = None
+
+    def __post_init__(self) -> None:
+        self._early = EarlyBuilds(self.space, self.builder)
+
+    def run(self) -> str:
+        """Returns why it stopped."""
+        self.study.recover()
+        while True:
+            snapshot = self.study.snapshot()
+            self.clock.catch_up(snapshot.clock)
+            self.on_snapshot(snapshot)
+            if reason := self._step(snapshot):
+                return reason
+
+    def wait_for_others(self) -> list[Trial]:
+        """All trials, once the other workers have finished theirs or seem to be gone."""
+        snapshot = self.study.snapshot()
+        slowest = max((trial.seconds for trial in snapshot.trials), default=60)
+        # The trials so far say nothing of how long another back end takes to build.
+        others = {claim.candidate.backend for claim in snapshot.in_flight} - {BASELINE}
+        longest_wait = 3 * slowest + 20 + sum(backend(name).build_seconds for name in others)
+        deadline = time.monotonic() + min(longest_wait, max(self._seconds_left(snapshot), 2 * slowest))
+        while snapshot.in_flight and time.monotonic() < deadline:
+            time.sleep(0.25)
+            snapshot = self.study.snapshot()
+        self.on_snapshot(snapshot)
+        if not any(trial.evaluation for trial in snapshot.trials):
+            self.study.start_over()
+        return snapshot.trials
+
+    def _step(self, snapshot: Snapshot) -> str | None:
+        trials, taken, evidence = snapshot.trials, snapshot.taken, snapshot.evidence
+        apply_repair = functools.partial(self.repairs.apply_repair, found=snapshot.repairs)
+        opening = [*snapshot.interrupted, *self.proposer.opening(trials, taken, apply_repair, evidence)]
+        costs = Costs(self.space, trials)
+        self.left_out = {candidate: costs.seconds(candidate) for candidate in opening}
+        if len(snapshot.counted) >= self.spec.budget.trials:
+            return OUT_OF_TRIALS
+        if len(trials) >= _FAILURE_LIMIT and not any(trial.evaluation for trial in trials):
+            return "no configuration could be run"
+        left = self._seconds_left(snapshot) if trials else math.inf
+        if left <= 0:
+            return OUT_OF_TIME
+        if left > 2 * _MIN_REPAIR_SECONDS and (broken := self.repairs.due(trials, snapshot.repairs, self.worker)):
+            self._repair(broken.candidate, left / 2)
+            return None
+        if (unread := self._to_profile(snapshot)) and (
+            found := self.examine(unread, trials, _SHARE_FOR_PROFILE * left)
+        ):
+            self.study.record_evidence(found)
+            return None
+
+        upcoming = [each for each in opening if costs.seconds(each) - self._early.head_start(each) <= left]
+        if not upcoming and self._gains_have_ended(snapshot):
+            return OUT_OF_TIME if opening else "the gains had ended"
+        if not upcoming:
+            promising = self.proposer.promising(trials, taken, apply_repair, evidence, left)
+            upcoming = sorted(promising, key=self._early.head_start, reverse=True)
+        if not upcoming:
+            is_cut_short = opening or self.proposer.promising(trials, taken, apply_repair, evidence)
+            return OUT_OF_TIME if is_cut_short else "every configuration was tried"
+        # Workers that finish together would all reach for the first, so a loser goes on down the list.
+        for index, candidate in enumerate(upcoming[:2]):
+            if claim := self.study.claim(candidate, self.spec.budget.trials):
+                self.expect(upcoming[index + 1 : index + 1 + _LOOKAHEAD])
+                head_start = self._early.begin(candidate, upcoming[index + 1 :])
+                return self._evaluate(claim, snapshot, costs.after_build(candidate), head_start)
+        return None
+
+    def _to_profile(self, snapshot: Snapshot) -> Trial | None:
+        """This worker's last trial, if it is a back end's first tuned one, and some option could act on a finding."""
+        own = [trial for trial in snapshot.trials if trial.worker == self.worker][-1:]
+        if not (self.proposer.is_guided and own and own[0].evaluation and own[0].candidate.options):
+            return None
+        candidate = own[0].candidate
+        if any(each.candidate.backend == candidate.backend for each in snapshot.evidence):
+            return None
+        return own[0] if any(axis.touches for axis in self.space.axes_of(candidate)) else None
+
+    def _evaluate(self, claim: Claim, snapshot: Snapshot, after_build: float, head_start: float) -> str | None:
+        self.listener.stage(f"Trying {claim.candidate}")
+        best = ranked(snapshot.trials)[:1]
+        slowest = max((trial.seconds for trial in snapshot.trials if trial.evaluation), default=None)
+        hung = backend(claim.candidate.backend).build_seconds + (5 * slowest if slowest else self.clock.total)
+        # Until there is something to publish, a trial may run past the budget.
+        allowed = min(hung, self._seconds_left(snapshot)) if best else hung
+        started, rewritten = time.monotonic(), None
+        try:
+            rewritten = self._rewrite(claim.candidate, allowed)
+            if rewritten.idle:
+                self.study.record_idle(claim.candidate, rewritten.idle)
+                self.study.withdraw(claim, "some of its options change nothing")
+                return None
+            seconds = allowed - (time.monotonic() - started)
+            request = Evaluate(
+                candidate=claim.candidate,
+                seconds=self.clock.trial_seconds,
+                to_beat=best[0].cost if best else None,
+                build_seconds=seconds - after_build,
+                reference=reference_for(snapshot.trials, self.space, memory_limit()),
+            )
+            figures = self.child.ask(request, Evaluation, seconds + _SHARE_FOR_STOPPING * self.clock.total)
+            self._early.succeeded(claim.candidate)
+            figures = figures.replace(
+                rewrite_seconds=figures.rewrite_seconds + rewritten.seconds,
+                build_seconds=figures.build_seconds + head_start,
+            )
+            attempt = Attempt(evaluation=figures, on_traffic=True, reference=request.reference)
+        except ChildFailure as failure:
+            if failure.timed_out and allowed < hung:
+                self.after_trial()  # What the build had timed or compiled serves the next run.
+                self.study.withdraw(claim, "out of time")
+                self.left_out[claim.candidate] = max(self.left_out.get(claim.candidate, 0), 2 * allowed)
+                return OUT_OF_TIME
+            if failure.kind in _MAY_BE_CROWDED and self._early.excuses(claim.candidate):
+                self.study.withdraw(claim)
+                return None
+            step = failure.step if rewritten else BUILDING
+            attempt = Attempt(error=str(failure), log=failure.log, out_of_memory=failure.out_of_memory, step=step)
+        except BaseException:
+            with suppress(EnginetuneError):  # Without the mark, the next attempt still finds the trial unfinished.
+                self.study.withdraw(claim)
+            raise
+        self.after_trial()
+        attempt = attempt.replace(seconds=time.monotonic() - started, clock=self.clock.used)
+        self.listener.trial(self.study.finish(claim, attempt))
+        return None
+
+    def _rewrite(self, candidate: Candidate, seconds: float) -> Rewritten:
+        if not self.space.rewrites_graph(candidate):
+            return Rewritten()
+        return self.child.ask(Rewrite(candidate=candidate), Rewritten, seconds)
+
+    def _repair(self, candidate: Candidate, seconds: float) -> None:
+        self.listener.stage(f"Repairing {candidate.precision}: looking for nodes to keep in higher precision")
+        try:
+            keep = self.child.ask(Repair(candidate=candidate, seconds=seconds), Repaired, 1.5 * seconds).keep
+        except ChildFailure as failure:
+            logger.warning("Repairing %s failed: %s", candidate, failure)
+            keep = None
+        self.study.record_repair(self.repairs.family(candidate), keep)
+
+    def _seconds_left(self, snapshot: Snapshot) -> float:
+        # On a short budget, the first few trials are worth more than a race among them.
+        count = FINALISTS if len(snapshot.trials) >= _MIN_PATIENCE else 1
+        return self.clock.left - finals_cost(snapshot.trials, self.space, self.clock.race_seconds, count)
+
+    def _gains_have_ended(self, snapshot: Snapshot) -> bool:
+        best, since = float("inf"), 0
+        for trial in snapshot.trials:
+            since += trial.candidate in snapshot.counted
+            if trial.outcome is Outcome.COMPLETED and cost_of(trial) < _GAIN * best:
+                best, since = cost_of(trial), 0
+        # Enough for a step along every axis from the best.
+        patience = max(_MIN_PATIENCE, sum(len(values) - 1 for values in self.space.axes.values()))
+        return best < float("inf") and since >= patience

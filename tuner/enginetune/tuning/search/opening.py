@@ -1,0 +1,170 @@
+"""The opening of a search: what is worth trying before any sampler is asked, in order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from enginetune.api.spec import BackendName, Goal, Precision
+from enginetune.backends.options.candidate import Candidate
+from enginetune.tuning.search.bisection import Bisection
+from enginetune.tuning.search.costs import Costs
+from enginetune.tuning.search.evidence import Evidence
+from enginetune.tuning.search.space import BATCH, Space
+from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
+
+_LIKELIEST_FIRST = (Precision.FP16, Precision.TF32, Precision.FP32, Precision.INT8, Precision.BF16, Precision.FP8)
+_WIDE = (Precision.TF32, Precision.FP32)
+# A build that takes this many times as long as a trial without one is first made the most of.
+_SLOW_BUILD = 5
+# Other settings than the first guess carry over to the next precision if they were this much faster.
+_LESSON = 1.1
+
+ApplyRepair = Callable[[Candidate], Candidate | None]
+"""Gives a candidate the nodes that its precision was repaired with, or None if that is beyond repair."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The opening, given the trials so far. What it yields may have been tried, or be None."""
+
+    space: Space
+    goal: Goal
+    trials: list[Trial]
+    apply_repair: ApplyRepair
+    hints: Sequence[Candidate] = ()
+    evidence: Sequence[Evidence] = ()
+
+    @property
+    def baseline(self) -> Candidate:
+        """At the batch that suits the goal best, among those at which the untuned model runs at all."""
+        sizes = sorted(self.space.batch_sizes, reverse=self.goal is Goal.THROUGHPUT)
+        baselines = [self.space.baseline(size, min(self.space.concurrency)) for size in sizes]
+        failed = {trial.candidate for trial in self.trials if trial.outcome is Outcome.FAILED}
+        return next((each for each in baselines if each not in failed), baselines[-1])
+
+    def essentials(self) -> Iterator[Candidate | None]:
+        """What every sampler needs: the baseline, and what failed the accuracy check, once there is a cure."""
+        yield self.baseline
+        for trial in self.trials:
+            if trial.outcome is Outcome.REJECTED:
+                yield trial.candidate
+                for axis in self.space.axes_of(trial.candidate) if self.space.is_baseline(trial.candidate) else ():
+                    if axis.mends_baseline:
+                        yield self.space.changed(trial.candidate, {axis.name: axis.values[-1]})
+
+    def candidates(self) -> Iterator[Candidate | None]:
+        space, leaders = self.space, [trial.candidate for trial in ranked(self.trials)[:1]]
+        yield from self.essentials()
+        yield from (diagnosis.probe for diagnosis in Bisection(space, self.trials).diagnoses())
+        for point in map(space.point, self.hints):
+            yield space.candidate(point) or space.candidate(point | {BATCH: str(self.baseline.batch_size)})
+        yield from self._without_suspects()
+        for leader in filter(self._built_slowly, leaders):
+            yield from space.with_same_build(leader)
+        yield from self._first_guesses()
+        yield from self._other_batch_sizes()
+        if self.goal is Goal.THROUGHPUT:
+            yield from map(space.side_by_side, leaders)
+        yield from self._around_suspects()
+        yield from self._thorough_builds()
+
+    def _first_guesses(self) -> Iterator[Candidate | None]:
+        # Once a back end's fp16 is accurate and its fastest, what is wider can wait. So can bf16, if builds are slow.
+        settled = {name: best for name, best in self._leaders().items() if best.candidate.precision is Precision.FP16}
+        slow = {name for name, best in settled.items() if self._built_slowly(best.candidate)}
+        offered = {precision for branch in self.space.branches.values() for precision in branch.precisions}
+        half = Precision.FP16 if Precision.FP16 in offered else Precision.BF16  # As on most CPUs.
+        for precision in dict.fromkeys((half, *_LIKELIEST_FIRST)):
+            waiting = settled.keys() if precision in _WIDE else slow if precision is Precision.BF16 else set()
+            yield from (self._first_guess(name, precision) for name in self.space.branches if name not in waiting)
+            if precision is half:
+                yield from self._default_builds(half)
+
+    def _first_guess(self, name: BackendName, precision: Precision) -> Candidate | None:
+        """An expert's pick that builds quickly, with what another precision has shown to be better."""
+        guess = self._quick_guess(name, precision)
+        if not (guess and (lessons := self._lessons(name))):
+            return guess
+        tried = (trial.candidate for trial in self.trials if trial.candidate.options)
+        if any((each.backend, each.precision) == (name, precision) for each in tried):
+            return None
+        return self.space.changed(guess, lessons)
+
+    def _quick_guess(self, name: BackendName, precision: Precision) -> Candidate | None:
+        guess = self.space.first_guess(name, precision, self.baseline.batch_size, self.baseline.concurrency)
+        return guess and self.space.quick_to_build(guess)
+
+    def _lessons(self, name: BackendName) -> dict[str, str]:
+        """The options in which a back end's best tuned trial differs from a first guess that it has clearly beaten."""
+        tuned = [trial for trial in ranked(self.trials) if trial.candidate.backend == name and trial.candidate.options]
+        if not tuned or not (guess := self._quick_guess(name, (best := tuned[0].candidate).precision)):
+            return {}
+        beaten = [trial for trial in self.trials if trial.candidate.replace(keep=()) == guess]
+        if not beaten or min(map(cost_of, beaten)) < _LESSON * cost_of(tuned[0]):
+            return {}
+        if (best.batch_size, best.concurrency) != (guess.batch_size, guess.concurrency):
+            return {}
+        axes = [axis for axis in self.space.axes_of(best) if not axis.slows_builds]
+        return {
+            a.name: best.options.get(a.name, a.values[0])
+            for a in axes
+            if best.options.get(a.name) != guess.options.get(a.name)
+        }
+
+    def _default_builds(self, half: Precision) -> Iterator[Candidate]:
+        """Each back end untuned, in 16 bits if accurate. They show what tuning adds, so no list narrows them."""
+        refused = {trial.candidate for trial in self.trials if trial.outcome is not Outcome.COMPLETED}
+        for name, branch in self.space.branches.items():
+            for precision in () if branch.slow_builds else (half, *_WIDE):
+                build = precision in branch.precisions and self.apply_repair(
+                    self.baseline.replace(backend=name, precision=precision)
+                )
+                if build and self.space.is_default_build(build) and build not in refused:
+                    yield build
+                    break
+
+    def _other_batch_sizes(self) -> Iterator[Candidate | None]:
+        """Each precision at each batch size, since the narrow ones often pay only at large batches."""
+        cells = {(trial.candidate.precision, trial.candidate.batch_size) for trial in self.trials}
+        for trial in sorted((trial for trial in self.trials if trial.cost), key=cost_of):
+            for size in self.space.batch_sizes:
+                if (trial.candidate.precision, size) not in cells:
+                    cells.add((trial.candidate.precision, size))
+                    yield self.space.candidate(self.space.point(trial.candidate) | {BATCH: str(size)})
+
+    def _without_suspects(self) -> Iterator[Candidate | None]:
+        """A profiled trial with all options of a slow kind of layer at their defaults, as one of them may be why."""
+        for each in self.evidence:
+            for kind in each.suspects:
+                axes = self.space.axes_of(each.candidate)
+                yield self.space.reset(each.candidate, [axis.name for axis in axes if axis.touches is kind])
+
+    def _around_suspects(self) -> Iterator[Candidate | None]:
+        """The best trial with another value for one such option, for each value that its back end has not had."""
+        for best in ranked(self.trials)[:1]:
+            own = [trial.candidate for trial in self.trials if trial.candidate.backend == best.candidate.backend]
+            kinds = [k for each in self.evidence if each.candidate.backend == own[0].backend for k in each.suspects]
+            for axis in (axis for axis in self.space.axes_of(best.candidate) if axis.touches in kinds):
+                seen = {each.options.get(axis.name, axis.values[0]) for each in own}
+                yield from (self.space.changed(best.candidate, {axis.name: v}) for v in axis.values if v not in seen)
+
+    def _thorough_builds(self) -> Iterator[Candidate | None]:
+        """Each back end's best with each first guess that had to wait, once. Together they might never fit."""
+        for name, best in self._leaders().items():
+            own = [trial.candidate for trial in self.trials if trial.candidate.backend == name]
+            for axis in self.space.axes_of(best.candidate):
+                guess = axis.first_guess or ""
+                if guess in axis.slows_builds and all(each.options.get(axis.name) != guess for each in own):
+                    yield self.space.changed(best.candidate, {axis.name: guess})
+
+    def _leaders(self) -> dict[BackendName, Trial]:
+        return {trial.candidate.backend: trial for trial in reversed(ranked(self.trials))}
+
+    def _built_slowly(self, candidate: Candidate) -> bool:
+        if candidate.backend not in self.space.branches:
+            return False
+        if self.space.branches[candidate.backend].slow_builds:
+            return True
+        build = self.space.build_of(candidate)
+        figures = [t.evaluation for t in self.trials if t.evaluation and self.space.build_of(t.candidate) == build]
+        compiling = max(each.build_seconds - each.load_seconds for each in figures)
+        return compiling > _SLOW_BUILD * Costs(self.space, self.trials).seconds(candidate)

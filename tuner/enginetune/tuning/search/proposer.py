@@ -1,0 +1,154 @@
+"""Chooses the next candidates: those of the opening, and then those of an Optuna sampler."""
+
+import functools
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import optuna
+from optuna.samplers import BaseSampler, RandomSampler, TPESampler
+
+from enginetune.api.spec import Goal, Precision, SamplerName
+from enginetune.backends.options.candidate import Candidate
+from enginetune.tuning.search.bisection import Bisection
+from enginetune.tuning.search.costs import Costs
+from enginetune.tuning.search.evidence import Evidence
+from enginetune.tuning.search.opening import ApplyRepair, Opening
+from enginetune.tuning.search.params import choices_in, frozen, params_of
+from enginetune.tuning.search.sampler import MAX_ENUMERATED, GuidedSampler
+from enginetune.tuning.search.space import BACKEND, Space
+from enginetune.tuning.search.trial import Trial, is_safe, ranked
+
+# The one that starts, and those that are rewritten meanwhile.
+_PROPOSALS = 4
+# Optuna's own samplers repeat themselves. After this many draws, what they have missed is taken at random.
+_MAX_DRAWS = 20
+_BITS = {Precision.FP32: 32, Precision.TF32: 19, Precision.FP16: 16, Precision.BF16: 16}
+
+
+class Proposer:
+    """Ranks the candidates that have not been tried."""
+
+    def __init__(
+        self, space: Space, goal: Goal, seed: int, hints: Sequence[Candidate] = (), sampler: SamplerName | None = None
+    ) -> None:
+        """`hints` are the winners of earlier studies of this architecture on this device."""
+        self._space, self._goal, self._hints = space, goal, hints
+        self._sampler = sampler or SamplerName.GUIDED
+        self._random = random.Random(seed)
+        self._choices = choices_in(space)
+
+    @property
+    def is_guided(self) -> bool:
+        return self._sampler is SamplerName.GUIDED
+
+    def opening(
+        self, trials: list[Trial], taken: set[Candidate], apply_repair: ApplyRepair, evidence: Sequence[Evidence] = ()
+    ) -> list[Candidate]:
+        """What is worth trying whatever a sampler would say, in order."""
+        opening = Opening(self._space, self._goal, trials, apply_repair, self._hints, evidence)
+        candidates = opening.candidates() if self.is_guided else opening.essentials()
+        return list(_usable(candidates, self._judge(trials, taken, apply_repair)))
+
+    def promising(
+        self,
+        trials: list[Trial],
+        taken: set[Candidate],
+        apply_repair: ApplyRepair,
+        evidence: Sequence[Evidence] = (),
+        seconds: float = math.inf,
+    ) -> list[Candidate]:
+        """The sampler's next few that take at most `seconds`. None means that no such candidate is left."""
+        costs, judge = Costs(self._space, trials), self._judge(trials, taken, apply_repair)
+
+        def affordable(candidate: Candidate) -> Candidate | None:
+            repaired = judge(candidate)
+            return repaired if repaired and costs.seconds(repaired) <= seconds else None
+
+        # Optuna's study is made anew, as the verdict on a trial can change: one from before its precision was
+        # repaired says nothing about the repaired graph.
+        study = optuna.create_study(sampler=self._new_sampler(costs, affordable, evidence))
+        study.add_trials(
+            frozen(trial, params_of(self._space, trial.candidate, self._choices), self._choices)
+            for trial in trials
+            if apply_repair(trial.candidate) in (trial.candidate, None)
+        )
+        draws = (self._draw(study.ask()) for _ in range(_MAX_DRAWS))
+        if found := list(itertools.islice(_usable(draws, affordable), _PROPOSALS if self.is_guided else 1)):
+            return found
+        samples = (self._space.sample(self._random) for _ in range(_MAX_DRAWS))
+        rest = self._space.everything(MAX_ENUMERATED) or list(filter(None, samples))
+        return list(itertools.islice(_usable(self._random.sample(rest, len(rest)), affordable), 1))
+
+    def _new_sampler(
+        self, costs: Costs, usable: Callable[[Candidate], Candidate | None], evidence: Sequence[Evidence]
+    ) -> BaseSampler:
+        seed = self._random.randrange(2**31)
+        if self._sampler is SamplerName.TPE:
+            return TPESampler(seed=seed)
+        if self._sampler is SamplerName.RANDOM:
+            return RandomSampler(seed)
+        likely = [
+            f"{each.candidate.backend}.{axis.name}"
+            for each in evidence
+            for axis in self._space.axes_of(each.candidate)
+            if axis.touches in each.heavy
+        ]
+        return GuidedSampler(
+            self._space, seed, lambda c: costs.seconds(usable(c) or c), lambda c: bool(usable(c)), likely
+        )
+
+    def _draw(self, trial: optuna.Trial) -> Candidate | None:
+        name = trial.suggest_categorical(BACKEND, self._choices[BACKEND])
+        own = (axis for axis in self._choices if "." not in axis or axis.startswith(f"{name}."))
+        return self._space.candidate({axis: str(trial.suggest_categorical(axis, self._choices[axis])) for axis in own})
+
+    def _judge(
+        self, trials: list[Trial], taken: set[Candidate], apply_repair: ApplyRepair
+    ) -> Callable[[Candidate], Candidate | None]:
+        """Gives a candidate as it would be tried, or None if it has been, or is sure to fail or to lose."""
+        bisection, dominated = Bisection(self._space, trials), self._dominated(trials) if self.is_guided else set()
+
+        @functools.cache
+        def judge(candidate: Candidate) -> Candidate | None:
+            if (candidate.backend, candidate.precision) in dominated and not self._space.is_baseline(candidate):
+                return None
+            repaired = apply_repair(candidate)
+            return None if not repaired or repaired in taken or bisection.is_doomed(repaired) else repaired
+
+        return judge
+
+    def _dominated(self, trials: list[Trial]) -> set[tuple[str, Precision]]:
+        """For each back end, the floats that are wider than one which is its fastest, and well within the limits.
+
+        Also bf16, where that has missed the accuracy limits which fp16 meets.
+        """
+        floats = [trial for trial in ranked(trials) if trial.candidate.precision in _BITS]
+        passed = {(trial.candidate.backend, trial.candidate.precision) for trial in floats}
+        too_coarse = {
+            (trial.candidate.backend, Precision.BF16)
+            for trial in trials
+            if trial.candidate.precision is Precision.BF16
+            and trial.limits.get("accuracy", 0) > 1
+            and (trial.candidate.backend, Precision.FP16) in passed
+            and Precision.BF16 not in self._space.named_precisions
+        }
+        return (too_coarse - passed) | {
+            (name, precision)
+            for name, best in {trial.candidate.backend: trial for trial in reversed(floats)}.items()
+            for precision, bits in _BITS.items()
+            if is_safe(best)
+            and bits > _BITS[best.candidate.precision]
+            and precision not in self._space.named_precisions
+        }
+
+
+def _usable(
+    candidates: Iterable[Candidate | None], judge: Callable[[Candidate], Candidate | None]
+) -> Iterator[Candidate]:
+    seen = set()
+    for candidate in candidates:
+        if candidate and (usable := judge(candidate)) and usable not in seen:
+            seen.add(usable)
+            yield usable

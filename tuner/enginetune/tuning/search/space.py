@@ -1,0 +1,255 @@
+"""The search space: every candidate that may be tried, seen as a flat set of choices."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from enginetune.api.spec import BackendName, Precision
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.registry import BASELINE
+
+# A value for each axis. Axes without effect for the rest of the point are left out.
+Point = Mapping[str, str]
+BACKEND, PRECISION, BATCH, CONCURRENCY = "backend", "precision", "batchSize", "concurrency"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An option as it is searched for one model on one device. Option describes the fields."""
+
+    name: str
+    values: tuple[str, ...]
+    """The first is the default: what an untuned model gets."""
+    first_guess: str | None = None
+    precisions: frozenset[Precision] | None = None
+    needs: dict[str, str] = field(default_factory=dict)
+    divides_batch: bool = False
+    for_parallel_calls: Callable[[tuple[str, ...], int], str] | None = None
+    fragile: bool = False
+    rewrites_graph: bool = False
+    reuses_build: bool = False
+    touches: LayerKind | None = None
+    slows_builds: Mapping[str, float] = field(default_factory=dict)
+    mends_baseline: bool = False
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The part of the space that belongs to one back end."""
+
+    precisions: tuple[Precision, ...]
+    options: tuple[Axis, ...]
+    narrowed: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The values that the job chose for some of the options."""
+    slow_builds: bool = False
+
+    def values(self, option: Axis) -> tuple[str, ...]:
+        return self.narrowed.get(option.name, option.values)
+
+
+@dataclass(frozen=True)
+class Space:
+    """The candidates that a job may try: a branch for each back end, and the batch sizes and concurrencies."""
+
+    branches: Mapping[BackendName, Branch]
+    batch_sizes: tuple[int, ...]
+    concurrency: tuple[int, ...]
+    untuned_precision: Precision
+    """What ONNX Runtime computes in when left alone: TF32 on recent GPUs."""
+    notes: tuple[str, ...] = ()
+    idle: set[tuple[str, str, str]] = field(default_factory=set)
+    """The back end, precision and name of each option whose passes have changed nothing. The study fills it."""
+    named_precisions: frozenset[Precision] = frozenset()
+    """Those that the job lists. They are tried even where another is sure to beat them."""
+    baseline_backend: BackendName = BASELINE
+    """Another only on a GPU that ONNX Runtime has no code for."""
+
+    @property
+    def axes(self) -> dict[str, tuple[str, ...]]:
+        precisions = {precision for branch in self.branches.values() for precision in branch.precisions}
+        axes = {
+            BACKEND: tuple(map(str, self.branches)),
+            PRECISION: tuple(str(precision) for precision in Precision if precision in precisions),
+            BATCH: tuple(map(str, self.batch_sizes)),
+            CONCURRENCY: tuple(map(str, self.concurrency)),
+        }
+        for name, branch in self.branches.items():
+            axes |= {f"{name}.{option.name}": branch.values(option) for option in branch.options}
+        return axes
+
+    def baseline(self, batch_size: int, concurrency: int) -> Candidate:
+        """The model as it is, on its back end's defaults. It competes even if the job's lists leave it out."""
+        return Candidate(
+            backend=self.baseline_backend,
+            precision=self.untuned_precision,
+            batch_size=batch_size,
+            concurrency=concurrency,
+        )
+
+    def is_baseline(self, candidate: Candidate) -> bool:
+        return candidate == self.baseline(candidate.batch_size, candidate.concurrency)
+
+    def is_default_build(self, candidate: Candidate) -> bool:
+        """What a user of a back end other than the baseline's would have built by hand."""
+        return candidate.backend != BASELINE and not candidate.options and not self.is_baseline(candidate)
+
+    def candidate(self, point: Point) -> Candidate | None:
+        """The one spelling of a point: options without effect are dropped, so that nothing is measured twice.
+
+        An option that the point leaves out, or sets outside the space, gets its default if that is in the space.
+        """
+        name, precision = BackendName(point[BACKEND]), Precision(point[PRECISION])
+        batch, concurrency = int(point[BATCH]), int(point[CONCURRENCY])
+        branch = self.branches.get(name)
+        if not branch or precision not in branch.precisions:
+            return None
+        if batch not in self.batch_sizes or concurrency not in self.concurrency:
+            return None
+        chosen: dict[str, str] = {}
+        for option in branch.options:
+            values = [v for v in branch.values(option) if not option.divides_batch or batch % int(v) == 0]
+            applies = (
+                values
+                and precision in (option.precisions or Precision)
+                and (name, precision, option.name) not in self.idle
+            )
+            chosen[option.name] = option.values[0]
+            if applies and all(chosen.get(other) == value for other, value in option.needs.items()):
+                wishes = (point.get(f"{name}.{option.name}"), option.values[0], values[0])
+                chosen[option.name] = next(wish for wish in wishes if wish is not None and wish in values)
+        options = {o.name: chosen[o.name] for o in branch.options if chosen[o.name] != o.values[0]}
+        return Candidate(backend=name, precision=precision, batch_size=batch, concurrency=concurrency, options=options)
+
+    def point(self, candidate: Candidate) -> dict[str, str]:
+        return {
+            BACKEND: candidate.backend.value,
+            PRECISION: candidate.precision.value,
+            BATCH: str(candidate.batch_size),
+            CONCURRENCY: str(candidate.concurrency),
+        } | {
+            f"{candidate.backend}.{o.name}": candidate.options.get(o.name, o.values[0]) for o in self.axes_of(candidate)
+        }
+
+    def holds(self, candidate: Candidate) -> bool:
+        """Whether its trial counts for this job."""
+        branch = self.branches.get(candidate.backend)
+        if self.is_default_build(candidate) and branch and candidate.precision in branch.precisions:
+            candidate = self.baseline(candidate.batch_size, candidate.concurrency)
+        return self.may_win(candidate)
+
+    def may_win(self, candidate: Candidate) -> bool:
+        """A default build always races, but cannot win against options that the job asked for, such as portability."""
+        if self.is_baseline(candidate):
+            return candidate.batch_size in self.batch_sizes and candidate.concurrency in self.concurrency
+        return self.candidate(self.point(candidate)) == self.respelled(candidate)
+
+    def rewrites_graph(self, candidate: Candidate) -> bool:
+        """Whether it sets an option of the rewrites."""
+        return any(axis.rewrites_graph and axis.name in candidate.options for axis in self.axes_of(candidate))
+
+    def changed(self, candidate: Candidate, options: Mapping[str, str]) -> Candidate | None:
+        """It with other values for some options, and without the options that thereby lose their effect."""
+        return self.candidate(self.point(candidate) | {f"{candidate.backend}.{n}": v for n, v in options.items()})
+
+    def reset(self, candidate: Candidate, names: Collection[str]) -> Candidate | None:
+        """It with these options at their defaults, as far as the job allows."""
+        return self.changed(candidate, {a.name: a.values[0] for a in self.axes_of(candidate) if a.name in names})
+
+    def build_of(self, candidate: Candidate) -> Candidate:
+        """Equal for the candidates that one build serves."""
+        free = {axis.name for axis in self.axes_of(candidate) if axis.reuses_build}
+        return candidate.without(free).replace(concurrency=1)
+
+    def respelled(self, candidate: Candidate) -> Candidate:
+        """A trial of an earlier release may spell out a default, or set an option that is now known to be idle."""
+        void = {
+            axis.name
+            for axis in self.axes_of(candidate)
+            if candidate.options.get(axis.name) == axis.values[0]
+            or (candidate.backend, candidate.precision, axis.name) in self.idle
+        }
+        return candidate.without(void).replace(keep=())
+
+    def axes_of(self, candidate: Candidate) -> tuple[Axis, ...]:
+        return self.branches[candidate.backend].options if candidate.backend in self.branches else ()
+
+    def first_guess(
+        self, name: BackendName, precision: Precision, batch_size: int, concurrency: int
+    ) -> Candidate | None:
+        """What an expert would try first."""
+        point = {BACKEND: name.value, PRECISION: precision.value, BATCH: str(batch_size), CONCURRENCY: str(concurrency)}
+        return self.candidate(point | self.first_guesses)
+
+    def quick_to_build(self, candidate: Candidate) -> Candidate | None:
+        """It without the values that slow a build down."""
+        axes = self.axes_of(candidate)
+        return self.reset(candidate, [a.name for a in axes if candidate.options.get(a.name) in a.slows_builds])
+
+    def is_first_guess(self, candidate: Candidate) -> bool:
+        pick = self.first_guess(candidate.backend, candidate.precision, candidate.batch_size, candidate.concurrency)
+        return bool(pick and candidate.options and candidate.replace(keep=()) in (pick, self.quick_to_build(pick)))
+
+    @property
+    def first_guesses(self) -> dict[str, str]:
+        return {
+            f"{name}.{o.name}": o.first_guess
+            for name, branch in self.branches.items()
+            for o in branch.options
+            if o.first_guess
+        }
+
+    def side_by_side(self, candidate: Candidate) -> Candidate | None:
+        """It with the most calls in flight, and the cores shared out among them.
+
+        Either change alone tends to lose, so single steps do not lead there. None if no option shares cores out.
+        """
+        calls = max(self.concurrency)
+        changes = {
+            f"{candidate.backend}.{axis.name}": axis.for_parallel_calls(axis.values, calls)
+            for axis in self.axes_of(candidate)
+            if axis.for_parallel_calls
+        }
+        return (
+            self.candidate(self.point(candidate) | changes | {CONCURRENCY: str(calls)})
+            if calls > 1 and changes
+            else None
+        )
+
+    def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Those that differ from it in one choice. An option that thereby takes effect gets its first guess."""
+        own, first_guesses = self.point(candidate), self.first_guesses
+        idle = {
+            axis
+            for axis, first_guess in first_guesses.items()
+            if self.candidate(own | {axis: first_guess}) == self.candidate(own)
+        }
+        point = first_guesses | {axis: value for axis, value in own.items() if axis not in idle}
+        for axis, values in self.axes.items():
+            for value in values:
+                if value != point.get(axis) and (other := self.candidate(point | {axis: value})):
+                    yield other
+
+    def with_same_build(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Its neighbours that need no build of their own."""
+        built = self.build_of(candidate).replace(keep=())
+        return (other for other in self.neighbours(candidate) if self.build_of(other) == built)
+
+    def sample(self, generator: random.Random) -> Candidate | None:
+        return self.candidate({axis: generator.choice(values) for axis, values in self.axes.items()})
+
+    def everything(self, limit: int) -> list[Candidate] | None:
+        """All candidates, unless finding them would take more than `limit` steps."""
+        found: dict[Candidate | None, None] = {}
+        for name in self.branches:
+            axes = {
+                axis: values for axis, values in self.axes.items() if "." not in axis or axis.startswith(f"{name}.")
+            }
+            axes[BACKEND] = (name.value,)
+            if math.prod(map(len, axes.values())) > limit:
+                return None
+            for values in itertools.product(*axes.values()):
+                found[self.candidate(dict(zip(axes, values, strict=True)))] = None
+        return [candidate for candidate in found if candidate]

@@ -1,0 +1,131 @@
+"""A finished trial, and how its figures are judged against a job's limits."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from enginetune.api.base import Record
+from enginetune.api.spec import Goal, TuningJobSpec
+from enginetune.api.units import format_bytes
+from enginetune.backends.options.candidate import Candidate
+from enginetune.tuning.measure.messages import Confirmation, Evaluation
+
+ACCURACY = "accuracy"
+SAFE = 0.75
+"""A trial that used no more than this share of a limit is all but sure to meet it on unseen samples too."""
+# Stands for the error of an output that is NaN, since JSON has no infinity.
+_FAR_OFF = 1e9
+
+
+class Outcome(StrEnum):
+    """The verdict on a trial: within the limits, outside them, or not run."""
+
+    COMPLETED = "completed"
+    REJECTED = "rejected"
+    FAILED = "failed"
+
+
+class Attempt(Record):
+    """The stored part of a trial: figures or an error, but no verdict."""
+
+    evaluation: Evaluation | None = None
+    error: str | None = None
+    log: str | None = None
+    """The end of what a failed trial printed."""
+    out_of_memory: bool = False
+    step: str | None = None
+    """The step in which it failed, where that is known."""
+    on_traffic: bool = False
+    """Whether it was timed on the job's traffic. The first release timed the usual size alone."""
+    reference: Candidate | None = None
+    """What was timed beside it."""
+    seconds: float = 0
+    clock: float = 0
+    """The seconds of the budget that were used when it ended."""
+
+
+class Trial(Attempt):
+    """One line of trials.jsonl."""
+
+    number: int
+    worker: int
+    candidate: Candidate
+    outcome: Outcome
+    reason: str | None = None
+    """Why it was rejected or failed."""
+    cost: float | None = None
+    """What the search minimizes: milliseconds a call for latency, milliseconds a sample for throughput. If
+    the machine was slow at the time, it is what the trial would have cost on a steady one."""
+    limits: dict[str, float] = {}
+    """The figure for each kind of limit, as a multiple of that limit: up to 1 passes."""
+
+
+@dataclass(frozen=True, order=True)
+class Violation:
+    """The limit that a candidate is furthest from, or closest to."""
+
+    excess: float
+    """The figure as a multiple of the limit: up to 1 passes."""
+    text: str
+
+
+def worst_violation(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> Violation:
+    return max(Violation(*figures.accuracy.worst(spec.accuracy)), resource_violation(figures, spec))
+
+
+def resource_violation(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> Violation:
+    """Among the limits on time and memory."""
+    return max([Violation(0, ""), *_resources(figures, spec).values()])
+
+
+def _resources(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> dict[str, Violation]:
+    found, objective = {}, spec.objective
+    if latency := objective.max_latency_ms:
+        p99 = figures.timing.p99
+        text = f"p99 latency is {p99:g} ms; objective.maxLatency is {objective.max_latency}"
+        found["objective.maxLatency"] = Violation(p99 / latency, text)
+    if memory := objective.max_memory_bytes:
+        text = f"takes {format_bytes(figures.memory_bytes)}; objective.maxMemory is {objective.max_memory}"
+        found["objective.maxMemory"] = Violation(figures.memory_bytes / memory, text)
+    if figures.refit and spec.refit and (limit := spec.refit.max_time_ms):
+        text = f"a refit takes {figures.refit.time_ms:g} ms; refit.maxTime is {spec.refit.max_time}"
+        found["refit.maxTime"] = Violation(figures.refit.time_ms / limit, text)
+    return found
+
+
+def judge(number: int, worker: int, candidate: Candidate, attempt: Attempt, spec: TuningJobSpec) -> Trial:
+    trial = Trial(number=number, worker=worker, candidate=candidate, outcome=Outcome.FAILED, **dict(attempt))
+    if not (figures := attempt.evaluation):
+        return trial.replace(reason=attempt.error)
+    violations = {ACCURACY: Violation(*figures.accuracy.worst(spec.accuracy)), **_resources(figures, spec)}
+    worst = max(violations.values())
+    return trial.replace(
+        outcome=Outcome.COMPLETED if worst.excess <= 1 else Outcome.REJECTED,
+        reason=None if worst.excess <= 1 else worst.text,
+        cost=figures.timing.cost(spec.objective.goal),
+        limits={name: min(violation.excess, _FAR_OFF) for name, violation in violations.items()},
+    )
+
+
+def comparable(trials: list[Trial], goal: Goal) -> list[Trial]:
+    """If some were timed at the usual size alone, all are ranked by that. The finals still race on the traffic."""
+    if all(trial.on_traffic for trial in trials if trial.evaluation):
+        return trials
+    return [t.replace(cost=t.evaluation.timing.usual_cost(goal)) if t.evaluation else t for t in trials]
+
+
+def is_accurate(trial: Trial, spec: TuningJobSpec) -> bool:
+    return trial.evaluation is not None and trial.evaluation.accuracy.worst(spec.accuracy)[0] <= 1
+
+
+def cost_of(trial: Trial) -> float:
+    return trial.cost or math.inf
+
+
+def ranked(trials: list[Trial]) -> list[Trial]:
+    """The trials within every limit, the best first."""
+    return sorted((trial for trial in trials if trial.outcome is Outcome.COMPLETED), key=cost_of)
+
+
+def is_safe(trial: Trial) -> bool:
+    return trial.outcome is Outcome.COMPLETED and max(trial.limits.values(), default=0) <= SAFE
