@@ -27,8 +27,9 @@ lint: $(VENV)/.dev
 crds: $(VENV)/.dev  ## Write the CRDs from the models in enginetune.api
 	$(BIN)/python -m enginetune.api.crd crds charts/enginetune/crds
 
-docs: $(VENV)/.dev  ## Write the page of options from their declarations
+docs: $(VENV)/.dev  ## Write the pages of options and of fields from their declarations
 	$(BIN)/python -m enginetune.backends.manual docs/options.md
+	$(BIN)/python -m enginetune.cli.manual docs/fields.md
 
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

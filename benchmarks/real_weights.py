@@ -16,8 +16,7 @@ import numpy as np
 import torch
 
 import enginetune
-from enginetune.cli.python.progress import TerminalProgress
-from enginetune.cli.summary import print_summary
+from enginetune.cli.python.progress import TerminalProgress, print_summary
 from enginetune.store.connect import local_path
 
 SAMPLES, TOKENS = 96, 128

@@ -1,12 +1,10 @@
 """`enginetune tune` and `validate` as a user runs them."""
 
 import json
-import os
 import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -14,8 +12,6 @@ import pytest
 import enginetune
 from enginetune.api.errors import BadInputError, IncompatibleEngineError
 from enginetune.api.status import TuningJobStatus
-from enginetune.cli import overrides
-from enginetune.cli.python.jobs import job_from
 from enginetune.tuning.local import open_run
 from tests.backend_contract import images
 from tests.builders import assert_close, eventually, original, quick_job
@@ -147,33 +143,6 @@ def test_a_missing_gpu_is_named_before_the_model_is_fetched(tmp_path):
     assert "use the CPU" in done.stderr
 
 
-def test_flags_override_the_job_file():
-    changes = {("budget", "time"): "5s", ("budget", "trials"): None, **overrides.options(["onnxruntime.a.b=true,2"])}
-    spec = job_from(os.fspath(Path(__file__).parents[2] / "examples/minilm.yaml"), None, changes).spec
-    assert (spec.budget.time, spec.budget.trials, spec.inputs.dims["sequence_length"].opt) == ("5s", 60, 128)
-    assert spec.search.options == {"onnxruntime": {"a.b": ["1", "2"]}}
-
-
-@pytest.mark.parametrize(
-    ("parse", "flag", "words"),
-    [
-        (overrides.dims, "seq", "give NAME=VALUE"),
-        (overrides.dims, "seq=1:2", "MIN:OPT:MAX"),
-        (overrides.values, "k=three", "give a number"),
-        (overrides.options, "prefer_nhwc=1", "put the back end first"),
-    ],
-)
-def test_a_malformed_flag_says_what_it_takes(parse, flag, words):
-    with pytest.raises(BadInputError, match=words):
-        parse([flag])
-
-
 def test_two_runs_of_one_job_cannot_share_an_output(model, tmp_path):
     with open_run(quick_job(model), tmp_path / "out"), pytest.raises(BadInputError, match="Another process"):
         enginetune.tune(quick_job(model), output=tmp_path / "out")
-
-
-def test_an_options_value_may_hold_equals_signs():
-    assert overrides.options(["tensorrt.build_route=-a=on -b:c=2,default"]) == {
-        ("search", "options", "tensorrt", "build_route"): ["-a=on -b:c=2", "default"]
-    }

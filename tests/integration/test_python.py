@@ -81,8 +81,8 @@ print(*sys.modules)
 """
     command = [sys.executable, "-c", script, write_engine(tmp_path / "engine"), FORMAT_1 / "call.json"]
     modules = subprocess.check_output(command, text=True).split()
-    unwanted = ("sympy", "optuna", "onnx", "onnx_ir", "openvino", "tensorrt", "torch")
-    unwanted += tuple(f"enginetune.{name}" for name in ("search", "measure", "pipeline", "graph.ir", "graph.passes"))
+    unwanted = ("sympy", "optuna", "onnx", "onnx_ir", "openvino", "tensorrt", "torch", "typer")
+    unwanted += tuple(f"enginetune.{name}" for name in ("tuning", "graph.ir", "graph.passes"))
 
     assert [name for name in modules if name.startswith(tuple(f"{top}." for top in unwanted)) or name in unwanted] == []
     assert [name for name in modules if name.startswith("enginetune.backends.") and name.endswith(".backend")] == [

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import enginetune
 from enginetune.api.errors import BadInputError, EngineNotFoundError, LimitsNotMetError
 from enginetune.cli.app import build_app
-from enginetune.cli.summary import verdict
+from enginetune.cli.python.progress import verdict
 from enginetune.model.prepare import prepare_model
 from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store

@@ -6,7 +6,6 @@ import pytest
 from enginetune.api.calls import Size
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.spec import DimRange
-from enginetune.cli import overrides
 from enginetune.model.examine import examine_model
 from enginetune.model.prepared import Purpose
 from enginetune.tuning.measure.mix import inputs_at, mix_for
@@ -134,8 +133,3 @@ def test_only_a_table_that_gets_every_value_as_it_is_limits_an_input(prepare):
         net.save(path, inputs, [tensor("y", ["batch", 3, 4])])
 
     assert prepare(write).calls.rules.index_limits == {"ids": 50}
-
-
-def test_the_flag_gives_one_entry_each_time():
-    (calls,) = overrides.traffic(["rows=8, seq=256,share=0.2", "seq=32"]).values()
-    assert calls == [{"rows": "8", "share": "0.2", "dims": {"seq": "256"}}, {"dims": {"seq": "32"}}]

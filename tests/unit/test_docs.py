@@ -10,6 +10,7 @@ from enginetune.api.spec import TuningJob
 from enginetune.api.tunedmodel import TunedModelSpec
 from enginetune.api.validation import parse_job
 from enginetune.backends import manual
+from enginetune.cli import manual as fields
 from enginetune.tuning.jobfile import read_jobs
 from enginetune.tuning.search.job_options import check_options
 
@@ -51,3 +52,7 @@ def test_the_example_jobs_are_valid(path):
 
 def test_the_page_of_options_is_that_of_the_declarations():
     assert (ROOT / "docs/options.md").read_text() == manual.page(), "run `make docs`"
+
+
+def test_the_page_of_fields_is_that_of_the_declarations():
+    assert (ROOT / "docs/fields.md").read_text() == fields.page(), "run `make docs`"

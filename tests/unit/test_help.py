@@ -2,12 +2,14 @@
 
 import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 import typer.main
 
 from enginetune.cli.app import build_app
-from enginetune.cli.python.settings import SETTINGS, Settings, Wording
+from enginetune.cli.python.settings import Wording
 from tests import public_names
 from tests.engines import enginetune
 
@@ -29,9 +31,12 @@ def test_each_page_has_whole_summaries_plain_usage_and_examples_that_parse(page)
         command.make_context("example", words)
 
 
-def test_every_setting_has_its_flag_and_its_keyword():
-    assert {setting.flag for setting in SETTINGS} <= set(public_names.flags()["enginetune tune"])
-    assert {setting.keyword for setting in SETTINGS} | {"exact"} == set(Settings.__annotations__)
+def test_the_help_of_tune_imports_neither_numpy_nor_onnx():
+    command = [sys.executable, "-X", "importtime", "-m", "enginetune", "tune", "--help"]
+    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "enginetune.api.spec" in modules
+    assert not modules & {"numpy", "onnx", "onnxruntime"}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +57,7 @@ def test_errors_name_flags_to_someone_who_gave_flags(tmp_path, flags, message):
 
 
 def test_with_a_job_file_only_the_overridden_fields_become_flags():
-    wording = Wording.of({("budget", "time"): "1s", ("budget", "trials"): None}, has_job_file=True, as_flags=True)
+    wording = Wording.of({("budget", "time"): "1s"}, has_job_file=True, as_flags=True)
     assert wording("Raise spec.budget.time, or budget.trials.") == "Raise --time, or budget.trials."
 
 

@@ -1,10 +1,11 @@
-"""What a job says a right answer is: limits on the outputs, and a task whose score may not drop."""
+"""The accuracy that a job demands: limits on the outputs, and a task whose score may not drop."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from enginetune.api.base import Choice, Record
+from enginetune.api.settings import Flag
 
 
 class Metric(Choice):
@@ -21,14 +22,16 @@ class Metric(Choice):
 class Task(Record):
     """The model's purpose, scored on the samples for both the original and the engine."""
 
-    metric: Metric = Metric.ACCURACY
+    metric: Annotated[
+        Metric, Flag(metavar="NAME", help="The task: accuracy, regression, ranking, retrieval or detection.")
+    ] = Metric.ACCURACY
     """Against labels: accuracy, or regression for the mean absolute error. Against the original's answers: ranking,
     retrieval or detection."""
-    output: str | None = Field(default=None, max_length=512)
+    output: Annotated[str | None, Flag(keyword="task_output", metavar="NAME")] = Field(default=None, max_length=512)
     """The output that is scored. Needed only if the model has several that could be."""
-    labels: str | None = Field(default=None, max_length=512)
+    labels: Annotated[str | None, Flag(metavar="NAME")] = Field(default=None, max_length=512)
     """The column, key or array of the samples that holds the labels. Defaults to label, labels, target or class."""
-    max_drop: float | None = Field(default=None, ge=0)
+    max_drop: Annotated[float | None, Flag()] = Field(default=None, ge=0)
     """How much worse than the original the engine may score: 0.005 is half a point. It takes the place of the default
     maxRelativeError for that output. Without it the score is only reported."""
     top_k: int = Field(default=10, ge=1, le=1000)
@@ -65,19 +68,35 @@ class OutputLimits(Record):
 class AccuracyLimits(Record):
     """The limits on the distance of an engine's outputs from those of the original model in true fp32."""
 
-    max_relative_error: float = Field(default=0.01, gt=0)
+    max_relative_error: Annotated[
+        float, Flag(help="The accuracy limit, as the relative L2 error of the worst output and sample.")
+    ] = Field(default=0.01, gt=0)
     """The L2 norm of the difference over that of the reference, for the worst output and sample."""
-    min_cosine: float | None = Field(default=None, ge=-1, le=1)
+    min_cosine: Annotated[float | None, Flag()] = Field(default=None, ge=-1, le=1)
     """The lowest cosine similarity, for the worst output and sample."""
-    min_top1_agreement: float | None = Field(default=None, ge=0, le=1)
+    min_top1_agreement: Annotated[float | None, Flag(help="The lowest share of equal predictions.")] = Field(
+        default=None, ge=0, le=1
+    )
     """The share of predictions whose largest value along the last axis is at the same place, for the outputs that are
     scores of classes."""
-    outputs: dict[str, OutputLimits] = Field(default={}, max_length=256)
+    outputs: Annotated[
+        dict[str, OutputLimits],
+        Flag(
+            keyword="output_limits",
+            name="--output-limit",
+            metavar="OUTPUT.LIMIT=VALUE",
+            help="A limit for one output, such as features.check=false.",
+            example="logits.max-relative-error=0.05",
+        ),
+    ] = Field(default={}, max_length=256)
     """Limits for single outputs, by name."""
-    task: Task | None = None
+    task: Annotated[Task | None, Flag(help="Any field of the task, such as top-k=5.", example="top-k=5")] = None
 
     def for_output(self, name: str, *, is_scored: bool = False) -> OutputLimits:
-        """`is_scored` says that the task has judged it. The default error then lapses, and a chosen one holds."""
+        """Returns the limits for one output.
+
+        If the task scores the output, `maxDrop` replaces the default limit on its error, but not a chosen one.
+        """
         error: float | None = self.max_relative_error
         if is_scored and self.task and self.task.max_drop is not None and error == AccuracyLimits().max_relative_error:
             error = None

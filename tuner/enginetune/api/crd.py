@@ -2,19 +2,85 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from enginetune.api import catalog
-from enginetune.api.base import GROUP, VERSION
+from enginetune.api.base import GROUP, VERSION, Record
 from enginetune.api.engine import EngineSpec
 from enginetune.api.spec import TuningJob, TuningJobSpec
 from enginetune.api.status import TuningJobStatus
-from enginetune.api.structural import Schema, structural_schema
 from enginetune.api.tunedmodel import TunedModelSpec, TunedModelStatus
 
+Schema = dict[str, Any]
+
+_FREE_FORM = "x-kubernetes-preserve-unknown-fields"
 _HEADER = "# Generated from the models in enginetune.api by `make crds`. Do not edit.\n"
 _SOURCES = "hf://, https://, http://, s3://, gs://, az:// or pvc://CLAIM/PATH"
+
+
+def structural_schema(record: type[Record], *, defaults: bool) -> Schema:
+    """Converts a record to the schema that a CRD needs. With `defaults`, the API server fills in absent fields."""
+    schema = record.model_json_schema()
+    return _Converter(schema.pop("$defs", {}), defaults).convert(schema)
+
+
+class _Converter:
+    def __init__(self, definitions: dict[str, Schema], defaults: bool) -> None:
+        self._definitions = definitions
+        self._defaults = defaults
+
+    def convert(self, source: Schema) -> Schema:
+        schema = self._inline(source)
+        schema.pop("title", None)
+        if "description" in schema:
+            schema["description"] = " ".join(schema["description"].split())
+        if schema.get("default") is None or not self._defaults:
+            schema.pop("default", None)
+        elif "properties" in schema:
+            # The server then fills in each field's own default.
+            schema["default"] = {}
+        if "const" in schema:
+            schema["enum"] = [schema.pop("const")]
+        for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            if exclusive in schema:
+                schema |= {inclusive: schema[exclusive], exclusive: True}
+        if "items" in schema:
+            schema["items"] = self.convert(schema["items"])
+        if "properties" in schema:
+            schema["properties"] = {name: self.convert(field) for name, field in schema["properties"].items()}
+        self._convert_mapping(schema)
+        return schema
+
+    def _convert_mapping(self, schema: Schema) -> None:
+        schema.pop("propertyNames", None)  # A structural schema cannot constrain keys.
+        values = schema.pop("additionalProperties", False)
+        if patterned := schema.pop("patternProperties", None):
+            (values,) = patterned.values()
+        if values is True:
+            schema[_FREE_FORM] = True
+        elif values:
+            schema["additionalProperties"] = self.convert(values)
+
+    def _inline(self, source: Schema) -> Schema:
+        """Resolves `X | None` and references. What the field says of itself wins over what its type says."""
+        schema = dict(source)
+        if "anyOf" in schema:
+            (present,) = [choice for choice in schema.pop("anyOf") if choice != {"type": "null"}]
+            schema = present | schema
+        if "$ref" not in schema:
+            return schema
+        definition = dict(self._definition(schema))
+        del schema["$ref"]
+        if words := definition.pop("enum", None):
+            # A choice is read in any case, which an enum cannot say.
+            listed = f"{schema.get('description', '')} One of: {', '.join(words)}."
+            return definition | schema | {"pattern": f"(?i)^({'|'.join(words)})$", "description": listed}
+        return definition | schema
+
+    def _definition(self, reference: Schema) -> Schema:
+        return self._definitions[reference["$ref"].rpartition("/")[2]]
 
 
 def _at(schema: Schema, path: str) -> Schema:
@@ -56,7 +122,7 @@ def _job_spec() -> Schema:
     # so it is the operator that checks min <= opt <= max.
     dim = _at(spec, "inputs.dims")["additionalProperties"]
     del dim["type"]
-    dim |= {"x-kubernetes-preserve-unknown-fields": True, "minimum": 1}
+    dim |= {_FREE_FORM: True, "minimum": 1}
     return spec
 
 
@@ -116,7 +182,7 @@ def tuned_model_definition() -> Schema:
     _at(status, "targets")["items"]["properties"]["engine"] = {
         "type": "object",
         "description": "The spec of the current Engine, for servers that may not read the cluster's catalog.",
-        "x-kubernetes-preserve-unknown-fields": True,
+        _FREE_FORM: True,
     }
     ready = '.status.conditions[?(@.type=="Ready")]'
     columns = [
@@ -168,7 +234,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def manifests() -> dict[str, str]:
-    """The text of each definition, by its file name."""
+    """Returns the text of each definition, by its file name."""
     return {
         f"{definition['metadata']['name']}.yaml": _HEADER
         + yaml.dump(definition, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)

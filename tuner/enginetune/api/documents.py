@@ -16,7 +16,7 @@ _TOO_DEEP = f"it nests deeper than the limit of {MAX_DEPTH} levels, or an anchor
 
 
 class _Loader(yaml.SafeLoader):
-    """Unlike PyYAML's own rules, these read 1e-2 as a number, as kubectl does."""
+    """A YAML loader that reads 1e-2 as a number, as kubectl does and PyYAML does not."""
 
 
 _Loader.add_implicit_resolver(
@@ -25,7 +25,7 @@ _Loader.add_implicit_resolver(
 
 
 def parse_documents(content: bytes) -> list[Any]:
-    """Every document of a file. Raises ValueError with the line and the cause."""
+    """Returns every document of a file. Raises ValueError with the line and the cause."""
     text = decode(content)
     try:
         if text.lstrip().startswith(("{", "[")) and _is_json(text):

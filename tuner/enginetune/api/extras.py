@@ -8,7 +8,7 @@ from enginetune.api.errors import MissingDependencyError
 
 @contextmanager
 def installed(purpose: str, extras: str) -> Iterator[None]:
-    """Guard the imports of optional packages."""
+    """Names the extras to install if an import inside the block finds no package."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -24,5 +24,5 @@ def tuner_installed() -> Iterator[None]:
 
 
 def is_absent(error: Exception, package: str) -> bool:
-    """Whether an import failed because the package is not there, and not because it is broken."""
+    """Returns true if an import failed because the package is missing, and false if the package is broken."""
     return isinstance(error, ModuleNotFoundError) and error.name == package

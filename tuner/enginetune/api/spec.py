@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.base import Choice, Record
 from enginetune.api.placement import Lifecycle, Placement
+from enginetune.api.settings import CALL_SYNTAX, JSON_SYNTAX, OPTION_SYNTAX, RANGE_SYNTAX, FieldPath, Flag, settings_of
 from enginetune.api.units import Duration, Size, to_bytes, to_seconds
 
 _BACKEND = "[A-Za-z][A-Za-z0-9_-]{0,62}"
@@ -118,10 +119,13 @@ class ModelSource(Record):
     uri: Uri
     """hf://OWNER/REPO/FILE, https://, s3://, gs://, az:// or pvc://CLAIM/PATH. Outside a cluster also a path,
     relative to the job file. External weight files are fetched from beside it."""
-    name: ModelName | None = None
+    name: Annotated[
+        ModelName | None,
+        Flag(keyword="model_name", metavar="NAME", help="The model's name in the catalog (default: from its path)."),
+    ] = None
     """Its identity in the catalog: engines of one name replace each other. Defaults to the last part of the URI that
     is no version, date or word such as model."""
-    version: ModelVersion | None = None
+    version: Annotated[ModelVersion | None, Flag(keyword="model_version")] = None
     """Names these weights, such as "2026-52". Defaults to a version or a date in the URI."""
     sha256: str | None = Field(default=None, pattern=r"^(sha256:)?[0-9a-fA-F]{64}$")
     """Refuse the file unless it has this digest."""
@@ -132,18 +136,28 @@ class ModelSource(Record):
 class SamplesSource(Record):
     """Real inputs, for the accuracy check and for calibration."""
 
-    uri: Uri
+    uri: Annotated[Uri, Flag(keyword="samples", metavar="PATH")]
     """Texts in a .txt, .jsonl or .csv file, a folder of images, or arrays. Takes the same URIs as the model."""
     secret_ref: SecretRef | None = None
     """Credentials for the URI. Defaults to the model's."""
-    columns: list[Annotated[str, Field(max_length=512)]] | None = Field(default=None, min_length=1, max_length=2)
+    columns: Annotated[
+        list[Annotated[str, Field(max_length=512)]] | None,
+        Flag("--column", "NAME", "The column that holds the text. Twice for pairs."),
+    ] = Field(default=None, min_length=1, max_length=2)
     """The column or key that holds the text, or two for pairs. Needed only where that is not clear."""
 
 
 class PreprocessorSource(Record):
     """The tokenizer or the image settings with which samples become inputs."""
 
-    uri: Uri
+    uri: Annotated[
+        Uri,
+        Flag(
+            keyword="preprocessor",
+            metavar="URI",
+            help="The tokenizer's or image settings' folder (default: the model's).",
+        ),
+    ]
     """A repository or a folder in Hugging Face's layout. It is read with the model's credentials."""
 
 
@@ -191,13 +205,33 @@ class Inputs(Record):
     """Without samples the data is synthetic, and the result says so."""
     preprocessor: PreprocessorSource | None = None
     """Defaults to the one beside the model."""
-    dims: dict[str, DimRange] = Field(default={}, max_length=64)
+    dims: Annotated[
+        dict[str, DimRange],
+        Flag(
+            "--dim",
+            "NAME=SIZE",
+            "The size of a dynamic axis: 128, or MIN:OPT:MAX.",
+            example="seq=16:128:256",
+            syntax=RANGE_SYNTAX,
+        ),
+    ] = Field(default={}, max_length=64)
     """A size, or {min, opt, max}, for each dynamic axis other than the batch. Read from the samples if absent."""
-    values: dict[str, InputValue] = Field(default={}, max_length=64)
+    values: Annotated[dict[str, InputValue], Flag("--value", example="temperature=0.7", syntax=JSON_SYNTAX)] = Field(
+        default={}, max_length=64
+    )
     """Fixed values for inputs that are settings, such as a temperature."""
-    traffic: list[Traffic] | None = Field(default=None, min_length=1, max_length=32)
+    traffic: Annotated[
+        list[Traffic] | None,
+        Flag(
+            metavar="NAME=VALUE,...",
+            help="One size of the calls to tune for, such as rows=8,seq=256,share=0.2.",
+            syntax=CALL_SYNTAX,
+        ),
+    ] = Field(default=None, min_length=1, max_length=32)
     """The calls to tune for. Defaults to the samples' own sizes, or else to a spread over dims and batchSizes."""
-    state: dict[str, str] | None = Field(default=None, min_length=1, max_length=512)
+    state: Annotated[dict[str, str] | None, Flag(metavar="INPUT=OUTPUT", example="past_key=present_key")] = Field(
+        default=None, min_length=1, max_length=512
+    )
     """Inputs such as a decoder's cache, each with the output that feeds it in the next call. A * in both names stands
     for the same text."""
 
@@ -205,13 +239,13 @@ class Inputs(Record):
 class Objective(Record):
     """The goal of the search, and the limits that the winner must keep."""
 
-    goal: Goal = Goal.LATENCY
+    goal: Annotated[Goal, Flag(help="What to optimize.")] = Goal.LATENCY
     """latency: the shortest call, over the traffic. throughput: the most samples a second."""
-    io: Io = Io.HOST
+    io: Annotated[Io, Flag(help="Whether copies to and from the GPU count, or tensors stay on it.")] = Io.HOST
     """host: copies to and from the GPU count. device: tensors stay on the GPU."""
-    max_latency: Duration | None = None
+    max_latency: Annotated[Duration | None, Flag(metavar="DURATION")] = None
     """The longest p99 time of a call, such as 10ms."""
-    max_memory: Size | None = None
+    max_memory: Annotated[Size | None, Flag(metavar="SIZE")] = None
     """The most memory that the loaded engine may take on its device, such as 4Gi."""
 
     @property
@@ -226,19 +260,29 @@ class Objective(Record):
 class Search(Record):
     """The search space. Each list defaults to all that suits the model and the device."""
 
-    backends: list[BackendName] | None = Field(default=None, min_length=1, max_length=8)
+    backends: Annotated[
+        list[BackendName] | None,
+        Flag("--backend", help="Back ends to try, such as onnxruntime,openvino (default: all that are installed)."),
+    ] = Field(default=None, min_length=1, max_length=8)
     """The runtimes to try, such as onnxruntime, tensorrt and openvino."""
-    precisions: list[Precision] | None = Field(default=None, min_length=1, max_length=8)
+    precisions: Annotated[list[Precision] | None, Flag("--precision", help="Precisions to try, such as fp32,fp16.")] = (
+        Field(default=None, min_length=1, max_length=8)
+    )
     """The precisions to try. Naming int8 or fp8 also allows calibrating them on synthetic data."""
-    batch_sizes: list[BatchSize] | None = Field(default=None, min_length=1, max_length=32)
+    batch_sizes: Annotated[list[BatchSize] | None, Flag("--batch-size", help="Batch sizes to try, such as 1,8,32.")] = (
+        Field(default=None, min_length=1, max_length=32)
+    )
     """Defaults to the most rows in inputs.traffic, or else to 1 for latency and to 1, 8 and 32 for throughput."""
-    concurrency: list[Concurrency] | None = Field(default=None, min_length=1, max_length=16)
+    concurrency: Annotated[list[Concurrency] | None, Flag()] = Field(default=None, min_length=1, max_length=16)
     """Numbers of calls in flight. Defaults to 1 for latency, and to 1, 2 and 4 for throughput."""
-    options: dict[BackendName, dict[str, Annotated[list[OptionValue], Field(min_length=1)]]] = {}
+    options: Annotated[
+        dict[BackendName, dict[str, Annotated[list[OptionValue], Field(min_length=1)]]],
+        Flag("--option", "BACKEND.NAME=LIST", example="onnxruntime.enable_cuda_graph=0,1", syntax=OPTION_SYNTAX),
+    ] = {}
     """For each back end, the values to try for an option. Narrows or extends that back end's own space."""
-    seed: int = Field(default=0, ge=0, lt=2**31)
+    seed: Annotated[int, Flag()] = Field(default=0, ge=0, lt=2**31)
     """Seeds the search and the synthetic data."""
-    sampler: SamplerName | None = None
+    sampler: Annotated[SamplerName | None, Flag(help="What chooses the trials (default guided).")] = None
     """guided, the default, starts from known-good settings and learns from profiles, crashes and build times. tpe and
     random are Optuna's own, and start from the baseline alone."""
 
@@ -246,9 +290,10 @@ class Search(Record):
 class Refit(Record):
     """Makes the engine take new weights after it is built, such as those of a merged LoRA."""
 
-    weights: list[Annotated[str, Field(min_length=1, max_length=512)]] = Field(
-        default=["*"], min_length=1, max_length=64
-    )
+    weights: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=512)]],
+        Flag(keyword="refit", metavar="PATTERN", help="Weights to make refittable: names, or '*' for all."),
+    ] = Field(default=["*"], min_length=1, max_length=64)
     """Names of the model's weights, or else of the nodes that read them, where * and ? are wildcards. Fewer refittable
     weights cost less latency."""
     max_time: Duration | None = None
@@ -262,9 +307,9 @@ class Refit(Record):
 class Budget(Record):
     """The search of each target ends at the first limit reached, or earlier when the gains have ended."""
 
-    trials: int = Field(default=60, ge=1, le=100_000)
+    trials: Annotated[int, Flag(metavar="COUNT")] = Field(default=60, ge=1, le=100_000)
     """The most configurations to try, over all workers."""
-    time: Duration = "20m"
+    time: Annotated[Duration, Flag(metavar="DURATION")] = "20m"
     """The most time to take, finals included."""
 
     @property
@@ -305,15 +350,18 @@ class TuningJobSpec(Lifecycle):
     targets: list[Target] | None = Field(default=None, min_length=1, max_length=8)
     """Defaults to one GPU in a cluster, and to the best device present on a single machine."""
     storage: Storage | None = None
-    rerun: int = Field(default=0, ge=0, lt=2**31)
+    rerun: Annotated[int, Flag(help="Raise it to tune a finished job from scratch.")] = Field(default=0, ge=0, lt=2**31)
     """A job that is identical to a finished one gets that job's engine. Raise this to tune once more from scratch."""
-    promotion: Promotion = Promotion.AUTO
+    promotion: Annotated[
+        Promotion,
+        Flag("--no-promote", help="Publish and check the engine, but do not make it current.", sets=Promotion.MANUAL),
+    ] = Promotion.AUTO
     """auto: an engine that passes the regression check becomes current. manual: it is published and checked, and waits
     for `enginetune catalog promote`."""
 
     @property
     def asked_batch_sizes(self) -> list[int]:
-        """Those that the job lists, or else the largest call of its traffic. Empty if it leaves them open."""
+        """The batch sizes that the job lists, or else the most rows in its traffic. Empty if it has neither."""
         rows = [call.rows for call in self.inputs.traffic or [] if call.rows]
         return self.search.batch_sizes or sorted(rows)[-1:]
 
@@ -323,6 +371,15 @@ class TuningJobSpec(Lifecycle):
         if twice := sorted({name for name in names if names.count(name) > 1}):
             raise ValueError(f"two targets are named {twice[0]!r}; give each its own name")
         return self
+
+
+SETTINGS = settings_of(TuningJobSpec)
+"""The table behind the flags of `tune` and `validate`, the keywords in Python, and the manual's page of fields."""
+
+
+def section_of(path: FieldPath) -> str:
+    """Returns the heading under which a field stands in the help and in the manual."""
+    return path[0].removesuffix("[]").capitalize() if len(path) > 1 else "Job"
 
 
 class JobMetadata(Record):

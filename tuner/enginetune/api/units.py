@@ -1,4 +1,4 @@
-"""Durations and sizes as people write them. The CRD checks the same patterns."""
+"""Parses durations and sizes as people write them. The CRD checks the same patterns."""
 
 import re
 from typing import Annotated

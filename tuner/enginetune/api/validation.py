@@ -26,7 +26,7 @@ _WANTED = {
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` most likely stands for, if any is close."""
+    """Returns the known name that `name` most likely stands for, or None if no name is close."""
 
     def plain(text: str) -> str:
         return text.lower().replace("_", "").replace("-", "")
@@ -39,7 +39,7 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a sentence about an unknown name: the nearest valid name, or else the list of them."""
+    """Returns the end of a sentence about an unknown name: the nearest valid name, or else the list of them."""
     names = list(known)
     if match := nearest(name, names):
         return f"did you mean {match}?"
@@ -47,7 +47,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def parse_job(document: Mapping[str, Any]) -> TuningJob:
-    """Check a whole object. Its status, and metadata other than the name and the namespace, are ignored."""
+    """Parses a whole TuningJob. Its status, and metadata other than the name and the namespace, are ignored."""
     fields = _without_nulls({key: value for key, value in document.items() if key != "status"})
     if isinstance(metadata := fields.get("metadata"), Mapping):
         fields["metadata"] = {key: metadata[key] for key in ("name", "namespace") if key in metadata}
@@ -62,7 +62,7 @@ def parse_job(document: Mapping[str, Any]) -> TuningJob:
 
 
 def _without_nulls(value: Any) -> Any:
-    """The API server drops a field whose value is null, and so must the command line."""
+    """Drops each field whose value is null, as the API server does."""
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -108,7 +108,7 @@ def _advice_on_field(location: Sequence[int | str]) -> str:
 
 
 def _fields(annotation: Any) -> dict[str, Any]:
-    """The wire names and types of the record that an annotation holds, directly or in a container."""
+    """Returns the stored names and the types of the fields of a record, which may be inside a container."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return {field.alias or name: field.annotation for name, field in annotation.model_fields.items()}
     return {name: kind for argument in get_args(annotation) for name, kind in _fields(argument).items()}

@@ -21,7 +21,7 @@ _MODULES = ("tune", "report", "catalog", "compare", "serve", "export", "refit", 
 
 
 def build_app(command: str | None = None) -> typer.Typer:
-    """If a module is named after `command`, the others are left out, as importing them takes longer than some run."""
+    """Builds the application. If `command` has a module, only that one is imported, so that it starts quickly."""
     names = [command] if command in _MODULES else _MODULES
     with tuner_installed():
         modules = [importlib.import_module(f"enginetune.cli.{name}") for name in names]

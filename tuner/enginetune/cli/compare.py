@@ -46,8 +46,8 @@ def compare(
 ) -> None:
     """Put two engines through the regression check.
 
-    They run side by side if both load here. If not, their records count. Exit status: 0 passed, 4 regressed,
-    5 inconclusive, 2 not compared or bad input.
+    The engines run side by side if both load here. Otherwise their recorded figures are compared. Exit status:
+    0 passed, 4 regressed, 5 inconclusive, 2 not compared or bad input.
     """
     from enginetune.cli.python import comparing
 

@@ -32,7 +32,8 @@ def doctor(
     ] = None,
     backend: Annotated[list[str] | None, places.flag("Check only this back end. Repeatable.", "NAME")] = None,
     timeout: Annotated[
-        float, typer.Option(min=1, metavar="SECONDS", help="When a back end or the driver counts as hung.")
+        float,
+        typer.Option(min=1, metavar="SECONDS", help="The time after which a back end or the driver counts as hung."),
     ] = 120,
     as_json: places.Json = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""Help pages: whole summaries, plain usage lines, and examples."""
+"""Formats the help pages, with whole summaries, plain usage lines, sections and examples."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,21 +14,24 @@ class Command(TyperCommand):
         return ["[OPTIONS]", *(str(each.metavar) for each in self.params if isinstance(each, TyperArgument))]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        arguments = [(str(each.metavar), each.help or "") for each in self.params if isinstance(each, TyperArgument)]
-        options = [each.get_help_record(ctx) for each in self.get_params(ctx) if not isinstance(each, TyperArgument)]
-        for title, rows in (("Arguments", arguments), ("Options", [row for row in options if row])):
-            if rows:
-                with formatter.section(title):
-                    formatter.write_dl(rows)
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for each in self.get_params(ctx):
+            if isinstance(each, TyperArgument):
+                sections.setdefault("Arguments", []).append((str(each.metavar), each.help or ""))
+            elif row := each.get_help_record(ctx):
+                sections.setdefault(getattr(each, "rich_help_panel", None) or "Options", []).append(row)
+        for title in sorted(sections, key=lambda title: title != "Arguments"):
+            with formatter.section(title):
+                formatter.write_dl(sections[title])
 
 
 def examples(*commands: str) -> str:
-    """The end of a help page. The \\b keeps it from being wrapped."""
+    """Returns the end of a help page. The \\b keeps it from being wrapped."""
     return "\n".join(["\b", "Examples:" if len(commands) > 1 else "Example:", *(f"  enginetune {c}" for c in commands)])
 
 
 def add_command(app: typer.Typer, function: Callable[..., None], *commands: str, name: str | None = None) -> None:
-    """The first line of the function's docstring is its summary, which is never cut."""
+    """Adds a command with its examples. The first line of its docstring is its summary, which is never cut."""
     summary = (function.__doc__ or "").splitlines()[0]
     app.command(name, cls=Command, short_help=summary, epilog=examples(*commands))(function)
 

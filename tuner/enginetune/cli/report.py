@@ -32,9 +32,9 @@ def report(
 ) -> None:
     """Save the HTML report of an engine or a job.
 
-    For a job that is the latest report of each target, even one that failed.
+    For a job, it saves the latest report of each target, even of a target that failed.
     """
-    # Late, so that the other commands do not wait for these.
+    # These are imported late, so that the other commands do not wait for them.
     from enginetune.tuning.local import read_job
     from enginetune.tuning.report.find import find_reports
 

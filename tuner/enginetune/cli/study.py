@@ -31,7 +31,7 @@ def export(
 ) -> None:
     """Write a job's trials as an Optuna journal.
 
-    It holds a study for each run of each target, finished or not.
+    The journal holds a study for each run of each target, finished or not.
     """
     from enginetune.tuning.local import read_job
     from enginetune.tuning.search.export import export_studies

@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 2**20
 
 
 def read_jobs(path: Path) -> list[TuningJob]:
-    """Every TuningJob in the file, at least one, with relative paths resolved against the file's folder."""
+    """Returns the TuningJobs in a file, with relative paths resolved against its folder. It must hold at least one."""
     documents = [document for document in _objects(_read(path)) if _is_job(document)]
     if not documents:
         raise InvalidSpecError(f"{path} holds no TuningJob. A job has `kind: TuningJob` and at least spec.model.uri.")
@@ -48,7 +48,7 @@ def _read(path: Path) -> list[Any]:
 
 
 def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
-    """`kubectl get -o yaml` wraps its objects in a List."""
+    """Yields each object, also from the List in which `kubectl get -o yaml` wraps them."""
     for document in documents:
         if isinstance(document, list):
             yield from _objects(document)
@@ -58,13 +58,13 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
 
 
 def _is_job(document: dict[str, Any]) -> bool:
-    """A missing or misspelt kind counts, so that it gets an error of its own in place of being skipped."""
+    """Returns true for a missing or misspelt kind too, so that the job gets an error and is not skipped."""
     kind = str(document.get("kind") or "TuningJob")
     return kind != "Job" and nearest(kind, ["TuningJob"]) is not None
 
 
 def _named(document: dict[str, Any], path: Path) -> dict[str, Any]:
-    """A job without a name takes that of its file."""
+    """Returns the document with a name. A job that has none is named after its file."""
     metadata = document.get("metadata") or {}
     if not isinstance(metadata, dict) or metadata.get("name") is not None:
         return document

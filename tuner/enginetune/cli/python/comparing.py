@@ -21,9 +21,9 @@ class Compared:
     before: StoredEngine
     after: StoredEngine
     comparison: Comparison
-    """Its `shapes` are empty if the two could not be compared."""
+    """The result of the regression check. Its `shapes` are empty if the engines could not be compared."""
     layers: list[LayerChange]
-    """As each was profiled when it was tuned, the largest change first."""
+    """The change in each layer's time between the profiles from tuning, the largest first."""
 
     @property
     def regressed(self) -> bool:
@@ -31,7 +31,7 @@ class Compared:
 
     @property
     def result(self) -> CheckResult:
-        """passed, regressed, inconclusive or not-compared."""
+        """The verdict: passed, regressed, inconclusive or not-compared."""
         return self.comparison.result
 
     def __str__(self) -> str:
@@ -53,8 +53,8 @@ def compare(
         result = enginetune.compare(old.best.uri, new.best.uri)
         assert result.result == "passed", result
 
-    Each is a folder, a URI, or an engine or a model in `catalog`. `tolerance` is the slowdown to accept, in percent: by
-    default 3, or 5 by recorded figures. With `recorded`, nothing is run.
+    Each engine is a folder, a URI, or the name of an engine or a model in `catalog`. `tolerance` is the slowdown to
+    accept, in percent: by default 3, or 5 by recorded figures. With `recorded`, nothing is run.
     """
     try:
         seconds = to_seconds(str(time))

@@ -1,14 +1,18 @@
-"""Shows a search as it goes: a line for each trial, under a bar when there is a terminal."""
+"""Shows a job in a terminal: a line for each trial while it runs, and a table of the result at its end."""
 
 from collections.abc import Callable
 from typing import Self
 
+from rich import box
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Column
+from rich.table import Column, Table
 from rich.text import Text
 
-from enginetune.api.status import TargetStatus
-from enginetune.cli.python.console import err
+from enginetune.api.figures import Performance
+from enginetune.api.status import Best, TargetStatus, TuningJobStatus
+from enginetune.api.units import format_bytes
+from enginetune.backends.registry import BASELINE, baseline_title
+from enginetune.cli.python.console import err, out
 from enginetune.tuning.observer import Observer
 from enginetune.tuning.search.trial import Outcome, Trial
 
@@ -62,3 +66,70 @@ class TerminalProgress(Observer):
 
     def progress(self, status: TargetStatus) -> None:
         self._bar.update(self._task, completed=status.trials.total)
+
+
+def print_summary(status: TuningJobStatus, wording: Callable[[str], str] = str) -> None:
+    for target in status.targets:
+        out.print()
+        if target.best:
+            _print_result(target, target.best)
+        else:
+            out.print(f"{target.name}: {wording(str(target.message))}", style="red", soft_wrap=True)
+        for sentence in target.advice or []:
+            out.print(f"{wording(sentence)}.", soft_wrap=True)
+        for note in [*(status.model.notes if status.model else []), *target.notes]:
+            out.print(f"Note: {wording(note)}", style="dim", soft_wrap=True)
+        if target.best:
+            out.print(f"\nengine = enginetune.load({target.best.uri!r})", soft_wrap=True)
+
+
+def verdict(best: Best, trials: int | None = None) -> str:
+    speedup = best.speedup
+    if speedup is None:
+        return "tuned, with no baseline to compare with"
+    if speedup.low == speedup.high == 1:
+        if trials == 1:
+            return f"{baseline_title(best)}'s defaults, as nothing else was tried"
+        return f"{baseline_title(best)}'s defaults win: nothing was clearly faster"
+    interval = f"95%: {speedup.low:.2f} to {speedup.high:.2f}"
+    return f"{speedup.value:.2f}x the speed of {baseline_title(best)}'s defaults ({interval})"
+
+
+def _print_result(target: TargetStatus, best: Best) -> None:
+    out.print(Text(f"{target.name}: {verdict(best, target.trials.total)}", style="bold"), soft_wrap=True)
+    table = Table("", "Back end", "Precision", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("Batch", "Calls", "p50 ms", "p99 ms", "Samples/s"):
+        table.add_column(heading, justify="right")
+    if target.baseline:
+        table.add_row("Baseline", best.baseline_backend or BASELINE, "default", *_figures(target.baseline))
+    table.add_row("Best", best.backend, best.precision, *_figures(best), style="bold")
+    out.print(table)
+
+    accuracy, trials = best.accuracy, target.trials
+    details = Table.grid(padding=(0, 2))
+    details.add_column(style="cyan", no_wrap=True)
+    details.add_column(overflow="fold")
+    details.add_row("Options", " ".join(f"{name}={value}" for name, value in best.options.items()) or "defaults")
+    if best.kept_nodes:
+        more = best.kept_node_count - len(best.kept_nodes)
+        details.add_row("Kept exact", ", ".join(best.kept_nodes) + (f" and {more} more" if more else ""))
+    details.add_row("Accuracy", f"relative error {accuracy.relative_error:.2g}, on {accuracy.checked_on}")
+    if accuracy.task:
+        details.add_row("Task", Text(str(accuracy.task)))
+    if best.host_latency_ms and best.device_latency_ms:
+        details.add_row("Copies", f"{best.host_latency_ms.p50:g} ms with them, {best.device_latency_ms.p50:g} without")
+    if len(best.shape_latency_ms) > 1:
+        details.add_row("Shapes", ", ".join(f"{point} {ms.p50:g} ms" for point, ms in best.shape_latency_ms.items()))
+    if best.refit:
+        cost = f"; fixed weights would be {best.refit.slowdown.value:.2f}x as fast" if best.refit.slowdown else ""
+        details.add_row("Refit", f"{best.refit.weights} weights in {best.refit.time_ms:g} ms{cost}")
+    details.add_row("Memory", format_bytes(best.peak_memory_bytes))
+    details.add_row("Trials", f"{trials.completed} completed, {trials.rejected} rejected, {trials.failed} failed")
+    out.print(details)
+    out.print()
+
+
+def _figures(performance: Performance) -> list[str]:
+    latency, throughput = performance.latency_ms, performance.throughput
+    rate = f"{throughput:,.0f}" if throughput >= 100 else f"{throughput:.3g}"
+    return [str(performance.batch_size), str(performance.concurrency), f"{latency.p50:g}", f"{latency.p99:g}", rate]

@@ -1,25 +1,28 @@
-"""`enginetune.tune` and `enginetune.validate`."""
+"""`enginetune.tune` and `enginetune.validate`, and the path that the commands of those names share with them."""
 
+import inspect
 import os
 import tempfile
+import textwrap
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Self, TypeVar
 
 from enginetune.api.signature import Signature, TensorSpec
-from enginetune.api.spec import TuningJob
+from enginetune.api.spec import SETTINGS, TuningJob
 from enginetune.api.status import ModelStatus, TuningJobStatus
 from enginetune.catalog.locate import DEFAULT_OUTPUT
-from enginetune.cli.python.jobs import Source, is_model, job_from
+from enginetune.cli.python.jobs import Source, is_model, job_from, overrides_of
 from enginetune.cli.python.progress import TerminalProgress
-from enginetune.cli.python.samples import saved
-from enginetune.cli.python.settings import Overrides, Settings, Wording, overrides_of
+from enginetune.cli.python.settings import Wording, add_parameters
 from enginetune.tuning import local
-from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.observer import Observer
 from enginetune.tuning.prepare import prepare
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,59 @@ class Validation:
         )
 
 
+@dataclass(frozen=True)
+class LocalJob:
+    """A job for this machine, whose messages name each setting as its user gave it: as a field, flag or keyword."""
+
+    job: TuningJob
+    wording: Wording
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        name: str | None,
+        keywords: Mapping[str, Any],
+        folder: Path = Path(DEFAULT_OUTPUT),
+        *,
+        as_flags: bool = False,
+    ) -> Self:
+        """Applies the keywords to the source. Samples that are given as values are saved below `folder`."""
+        overrides = overrides_of(keywords, folder / "samples")
+        wording = Wording.of(overrides, has_job_file=not is_model(source), as_flags=as_flags)
+        with wording.applied_to_errors():
+            return cls(job_from(source, name, overrides), wording)
+
+    def tune(
+        self, output: str | os.PathLike[str], target: str | None, observer: Observer | None = None
+    ) -> TuningJobStatus:
+        """Tunes the job. Without an observer, its progress goes to standard error."""
+        shown = nullcontext(observer) if observer else TerminalProgress(self.job.spec.budget.trials, self.wording)
+        with self.wording.applied_to_errors(), shown as follower:
+            return local.tune(self.job, output=output, target=target, observer=follower)
+
+    def validate(self) -> Validation:
+        with (
+            self.wording.applied_to_errors(),
+            tempfile.TemporaryDirectory() as folder,
+            local.open_run(self.job, Path(folder)) as run,
+        ):
+            model = prepare(run)
+            return Validation(self.job, model, fetch_prepared(run, prepared_identity(run)).info.signature)
+
+
+def _with_keywords(function: _Function) -> _Function:
+    """Lists the settings in the function's signature and in its docstring."""
+    add_parameters(
+        function, (inspect.Parameter(s.keyword, inspect.Parameter.KEYWORD_ONLY, default=None) for s in SETTINGS)
+    )
+    entries = (f"{s.keyword} ({s.field}): {s.description}" for s in SETTINGS)
+    lines = (textwrap.fill(entry, 100, initial_indent="  ", subsequent_indent="      ") for entry in entries)
+    function.__doc__ = "\n".join([f"{inspect.getdoc(function)}\n", "These keywords override the job's fields:", *lines])
+    return function
+
+
+@_with_keywords
 def tune(
     job: Source,
     *,
@@ -51,59 +107,36 @@ def tune(
     observer: Observer | None = None,
     name: str | None = None,
     progress: bool = True,
-    **settings: Unpack[Settings],
+    exact: bool = False,
+    **settings: Any,
 ) -> TuningJobStatus:
     """Find the fastest correct way to run a model on this machine, and publish that engine below `output`.
 
         status = enginetune.tune("model.onnx", trials=20, goal="throughput", dims={"seq": (16, 128, 256)})
         engine = enginetune.load(status.best.uri)
 
-    `job` is a model's path or URI, a TuningJob's file, or its content. The other keywords override its fields:
-    model_name, model_version, samples, columns, preprocessor, dims, values, traffic, state, goal, io, max_latency,
-    max_memory, max_relative_error, min_cosine, min_top1_agreement, output_limits, metric, task_output, labels,
-    max_drop, task, backends, precisions, batch_sizes, concurrency, options, exact, refit, trials, time, rerun, seed,
-    sampler and promotion.
-    `target` is "cpu", "gpu" or one of the job's.
+    `job` is a model's path or URI, a TuningJob's file, or its content. `target` is "cpu", "gpu" or one of the job's.
+    `exact` keeps the options that are not named at their defaults. `samples` also takes texts, dicts of inputs, or one
+    dict with all samples in an array for each input. `metric` also takes a function of the outputs and the labels
+    whose result is higher for better.
 
     Progress goes to standard error, unless `progress` is false or an `observer` follows it. Calling this again with
     the same `output` resumes. Raises an EnginetuneError if no engine was published.
     """
-    overrides = _overrides(settings, Path(output, "samples"))
-    wording = Wording.of(overrides, has_job_file=not is_model(job), as_flags=False)
-    with wording.applied_to_errors():
-        tuning_job = job_from(job, name, overrides)
-        shown = TerminalProgress(tuning_job.spec.budget.trials, wording) if progress and not observer else None
-        with shown or nullcontext():
-            return local.tune(tuning_job, output=output, target=target, observer=observer or shown)
+    observer = observer or (None if progress else Observer())
+    return LocalJob.of(job, name, settings | {"exact": exact}, Path(output)).tune(output, target, observer)
 
 
-def validate(job: Source, *, name: str | None = None, **settings: Unpack[Settings]) -> Validation:
+@_with_keywords
+def validate(job: Source, *, name: str | None = None, exact: bool = False, **settings: Any) -> Validation:
     """Fetch and check a model and its inputs without tuning, as a cluster does before it takes a GPU.
 
         print(enginetune.validate("model.onnx", dims={"seq": 128}))
 
-    It takes the keywords of `tune`, and checks them too. Raises an EnginetuneError that says what is missing or wrong.
+    The arguments mean the same as those of `tune`. Raises an EnginetuneError that says what is missing or wrong.
     """
     with tempfile.TemporaryDirectory() as folder:
-        overrides = _overrides(settings, Path(folder))
-        with Wording.of(overrides, has_job_file=not is_model(job), as_flags=False).applied_to_errors():
-            return validate_job(job_from(job, name, overrides))
-
-
-def _overrides(settings: Settings, folder: Path) -> Overrides:
-    """A job holds neither arrays nor functions. Samples go to `folder`, and a metric is registered under a name."""
-    samples, metric, function = settings.get("samples"), settings.get("metric"), None
-    if samples is not None and not isinstance(samples, str | os.PathLike):
-        settings = settings | {"samples": saved(samples, folder)}
-    if callable(metric):
-        settings, function = settings | {"metric": "python"}, task_metrics.register(metric)
-    return {**overrides_of(settings), ("accuracy", "task", "function"): function}
-
-
-def validate_job(job: TuningJob) -> Validation:
-    with tempfile.TemporaryDirectory() as folder, local.open_run(job, Path(folder)) as run:
-        model = prepare(run)
-        return Validation(job, model, fetch_prepared(run, prepared_identity(run)).info.signature)
+        return LocalJob.of(job, name, settings | {"exact": exact}, Path(folder)).validate()
 
 
 def _tensor(spec: TensorSpec) -> str:
