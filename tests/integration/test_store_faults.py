@@ -6,17 +6,18 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from enginetune.api.errors import SourceNotFoundError, StoreUnreachableError, UnsuitableStoreError
+from enginetune.api.errors import InvalidSpecError, SourceNotFoundError, StoreUnreachableError, UnsuitableStoreError
 from enginetune.model.sources import bucket
 from enginetune.store import connect, objects
 from enginetune.store.objects import Store
-from enginetune.store.variables import variables_for
+from enginetune.store.variables import client_settings
 from tests.doubles.amazon import amazon
 from tests.s3 import KEYS
 
 MIB = 2**20
 ROLE = "ENGINETUNE_STORE_"
 OWN_KEYS = {"AWS_ACCESS_KEY_ID": "own-key-id", "AWS_SECRET_ACCESS_KEY": "own-secret-key"}
+S3_ENDPOINTS = ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"]
 REFUSALS = [
     (301, "PermanentRedirect", "Set AWS_REGION"),
     (400, "AuthorizationHeaderMalformed", "Set AWS_REGION"),
@@ -105,10 +106,65 @@ def test_keys_of_ones_own_travel_with_no_other_token_and_to_no_other_endpoint(us
     assert server.requests[0].headers["x-amz-security-token"] == "ambient-token"
 
 
-def test_keys_of_ones_own_without_an_endpoint_do_not_get_the_environments(use, server):
-    use(OWN_KEYS, ROLE)
-    chosen = variables_for("s3", "STORE", {})
-    assert (chosen.given, "AWS_ENDPOINT" in chosen.hidden) == (OWN_KEYS, True)
+@pytest.mark.parametrize(
+    ("scheme", "own", "endpoint"),
+    [
+        ("s3", OWN_KEYS, "https://s3.eu-west-1.amazonaws.com"),
+        ("s3", OWN_KEYS | {"AWS_VIRTUAL_HOSTED_STYLE_REQUEST": "true"}, "https://bucket.s3.eu-west-1.amazonaws.com"),
+        ("az", {"AZURE_STORAGE_SAS_TOKEN": "sig=own"}, "https://account.blob.core.windows.net"),
+        ("gs", {"GOOGLE_BEARER_TOKEN": "own"}, "https://storage.googleapis.com"),
+    ],
+)
+def test_keys_of_ones_own_without_an_endpoint_get_the_clouds_and_not_the_environments(
+    use, server, scheme, own, endpoint
+):
+    use({"AWS_REGION": "eu-west-1", "AZURE_STORAGE_ACCOUNT_NAME": "account"})
+    use({"AZURE_STORAGE_ENDPOINT": server.url, "GOOGLE_BASE_URL": server.url})
+    use(own, ROLE)
+    assert endpoint in client_settings(f"{scheme}://bucket", "STORE", {}).config.values()
+
+
+@pytest.mark.parametrize("theirs", S3_ENDPOINTS)
+@pytest.mark.parametrize("ours", S3_ENDPOINTS)
+def test_an_endpoint_of_ones_own_outranks_the_environments_in_any_spelling(use, server, other, ours, theirs):
+    use({theirs: server.url})
+    use({ours: other.url}, ROLE)
+    Store("s3://bucket/a folder").get("a")
+    assert (server.requests, [request.path for request in other.requests]) == ([], ["/bucket/a%20folder/a"])
+
+
+def test_connecting_never_changes_the_environment(use, server, other, monkeypatch):
+    use({"AWS_SESSION_TOKEN": "ambient-token", "AWS_SKIP_SIGNATURE": "true"})
+    use(OWN_KEYS | {"AWS_ENDPOINT": other.url, "AWS_DEFAULT_REGION": "eu-north-1"}, ROLE)
+    changes = []
+    with monkeypatch.context() as patch:
+        for name in ("putenv", "unsetenv"):
+            patch.setattr(os, name, lambda *arguments: changes.append(arguments))
+        Store("s3://bucket").get("a")
+    assert changes == []
+    assert all(words in other.requests[0].headers["Authorization"] for words in ("=own-key-id/", "/eu-north-1/"))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "own", "named"),
+    [
+        ("s3", {"AWS_ACCESS_KEY_ID": "own-key-id"}, "Add AWS_SECRET_ACCESS_KEY"),
+        ("s3", {"AWS_ROLE_ARN": "arn:aws:iam::1:role/own"}, "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY would"),
+        ("gs", {"GOOGLE_SERVICE_ACCOUNT_KEY": "{}"}, "GOOGLE_BEARER_TOKEN would"),
+    ],
+)
+def test_a_login_that_the_environments_would_complete_or_replace_is_refused(use, server, scheme, own, named):
+    use({"GOOGLE_BEARER_TOKEN": "ambient"})
+    use(own, ROLE)
+    with pytest.raises(InvalidSpecError, match=named):
+        Store(f"{scheme}://bucket")
+
+
+def test_a_google_token_of_ones_own_is_the_one_that_travels(use, server, other):
+    use({"GOOGLE_BEARER_TOKEN": "ambient", "GOOGLE_BASE_URL": server.url})
+    use({"GOOGLE_BEARER_TOKEN": "own", "GOOGLE_BASE_URL": other.url}, ROLE)
+    Store("gs://bucket").get("a")
+    assert (server.requests, other.requests[0].headers["Authorization"]) == ([], "Bearer own")
 
 
 def test_azure_and_google_keep_two_logins_apart_too(use, server, other):

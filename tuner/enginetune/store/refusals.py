@@ -27,7 +27,7 @@ _LONGEST_CAUSE = 400
 
 
 def advice_on_refusal(error: Exception) -> str | None:
-    """What to do about an error of obstore, or None if the same request may succeed later."""
+    """Returns what to do about an error of obstore, or None if the same request may succeed later."""
     text = _message(error)
     if advice := next((advice for pattern, advice in _ADVICE.items() if pattern.search(text)), None):
         return advice
@@ -40,12 +40,12 @@ def advice_on_refusal(error: Exception) -> str | None:
 
 
 def is_outage(error: Exception) -> bool:
-    """Whether the server was away or busy, as opposed to refusing or to answering nonsense."""
+    """Returns whether the server was away or busy, as opposed to refusing or to answering nonsense."""
     return bool(re.search("HTTP error|status code", _message(error))) and not advice_on_refusal(error)
 
 
 def cause_of(error: Exception) -> str:
-    """The error in one short line, without credentials."""
+    """Returns the error in one short line, without credentials."""
     # S3 repeats the token that it refuses.
     return redact(re.sub(r"<Token-\d+>.*</Token-\d+>", "", _message(error)))[:_LONGEST_CAUSE]
 
