@@ -1,6 +1,10 @@
 """One contract for every store: a folder, and a real S3 server."""
 
+import errno
 import itertools
+import json
+import os
+import re
 import subprocess
 import sys
 import threading
@@ -8,16 +12,25 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import optuna
 import pytest
 from optuna.storages import JournalStorage
 
-from enginetune.api.errors import InvalidSpecError, StoreUnreachableError, UnsuitableStoreError
+from enginetune.api.errors import (
+    DamagedStateError,
+    DiskFullError,
+    InvalidSpecError,
+    StoreUnreachableError,
+    UnsuitableStoreError,
+)
 from enginetune.store.commit import FolderCommit
 from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store
-from tests.s3 import KEYS, free_ports
+from tests.damage import DAMAGES
+from tests.engines import write_engine
+from tests.s3 import KEYS, free_ports, program
 
 WORKER = """
 import sys, optuna
@@ -70,8 +83,8 @@ def test_processes_that_share_a_journal_lose_no_trial(store):
 
 
 @pytest.mark.parametrize("overtaken", [True, False])
-def test_a_journal_goes_on_without_the_answer_to_a_write_that_is_settled(store, overtaken):
-    release, answered = threading.Event(), []
+def test_a_journal_goes_on_without_the_answer_to_a_write_that_is_settled(bucket, overtaken):
+    store, release, answered = bucket, threading.Event(), []
 
     class Sluggish(Store):
         def create(self, key, content):
@@ -192,6 +205,112 @@ def test_a_folder_is_one_writers_whenever_a_second_comes_between(store, tmp_path
         if next(requests) <= step:
             break
     assert winners == {b"a", b"b"}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("victim", ["choice.json", "second", "last"])
+def test_a_damaged_staged_file_is_never_published(store, tmp_path, victim, damage):
+    class Dying(Store):
+        def put(self, key, content):
+            if key.startswith("whole/"):
+                raise Death
+            super().put(key, content)
+
+    with pytest.raises(Death):
+        commit(Dying(store.uri), tmp_path, "a")
+    (key,) = (key for key in store.sizes("staging") if key.endswith(victim))
+    DAMAGES[damage](store, key)
+    commit(store, tmp_path, "b")
+    assert [store.get(f"whole/{name}") for name in ("first", "second", "last")] == [b"b"] * 3
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_damaged_or_missing_journal_entry_is_named(store, number, damage):
+    for trial in range(3):
+        ObjectJournal(store, "journal").append_logs([{"trial": trial}])
+    DAMAGES[damage](store, f"journal/0000000{number}.json")
+    with pytest.raises(DamagedStateError, match=f"journal/0000000{number}.json is"):
+        ObjectJournal(store, "journal").append_logs([{"trial": 3}])
+
+
+def test_no_flipped_bit_of_a_journal_entry_goes_unseen(tmp_path):
+    store, logs = Store(str(tmp_path)), [{"op_code": 4, "values": [0.25], "user_attr": {"a": None}}]
+    ObjectJournal(store, "journal").append_logs(logs)
+    content = (file := tmp_path / "journal/00000000.json").read_bytes()
+    assert json.loads(content)["logs"] == logs  # Earlier releases read only this.
+    for place, bit in itertools.product(range(len(content)), range(8)):
+        file.write_bytes(content[:place] + bytes([content[place] ^ 1 << bit]) + content[place + 1 :])
+        with pytest.raises(DamagedStateError):
+            ObjectJournal(store, "journal").read_logs(0)
+
+
+WRITES = """
+import os, pathlib, sys
+from enginetune.catalog.pull import pull
+from enginetune.runtime.stored import Origin
+from enginetune.store.objects import Store
+root = pathlib.Path(sys.argv[1])
+store = Store(str(root / "new/store"))
+for write in (
+    lambda: store.put("a/b/bytes", b"1"),
+    lambda: store.put("a/b/bytes", root / "file"),
+    lambda: store.create("c/d/created", b"2"),
+    lambda: store.move("e/f/moved", root / "file"),
+    lambda: store.delete("e/f/moved"),
+    lambda: pull(Origin.at(str(root / "first")), None, root / "new/pulled/engine"),
+    lambda: pull(Origin.at(str(root / "second")), None, root / "new/pulled/engine"),
+):
+    write()
+    os.sched_yield()
+"""
+
+
+def test_each_write_is_on_the_disk_before_it_counts(tmp_path):
+    (tmp_path / "file").write_text("content")
+    for name in ("first", "second"):
+        write_engine(tmp_path / name, name)
+    calls = "trace=/^(fsync|rename.*|link.*|unlink.*|mkdir.*|rmdir|sched_yield)$"
+    trace = [program("strace", "strace"), "-yze", calls, "-o", tmp_path / "trace"]
+    subprocess.run([*trace, sys.executable, "-c", WRITES, tmp_path], check=True)
+
+    synced, waiting, named = set(), set(), []
+    for line in (tmp_path / "trace").read_text().splitlines():
+        call, paths = line.partition("(")[0], re.findall(rf'["<]({re.escape(str(tmp_path))}[^">]*)', line)
+        if call == "sched_yield":  # A write has returned.
+            assert not waiting
+        elif call == "fsync":
+            synced.update(paths)
+            waiting -= set(paths)
+        elif paths and call.startswith(("rename", "link")):
+            source, target = paths[-2:]
+            assert source in synced, line
+            if target.endswith("engine.json"):
+                assert not waiting
+            if target.endswith("pulled/engine"):
+                assert {f"{source}/model.onnx", f"{source}/engine.json"} <= synced
+            named.append(Path(target).name)
+            waiting.add(str(Path(target).parent))
+        elif paths and ".enginetune-pull" not in line:
+            waiting = waiting - {paths[-1]} | {str(Path(paths[-1]).parent)}
+    assert named[:5] == ["bytes", "bytes", "created", "moved", "engine"]
+    assert named[-1] == "engine.json"
+    assert not (tmp_path / "new/store/e").exists()
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, errno.EDQUOT])
+def test_a_disk_that_fills_up_while_syncing_keeps_the_old_object(tmp_path, monkeypatch, number):
+    def fail(_):
+        raise OSError(number, os.strerror(number))
+
+    store, file = Store(str(tmp_path / "store")), tmp_path / "file"
+    store.put("key", b"old")
+    file.write_text("new")
+    monkeypatch.setattr(os, "fsync", fail)
+    for write, *arguments in ((store.put, "key", b"new"), (store.create, "other", b"new"), (store.move, "key", file)):
+        with pytest.raises(DiskFullError):
+            write(*arguments)
+    assert {path.name: path.read_bytes() for path in store.folder.iterdir()} == {"key": b"old"}
 
 
 def test_other_uris_are_refused():

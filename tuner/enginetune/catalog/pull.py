@@ -11,7 +11,7 @@ from pathlib import Path
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import BadInputError, DiskFullError, InvalidEngineError
 from enginetune.runtime.stored import LocalEngine, Origin, fetch
-from enginetune.store.objects import Store, bytes_digest, file_digest
+from enginetune.store.objects import Store, bytes_digest, durable_rename, file_digest, make_folder, sync
 
 _STAGING = ".enginetune-pull"
 # What the root of a fresh volume may hold.
@@ -19,7 +19,7 @@ _HARMLESS = {"lost+found"}
 
 
 def pull(origin: Origin, digest: str | None, folder: Path) -> LocalEngine:
-    """`folder` is new, empty, or holds an engine, which stays in place until the new one is whole."""
+    """Copies an engine into a folder that is new, empty, or holds an engine. That stays until the new one is whole."""
     record, content = origin.read(digest)
     if not origin.store:
         fetch(origin, digest)  # A damaged folder fails before anything is written.
@@ -37,12 +37,14 @@ def pull(origin: Origin, digest: str | None, folder: Path) -> LocalEngine:
                 return pulled
             _download(origin, record, staging)
             (staging / ENGINE_FILE).write_bytes(content)
+            for path in staging.rglob("*"):
+                sync(path)
             if folder.exists():
                 _swap(staging, folder, _files_to_replace(folder), record)
             else:
-                staging.rename(folder)
+                durable_rename(staging, folder)
     except OSError as error:
-        if error.errno == errno.ENOSPC:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise DiskFullError(f"The disk that holds {folder} is full. Free some space and pull again.") from None
         raise BadInputError(
             f"Cannot write {error.filename or folder}: {error.strerror}. Name another folder."
@@ -63,7 +65,7 @@ def _files_to_replace(folder: Path) -> list[str]:
 def _exclusive(staging: Path) -> Iterator[None]:
     """Waits for another pull, as when replicas share a volume."""
     while True:
-        staging.mkdir(parents=True, exist_ok=True)
+        make_folder(staging)
         descriptor = os.open(staging, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -93,11 +95,12 @@ def _download(origin: Origin, record: StoredEngine, staging: Path) -> None:
 
 
 def _swap(staging: Path, folder: Path, replaced: list[str], record: StoredEngine) -> None:
-    """engine.json leaves first and arrives last, so whoever finds it finds a whole engine."""
-    for name in (ENGINE_FILE, *replaced):
+    """Replaces a folder's engine. engine.json leaves first and arrives last, so a folder that has it is whole."""
+    (folder / ENGINE_FILE).unlink(missing_ok=True)
+    sync(folder)
+    for name in replaced:
         if (folder / name).parent.resolve().is_relative_to(folder):
             (folder / name).unlink(missing_ok=True)
     for name in (*record.files, ENGINE_FILE):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (staging / name).replace(folder / name)
+        durable_rename(staging / name, folder / name)
     shutil.rmtree(staging)

@@ -12,6 +12,7 @@ _PARTS = {
     "study": f"[a-z0-9-]+-{_HASH}",
     "number": "[0-9]{8,}",
     "attempt": "[0-9a-f]{32}",
+    "sha256": "[0-9a-f]{64}",
     "path": ".+",
 }
 
@@ -19,11 +20,16 @@ LOCAL_UID = "local"
 """Stands in for the uid of a TuningJob when a job runs on one machine."""
 
 
+def is_hash(text: str) -> bool:
+    """Returns whether a text can be the `key` part of a form."""
+    return re.fullmatch(_HASH, text) is not None
+
+
 class Form:
     """The form of a key or of a folder's prefix, with its parts in braces."""
 
-    def __init__(self, template: str) -> None:
-        self._template = template
+    def __init__(self, template: str, ending: str = "") -> None:
+        self._template, self._ending = template, ending
         pieces = [(text, part) for text, part, _, _ in string.Formatter().parse(template)]
         self._pattern = re.compile(
             "".join(
@@ -32,15 +38,29 @@ class Form:
         )
 
     def __truediv__(self, below: str) -> "Form":
-        return Form(f"{self._template}/{below}")
+        return Form(f"{self._template}/{below}", below)
 
     def __call__(self, **parts: str) -> str:
         return self._template.format(**parts)
+
+    def within(self, folder: str, **parts: str) -> str:
+        """Builds a key from the prefix of its folder, for a form that was declared as `FOLDER / ending`."""
+        return f"{folder}/{self._ending.format(**parts)}"
 
     def parse(self, key: str) -> Mapping[str, str] | None:
         """Returns the parts of a key, or None if it has another form."""
         found = self._pattern.fullmatch(key)
         return found.groupdict() if found else None
+
+    def split(self, uri: str) -> tuple[str, Mapping[str, str]] | None:
+        """Returns the store's root and the key's parts, if a URI or a path ends in a key of this form."""
+        found = re.fullmatch(f"(?:(.*)/)?{self._pattern.pattern}/*", uri, re.DOTALL)
+        if not found:
+            return None
+        root = "." if found[1] is None else found[1]
+        if root.endswith(":/"):  # What looked like the key's first folder is the name of a bucket or a host.
+            return None
+        return f"{root}/" if root in ("", "file://") else root, found.groupdict()
 
     def folder_of(self, key: str) -> str | None:
         """Returns the prefix of the folder of this form that holds the key, if one does."""
@@ -71,11 +91,13 @@ CHECK = Form("catalog/{namespace}/checks/{name}.json")
 MODEL = Form("models/{namespace}/{key}")
 """The one copy of a model that a namespace's jobs share."""
 MODEL_MARK = MODEL / "enginetune-model.json"
+MODEL_COPY_FILE = MODEL / "{path}"
 
 JOB = Form("jobs/{namespace}/{job}/{uid}")
 RUN = JOB / "runs/{key}.json"
 RUN_LINKS = JOB / "runs/{key}.links.json"
 PREPARED = JOB / "prepared/{key}"
+PREPARED_FILE = PREPARED / "{path}"
 STUDY = JOB / "studies/{study}"
 JOURNAL_ENTRY = STUDY / "{number}.json"
 STAGING = JOB / "publishing/{name}"
@@ -86,6 +108,7 @@ PREPARE_FAILURE = Form("reports/{namespace}/{job}/prepare.html")
 TARGET_FAILURE = Form("reports/{namespace}/{job}/targets/{target}.html")
 
 CACHE = Form("caches/{backend}-{key}")
+CACHE_FILE = CACHE / "{name}.{sha256}"
 HINT = Form("hints/{key}.json")
 PROBE = Form("checks/{name}")
 """A key that is written or read only to test the store."""

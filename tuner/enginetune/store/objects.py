@@ -1,13 +1,17 @@
 """An object store, with errors that say what should happen next."""
 
+import errno
 import functools
 import hashlib
 import math
+import os
 import re
+import secrets
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -15,10 +19,12 @@ from typing import Literal, TypeVar
 
 from obstore.exceptions import AlreadyExistsError, BaseError, GenericError
 from obstore.store import ObjectStore
+from pydantic import ValidationError
 
 from enginetune.api.base import Record
 from enginetune.api.errors import DiskFullError, StoreFullError, StoreUnreachableError, UnsuitableStoreError
 from enginetune.api.redact import redact
+from enginetune.store import layout
 from enginetune.store.connect import connect, local_path
 from enginetune.store.refusals import advice_on_refusal, cause_of, is_outage
 
@@ -31,6 +37,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 4
 _CHUNK_BYTES = 2**20
 _SMALLEST_PART_BYTES = 5 * 2**20
 _PARTS_AT_ONCE = 8
+_FOLDER_TRIES = 20
 # SeaweedFS has no word for it but 500. MinIO answers 507, and Ceph names the quota.
 _FULL = re.compile(r"status code: 50[07]|QuotaExceeded")
 
@@ -41,7 +48,7 @@ def file_digest(path: Path) -> str:
 
 
 def folder_digests(folder: Path) -> dict[str, str]:
-    """The digest of every file in a folder and below, by its path there."""
+    """Returns the digest of every file in a folder and below, by its path there."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
 
@@ -50,8 +57,33 @@ def bytes_digest(content: bytes) -> str:
     return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
 
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Makes a folder and its missing parents, so that they outlast a power cut."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def durable_rename(source: Path, target: Path) -> None:
+    """Renames a file or a folder. After a power cut, `target` is either what it was before or all of `source`."""
+    sync(source)
+    make_folder(target.parent)
+    source.replace(target)
+    sync(target.parent)
+
+
 def part_bytes(size: int) -> int:
-    """The size of the parts in which an object is uploaded."""
+    """Returns the size of the parts in which an object is uploaded."""
     return max(_SMALLEST_PART_BYTES, math.ceil(size / MAX_PARTS))
 
 
@@ -65,7 +97,10 @@ class Listed:
 
 
 class Store:
-    """The objects below one URI. Every write is atomic: a reader sees all of an object, or none."""
+    """The objects below one URI.
+
+    Every write is atomic, so a reader sees all of an object or none of it. A write is on the disk when it returns.
+    """
 
     def __init__(
         self, uri: str, *, role: str = "STORE", retry_timeout: float = 120, variables: Mapping[str, str] | None = None
@@ -75,7 +110,7 @@ class Store:
         self.uri = self.folder.as_uri() if self.folder else uri.rstrip("/")
         if self.folder:
             try:
-                self.folder.mkdir(parents=True, exist_ok=True)
+                make_folder(self.folder)
             except OSError as error:
                 raise UnsuitableStoreError(
                     f"Cannot use {self.folder} as a folder: {error.strerror}. Name another place."
@@ -100,7 +135,7 @@ class Store:
                 return None
 
     def digest(self, key: str) -> str | None:
-        """The digest of an object, which is streamed and so may have any size. None if there is no such object."""
+        """Returns the digest of an object, or None if there is none. The object is streamed, so it may be large."""
         found = hashlib.sha256()
         with self._errors():
             try:
@@ -115,15 +150,34 @@ class Store:
         content = self.get(key)
         return None if content is None else kind.model_validate_json(content)
 
+    def get_readable(self, key: str, kind: type[R]) -> R | None:
+        """Returns a record that can be made again, or None if it is missing, damaged or from a later release."""
+        with suppress(ValidationError):
+            return self.get_record(key, kind)
+        return None
+
     def put(self, key: str, content: bytes | Path) -> None:
         with self._write_errors():
             self._put(key, content, "overwrite")
+
+    def move(self, key: str, file: Path) -> None:
+        """Moves a local file into the store. That copies nothing if the store is a folder on the same disk."""
+        with self._write_errors():
+            try:
+                if self.folder:
+                    durable_rename(file, self._path(key))
+                    return
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+            self._put(key, file, "overwrite")
+        file.unlink()
 
     def put_record(self, key: str, record: Record) -> None:
         self.put(key, record.to_json(indent=1).encode())
 
     def create(self, key: str, content: bytes) -> bool:
-        """Write an object unless it exists. Of several writers with different content, exactly one gets True."""
+        """Writes an object unless it exists. Of several writers with different content, exactly one gets True."""
         deadline = time.monotonic() + self._retry_timeout
         while True:
             try:
@@ -135,7 +189,7 @@ class Store:
             time.sleep(_PAUSE_SECONDS)
 
     def sizes(self, prefix: str = "") -> dict[str, int]:
-        """The size of each object in the folder `prefix` and below, by key."""
+        """Returns the size of each object in the folder `prefix` and below, by key."""
         return {item.key: item.size for item in self.listing(prefix)}
 
     def listing(self, prefix: str = "") -> list[Listed]:
@@ -150,9 +204,14 @@ class Store:
                     self._request(functools.partial(self._client.delete, key))
                 except FileNotFoundError:
                     continue
+                # The client also removes the folders that became empty, so the deepest that is left has changed.
+                for folder in self._path(key).parents if self.folder else ():
+                    with suppress(FileNotFoundError):
+                        sync(folder)
+                        break
 
     def download(self, key: str, path: Path) -> bool:
-        """Copy an object to a file, which appears only when whole. False if there is no such object."""
+        """Copies an object to a file, which appears only when it is whole. Returns False if there is no such object."""
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
         with self._errors():
@@ -170,7 +229,7 @@ class Store:
         return True
 
     def resume(self, key: str, path: Path) -> bool:
-        """Add to a file what it lacks of an object. False if there is no such object."""
+        """Adds to a file what it lacks of an object. Returns False if there is no such object."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._errors():
             try:
@@ -184,8 +243,8 @@ class Store:
         return True
 
     def check(self) -> None:
-        """Refuse a store that would let two workers overwrite each other's trials."""
-        key = f"checks/{uuid.uuid4().hex}"
+        """Refuses a store that would let two workers overwrite each other's trials."""
+        key = layout.PROBE(name=uuid.uuid4().hex)
         self.create(key, b"first")
         overwritten = self.create(key, b"second")
         self.delete(key)
@@ -196,6 +255,9 @@ class Store:
             )
 
     def _put(self, key: str, content: bytes | Path, mode: Literal["create", "overwrite"]) -> None:
+        if self.folder:
+            self._put_file(self._path(key), content, mode)
+            return
         size = content.stat().st_size if isinstance(content, Path) else len(content)
         if size <= _CHUNK_BYTES:
             self._request(lambda: self._client.put(key, content, mode=mode))
@@ -206,8 +268,35 @@ class Store:
         client = self._connect(self._retry_timeout, sending=sending)
         client.put(key, content, mode=mode, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
 
+    def _put_file(self, path: Path, content: bytes | Path, mode: Literal["create", "overwrite"]) -> None:
+        """Writes an object of a folder store. obstore would not sync it."""
+        # obstore's listings leave out a name that ends like this, so a draft that a kill leaves behind is no object.
+        draft = path.with_name(f"{path.name}#{secrets.randbits(63)}")
+        for _ in range(_FOLDER_TRIES):
+            with suppress(FileNotFoundError):  # Another process's deletion may remove the folder while it is empty.
+                make_folder(path.parent)
+                draft.touch()
+                break
+        try:
+            if isinstance(content, Path):
+                shutil.copyfile(content, draft)
+            else:
+                draft.write_bytes(content)
+            sync(draft)
+            (os.link if mode == "create" else os.replace)(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):  # Another process has already deleted the object, and its folder with it.
+            sync(path.parent)
+
+    def _path(self, key: str) -> Path:
+        assert self.folder
+        if {"", ".", ".."} & set(key.split("/")):
+            raise ValueError(f"{key!r} is not a key below a store's folder")
+        return self.folder / key
+
     def _request(self, send: Callable[[], T]) -> T:
-        """Repeat a small request during an outage. obstore would also repeat one that is refused with 501."""
+        """Repeats a small request during an outage. obstore would also repeat one that is refused with 501."""
         deadline, pause = time.monotonic() + self._retry_timeout, _FIRST_PAUSE_SECONDS
         while True:
             try:
@@ -223,7 +312,7 @@ class Store:
             try:
                 self._put(key, content, "create")
                 return True
-            except AlreadyExistsError:
+            except (AlreadyExistsError, FileExistsError):
                 stored = self.get(key)
         if stored is None:
             # S3 answers 409 while another write of the key is in flight, which may yet fail.
@@ -239,7 +328,7 @@ class Store:
         except (StoreUnreachableError, UnsuitableStoreError) as error:
             if not _FULL.search(str(error)):
                 raise
-            self.get("checks/reachable")  # A store that fails this too is not just full.
+            self.get(layout.PROBE(name="reachable"))  # A store that fails this too is not just full.
             raise StoreFullError(
                 f"The store {redact(self.uri)} answers, but takes no more data: it is most likely full. "
                 "Run `enginetune catalog prune`, or give it more room. The study then resumes."
@@ -251,7 +340,7 @@ class Store:
             yield
         except (BaseError, OSError) as error:
             where, cause = redact(self.uri), cause_of(error)
-            if "No space left on device" in cause:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise DiskFullError(
                     f"The disk filled up while using {where}. Free some space and run again: the study resumes."
                 ) from None

@@ -16,7 +16,7 @@ __all__ = ["Role", "Source", "gather", "open_source"]
 
 
 def open_source(uri: str, role: Role, downloads: Path) -> Source:
-    """The source that `uri` names. Its files go below `downloads` unless they are on this machine or in a cache."""
+    """Opens the source that `uri` names. Its files go below `downloads`, unless they are local or in a cache."""
     scheme, has_scheme, rest = uri.partition("://")
     try:
         if not uri.isprintable():

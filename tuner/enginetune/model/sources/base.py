@@ -22,18 +22,18 @@ class Source(ABC):
 
     @abstractmethod
     def get(self, path: PurePosixPath) -> Path | None:
-        """The file on this machine, or None if the source has no such file."""
+        """Returns the file on this machine, or None if the source has no such file."""
 
     @abstractmethod
     def files(self, folder: PurePosixPath) -> list[PurePosixPath]:
-        """The files in a folder and below. Empty if there is no such folder, or no way to list it."""
+        """Returns the files in a folder and below. There are none if the folder is absent or cannot be listed."""
 
     @abstractmethod
     def show(self, path: PurePosixPath) -> str:
-        """How a message names a file. Holds no credentials."""
+        """Returns the name of a file for a message, without credentials."""
 
     def get_beside(self, model: PurePosixPath, location: PurePosixPath) -> Path | None:
-        """A file that the model refers to by a relative path without `..`."""
+        """Returns a file that the model refers to by a relative path without `..`."""
         return self.get(model.parent / location)
 
 
@@ -51,7 +51,7 @@ def check_download_size(size: int, shown: str) -> None:
 
 
 def save_download(chunks: Iterable[bytes], shown: str, downloads: Path) -> Path:
-    """The name of the new file owes nothing to the remote one, which is not to be trusted."""
+    """Saves a download under a new name, since the remote name is not to be trusted."""
     with tempfile.NamedTemporaryFile(dir=downloads, delete=False) as file:
         for chunk in chunks:
             check_download_size(file.tell() + len(chunk), shown)

@@ -44,7 +44,7 @@ class LocalSource(Source):
 
 
 def _same_blobs(model: Path, file: Path) -> bool:
-    """In the Hugging Face cache, every file of a snapshot is a link into the folder `blobs` of its repository."""
+    """Returns whether both are links into one `blobs` folder, as the files in the Hugging Face cache are."""
     if not (model.is_symlink() and file.is_symlink()):
         return False
     first, second = ((link.parent / link.readlink()).parent.resolve() for link in (model, file))
