@@ -14,7 +14,7 @@ from optuna_dashboard import wsgi
 from typer.testing import CliRunner
 
 import enginetune
-from enginetune.api.errors import BadInputError, EngineNotFoundError, LimitsNotMetError
+from enginetune.api.errors import BadInputError, EngineNotFoundError, InvalidEngineError, LimitsNotMetError
 from enginetune.cli.app import build_app
 from enginetune.cli.python.progress import verdict
 from enginetune.model.prepare import prepare_model
@@ -22,6 +22,7 @@ from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store
 from enginetune.tuning.measure.work import count_work
 from tests.builders import quick_job, spec
+from tests.damage import DAMAGES
 from tests.engines import FORMAT_1
 from tests.models import write_model
 
@@ -102,6 +103,15 @@ def test_a_study_of_format_1_can_be_exported(tmp_path):
     shutil.copytree(FORMAT_1 / "study", tmp_path / "store/jobs/default/old/local/studies/cpu-0123456789abcdef")
     (study,) = export("old", tmp_path / "store", tmp_path / "study.log")
     assert [trial.params["precision"] for trial in study.trials] == ["fp32", "int8", "int8"]
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_damaged_trials_of_an_engine_are_not_exported(tmp_path, damage):
+    store = Store(str(shutil.copytree(FORMAT_1 / "0.2.0/store", tmp_path / "store")))
+    (key,) = (key for key in store.sizes("engines") if "/spam-" in key and key.endswith("trials.jsonl"))
+    DAMAGES[damage](store, key)
+    with pytest.raises(InvalidEngineError, match=r"trials\.jsonl"):
+        export("spam", store.folder, tmp_path / "study.log")
 
 
 def test_a_wrong_name_or_a_file_in_the_way_is_refused(tuned, tmp_path):

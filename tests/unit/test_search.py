@@ -14,11 +14,13 @@ from enginetune.tuning.measure.supervisor import ChildFailure
 from enginetune.tuning.search.caches import SharedCaches
 from enginetune.tuning.search.explain import reversals
 from enginetune.tuning.search.finalists import finalists, needs_race
+from enginetune.tuning.search.hints import leave_hint, read_hints
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Axis, Branch, Space
 from enginetune.tuning.search.tradeoffs import pareto_front, precision_by_batch
 from enginetune.tuning.search.trial import Attempt, judge, ranked
 from tests.builders import candidate, evaluation, tuning_context
+from tests.damage import DAMAGES
 from tests.search_rig import Rig, switches
 
 THREADS = backend("onnxruntime").options["intra_op_num_threads"]
@@ -245,6 +247,21 @@ def test_cache_files_and_their_removal_reach_other_workers(tmp_path):
     second.sync()
     assert {path.name: path.read_text() for path in worker("third")[1].iterdir()} == {"merged": "timings"}
     assert not list(worker("upgraded", version="12")[1].iterdir())
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_cache_file_or_hint_is_left_out(tmp_path, damage):
+    store = Store(str(tmp_path / "store"))
+    first, second = (tuning_context("control_cnn", tmp_path / name) for name in ("first", "second"))
+    first.shared("inductor").mkdir(parents=True, exist_ok=True)
+    (first.shared("inductor") / "program").write_text("compiled")
+    SharedCaches(store, first, {"inductor": "2"}).sync()
+    leave_hint(store, first, candidate(batch_size=8))
+    assert read_hints(store, second) == [candidate(batch_size=8)]
+    for key in store.sizes():
+        DAMAGES[damage](store, key)
+    SharedCaches(store, second, {"inductor": "2"}).sync()
+    assert (list(second.shared("inductor").iterdir()), store.sizes("caches"), read_hints(store, second)) == ([], {}, [])
 
 
 def test_a_default_build_races_but_cannot_win_against_an_option_that_the_job_asked_for(rig):

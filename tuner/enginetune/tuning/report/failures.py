@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from enginetune.store import layout
 from enginetune.store.objects import Store
-
-FOLDER = "reports"
 
 
 class Stage(NamedTuple):
@@ -14,17 +13,15 @@ class Stage(NamedTuple):
     namespace: str
     job: str
     target: str | None
-    """None for the stage that prepares the model."""
+    """The target's name, or None for the stage that prepares the model."""
 
     @property
     def failure_key(self) -> str:
-        return f"{FOLDER}/{self.namespace}/{self.job}/{f'targets/{self.target}' if self.target else 'prepare'}.html"
+        form = layout.TARGET_FAILURE if self.target else layout.PREPARE_FAILURE
+        return form(**self._asdict())
 
 
 def failed_stages(store: Store, namespace: str | None) -> Iterator[Stage]:
-    for key in store.sizes(f"{FOLDER}/{namespace}" if namespace else FOLDER):
-        match key.removesuffix(".html").split("/"):
-            case [_, owner, job, "prepare"]:
-                yield Stage(owner, job, None)
-            case [_, owner, job, "targets", target]:
-                yield Stage(owner, job, target)
+    for key in store.sizes(layout.PREPARE_FAILURE.listing(namespace=namespace)):
+        if parts := layout.PREPARE_FAILURE.parse(key) or layout.TARGET_FAILURE.parse(key):
+            yield Stage(parts["namespace"], parts["job"], parts.get("target"))

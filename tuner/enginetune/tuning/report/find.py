@@ -6,9 +6,10 @@ from pathlib import Path
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
 from enginetune.api.validation import suggestion
-from enginetune.catalog.base import Catalog, engine_prefix, not_found, of_model
+from enginetune.catalog.base import Catalog, not_found, of_model
 from enginetune.catalog.locate import DEFAULT_OUTPUT, Place, entry_for, is_location, origin_of
 from enginetune.runtime.stored import REPORT_FILE, Origin
+from enginetune.store import layout
 from enginetune.store.connect import local_path
 from enginetune.store.objects import bytes_digest
 from enginetune.tuning.report import failures
@@ -20,7 +21,7 @@ class Found:
     """A report that was found, with a name to save it under."""
 
     name: str
-    """Fit for a file."""
+    """A name that can be part of a file's name."""
     about: str
     content: bytes
 
@@ -28,7 +29,7 @@ class Found:
 def find_reports(reference: str, place: Place, namespace: str | None, target: str | None) -> list[Found]:
     if is_location(reference):
         return [_of_engine(Origin.at(reference))]
-    if place == Place() and Path(DEFAULT_OUTPUT, failures.FOLDER).is_dir():
+    if place == Place() and Path(DEFAULT_OUTPUT, layout.PREPARE_FAILURE.listing()).is_dir():
         place = Place(store=DEFAULT_OUTPUT)  # A folder with nothing but failures does not count as a catalog.
     catalog = place.open()
     entries = catalog.entries(namespace)
@@ -63,8 +64,8 @@ def _choose(stages: list[Stage], job: str, target: str | None) -> list[Stage]:
 def _failures(
     catalog: Catalog, own: list[Entry], namespace: str | None, job: str
 ) -> tuple[dict[Stage, Found], list[str]]:
-    """The job's failures, from the store of its latest engine or else the usual one, and all jobs that have any."""
-    roots = [e.spec.uri.removesuffix(f"/{engine_prefix(e.spec.source.namespace, e.name)}") for e in own[-1:]]
+    """Returns the job's failures and all jobs that have any, from its latest engine's store or else the usual one."""
+    roots = [split[0] for entry in own[-1:] if (split := layout.ENGINE.split(entry.spec.uri))]
     found, jobs = {}, []
     for root in roots or catalog.stores():
         with catalog.connect(root) as store:

@@ -13,8 +13,10 @@ from optuna.storages.journal import JournalFileBackend
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
 from enginetune.backends.registry import backend, backend_names
-from enginetune.catalog.base import Catalog, engine_prefix, not_found
-from enginetune.runtime.stored import TRIALS_FILE
+from enginetune.catalog.base import Catalog, not_found
+from enginetune.runtime.stored import TRIALS_FILE, Origin
+from enginetune.store import layout
+from enginetune.store.objects import bytes_digest
 from enginetune.tuning.search.params import frozen
 from enginetune.tuning.search.space import BACKEND, BATCH, CONCURRENCY, PRECISION
 from enginetune.tuning.search.study import last_run
@@ -33,7 +35,7 @@ class Recorded:
 
 
 def export_studies(catalog: Catalog, job: str, namespace: str | None, file: Path) -> list[Recorded]:
-    """One study for each engine of the job, and one for each search that is still going on or has failed."""
+    """Writes one study for each engine of the job, and one for each search that is still going on or has failed."""
     entries = catalog.entries(namespace)
     own = [entry for entry in entries if job in (entry.spec.source.job, entry.name)]
     runs = {run.name: run for run in [*_unpublished(catalog, job, namespace, own), *_published(catalog, own)]}
@@ -55,24 +57,36 @@ def export_studies(catalog: Catalog, job: str, namespace: str | None, file: Path
 def _published(catalog: Catalog, entries: list[Entry]) -> Iterator[Recorded]:
     for entry in entries:
         with catalog.connect(entry.spec.uri) as store:
-            lines = (store.get(TRIALS_FILE) or b"").splitlines()
-        if trials := [Trial.model_validate_json(line) for line in lines]:
+            origin = Origin(entry.spec.uri, store)
+            record, _ = origin.read(entry.spec.digest)
+            if TRIALS_FILE not in record.files:
+                continue
+            content = store.get(TRIALS_FILE)
+        if content is None:
+            raise origin.missing(TRIALS_FILE)
+        if bytes_digest(content) != record.files[TRIALS_FILE]:
+            raise origin.damaged(TRIALS_FILE)
+        if trials := [Trial.model_validate_json(line) for line in content.splitlines()]:
             yield Recorded(entry.name, entry.spec.source.namespace, datetime.fromisoformat(entry.created), trials)
 
 
 def _unpublished(catalog: Catalog, job: str, namespace: str | None, entries: list[Entry]) -> Iterator[Recorded]:
-    roots = [e.spec.uri.removesuffix(f"/{engine_prefix(e.spec.source.namespace, e.name)}") for e in entries]
+    roots = [split[0] for entry in entries if (split := layout.ENGINE.split(entry.spec.uri))]
     for root in dict.fromkeys([*roots, *catalog.stores()]):
         with catalog.connect(root) as store:
-            for item in store.listing(f"jobs/{namespace}" if namespace else "jobs"):
-                match item.key.split("/"):
-                    case ["jobs", space, name, _, "studies", _, "00000000.json"] if name == job:
-                        if found := last_run(store, item.key.rpartition("/")[0]):
-                            yield Recorded(found[0], space, *found[1:])
+            keys = sorted(store.sizes(layout.JOURNAL_ENTRY.listing(namespace=namespace, job=job)))
+            studies = {
+                layout.STUDY(**parts): parts["namespace"]
+                for parts in map(layout.JOURNAL_ENTRY.parse, keys)
+                if parts and parts["job"] == job
+            }
+            for prefix, owner in studies.items():
+                if found := last_run(store, prefix):
+                    yield Recorded(found[0], owner, *found[1:])
 
 
 def _write(study: optuna.Study, run: Recorded) -> None:
-    """Only what varied is a param. A param's choices are the values that were tried."""
+    """Adds a run's trials to a study. Only what varied is a param, and its choices are the values that were tried."""
     defaults = {
         f"{trial.candidate.backend}.{name}": _default(trial, name)
         for trial in run.trials
