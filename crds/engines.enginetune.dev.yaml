@@ -356,10 +356,10 @@ spec:
                     type: string
                   computeCapability:
                     type: string
-                    description: Of a GPU, such as 9.0.
+                    description: The compute capability of a GPU, such as 9.0.
                   cores:
                     type: integer
-                    description: 'Of a CPU: the cores that the tuner could use.'
+                    description: The number of cores that the tuner could use on a CPU.
                 required:
                 - kind
                 - name

@@ -206,8 +206,8 @@ spec:
                         maxLength: 63
                         pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                         type: string
-                        description: 'Its identity in the catalog: engines of one name replace each other. Defaults to the
-                          last part of the URI that is no version, date or word such as model.'
+                        description: The model's name in the catalog. Engines of one name replace each other. Defaults to
+                          the last part of the URI that is no version, date or word such as model.
                       version:
                         maxLength: 63
                         pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.+:]*[A-Za-z0-9])?$
@@ -339,7 +339,8 @@ spec:
                                 type: integer
                             share:
                               default: 1
-                              description: Its share of the calls, or their number. Only the ratios between the entries count.
+                              description: The share of the calls that have this size, or their number. Only the ratios between
+                                the entries count.
                               exclusiveMinimum: true
                               maximum: 1000000000000.0
                               type: number
@@ -860,7 +861,7 @@ spec:
                 - type
               model:
                 type: string
-                description: Its name in the catalog.
+                description: The model's name in the catalog.
               targets:
                 description: One entry for each target, including GPU types that no node has just now.
                 items:
@@ -874,9 +875,9 @@ spec:
                       description: The name of the current engine.
                     version:
                       type: string
-                      description: Its model.version.
+                      description: The model.version of the current engine.
                     speedup:
-                      description: Its gain over the untuned model.
+                      description: The current engine's gain over the untuned model.
                       properties:
                         value:
                           description: The estimate.
@@ -924,20 +925,20 @@ spec:
                   type: object
                 type: array
               weights:
-                description: The last look at the model's URI.
+                description: The last check of the model's URI for new weights.
                 properties:
                   time:
-                    description: When it began.
+                    description: The time at which the check began.
                     type: string
                   run:
-                    description: Stands for the template that it is about.
+                    description: A digest of the template that was checked.
                     type: string
                   digest:
                     type: string
-                    description: What it found.
+                    description: The digest of the weights that the check found.
                   message:
                     type: string
-                    description: Why it found nothing.
+                    description: The reason why the check found no weights.
                 required:
                 - time
                 - run

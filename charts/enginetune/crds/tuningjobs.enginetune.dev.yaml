@@ -215,8 +215,8 @@ spec:
                     maxLength: 63
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
                     type: string
-                    description: 'Its identity in the catalog: engines of one name replace each other. Defaults to the last
-                      part of the URI that is no version, date or word such as model.'
+                    description: The model's name in the catalog. Engines of one name replace each other. Defaults to the
+                      last part of the URI that is no version, date or word such as model.
                   version:
                     maxLength: 63
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.+:]*[A-Za-z0-9])?$
@@ -348,7 +348,8 @@ spec:
                             type: integer
                         share:
                           default: 1
-                          description: Its share of the calls, or their number. Only the ratios between the entries count.
+                          description: The share of the calls that have this size, or their number. Only the ratios between
+                            the entries count.
                           exclusiveMinimum: true
                           maximum: 1000000000000.0
                           type: number
@@ -842,17 +843,17 @@ spec:
                 description: The findings of preparing the model.
                 properties:
                   digest:
-                    description: Covers the ONNX file and its external weight files.
+                    description: The digest of the ONNX file and its external weight files.
                     type: string
                   name:
                     type: string
-                    description: 'Its identity in the catalog: model.name, or else taken from its URI.'
+                    description: The model's name in the catalog. It is model.name, or else taken from the URI.
                   version:
                     type: string
-                    description: model.version, or else a version or a date in its URI.
+                    description: The model's version. It is model.version, or else a version or a date in the URI.
                   inputsDigest:
                     type: string
-                    description: Stands for the shapes and the values that it is tuned on.
+                    description: A digest of the shapes and the values that the model is tuned on.
                   data:
                     enum:
                     - samples
@@ -871,7 +872,7 @@ spec:
                         description: When the store was listed.
                         type: string
                       whole:
-                        description: The start of each one's digest.
+                        description: The first characters of each such engine's digest.
                         items:
                           type: string
                         type: array
@@ -1192,7 +1193,7 @@ spec:
                           - timeMs
                           type: object
                         engine:
-                          description: Its name in the catalog.
+                          description: The engine's name in the catalog.
                           type: string
                         uri:
                           description: The folder that holds it. enginetune.load takes it.
@@ -1364,8 +1365,8 @@ spec:
                       type: array
                     run:
                       type: string
-                      description: 'In a cluster: stands for the part of the spec that this entry is about. The target''s
-                        pods have it as a label.'
+                      description: A digest of the part of the spec that this entry is about. In a cluster, the target's pods
+                        have it as a label.
                   required:
                   - name
                   type: object
@@ -1382,10 +1383,10 @@ spec:
                     description: The runtime of the winner, or of the best trial so far.
                   precision:
                     type: string
-                    description: Its precision.
+                    description: The precision of the same configuration.
                   latency:
                     type: string
-                    description: Its median time of a call.
+                    description: The median time of a call in the same configuration.
                   speedup:
                     type: string
                     description: The winner's gain over the baseline.
@@ -1394,7 +1395,7 @@ spec:
                 description: The state of the pod that fetches and checks the model, in a cluster.
                 properties:
                   phase:
-                    description: 'How far it is. One of: Pending, Preparing, Tuning, Suspended, Succeeded, Failed.'
+                    description: 'The phase of the pod. One of: Pending, Preparing, Tuning, Suspended, Succeeded, Failed.'
                     type: string
                     pattern: (?i)^(Pending|Preparing|Tuning|Suspended|Succeeded|Failed)$
                   reason:
@@ -1404,7 +1405,7 @@ spec:
                     type: string
                     description: The cause and the fix, in a sentence.
                   run:
-                    description: Stands for the spec that this entry is about. The pod has it as a label.
+                    description: A digest of the spec that this entry is about. The pod has it as a label.
                     type: string
                 required:
                 - phase
@@ -1412,11 +1413,11 @@ spec:
                 type: object
               completionTime:
                 type: string
-                description: 'In a cluster: when the job succeeded or failed.'
+                description: The time at which the job succeeded or failed in a cluster.
               gpuSeconds:
                 type: integer
-                description: 'In a cluster: how long the job''s pods have held GPUs, summed over the GPUs and over all changes
-                  of the spec.'
+                description: The time for which the job's pods have held GPUs, summed over the GPUs and over all changes of
+                  the spec.
               meteredUntil:
                 type: string
                 description: The time up to which gpuSeconds counts.

@@ -4,7 +4,7 @@ import pytest
 
 from enginetune.api.errors import BadInputError, IncompatibleEngineError
 from enginetune.catalog.resolve import resolve
-from enginetune.cli.places import platform
+from enginetune.cli.flags import platform
 from tests.engines import H100, L4, entry
 
 TENSORRT = {"backend": "tensorrt", "runtimeVersion": "11.4.0.1"}

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from enginetune.api.status import Leader
-from enginetune.cli.pod.metrics import WorkerMetrics
+from enginetune.cli.pod.progress import WorkerMetrics
 from enginetune.serve.metrics import Metrics
 from enginetune_operator import controllers
 from enginetune_operator.controllers import Controllers

@@ -49,7 +49,7 @@ class Record(BaseModel):
 
 
 def fingerprint(*parts: object) -> str:
-    """A short, stable name for records and plain values, for use in store keys and object names."""
+    """Returns a short, stable name for records and plain values, for use in store keys and object names."""
 
     def encode(value: object) -> object:
         if isinstance(value, Record):

@@ -1,5 +1,7 @@
 """The sizes of calls, and the rules by which an engine takes them."""
 
+from pydantic import Field
+
 from enginetune.api.base import Record
 from enginetune.api.figures import Latency, Speedup
 
@@ -20,15 +22,15 @@ class Size(Record):
 
 
 class CallRules(Record):
-    """What probes of the original model have shown about its calls, and the sizes that an engine keeps ready."""
+    """The rules for an engine's calls: what probes of the original model have shown, and the sizes kept ready."""
 
     variants: list[Size] | None = None
-    """On a GPU: the sizes whose buffers and CUDA graphs are made at load. Absent: every call is padded to a full batch,
-    and a new shape gets those in its first call."""
+    """The sizes for which a GPU engine makes buffers and CUDA graphs at load. If this is absent, every call is padded
+    to a full batch, and a new shape gets them in its first call."""
     padding: dict[str, dict[str, int]] = {}
     """The axes that may be padded at their end without changing an answer, with the value to pad each input with."""
-    blanks: dict[str, int] = {}
-    """For each mask and length, the value that stands for no content. A call that starts with it is never padded."""
+    empty_values: dict[str, int] = Field(default={}, alias="blanks")
+    """The value that means no content, for each mask and length. A call that starts with it is never padded."""
     index_limits: dict[str, int] = {}
     """The inputs that pick rows of a table, such as token ids, with the number of those rows."""
     state: dict[str, str] = {}
@@ -40,7 +42,7 @@ class SizeResult(Record):
 
     size: Size
     share: float
-    """Of the calls."""
+    """The share of the calls that have this size."""
     latency_ms: Latency
     baseline_ms: Latency | None = None
     speedup: Speedup | None = None

@@ -19,9 +19,9 @@ class DeviceInfo(Record):
     name: str
     """The product name, such as NVIDIA H100 80GB HBM3."""
     compute_capability: str | None = None
-    """Of a GPU, such as 9.0."""
+    """The compute capability of a GPU, such as 9.0."""
     cores: int | None = None
-    """Of a CPU: the cores that the tuner could use."""
+    """The number of cores that the tuner could use on a CPU."""
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -54,7 +54,7 @@ class OutputAccuracy(Record):
 
     name: str
     relative_error: float = 0
-    """For integers and booleans, where distance means nothing: the share of values that differ."""
+    """The relative L2 error. For integers and booleans, it is the share of values that differ."""
     cosine: float | None = None
     top1_agreement: float | None = None
     problem: str | None = None

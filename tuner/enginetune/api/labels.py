@@ -31,7 +31,7 @@ def is_object_name(text: str) -> bool:
 
 
 def label_value(text: str) -> str:
-    """Any text as a valid label value. A GPU's name comes out as in the node label nvidia.com/gpu.product."""
+    """Turns any text into a label value. A GPU's name comes out as in the node label nvidia.com/gpu.product."""
     value = re.sub(r"[^A-Za-z0-9_.]+", "-", text).strip("-_.")
     if len(value) > _LONGEST_VALUE:
         return f"{value[: _LONGEST_VALUE - 9]}-{fingerprint(text)[:8]}"
@@ -39,7 +39,7 @@ def label_value(text: str) -> str:
 
 
 def engine_labels(engine: EngineSpec) -> dict[str, str]:
-    """What `kubectl get engines -l` can select by."""
+    """Returns the labels by which `kubectl get engines -l` can select an engine."""
     texts = {
         NAMESPACE: engine.source.namespace,
         JOB: engine.source.job,

@@ -22,7 +22,7 @@ METRICS_PORT = 9090
 PROGRESS_PATH = "/progress"
 CLAIMS_FOLDER = "/mnt/claims"
 TENANTS_FOLDER = "tenants"
-"""In the bundled store: where each namespace has its caches and hints."""
+"""The folder of the bundled store in which each namespace has its caches and hints."""
 SCRATCH_FOLDER = "/scratch"
 REPORT_FILE = "/dev/termination-log"
 MAX_REPORT_BYTES = 4096
@@ -36,7 +36,7 @@ _MAX_REASON_LENGTH = 64
 
 
 class Request(Record):
-    """The work of one pod."""
+    """The job, the store and the target that the operator gives to one pod."""
 
     job: TuningJob
     uid: str
@@ -44,7 +44,7 @@ class Request(Record):
     store: str
     store_patience_seconds: float = 300
     target: str | None = None
-    """Absent for the pod that prepares the model."""
+    """The name of the target to tune. The pod that prepares the model has none."""
     current: Entry | None = None
     """The engine that the target's winner would replace."""
     report_bytes: int = MAX_REPORT_BYTES
@@ -58,14 +58,14 @@ class Request(Record):
 
 
 class Problem(Record):
-    """The reason why work failed or waits."""
+    """The reason why a job or a pod has failed or is waiting."""
 
     reason: str
     message: str
 
     @classmethod
     def of(cls, reason: str, message: str) -> Self:
-        """A problem that is safe and short enough to show in a status."""
+        """Returns a problem that is safe and short enough to show in a status."""
         text = redact(message)
         if len(text) > MAX_MESSAGE_LENGTH:
             # The fix comes last, so the middle goes.
@@ -83,7 +83,7 @@ class Progress(Record):
 
     target: TargetStatus | None = None
     problem: Problem | None = None
-    """What holds it up just now."""
+    """The cause of any delay just now."""
 
 
 class Report(Record):
@@ -91,7 +91,7 @@ class Report(Record):
 
     model: ModelStatus | None = None
     target: TargetStatus | None = None
-    """Without `best` and `comparison`, which would repeat most of `engine`."""
+    """The target's status without `best` and `comparison`, which would repeat most of `engine`."""
     engine_name: str | None = None
     engine: EngineSpec | None = None
     problem: Problem | None = None
@@ -109,7 +109,7 @@ class Report(Record):
         return TargetOutcome(status=status, engine=self.engine)
 
     def encode(self, limit: int = MAX_REPORT_BYTES) -> str:
-        """The report in at most `limit` bytes. Notes and node names give way; the stored engine has them all."""
+        """Returns the report in at most `limit` bytes. It drops notes and node names, which the stored engine keeps."""
         for report in self._shorter_and_shorter():
             text = report.to_json()
             if len(text.encode()) > limit:
@@ -121,7 +121,7 @@ class Report(Record):
 
     @classmethod
     def decode(cls, text: str) -> Self | None:
-        """None for anything but a whole report: a container that is killed leaves no message, or the runtime's."""
+        """Returns None unless the text is a whole report. A killed container leaves no message, or its runtime's."""
         try:
             if text.startswith("{"):
                 return cls.model_validate_json(text, extra="ignore")

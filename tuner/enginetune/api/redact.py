@@ -9,7 +9,7 @@ _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY(_ID)?$|_SAS", re.IGNORECA
 
 
 def redact(text: str) -> str:
-    """Drop the user part and the query of every URL, and the value of every secret environment variable."""
+    """Drops the user part and the query of every URL, and the value of every secret environment variable."""
     text = _QUERY.sub(r"\1?...", _USER_INFO.sub("", text))
     for name, value in os.environ.items():
         if len(value) >= 8 and _SECRET_NAME.search(name):

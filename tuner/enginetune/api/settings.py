@@ -68,9 +68,9 @@ class Setting:
     """The type of the names at each level of a mapping, or the record whose fields they are. These levels are merged
     with the job's own, and do not replace them."""
     item: Any
-    """For a list, the type of its items. Otherwise None."""
+    """The type of the items if the field is a list, and otherwise None."""
     sets: object
-    """For a flag that takes no value, the value that it sets. Otherwise None."""
+    """The value that the flag sets if it takes none itself, and otherwise None."""
 
     @property
     def field(self) -> str:
@@ -127,7 +127,7 @@ class Setting:
 
     @property
     def _takes_commas(self) -> bool:
-        """Free text and records may hold commas of their own, so their flag is repeated instead."""
+        """Returns false for free text and records. They may hold commas of their own, so their flag is repeated."""
         return bool(self.item) and (bool(self.keys) or not (self.item is str or _is(self.item, Record)))
 
     def _read(self, text: str, whole: str) -> Any:

@@ -24,7 +24,7 @@ class Signature(Record):
     batch_dim: str | None = None
     """The name of the batch axis, if it is dynamic and a probe showed that rows are independent."""
     fixed_batch: int = 1
-    """Without a batch_dim: the samples in the one batch that works."""
+    """The one batch size that works, if there is no batch_dim."""
     dims: dict[str, DimRange] = {}
     """The range of every named input axis other than batch_dim."""
     values: dict[str, InputValue] = {}
@@ -34,7 +34,7 @@ class Signature(Record):
 
 
 def interface_of(signature: Signature) -> str:
-    """Equal for engines that take and give the same tensors. What their dynamic axes are called does not count."""
+    """Returns a key that is equal for engines with the same inputs and outputs, whatever their axes are called."""
 
     def form(spec: TensorSpec) -> object:
         return spec.dtype, [size if isinstance(size, int) else None for size in spec.shape], spec.batch_axis

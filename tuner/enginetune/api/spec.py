@@ -10,7 +10,7 @@ from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.base import Choice, Record
 from enginetune.api.placement import Lifecycle, Placement
 from enginetune.api.settings import CALL_SYNTAX, JSON_SYNTAX, OPTION_SYNTAX, RANGE_SYNTAX, FieldPath, Flag, settings_of
-from enginetune.api.units import Duration, Size, to_bytes, to_seconds
+from enginetune.api.units import ByteSize, Duration, to_bytes, to_seconds
 
 _BACKEND = "[A-Za-z][A-Za-z0-9_-]{0,62}"
 
@@ -123,8 +123,8 @@ class ModelSource(Record):
         ModelName | None,
         Flag(keyword="model_name", metavar="NAME", help="The model's name in the catalog (default: from its path)."),
     ] = None
-    """Its identity in the catalog: engines of one name replace each other. Defaults to the last part of the URI that
-    is no version, date or word such as model."""
+    """The model's name in the catalog. Engines of one name replace each other. Defaults to the last part of the URI
+    that is no version, date or word such as model."""
     version: Annotated[ModelVersion | None, Flag(keyword="model_version")] = None
     """Names these weights, such as "2026-52". Defaults to a version or a date in the URI."""
     sha256: str | None = Field(default=None, pattern=r"^(sha256:)?[0-9a-fA-F]{64}$")
@@ -195,7 +195,7 @@ class Traffic(Record):
     dims: dict[str, Annotated[int, Field(ge=0)]] = Field(default={}, max_length=64)
     """The size of each dynamic axis. One that is left out has its usual size."""
     share: float = Field(default=1, gt=0, le=1e12)
-    """Its share of the calls, or their number. Only the ratios between the entries count."""
+    """The share of the calls that have this size, or their number. Only the ratios between the entries count."""
 
 
 class Inputs(Record):
@@ -245,7 +245,7 @@ class Objective(Record):
     """host: copies to and from the GPU count. device: tensors stay on the GPU."""
     max_latency: Annotated[Duration | None, Flag(metavar="DURATION")] = None
     """The longest p99 time of a call, such as 10ms."""
-    max_memory: Annotated[Size | None, Flag(metavar="SIZE")] = None
+    max_memory: Annotated[ByteSize | None, Flag(metavar="SIZE")] = None
     """The most memory that the loaded engine may take on its device, such as 4Gi."""
 
     @property

@@ -48,14 +48,14 @@ class StoreCheck(Record):
     time: str
     """When the store was listed."""
     whole: list[str] = []
-    """The start of each one's digest."""
+    """The first characters of each such engine's digest."""
 
     @staticmethod
     def short(digest: str) -> str:
         return digest.removeprefix("sha256:")[:8]
 
     def vouches_for(self, digest: str, created: str) -> bool:
-        """An engine that was catalogued since then has only just been written."""
+        """Returns true if the engine was whole at the check, or has been written since."""
         return self.short(digest) in self.whole or created >= self.time
 
 
@@ -63,13 +63,13 @@ class ModelStatus(Record):
     """The findings of preparing the model."""
 
     digest: str
-    """Covers the ONNX file and its external weight files."""
+    """The digest of the ONNX file and its external weight files."""
     name: str | None = None
-    """Its identity in the catalog: model.name, or else taken from its URI."""
+    """The model's name in the catalog. It is model.name, or else taken from the URI."""
     version: str | None = None
-    """model.version, or else a version or a date in its URI."""
+    """The model's version. It is model.version, or else a version or a date in the URI."""
     inputs_digest: str | None = None
-    """Stands for the shapes and the values that it is tuned on."""
+    """A digest of the shapes and the values that the model is tuned on."""
     data: DataKind | None = None
     """samples if the job gave real inputs, else synthetic."""
     notes: list[str] = []
@@ -105,7 +105,7 @@ class Best(Result):
     """The engine that a target published."""
 
     engine: str
-    """Its name in the catalog."""
+    """The engine's name in the catalog."""
     uri: str
     """The folder that holds it. enginetune.load takes it."""
     digest: str
@@ -144,20 +144,20 @@ class TargetStatus(Record):
     notes: list[str] = []
     """What was left out of the search and why, and other things worth knowing."""
     run: str | None = None
-    """In a cluster: stands for the part of the spec that this entry is about. The target's pods have it as a label."""
+    """A digest of the part of the spec that this entry is about. In a cluster, the target's pods have it as a label."""
 
 
 class PrepareStatus(Record):
     """The state of the pod that fetches and checks the model, in a cluster."""
 
     phase: Phase
-    """How far it is."""
+    """The phase of the pod."""
     reason: str | None = None
     """Why it failed or waits, in one word."""
     message: str | None = None
     """The cause and the fix, in a sentence."""
     run: str
-    """Stands for the spec that this entry is about. The pod has it as a label."""
+    """A digest of the spec that this entry is about. The pod has it as a label."""
 
 
 class Summary(Record):
@@ -168,9 +168,9 @@ class Summary(Record):
     backend: str | None = None
     """The runtime of the winner, or of the best trial so far."""
     precision: str | None = None
-    """Its precision."""
+    """The precision of the same configuration."""
     latency: str | None = None
-    """Its median time of a call."""
+    """The median time of a call in the same configuration."""
     speedup: str | None = None
     """The winner's gain over the baseline."""
 
@@ -190,9 +190,9 @@ class TuningJobStatus(Record):
     summary: Summary | None = None
     prepare: PrepareStatus | None = None
     completion_time: str | None = None
-    """In a cluster: when the job succeeded or failed."""
+    """The time at which the job succeeded or failed in a cluster."""
     gpu_seconds: int | None = None
-    """In a cluster: how long the job's pods have held GPUs, summed over the GPUs and over all changes of the spec."""
+    """The time for which the job's pods have held GPUs, summed over the GPUs and over all changes of the spec."""
     metered_until: str | None = None
     """The time up to which gpuSeconds counts."""
 
@@ -212,7 +212,7 @@ class TargetOutcome(Record):
 
 
 def brief(notes: list[str]) -> list[str]:
-    """Cut notes down to what a status may hold."""
+    """Returns the notes, cut down to what a status may hold."""
     short = [note if len(note) <= MAX_NOTE_LENGTH else note[: MAX_NOTE_LENGTH - 3] + "..." for note in notes]
     if len(short) > MAX_NOTES:
         return [*short[: MAX_NOTES - 1], f"... and {len(short) - MAX_NOTES + 1} more notes"]

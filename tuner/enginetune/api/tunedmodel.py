@@ -43,9 +43,9 @@ class TunedTarget(Record):
     current: str | None = None
     """The name of the current engine."""
     version: str | None = None
-    """Its model.version."""
+    """The model.version of the current engine."""
     speedup: Speedup | None = None
-    """Its gain over the untuned model."""
+    """The current engine's gain over the untuned model."""
     job: str | None = None
     """The latest TuningJob."""
     reason: str | None = None
@@ -57,16 +57,16 @@ class TunedTarget(Record):
 
 
 class WeightsCheck(Record):
-    """The last look at the model's URI."""
+    """The last check of the model's URI for new weights."""
 
     time: str
-    """When it began."""
+    """The time at which the check began."""
     run: str
-    """Stands for the template that it is about."""
+    """A digest of the template that was checked."""
     digest: str | None = None
-    """What it found."""
+    """The digest of the weights that the check found."""
     message: str | None = None
-    """Why it found nothing."""
+    """The reason why the check found no weights."""
 
 
 class TunedModelStatus(Record):
@@ -77,7 +77,7 @@ class TunedModelStatus(Record):
     conditions: list[Condition] = []
     """Ready, Reconciling and Stalled."""
     model: str | None = None
-    """Its name in the catalog."""
+    """The model's name in the catalog."""
     targets: list[TunedTarget] = []
     """One entry for each target, including GPU types that no node has just now."""
     weights: WeightsCheck | None = None

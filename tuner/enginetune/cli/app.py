@@ -17,12 +17,13 @@ from enginetune.cli.help import examples
 from enginetune.cli.python.console import err
 
 INTERRUPTED = 130
-_MODULES = ("tune", "report", "catalog", "compare", "serve", "export", "refit", "study", "doctor", "pod")
+_MODULES = ("tune", "report", "catalog", "compare", "serve", "export", "refit", "doctor", "pod")
+_MODULE_OF = {name: name for name in _MODULES} | {"validate": "tune", "study": "report"}
 
 
 def build_app(command: str | None = None) -> typer.Typer:
-    """Builds the application. If `command` has a module, only that one is imported, so that it starts quickly."""
-    names = [command] if command in _MODULES else _MODULES
+    """Builds the application. If the command is known, only its module is imported, so that it starts quickly."""
+    names = [_MODULE_OF[command]] if command in _MODULE_OF else _MODULES
     with tuner_installed():
         modules = [importlib.import_module(f"enginetune.cli.{name}") for name in names]
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

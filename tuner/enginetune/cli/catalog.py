@@ -11,9 +11,8 @@ from enginetune.catalog.locate import entry_at
 from enginetune.catalog.rules.succession import current_names
 from enginetune.cli import catalog_changes as changes
 from enginetune.cli import catalog_transfers as transfers
-from enginetune.cli import listing, places
-from enginetune.cli.help import add_command, add_group
-from enginetune.cli.places import (
+from enginetune.cli import flags, listing
+from enginetune.cli.flags import (
     AnyModel,
     ClusterFlag,
     Context,
@@ -28,6 +27,7 @@ from enginetune.cli.places import (
     errors_for_flags,
     print_json,
 )
+from enginetune.cli.help import add_command, add_group
 from enginetune.cli.python.console import err
 
 logger = logging.getLogger(__name__)
@@ -65,13 +65,13 @@ def list_engines(
     with errors_for_flags(as_json):
         if runtime and not stale:
             raise BadInputError("--runtime goes with --stale.")
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         entries = catalog.list(model)
         currents = current_names(entries if not model or ("@" not in model and ":" not in model) else catalog.list())
         entries = [entry for entry in entries if entry.name in currents or not current]
         versions: dict[str, str] = {}
         if stale:
-            versions, unknown = resolving.stale(entries, places.platform(None, runtime).versions)
+            versions, unknown = resolving.stale(entries, flags.platform(None, runtime).versions)
             entries = [entry for entry in entries if entry.name in versions]
             for name in sorted(unknown):
                 logger.warning(
@@ -97,7 +97,7 @@ def show(
 ) -> None:
     """Show what is known of one engine."""
     with errors_for_flags(as_json):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         if catalog.is_location(engine):
             entry, currents = entry_at(engine), None
         else:
@@ -125,8 +125,8 @@ def resolve(
     --device and --runtime describe another machine.
     """
     with errors_for_flags(as_json):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
-        entry = catalog.resolve(model, places.platform(device, runtime))
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
+        entry = catalog.resolve(model, flags.platform(device, runtime))
     if as_json:
         print_json(listing.as_json(entry, current_names(catalog.list())))
     else:

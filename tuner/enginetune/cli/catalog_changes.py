@@ -6,13 +6,12 @@ import typer
 
 from enginetune.api.errors import EnginetuneError
 from enginetune.catalog.rules.succession import current_of
-from enginetune.cli import listing, places
-from enginetune.cli.help import add_command
-from enginetune.cli.places import (
+from enginetune.cli import flags, listing
+from enginetune.cli.flags import (
     AnyModel,
-    Choice,
     ClusterFlag,
     Context,
+    EngineOrModel,
     Json,
     Kubeconfig,
     Namespace,
@@ -22,6 +21,7 @@ from enginetune.cli.places import (
     flag,
     print_json,
 )
+from enginetune.cli.help import add_command
 from enginetune.cli.python.console import out
 
 
@@ -38,7 +38,7 @@ def register(group: typer.Typer) -> None:
 
 
 def promote(
-    choice: Choice,
+    choice: EngineOrModel,
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Go back to the engine that was current before.")
     ] = False,
@@ -59,7 +59,7 @@ def promote(
     is promoted whatever the check said. A second roll-back in a row changes nothing.
     """
     with errors_for_flags(as_json):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         earlier = catalog.list()
         chosen = catalog.promote(choice, rollback=rollback, unpin=unpin)
     if as_json:
@@ -94,7 +94,7 @@ def prune(
     that enginetune did not write.
     """
     with errors_for_flags(as_json, "idle", "sweep"):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace)
         removals, problems = catalog.prune(model, keep=keep, idle=idle or "24h", sweep=sweep or (), dry_run=dry_run)
     if as_json:
         print_json({"dryRun": dry_run, "removed": [removal.to_wire() for removal in removals]})
@@ -120,7 +120,7 @@ def delete(
     If it was current, the one before it takes over.
     """
     with errors_for_flags(as_json):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         removals = catalog.delete(choice, force=force)
     if as_json:
         print_json({"removed": [removal.to_wire() for removal in removals]})

@@ -8,13 +8,12 @@ import typer
 from enginetune.catalog.rules.admission import hold_note
 from enginetune.catalog.rules.regression import regression_note
 from enginetune.catalog.rules.succession import current_names
-from enginetune.cli import listing, places
-from enginetune.cli.help import add_command
-from enginetune.cli.places import (
-    Choice,
+from enginetune.cli import flags, listing
+from enginetune.cli.flags import (
     ClusterFlag,
     Context,
     Device,
+    EngineOrModel,
     Json,
     Kubeconfig,
     Namespace,
@@ -25,6 +24,7 @@ from enginetune.cli.places import (
     flag,
     print_json,
 )
+from enginetune.cli.help import add_command
 from enginetune.cli.python.console import out
 
 
@@ -37,7 +37,7 @@ def register(group: typer.Typer) -> None:
 
 
 def pull(
-    choice: Choice,
+    choice: EngineOrModel,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="New, empty, or with an engine to replace.")],
     namespace: Namespace = None,
     target: TargetName = None,
@@ -54,8 +54,8 @@ def pull(
     For a model, that is the engine which `resolve` names. Run it again to continue a copy that was cut short.
     """
     with errors_for_flags(as_json):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
-        engine = catalog.pull(choice, folder, places.platform(device, runtime))
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
+        engine = catalog.pull(choice, folder, flags.platform(device, runtime))
     if as_json:
         print_json({"name": engine.record.name, "folder": str(engine.folder), "digest": engine.digest})
     else:
@@ -63,7 +63,7 @@ def pull(
 
 
 def push(
-    choice: Choice,
+    choice: EngineOrModel,
     uri: Annotated[
         str, typer.Argument(metavar="oci://REGISTRY/REPOSITORY[:TAG]", help="The tag defaults to its name.")
     ],
@@ -82,7 +82,7 @@ def push(
     It becomes an image with the files under /models, which pull, load and serve take, and a pod can mount.
     """
     with errors_for_flags(as_json, "base"):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         pushed = catalog.push(choice, uri, base=base, architecture=architecture)
     if as_json:
         print_json({"uri": pushed})
@@ -110,7 +110,7 @@ def import_engine(
     It is copied to the catalog's store, and becomes current if it passes the regression check on this machine.
     """
     with errors_for_flags(as_json, "model_name", "model_version", "into", "namespace", "target"):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         entry = catalog.import_engine(
             engine,
             model_name=model_name,

@@ -1,4 +1,4 @@
-"""`enginetune compare`."""
+"""The command `enginetune compare` prints what the function of that name finds."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,10 +8,10 @@ from enginetune.api.engine import CheckResult, Comparison, ShapeChange, StoredEn
 from enginetune.api.errors import IncompatibleEngineError, InconclusiveError, RegressionError
 from enginetune.api.spec import Goal
 from enginetune.catalog.rules.regression import regression_note
-from enginetune.cli import places
+from enginetune.cli import flags
+from enginetune.cli.flags import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_for_flags, flag, print_json
 from enginetune.cli.help import add_command
 from enginetune.cli.listing import described, print_rows
-from enginetune.cli.places import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_for_flags, flag, print_json
 from enginetune.cli.python.console import out
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ def compare(
         str | None, flag("Compare their outputs on these inputs, and time them on the first.", "FILE")
     ] = None,
     time: Annotated[str, typer.Option(metavar="DURATION", help="How long to time them.")] = "6s",
-    namespace: places.Namespace = None,
-    target: places.TargetName = None,
+    namespace: flags.Namespace = None,
+    target: flags.TargetName = None,
     as_json: Json = False,
     store: StoreFlag = None,
     cluster: ClusterFlag = False,
@@ -52,7 +52,7 @@ def compare(
     from enginetune.cli.python import comparing
 
     with errors_for_flags(as_json, "time", "tolerance"):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         result = comparing.compare(
             first, second, catalog=catalog, samples=samples, time=time, tolerance=tolerance, recorded=recorded
         )

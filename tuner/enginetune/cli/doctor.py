@@ -1,4 +1,4 @@
-"""`enginetune doctor`."""
+"""The command `enginetune doctor` checks whether this machine can tune."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from rich.text import Text
 
 from enginetune.api.protocol import REQUEST_VARIABLE
 from enginetune.api.spec import DeviceKind
-from enginetune.cli import places
+from enginetune.cli import flags
 from enginetune.cli.help import add_command
 from enginetune.cli.python.console import out
 
@@ -25,25 +25,25 @@ def register(app: typer.Typer) -> None:
 
 def doctor(
     device: Annotated[
-        DeviceKind | None, places.flag("cuda fails without a GPU, and cpu ignores one (default: the best).", "KIND")
+        DeviceKind | None, flags.flag("cuda fails without a GPU, and cpu ignores one (default: the best).", "KIND")
     ] = None,
     store: Annotated[
-        str | None, places.flag("Also check this store (default in a tuning pod: its own).", "DIR|URI")
+        str | None, flags.flag("Also check this store (default in a tuning pod: its own).", "DIR|URI")
     ] = None,
-    backend: Annotated[list[str] | None, places.flag("Check only this back end. Repeatable.", "NAME")] = None,
+    backend: Annotated[list[str] | None, flags.flag("Check only this back end. Repeatable.", "NAME")] = None,
     timeout: Annotated[
         float,
         typer.Option(min=1, metavar="SECONDS", help="The time after which a back end or the driver counts as hung."),
     ] = 120,
-    as_json: places.Json = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Check the driver, the store and every back end on this machine."""
     from enginetune.tuning.doctor.diagnose import diagnose
 
-    with places.errors_for_flags(as_json):
+    with flags.errors_for_flags(as_json):
         diagnosis = diagnose(device, store or _store_of_pod(), backend, timeout, (lambda _: None) if as_json else _show)
     if as_json:
-        places.print_json(diagnosis.to_wire())
+        flags.print_json(diagnosis.to_wire())
     raise typer.Exit(0 if diagnosis.passed else 1)
 
 

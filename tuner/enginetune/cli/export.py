@@ -1,4 +1,4 @@
-"""`enginetune export`."""
+"""The command `enginetune export` writes an engine in the form that a model server takes."""
 
 import shlex
 from pathlib import Path
@@ -9,9 +9,9 @@ import typer
 import enginetune
 from enginetune.api.base import Choice
 from enginetune.api.units import format_bytes
-from enginetune.cli import places
+from enginetune.cli import flags
+from enginetune.cli.flags import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_for_flags, flag, print_json
 from enginetune.cli.help import add_command, add_group
-from enginetune.cli.places import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_for_flags, flag, print_json
 from enginetune.cli.python.console import err, out
 
 
@@ -41,8 +41,8 @@ def triton(
         typer.Option(help="native: Triton's own for the engine's runtime. python: the engine itself, as it was tuned."),
     ] = TritonBackend.NATIVE,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export of that name.")] = False,
-    namespace: places.Namespace = None,
-    target: places.TargetName = None,
+    namespace: flags.Namespace = None,
+    target: flags.TargetName = None,
     as_json: Json = False,
     store: StoreFlag = None,
     cluster: ClusterFlag = False,
@@ -57,7 +57,7 @@ def triton(
 
     python = backend is TritonBackend.PYTHON
     with errors_for_flags(as_json):
-        catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         exported = export([catalog.fetch(engine) for engine in engines], repository, name, force=force, python=python)
     for warning in exported.warnings:
         err.print(f"Warning: {warning}", style="yellow", soft_wrap=True)

@@ -1,4 +1,4 @@
-"""`enginetune refit`."""
+"""The command `enginetune refit` copies an engine with new weights."""
 
 import shlex
 from pathlib import Path
@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 
 from enginetune.api.accuracy import AccuracyLimits
-from enginetune.cli import places
+from enginetune.cli import flags
 from enginetune.cli.help import add_command
 from enginetune.cli.python.console import out
 from enginetune.cli.python.settings import absolute
+
+_DEFAULT_LIMITS = AccuracyLimits()
 
 
 def register(app: typer.Typer) -> None:
@@ -25,23 +27,23 @@ def refit(
     ],
     output: Annotated[Path, typer.Option(metavar="DIR", help="Gets the new engine's folder.")] = Path(),
     samples: Annotated[
-        str | None, places.flag("Real inputs, to check the result against an ONNX model.", "FILE")
+        str | None, flags.flag("Real inputs, to check the result against an ONNX model.", "FILE")
     ] = None,
     max_relative_error: Annotated[
         float, typer.Option(min=1e-12, metavar="NUMBER", help="The limit of that check.")
-    ] = 0.01,
-    namespace: places.Namespace = None,
-    target: places.TargetName = None,
-    store: places.StoreFlag = None,
-    cluster: places.ClusterFlag = False,
-    kubeconfig: places.Kubeconfig = None,
-    context: places.Context = None,
+    ] = _DEFAULT_LIMITS.max_relative_error,
+    namespace: flags.Namespace = None,
+    target: flags.TargetName = None,
+    store: flags.StoreFlag = None,
+    cluster: flags.ClusterFlag = False,
+    kubeconfig: flags.Kubeconfig = None,
+    context: flags.Context = None,
 ) -> None:
     """Copy a refittable engine with new weights, without building it again."""
     from enginetune.tuning.refit import refit_stored
 
     folder, record = refit_stored(
-        places.catalog(store, cluster, kubeconfig, context, namespace, target).fetch(engine),
+        flags.catalog(store, cluster, kubeconfig, context, namespace, target).fetch(engine),
         weights,
         output,
         samples=samples and absolute(samples),

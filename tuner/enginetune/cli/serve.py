@@ -13,9 +13,9 @@ from enginetune.api.errors import BadInputError, EngineNotFoundError
 from enginetune.api.extras import installed
 from enginetune.api.units import to_bytes, to_seconds
 from enginetune.catalog.locate import entry_at
-from enginetune.cli import places
+from enginetune.cli import flags
+from enginetune.cli.flags import ClusterFlag, Context, Kubeconfig, Namespace, StoreFlag, TargetName, flag
 from enginetune.cli.help import add_command
-from enginetune.cli.places import ClusterFlag, Context, Kubeconfig, Namespace, StoreFlag, TargetName, flag
 from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import out
 from enginetune.runtime.engine import Engine
@@ -83,7 +83,7 @@ def serve(
         poll_seconds=poll_seconds if follow else None,
         drain_seconds=_parsed("--drain-timeout", drain_timeout, to_seconds),
     )
-    catalog = places.catalog(store, cluster, kubeconfig, context, namespace, target)
+    catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
     source = source_of(engine_or_model, catalog, follow=follow)
     with installed("enginetune serve", "enginetune[serve]"):
         from enginetune.serve import server

@@ -1,4 +1,4 @@
-"""`enginetune tune` and `enginetune validate`. The tuner is imported late, so that help comes at once."""
+"""The commands `enginetune tune` and `enginetune validate`. The tuner is imported late, so that help comes at once."""
 
 import inspect
 import shlex
@@ -13,6 +13,7 @@ from enginetune.api.extras import tuner_installed
 from enginetune.api.settings import Setting
 from enginetune.api.spec import SETTINGS, TuningJob, section_of
 from enginetune.api.status import TuningJobStatus
+from enginetune.cli.flags import flag, print_json
 from enginetune.cli.help import add_command
 from enginetune.cli.python.console import err, out
 from enginetune.cli.python.settings import add_parameters
@@ -26,10 +27,7 @@ Source = Annotated[
         metavar="JOB.yaml|MODEL", help="A TuningJob, or the path or URI of an ONNX file, a checkpoint or a .pt2."
     ),
 ]
-Job = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Which job, if the file holds several. Names the job of a bare model."),
-]
+Job = Annotated[str | None, flag("Which job, if the file holds several. Names the job of a bare model.", "NAME")]
 Exact = Annotated[bool, typer.Option("--exact", help="Keep the options that --option does not name at their defaults.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the status alone on standard output.")]
 
@@ -49,16 +47,9 @@ def tune(
     source: Source,
     output: Annotated[
         str | None,
-        typer.Option(
-            "--output",
-            "--store",
-            metavar="DIR",
-            help="The folder for the study and the engines (default ./enginetune-output).",
-        ),
+        flag("The folder for the study and the engines (default ./enginetune-output).", "DIR", "--output", "--store"),
     ] = None,
-    target: Annotated[
-        str | None, typer.Option(metavar="NAME", help="One of the job's targets; gpu or cpu if it lists none.")
-    ] = None,
+    target: Annotated[str | None, flag("One of the job's targets; gpu or cpu if it lists none.", "NAME")] = None,
     job: Job = None,
     exact: Exact = False,
     as_json: Json = False,
@@ -81,7 +72,7 @@ def tune(
             err.print("Interrupted. Finished trials are kept: run the same command to resume.", soft_wrap=True)
             raise
     if as_json:
-        _print_status(status)
+        print_json(status.to_wire())
     else:
         print_summary(status, local_job.wording)
         out.print(_report_command(local_job.job, output), soft_wrap=True)
@@ -96,7 +87,7 @@ def validate(source: Source, job: Job = None, exact: Exact = False, as_json: Jso
         local_job = _local_job(source, job, exact, flags)
         found = local_job.validate()
     if as_json:
-        _print_status(TuningJobStatus(model=found.model))
+        print_json(TuningJobStatus(model=found.model).to_wire())
     else:
         out.print(local_job.wording(str(found)), soft_wrap=True)
 
@@ -122,12 +113,6 @@ def _local_job(source: str, name: str | None, exact: bool, flags: dict[str, Any]
     return LocalJob.of(source, name, keywords | {"exact": exact}, as_flags=True)
 
 
-def _print_status(status: TuningJobStatus) -> None:
-    from enginetune.cli.places import print_json
-
-    print_json(status.to_wire())
-
-
 def _report_command(job: TuningJob, output: str | None) -> str:
     words = ["enginetune", "report", job.metadata.name]
     words += [] if job.metadata.namespace == "default" else ["--namespace", job.metadata.namespace]
@@ -137,7 +122,7 @@ def _report_command(job: TuningJob, output: str | None) -> str:
 
 @contextmanager
 def _failure_shown(as_json: bool) -> Iterator[None]:
-    """With --json, standard output holds a status whatever happens."""
+    """Prints a failed status for an error, so that with --json standard output always holds a status."""
     with tuner_installed():
         from enginetune.tuning import local
 
@@ -145,7 +130,7 @@ def _failure_shown(as_json: bool) -> Iterator[None]:
         yield
     except EnginetuneError as error:
         if as_json:
-            _print_status(local.final_status(error))
+            print_json(local.final_status(error).to_wire())
         raise
 
 

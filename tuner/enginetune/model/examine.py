@@ -179,7 +179,7 @@ def _write_calls(
         is_given=bool(spec.inputs.traffic),
         rules=CallRules(
             padding=call_probes.paddable_axes(reference, setup, signature),
-            blanks=call_probes.blanks(setup),
+            empty_values=call_probes.empty_values(setup),
             index_limits=limits,
             state=state,
         ),

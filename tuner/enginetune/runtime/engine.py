@@ -74,7 +74,7 @@ class Engine:
         if device is DeviceKind.CUDA:
             from enginetune.runtime.cuda import exchange
 
-            self._exchange = exchange.Exchange(signature, read_on_host={*rules.index_limits, *rules.blanks})
+            self._exchange = exchange.Exchange(signature, read_on_host={*rules.index_limits, *rules.empty_values})
             self._lanes = _cuda_lanes(folder, candidate, signature, rules)
         else:
             self._lanes = _host_lanes(folder, candidate, signature)
@@ -264,7 +264,7 @@ class Engine:
 
     def _route(self, arrays: Arrays) -> tuple[Size, Size] | None:
         route = self._routes(shapes := shapes_of(arrays), may_pad=True)
-        if route and route[0].dims != route[1].dims and not starts_with_content(arrays, self.rules.blanks):
+        if route and route[0].dims != route[1].dims and not starts_with_content(arrays, self.rules.empty_values):
             return self._routes(shapes, may_pad=False)
         return route
 

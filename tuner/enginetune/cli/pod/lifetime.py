@@ -1,4 +1,4 @@
-"""Reads a pod's request, runs its work, and leaves its termination message however that ends."""
+"""Reads a pod's request, runs its stage, and leaves its termination message however that ends."""
 
 import logging
 import os
@@ -28,8 +28,8 @@ _PROBE_SECONDS = 3
 log = logging.getLogger(__name__)
 
 
-def run_in_pod(work: Callable[[Request, PodState], Report], report_file: Path, address: str, port: int) -> int:
-    """Returns the exit status."""
+def run_in_pod(stage: Callable[[Request, PodState], Report], report_file: Path, address: str, port: int) -> int:
+    """Runs a stage with the pod's request, writes its report, and returns the exit status."""
     logs.for_pod()
     signal.signal(signal.SIGTERM, _leave)
     state, limit = PodState("", None), MAX_REPORT_BYTES
@@ -39,7 +39,7 @@ def run_in_pod(work: Callable[[Request, PodState], Report], report_file: Path, a
         logs.for_pod(namespace=job.namespace, job=job.name, target=request.target, worker=worker)
         state, limit = PodState(job.name, request.target), request.report_bytes
         with serving(state, address, port), _watching_store(request.store, state):
-            report, status = work(request, state), 0
+            report, status = stage(request, state), 0
     except (KeyboardInterrupt, SystemExit):
         log.info("Stopped. Finished trials are in the store.")
         problem = Problem.of("Interrupted", "The pod was told to stop.")
@@ -53,7 +53,7 @@ def run_in_pod(work: Callable[[Request, PodState], Report], report_file: Path, a
         log.exception("The tuner has a bug.")
         problem = Problem.of("InternalError", f"{error!r}. This is a bug: please report it with the pod's log.")
         report, status = Report(target=state.target, problem=problem), 1
-    # The work is over, and a late signal must not cut its report short.
+    # The stage is over, and a late signal must not cut its report short.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     report_file.write_text(report.encode(limit), encoding="utf-8")
     return status
@@ -83,14 +83,14 @@ def _read_request() -> Request:
 
 @contextmanager
 def _watching_store(uri: str, state: PodState) -> Iterator[None]:
-    """The work waits out an outage in silence, for minutes. This says within seconds what it is waiting for."""
+    """Reports an outage of the store within seconds, since the stage itself waits for minutes in silence."""
     from enginetune.store.objects import Store
 
     store, done = Store(uri, retry_timeout=_PROBE_SECONDS), threading.Event()
 
     def watch() -> None:
         while not done.is_set():
-            # Any other error reaches the work too, which reports it.
+            # Any other error reaches the stage too, which reports it.
             with suppress(EnginetuneError):
                 try:
                     store.get("checks/reachable")

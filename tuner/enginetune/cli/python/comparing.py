@@ -1,4 +1,4 @@
-"""`enginetune.compare`."""
+"""The function `enginetune.compare` puts two engines through the regression check."""
 
 import os
 from dataclasses import dataclass

@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 
 import numpy as np
 
-from enginetune.api.documents import decode
 from enginetune.api.errors import InvalidSamplesError, InvalidSpecError
 from enginetune.api.identity import is_version
 from enginetune.api.settings import FieldPath
@@ -24,6 +23,7 @@ from enginetune.backends.registry import backend_names
 from enginetune.cli.python.settings import absolute
 from enginetune.model.inputs.samples import MOST_SAMPLES
 from enginetune.model.prepared import arrays_digest
+from enginetune.model.sample_formats.records import decode
 from enginetune.tuning.local import read_job
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.search.job_options import OTHER_OPTIONS

@@ -1,4 +1,4 @@
-"""`enginetune.load`."""
+"""The function `enginetune.load` opens an engine by its folder, its URI or its name."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""`enginetune.tune` and `enginetune.validate`, and the path that the commands of those names share with them."""
+"""The functions `enginetune.tune` and `enginetune.validate`, and the code that their commands share with them."""
 
 import inspect
 import os

@@ -23,9 +23,10 @@ def crop(arrays: Arrays, specs: Sequence[TensorSpec], sizes: Mapping[str, int]) 
     return {s.name: arrays[s.name][tuple(slice(sizes.get(str(axis))) for axis in s.shape)] for s in specs}
 
 
-def starts_with_content(arrays: Arrays, blanks: Mapping[str, int]) -> bool:
+def starts_with_content(arrays: Arrays, empty_values: Mapping[str, int]) -> bool:
     """Whether no row is empty or padded on the left. A softmax that sees no content spreads over the padding too."""
     firsts = (
-        (arrays[name][..., :1] if arrays[name].ndim > 1 else arrays[name], blank) for name, blank in blanks.items()
+        (arrays[name][..., :1] if arrays[name].ndim > 1 else arrays[name], empty)
+        for name, empty in empty_values.items()
     )
-    return all((first != blank).all() for first, blank in firsts)
+    return all((first != empty).all() for first, empty in firsts)

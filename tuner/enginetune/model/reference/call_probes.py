@@ -67,7 +67,7 @@ def _is_unchanged(
     number: int,
 ) -> bool:
     call = setup.feed.call(Purpose.SEARCH, number, setup.sizes(ShapePoint.OPT) | {axis: step[0]})
-    if not starts_with_content(call, blanks(setup)):
+    if not starts_with_content(call, empty_values(setup)):
         call = padded(call, setup.feed.padding, setup.sizes(ShapePoint.OPT) | {axis: step[0]}, Padding.NONE)
     expected = _outputs(reference, call)
     got = _outputs(reference, pad_axis(call, signature.inputs, axis, step[1], values))
@@ -79,7 +79,7 @@ def _is_unchanged(
     return is_telling and all(distance(got[name], output) <= _ROUNDING for name, output in expected.items())
 
 
-def blanks(setup: CallSetup) -> dict[str, int]:
+def empty_values(setup: CallSetup) -> dict[str, int]:
     """For each mask and length, the value that stands for no content."""
     return {name: int(meaning.kind is Kind.PADDING_MASK) for name, meaning in setup.feed.padding.items()}
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from enginetune.api.documents import decode
 from enginetune.api.errors import InvalidSamplesError
 from enginetune.api.signature import TensorSpec
 from enginetune.api.validation import suggestion
@@ -83,6 +82,16 @@ class Table:
     def _has_words(self, name: str) -> bool:
         values = (row.get(name) for row in self.rows.values())
         return not _IDENTIFIER.fullmatch(name) and any(isinstance(v, str) and re.search(r"[^\W\d]", v) for v in values)
+
+
+def decode(content: bytes) -> str:
+    """Returns the text of a file in UTF-8 or UTF-16. Raises a ValueError that names the line of any other byte."""
+    try:
+        # Files joined with `cat` have a byte order mark at the start of each part.
+        return content.decode(json.detect_encoding(content)).replace("\ufeff", "")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
 
 
 def read_records(file: Path, suffix: str, shown: str) -> Table:

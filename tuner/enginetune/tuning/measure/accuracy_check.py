@@ -150,7 +150,7 @@ class AccuracyCheck:
             *self._extras(Extra.OWN_SIZES),
             *self._extras(Extra.TRAFFIC),
         ]
-        examples = [each for each in examples if starts_with_content(each.inputs, engine.rules.blanks)]
+        examples = [each for each in examples if starts_with_content(each.inputs, engine.rules.empty_values)]
         sizes = {size_of(self._info.signature, shapes_of(each.inputs)): each for each in reversed(examples)}
         unreached = []
         for variant in engine.rules.variants:

@@ -1,10 +1,10 @@
-"""The options that say which catalog a command works on, and where an engine is to run."""
+"""The flags that several commands share: which catalog to use, where an engine is to run, and --json."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,10 +12,10 @@ from enginetune.api.errors import BadInputError, EnginetuneError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.redact import redact
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.registry import backend_names
-from enginetune.catalog.locate import Place
-from enginetune.cli.python.catalog import Catalog
-from enginetune.runtime.loading import Platform
+
+if TYPE_CHECKING:  # These are imported late, so that help comes at once.
+    from enginetune.cli.python.catalog import Catalog
+    from enginetune.runtime.loading import Platform
 
 
 def flag(help_text: str, metavar: str, *names: str) -> Any:
@@ -37,7 +37,7 @@ Runtimes = Annotated[
 _MODEL_HELP = "A model's name, NAME@VERSION, or the start of its digest (sha256:...)."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 AnyModel = Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_MODEL_HELP, show_default=False)]
-Choice = Annotated[str, typer.Argument(metavar="ENGINE|MODEL", help="An engine, a model, or MODEL@VERSION.")]
+EngineOrModel = Annotated[str, typer.Argument(metavar="ENGINE|MODEL", help="An engine, a model, or MODEL@VERSION.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -48,15 +48,16 @@ def catalog(
     context: str | None,
     namespace: str | None = None,
     target: str | None = None,
-) -> Catalog:
+) -> "Catalog":
+    from enginetune.cli.python.catalog import Catalog
+
     return Catalog(store, cluster=cluster, kubeconfig=kubeconfig, context=context, namespace=namespace, target=target)
 
 
-def place(store: str | None, cluster: bool, kubeconfig: str | None, context: str | None) -> Place:
-    return Place(store, cluster, kubeconfig, context)
+def platform(device: str | None, runtimes: list[str] | None) -> "Platform":
+    from enginetune.backends.registry import backend_names
+    from enginetune.runtime.loading import Platform
 
-
-def platform(device: str | None, runtimes: list[str] | None) -> Platform:
     versions = {}
     for text in runtimes or []:
         name, _, version = text.partition("=")
