@@ -65,7 +65,7 @@ for folder in sys.argv[3:]:
 def test_processes_that_share_a_cache_or_do_not_get_the_same_bytes(tmp_path):
     prepare = Preparer(tmp_path)
     models = [prepare(residual_network(), samples=images(6)), prepare(Encoder("sdpa").model(), dims={"tokens": 8})]
-    wanted = recipe("fp16", pin_dimensions=1, fuse_transformer=1, pack_projections=1, fuse_relu=1, reshape_stem=1)
+    wanted = recipe("fp16", pin_dimensions=1, fuse_transformer=1, pack_projections=1, reshape_stem=1)
 
     processes = [
         subprocess.Popen(

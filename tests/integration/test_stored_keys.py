@@ -5,11 +5,12 @@ import json
 import pytest
 
 from tests import stored_keys
-from tests.engines import FORMAT_1
+from tests.engines import DELETED_OPTIONS, FORMAT_1
 from tests.tensorrt_releases import need_rtx
 
 KEYS = json.loads((FORMAT_1 / "keys.json").read_text())
-
+WITHOUT_DELETED = json.loads((FORMAT_1 / "keys-without-deleted-options.json").read_text())
+"""For each space and first guess in KEYS that has a deleted option: its keys without those, as 7952718 gave them."""
 
 NODES = 2
 """The place of the digest of a graph's nodes among a precision's words."""
@@ -47,4 +48,16 @@ def test_jobs_and_candidates_keep_their_keys():
 def test_spaces_repairs_and_rewritten_nodes_keep_their_keys(tmp_path, model, place):
     if place == "tensorrt":
         need_rtx()
-    assert words(model, stored_keys.search_keys(model, place, tmp_path)) == words(model, KEYS[f"{model} on {place}"])
+    case = f"{model} on {place}"
+    expected = words(model, KEYS[case]) | words(model, WITHOUT_DELETED.get(case, {}))
+    assert words(model, stored_keys.search_keys(model, place, tmp_path)) == expected
+
+
+@pytest.mark.parametrize("case", WITHOUT_DELETED)
+def test_only_work_with_a_deleted_option_is_excused_from_its_first_keys(case):
+    for job, keys in WITHOUT_DELETED[case].items():
+        for name in keys.keys() - {"space"}:
+            before, after = ({w for w in each[name].split() if "=" in w} for each in (KEYS[case][job], keys))
+            deleted = {word for word in before if any(option in word for option in DELETED_OPTIONS)}
+            assert deleted
+            assert after == before - deleted

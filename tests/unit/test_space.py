@@ -41,16 +41,6 @@ def test_a_cnn_on_a_gpu_gets_the_convolution_options(space):
     assert found.baseline(1, 1) == candidate("tf32")
 
 
-def test_beside_a_back_end_that_fuses_a_workaround_is_searched_only_if_named(space, monkeypatch):
-    inductor = type(registry.backend("inductor"))
-    monkeypatch.setattr(inductor, "version", lambda *_: "0")
-    monkeypatch.setattr(inductor, "check", lambda *_: None)
-    alone, both = {"precisions": ["fp16"]}, {"precisions": ["fp16"], "backends": ["onnxruntime", "inductor"]}
-    named = both | {"options": {"onnxruntime": {"fuse_relu": [1]}}}
-    searched = ["fuse_relu" in options(space("control_cnn", **search)) for search in (alone, both, named)]
-    assert searched == [True, False, True]
-
-
 def test_options_that_cannot_apply_leave_with_a_note(space):
     found = space("control_flow", options={"onnxruntime": {"enable_cuda_graph": [1]}})
     assert not {"enable_cuda_graph", "prefer_nhwc", "batch_streams"} & options(found).keys()

@@ -180,7 +180,7 @@ def sentences(count, tokens, seed=0):
     return {"ids": rng.integers(0, 50, (count, tokens)), "mask": mask}
 
 
-def residual_network(kernel=7, pad=3, features_out=False):
+def residual_network(kernel=7, pad=3):
     """A stem with a batch norm, a block with a projected shortcut, and a block with a plain one."""
     n = Net("residual")
 
@@ -196,8 +196,7 @@ def residual_network(kernel=7, pad=3, features_out=False):
         shortcut = x if width == 16 else conv(x, 8, 16, "shortcut")
         x = n.op("Relu", [n.op("Add", [conv(inner, 8, 16, f"{name}_out"), shortcut], f"{name}_sum")], name)
     n.dense(n.op("Flatten", [n.op("GlobalAveragePool", [x], "mean")], "flat"), 16, 10, "y")
-    outputs = [tensor("first", ["batch", 16, 12, 12])] * features_out + [tensor("y", ["batch", 10])]
-    return n.build([tensor("x", ["batch", 3, 48, 48])], outputs)
+    return n.build([tensor("x", ["batch", 3, 48, 48])], [tensor("y", ["batch", 10])])
 
 
 def images(count, seed=0):

@@ -72,20 +72,18 @@ def test_calibration_on_synthetic_data_has_to_be_asked_for(network):
         return [
             "int8" in offer(synthetic, spec, GPU, name="tensorrt").precisions,
             "static" in on_cpu["quantization"],
-            "fuse_relu" in first_guesses(offer(synthetic, spec, GPU)),
         ]
 
-    assert calibrated(job()) == [False] * 3
-    assert calibrated(asking) == [True] * 3
+    assert calibrated(job()) == [False] * 2
+    assert calibrated(asking) == [True] * 2
     assert "name fp8 in search.precisions" in branch(synthetic, asking, GPU, "tensorrt")[1][0]
 
 
 def test_the_first_try_suits_the_model(network, prepare):
     encoder = prepare(Encoder("eager").model(), dims={"tokens": 8})
-    convolutional = {"pin_dimensions", "reshape_stem", "fuse_relu"}
+    convolutional = {"pin_dimensions", "reshape_stem"}
 
     assert set(first_guesses(offer(network, job(), GPU))) == convolutional
-    assert "spare_wide_kernels" in first_guesses(offer(network, job(batch_sizes=[32]), GPU))
     assert set(first_guesses(offer(network, job(), GPU, name="tensorrt"))) == {"pin_dimensions"}
     assert "narrow_io" in first_guesses(
         offer(network, job().replace(objective=Objective(io="device")), GPU, name="tensorrt")
@@ -93,7 +91,7 @@ def test_the_first_try_suits_the_model(network, prepare):
     assert first_guesses(offer(network, job(), CPU)) == {"quantization": "static"}
     assert {"fuse_transformer", "pack_projections"} < set(first_guesses(offer(encoder, job(), GPU)))
     in_bulk = set(first_guesses(offer(encoder, job(batch_sizes=[32]), GPU)))
-    assert in_bulk & {"pack_projections", "absorb_biases"} == {"absorb_biases"}
+    assert in_bulk & {"fuse_transformer", "pack_projections"} == {"fuse_transformer"}
     assert "bf16" in offer(encoder, job(), GPU).precisions
     fused = dict.fromkeys(["pin_dimensions", "fuse_transformer", "pack_projections"], "1")
     assert first_guesses(offer(encoder, job(), CPU)) == fused | {"quantization": "balanced"}

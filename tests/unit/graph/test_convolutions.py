@@ -1,6 +1,4 @@
-import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 
 from tests.unit.graph.networks import error, images, operators, recipe, residual_network, rewriter, run
@@ -28,24 +26,3 @@ def test_a_stem_that_drops_border_pixels_keeps_its_shape(prepare, cache):
 
     assert "Transpose" not in operators(path)
     assert error(run(path, images(2)), run(model.path, images(2))) < 1e-5
-
-
-@pytest.mark.parametrize(("spare", "fused"), [(0, 5), (1, 3)])
-def test_fused_relus_differ_less_than_fp16_rounds(prepare, cache, spare, fused):
-    model = prepare(residual_network(features_out=True), samples=images(12))
-    path = restructured(model, recipe("fp16", fuse_relu=1, reshape_stem=1, spare_wide_kernels=spare), cache).path()
-
-    assert (operators(path)["BiasGelu"], operators(path)["Relu"]) == (fused, 5 - fused)
-    got, want = (ort.InferenceSession(each).run(None, images(3, seed=1)) for each in (path, model.path))
-    assert max(map(error, got, want)) < 2**-11
-
-
-def test_fused_relus_leave_room_for_inputs_ten_times_the_samples(prepare, cache):
-    model = prepare(residual_network(), samples=images(12))
-    graph = onnx.load(restructured(model, recipe("fp16", fuse_relu=1), cache).path())
-    inner = [node.output[0] for node in graph.graph.node if node.op_type in ("Conv", "BiasGelu")]
-    graph.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-
-    results = ort.InferenceSession(graph.SerializeToString()).run(inner, {"x": images(3, seed=1)["x"] * 10})
-
-    assert 10_000 < max(np.abs(result).max() for result in results) < np.finfo(np.float16).max

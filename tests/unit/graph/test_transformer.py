@@ -38,7 +38,7 @@ def test_on_a_cpu_not_even_the_runtime_fuses_a_residual_into_its_norm(prepare, c
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("options", [{}, {"pack_projections": 1}, {"absorb_biases": 1}])
+@pytest.mark.parametrize("options", [{}, {"pack_projections": 1}])
 def test_a_row_with_no_visible_key_gets_the_originals_answer(prepare, cache, style, options):
     model = prepare(Encoder(style).model(), dims=RANGED)
     inputs = sentences(2, 8)

@@ -51,7 +51,6 @@ def _row(option: Option) -> str:
     searched = "If named" if option.searched_with is None else "Yes"
     if option.searched_with:
         searched = f"With {', '.join(condition.text for condition in option.searched_with)}"
-    searched = "Where no back end fuses" if option.is_workaround else searched
     cells = [f"`{option.name}`", option.stage, option.summary, option.takes.description, option.default]
     return f"| {' | '.join([*cells, ', '.join(needs), searched])} |"
 

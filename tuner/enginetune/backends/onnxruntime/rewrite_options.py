@@ -8,9 +8,7 @@ from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options import shared
 from enginetune.backends.options.conditions import (
-    CONVOLUTION,
     CPU,
-    GPU,
     MATMULS,
     calibration,
     condition,
@@ -19,13 +17,11 @@ from enginetune.backends.options.conditions import (
     is_on_gpu,
     runs_in_bulk,
 )
-from enginetune.backends.options.layers import LayerKind
 from enginetune.backends.options.option import Option, Stage
 from enginetune.backends.options.shared import PIN_DIMENSIONS, has_axis_to_pin
 from enginetune.backends.options.values import one_of
 
 _FLOATS = frozenset({Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16})
-_FP16 = frozenset({Precision.FP16})
 _STATIC_SCALES = calibration(Precision.INT8, "Static int8")
 
 
@@ -42,7 +38,7 @@ def may_have_attention(context: TuningContext) -> bool:
 
 
 def _pinned_if_dynamic(context: TuningContext) -> Mapping[Option, str]:
-    """The convolutions' rewrites need to know the size of an image."""
+    """Reshaping the stem needs the size of an image, so dynamic axes have to be pinned."""
     return {PIN: "1"} if has_axis_to_pin(context) else {}
 
 
@@ -75,46 +71,7 @@ PACK_PROJECTIONS = Option(
     needs={FUSE_TRANSFORMER: "1"},
     computes_weights=True,
 )
-ABSORB_BIASES = Option(
-    "absorb_biases",
-    Stage.GRAPH,
-    "Moves attention's biases into the weights, which saves a pass over memory",
-    requires=(GPU,),
-    first_guess="1",
-    precisions=_FLOATS,
-    needs={FUSE_TRANSFORMER: "1", PACK_PROJECTIONS: "0"},
-    is_workaround=True,
-    computes_weights=True,
-)
 RESHAPE_STEM = replace(shared.RESHAPE_STEM, needs=_pinned_if_dynamic)
-FUSE_RELU = Option(
-    "fuse_relu",
-    Stage.GRAPH,
-    "Makes one kernel of a ReLU and the bias or residual before it",
-    requires=(
-        GPU,
-        CONVOLUTION,
-        condition("a ReLU", lambda c: has_operator(c, "Relu")),
-        calibration(Precision.FP16, "fuse_relu"),
-    ),
-    first_guess="1",
-    precisions=_FP16,
-    needs=_pinned_if_dynamic,
-    is_workaround=True,
-    computes_weights=True,
-    touches=LayerKind.CONVOLUTION,
-)
-SPARE_WIDE_KERNELS = Option(
-    "spare_wide_kernels",
-    Stage.GRAPH,
-    "Leaves the bias and the ReLU in convolutions wider than 1x1 on large images",
-    first_guess=lambda context: "1" if runs_in_bulk(context) else None,
-    precisions=_FP16,
-    needs={FUSE_RELU: "1"},
-    is_workaround=True,
-    computes_weights=True,
-    touches=LayerKind.CONVOLUTION,
-)
 QUANTIZATION = Option(
     "quantization",
     Stage.GRAPH,

@@ -7,22 +7,17 @@ import onnx_ir as ir
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention
-from enginetune.backends.onnxruntime.passes.biases import absorb_biases
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, separate_rows
 from enginetune.backends.onnxruntime.passes.embeddings import fuse_constant_embeddings
 from enginetune.backends.onnxruntime.passes.projections import drop_projection_biases, pack_projections
-from enginetune.backends.onnxruntime.passes.relu import fuse_relu, spare_wide_kernels
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
 from enginetune.backends.onnxruntime.passes.transformer import fuse_gelus_and_norms
 from enginetune.backends.onnxruntime.rewrite_options import (
-    ABSORB_BIASES,
-    FUSE_RELU,
     FUSE_TRANSFORMER,
     PACK_PROJECTIONS,
     PIN,
     QUANTIZATION,
     RESHAPE_STEM,
-    SPARE_WIDE_KERNELS,
     Quantization,
 )
 from enginetune.backends.options.conditions import (
@@ -94,22 +89,17 @@ def _why_no_scales(context: TuningContext) -> str | None:
     return None if has_operator(context, *MATMULS) else _CALIBRATED_INT8.why_not(context)
 
 
-_CONVOLUTIONS = (RESHAPE_STEM, FUSE_RELU)
-
 REWRITES = Rewrites(
     passes=(
-        Pass(pin_image_size, Phase.STRUCTURE, _CONVOLUTIONS, needs=(PIN,)),
+        Pass(pin_image_size, Phase.STRUCTURE, (RESHAPE_STEM,), needs=(PIN,)),
         Pass(fuse_attention, Phase.STRUCTURE, (FUSE_TRANSFORMER,)),
         Pass(pack_projections, Phase.STRUCTURE, (PACK_PROJECTIONS,), needs=(FUSE_TRANSFORMER,)),
         Pass(drop_projection_biases, Phase.STRUCTURE, (FUSE_TRANSFORMER,)),
         Pass(fuse_gelus_and_norms, Phase.STRUCTURE, (FUSE_TRANSFORMER,)),
-        Pass(absorb_biases, Phase.STRUCTURE, (ABSORB_BIASES,), needs=(FUSE_TRANSFORMER,)),
-        Pass(pool_first, Phase.STRUCTURE, _CONVOLUTIONS),
-        Pass(fold_constants, Phase.STRUCTURE, _CONVOLUTIONS),
-        Pass(spare_wide_kernels, Phase.CALIBRATED, (SPARE_WIDE_KERNELS,), needs=(FUSE_RELU,)),
-        Pass(fuse_relu, Phase.CALIBRATED, (FUSE_RELU,)),
+        Pass(pool_first, Phase.STRUCTURE, (RESHAPE_STEM,)),
+        Pass(fold_constants, Phase.STRUCTURE, (RESHAPE_STEM,)),
         Pass(space_to_depth, Phase.CALIBRATED, (RESHAPE_STEM,)),
-        Pass(fold_constants, Phase.CALIBRATED, _CONVOLUTIONS),
+        Pass(fold_constants, Phase.CALIBRATED, (RESHAPE_STEM,)),
         Pass(narrow_io, Phase.PRECISION, (NARROW_IO,)),
         Pass(separate_rows, Phase.SHAPES, precision=Precision.INT8),
         Pass(pin_dimensions, Phase.SHAPES, (PIN,)),
