@@ -44,5 +44,5 @@ class TuningContext:
 
     def shared(self, backend: str) -> Path:
         """A folder for caches. Files that a trial adds or deletes here reach all workers and later jobs on the same
-        kind of device and version of the back end. Name a file after its content: changes in place do not travel."""
+        kind of device and version of the back end. Use it through `shared_cache`: changes in place do not travel."""
         return self.folder / "shared" / backend

@@ -1,13 +1,20 @@
-"""Finds the cores and the memory that this process may use. In a container that is less than the machine has."""
+"""Describes the CPU, and finds the cores and the memory that this process may use, which a container limits."""
 
 import math
 import os
 import platform
+import re
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+# The flags for instructions that a compiler emits, on x86 and then on Arm. The others, such as those of security
+# fixes, differ between two virtual machines on the same CPU.
+_INSTRUCTION_SETS = re.compile(
+    r"(sse|avx|amx|apx|fma|bmi).*|ssse3|pni|f16c|abm|popcnt|movbe|adx|cx16|lahf_lm|gfni|vaes|v?pclmulqdq|xop|tbm"
+    r"|(asimd|sve|lrcpc|flagm).*|fp|fphp|bf16|i8mm|atomics|ilrcpc|uscat|fcma|jscvt|frint|crc32|sha3|mops|cssc"
+)
 
 
 def cpu_name() -> str:
@@ -15,6 +22,15 @@ def cpu_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def cpu_flags() -> list[str]:
+    """Returns the architecture and the instruction sets of this CPU. Its name stands in for sets that are unlisted."""
+    line = re.search(r"^(?:flags|Features)\s*:(.*)", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    flags = sorted(filter(_INSTRUCTION_SETS.fullmatch, line[1].split())) if line else [cpu_name()]
+    if "sve" in flags:  # A program is compiled for one width of these vectors.
+        flags.append(f"{_read(Path('/proc/sys/abi/sve_default_vector_length'))}-byte sve")
+    return [platform.machine(), *flags]
 
 
 def usable_cores() -> int:

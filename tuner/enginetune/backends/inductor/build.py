@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterator, Sequence
+import json
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +16,9 @@ from torch._inductor.async_compile import AsyncCompile
 from enginetune.api.base import fingerprint
 from enginetune.api.errors import CandidateError
 from enginetune.api.spec import Precision
+from enginetune.backends import shared_cache
 from enginetune.backends.context import TuningContext
-from enginetune.backends.inductor import compiler, shared_cache
+from enginetune.backends.inductor import compiler
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.fused.attention import READS_CACHE
 from enginetune.backends.inductor.library import gpu_settings
@@ -27,12 +30,15 @@ from enginetune.backends.inductor.tensors import from_array, torch_type, type_na
 from enginetune.backends.inductor.weights import Weights
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import DYNAMIC_BATCH
+from enginetune.device.host import cpu_flags
 from enginetune.graph.cache import StepCache
 from enginetune.graph.recipe import Graph
 from enginetune.model.prepared import Purpose, ShapePoint
 
 # Before it, several operators had other meanings.
 _OLDEST_OPSET = 13
+# Every worker downloads all shared programs, and each has a few megabytes.
+_MOST_PROGRAMS = 64
 
 
 def build(
@@ -85,7 +91,8 @@ class _Build:
         self._context, self._candidate, self._refittable, self._shared = context, candidate, refittable, shared
         self._device = torch.device(context.device.kind.value)
         self._program = Program(model, candidate.options)
-        self._choices = Choices(shared_cache.known_choices(shared), measures=self._device.type == "cuda")
+        known = _merged_choices(shared_cache.read(shared, "choices", ".json").values())
+        self._choices = Choices(known, measures=self._device.type == "cuda")
 
     def write(self, folder: Path) -> None:
         inputs, ranges = self._example(), _ranges(self._context, self._candidate)
@@ -94,7 +101,7 @@ class _Build:
             AsyncCompile.wakeup()  # Its workers take seconds to start, and until then it compiles one kernel at a time.
             self._program.run(self._scope(Weights(self._device)), inputs)
             self._choices.measures = False
-            shared_cache.share_choices(self._shared, self._choices.by_shape)
+            _share_choices(self._shared, self._choices.by_shape)
         # Again, since the kernels that lost have asked for weights too.
         scope = self._scope(weights := Weights(self._device))
         outputs = self._program.run(scope, inputs)
@@ -126,11 +133,12 @@ class _Build:
         self._context.report("Compiling")
         traced = compiler.trace(forward, [*inputs, *weights.tensors.values(), *targets], axes, ranges)
         settings = compiler.settings(self._candidate.options, self._device, reads_cache=READS_CACHE in scope.shared)
-        key = fingerprint(compiler.identity(traced), settings, self._candidate.precision)
+        flags = cpu_flags() if self._device.type == "cpu" else []  # CPUs of one name share a cache, and may differ.
+        key = fingerprint(compiler.identity(traced), settings, self._candidate.precision, *flags)
         write = functools.partial(
             compiler.compile_to, traced=traced, chosen=settings, on_gpu=self._device.type == "cuda"
         )
-        shared_cache.fetch_program(self._shared, key, folder / PROGRAM_FILE, write)
+        _fetch_program(self._shared, key, folder / PROGRAM_FILE, write)
 
     def _scope(self, weights: Weights) -> Scope:
         return Scope(self._device, weights, self._choices, self._candidate.options, self._refittable)
@@ -155,3 +163,30 @@ def _ports(values: Sequence[ir.Value], tensors: Sequence[Tensor]) -> list[Port]:
         Port(name=str(value.name), dtype=type_name(tensor.dtype), shape=list(tensor.shape))
         for value, tensor in zip(values, tensors, strict=True)
     ]
+
+
+def _merged_choices(files: Iterable[bytes]) -> dict[str, list[str]]:
+    """Returns the kernels for each shape. The last file wins, so that all workers compile the same programs."""
+    return {shape: kernels for content in files for shape, kernels in json.loads(content).items()}
+
+
+def _share_choices(folder: Path, choices: Mapping[str, list[str]]) -> None:
+    """Leaves one shared file, which has these choices and those of all other builds."""
+    sources = shared_cache.read(folder, "choices", ".json")
+    if merged := _merged_choices(sources.values()) | dict(choices):
+        shared_cache.write(folder, "choices", ".json", json.dumps(merged, sort_keys=True).encode(), replaces=sources)
+
+
+def _fetch_program(folder: Path, key: str, target: Path, compile_to: Callable[[Path], object]) -> None:
+    """Writes the shared program of this key to `target`. If none is intact, one is compiled there and shared."""
+    if programs := shared_cache.read(folder, f"program-{key}", ".pt2"):
+        path, content = programs.popitem()
+        target.write_bytes(content)
+        with contextlib.suppress(FileNotFoundError):
+            os.utime(path)
+        return
+    compile_to(target)
+    shared_cache.write(folder, f"program-{key}", ".pt2", target.read_bytes())
+    with contextlib.suppress(FileNotFoundError):  # Another build is removing them too.
+        for unused in sorted(folder.glob("program-*.pt2"), key=lambda path: path.stat().st_mtime)[:-_MOST_PROGRAMS]:
+            unused.unlink()

@@ -1,13 +1,14 @@
 """Builds a plan from a graph, once for each set of options that change it."""
 
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from enginetune.api.base import fingerprint
 from enginetune.api.errors import CandidateError
 from enginetune.api.spec import BackendName, Precision
 from enginetune.api.units import to_bytes
+from enginetune.backends import shared_cache
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.tensorrt import library, options
@@ -18,7 +19,6 @@ from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.network import Network
 from enginetune.backends.tensorrt.progress import run_build
 from enginetune.backends.tensorrt.shapes import optimization_profiles
-from enginetune.backends.tensorrt.timing_cache import timing_cache
 from enginetune.graph.cache import StepCache
 from enginetune.graph.recipe import Graph
 
@@ -102,3 +102,26 @@ def configure(network: Network, chosen: Mapping[str, str], *, tf32: bool) -> trt
             case options.HARDWARE_COMPATIBILITY.name:
                 config.hardware_compatibility_level = _HARDWARE[value]
     return config
+
+
+@contextmanager
+def timing_cache(
+    config: trt.IBuilderConfig, folder: Path, level: int, tactics: Mapping[str, str] | None = None
+) -> Iterator[None]:
+    """Give a build all timings in the folder, and afterwards leave them there with its own, as one file.
+
+    It holds only the kernel that won for each layer. So each level, and each set of options that decides the `tactics`
+    on offer, has its own: a build could otherwise be handed the choices of a hastier or a narrower one.
+    """
+    kind = f"level{level}" + (f"+{fingerprint(tactics)}" if tactics else "")
+    merged = config.create_timing_cache(b"")
+    sources = shared_cache.read(folder, kind, ".timing")
+    for content in sources.values():
+        # A file from another GPU or version is left out, and is removed with the rest.
+        if (cache := config.create_timing_cache(content)) is not None:
+            merged.combine(cache, False)
+    config.set_timing_cache(merged, False)
+    try:
+        yield
+    finally:  # What a failed or stopped build has timed is as good as any.
+        shared_cache.write(folder, kind, ".timing", bytes(memoryview(merged.serialize())), replaces=sources)

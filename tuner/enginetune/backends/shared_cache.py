@@ -1,0 +1,43 @@
+"""Reads and writes the files that builds share through the store, such as compiled programs and kernel timings.
+
+A file is named `KEY-DIGEST.TAG.SUFFIX`, so it can be verified wherever it has been carried. The store learns only of
+new names. So the tag is random, and a file that is built again replaces its damaged copy there.
+"""
+
+import hashlib
+import tempfile
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+
+def read(folder: Path, key: str, suffix: str) -> dict[Path, bytes]:
+    """Returns the content of each intact file of a key, in the order of their names, and removes the damaged ones."""
+    intact = {}
+    for path in sorted(folder.glob(f"{key}-*{suffix}")):
+        with suppress(FileNotFoundError):  # Another build has just removed it.
+            content = path.read_bytes()
+            if path.name.startswith(_stem(key, content)):
+                intact[path] = content
+            else:
+                path.unlink()
+    return intact
+
+
+def write(folder: Path, key: str, suffix: str, content: bytes, replaces: Iterable[Path] = ()) -> None:
+    """Shares the content under a key, and then removes the files that it replaces."""
+    target = next((path for path, stored in read(folder, key, suffix).items() if stored == content), None)
+    if not target:
+        target = folder / f"{_stem(key, content)}{uuid.uuid4().hex[:8]}{suffix}"
+        folder.mkdir(parents=True, exist_ok=True)
+        # Written beside the folder, so that no half of a file is ever shared.
+        with tempfile.TemporaryDirectory(dir=folder.parent) as drafts:
+            (draft := Path(drafts, target.name)).write_bytes(content)
+            draft.replace(target)
+    for path in set(replaces) - {target}:
+        path.unlink(missing_ok=True)
+
+
+def _stem(key: str, content: bytes) -> str:
+    return f"{key}-{hashlib.sha256(content).hexdigest()[:32]}."
