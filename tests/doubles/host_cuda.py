@@ -12,6 +12,7 @@ import numpy as np
 from cuda.bindings.runtime import cudaError_t, cudaGetErrorString
 
 import enginetune.device.cuda
+from enginetune.runtime.cuda import capture
 
 _OK = 0
 
@@ -52,7 +53,9 @@ class HostCuda:
         return (0,)
 
     def cudaDeviceSynchronize(self):
-        return (0,)
+        for stream in list(self.late_work):
+            self.cudaStreamSynchronize(stream)
+        return (_OK,)
 
     def cudaMemGetInfo(self):
         return _OK, 2**40 - sum(block.size for block in list(self._blocks.values())), 2**40
@@ -130,4 +133,5 @@ def install(assign, runtime):
     assign(cuda.bindings, "runtime", runtime)
     assign(enginetune.device.cuda, "runtime", runtime)
     assign(enginetune.device.cuda.Stream, "spare", [])
-    assign(enginetune.device.cuda, "replace_memsets", lambda _: 0)
+    assign(capture, "runtime", runtime)
+    assign(capture, "replace_memsets", lambda _: 0)

@@ -3,6 +3,7 @@
 import pytest
 
 from enginetune.backends.context import TuningContext
+from enginetune.runtime.engine import Inspector
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
@@ -38,7 +39,7 @@ def test_an_encoder_takes_any_length_in_its_range_and_any_mask(tmp_path, gpu, st
     context = context_for(Encoder(style).model(), tmp_path, gpu, sentences(16, 16), dims=dims)
     builder = Builder(context)
     with builder.open(builder.build(candidate(precision, 4, 1, "inductor", **CAPTURED))) as engine:
-        assert bool(engine.sessions[0].waiting_kernels) == (gpu.capability >= (9, 0))
+        assert bool(Inspector(engine).session.waiting_kernels) == (gpu.capability >= (9, 0))
         for tokens in (16, 1, 24, 7, 16):
             inputs = sentences(4, tokens, seed=tokens)
             inputs["mask"][2] = 0

@@ -5,7 +5,7 @@ import pytest
 from cuda.bindings import driver, runtime
 
 from enginetune.device import cuda
-from enginetune.runtime.cuda import memsets
+from enginetune.runtime.cuda import capture, memsets
 from enginetune.runtime.cuda.driver import call, compiled
 from enginetune.runtime.cuda.transfer import download, upload
 
@@ -20,7 +20,7 @@ def test_a_replayed_memset_keeps_its_bytes_and_its_place_in_the_order(monkeypatc
     expected = np.full(source.shape, 255, np.uint8)
     upload(expected, source, stream)
     stream.wait()
-    monkeypatch.setattr(cuda, "replace_memsets", lambda graph: counts.append(memsets.replace_memsets(graph)))
+    monkeypatch.setattr(capture, "replace_memsets", lambda graph: counts.append(memsets.replace_memsets(graph)))
     last = len(expected) - size - 8
 
     def enqueue():
@@ -30,7 +30,7 @@ def test_a_replayed_memset_keeps_its_bytes_and_its_place_in_the_order(monkeypatc
         stream.copy(target.pointer, source.pointer, source.nbytes)
         runtime.cudaMemsetAsync(target.pointer + last, value, size, stream.handle)
 
-    stream.capture(enqueue)()
+    capture.capture(stream, enqueue)()
     download(target, target, stream)
     stream.wait()
 
@@ -61,7 +61,7 @@ def test_a_memset_that_starts_early_waits_for_the_kernel_before_it():
         call(driver.cuLaunchKernel, slow, 1, 1, 1, 1, 1, 1, 0, stream.handle, arguments, 0)
         runtime.cudaMemsetAsync(target.pointer, 0, 1, stream.handle)
 
-    replay = stream.capture(enqueue)
+    replay = capture.capture(stream, enqueue)
     for _ in range(20):
         replay()
         download(target, target, stream)

@@ -13,6 +13,7 @@ from enginetune.device.discover import describe
 from enginetune.runtime.cuda import exchange
 from enginetune.runtime.cuda import lane as cuda_lane
 from enginetune.runtime.cuda.transfer import upload
+from enginetune.runtime.engine import Inspector
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
@@ -91,7 +92,7 @@ def test_a_session_that_waits_for_its_stream_when_it_is_freed_finds_it(tmp_path,
     builder = Builder(context_for(n.build([tensor("x", ["batch", 8])], [tensor("y", ["batch", 15])]), tmp_path, gpu))
     engine, call = builder.open(builder.build(candidate(enable_cuda_graph="1"))), {"x": np.ones((4, 8), np.float32)}
     assert engine.run(call)["y"].shape == (4, 15)
-    session, stream = engine.sessions[0], engine._lanes[0].runners[0].stream.handle
+    session, stream = Inspector(engine).session, engine._lanes[0].runners[0].stream.handle
     engine.close()
     del session
     assert stream in map(int, Stream.spare)

@@ -2,19 +2,19 @@
 
 import pytest
 
+from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import DeviceKind
 from enginetune.device import cuda
-from enginetune.runtime.cuda.transfer import upload
+from enginetune.tuning.measure.refits import on_gpu
 from tests.refit_contract import RefitContract, new_weights
 
 
-def on_gpu(weights):
-    stream = cuda.Stream()
-    tensors = {name: cuda.Buffer.holding(array.shape, array.dtype) for name, array in weights.items()}
-    for name, tensor in tensors.items():
-        upload(weights[name], tensor, stream)
-    stream.wait()
-    return tensors
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return torch
 
 
 class TestExact(RefitContract):
@@ -27,6 +27,31 @@ class TestExact(RefitContract):
         monkeypatch.setattr(cuda.Buffer, "__init__", lambda *_: pytest.fail("it allocated"))
         engine.refit(second)
         answers_like(new_weights(1))
+
+    def test_parameters_on_the_gpu_are_taken_in_any_layout(self, engine, answers_like, torch):
+        given = {name: torch.from_numpy(array).cuda() for name, array in new_weights(0).items()}
+        given["y_w"] = given["y_w"].T.contiguous().T
+        engine.refit({name: torch.nn.Parameter(tensor) for name, tensor in given.items()})
+        answers_like(new_weights(0))
+
+    @pytest.mark.parametrize("is_current", [True, False])
+    def test_weights_that_another_stream_is_still_writing_are_waited_for(self, engine, answers_like, torch, is_current):
+        engine.refit(on_gpu(new_weights(1)))  # The first refit allocates, which could wait for every stream by chance.
+        ready = {name: torch.from_numpy(array).cuda() for name, array in new_weights(0).items()}
+        late = {name: torch.zeros_like(tensor) for name, tensor in ready.items()}
+        torch.cuda.synchronize()
+        with torch.cuda.stream(writer := torch.cuda.Stream()):
+            torch.cuda._sleep(10**9)
+            for name, tensor in late.items():
+                tensor.copy_(ready[name])
+        with torch.cuda.stream(writer if is_current else torch.cuda.default_stream()):
+            engine.refit(late)
+        answers_like(new_weights(0))
+
+    def test_a_gpu_weight_of_integers_changes_nothing(self, engine, answers_like, torch):
+        with pytest.raises(InvalidInputsError, match="give floating point"):
+            engine.refit(on_gpu(new_weights(0, "c1_w")) | {"y_b": torch.arange(10, device="cuda")})
+        answers_like({})
 
 
 class TestCapturedFp16(TestExact):

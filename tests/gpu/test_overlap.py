@@ -5,7 +5,8 @@ import pytest
 from cuda.bindings import driver
 
 from enginetune.device import cuda
-from enginetune.runtime.cuda import overlap
+from enginetune.runtime.cuda import capture
+from enginetune.runtime.cuda.capture import overlap_launches
 from enginetune.runtime.cuda.driver import call, compiled
 from enginetune.runtime.cuda.transfer import download, upload
 
@@ -34,14 +35,14 @@ def test_only_named_kernels_start_early_and_they_keep_their_order(monkeypatch, g
     if gpu.capability < (9, 0):
         pytest.skip("needs compute capability 9.0")
     stream, total, counts = cuda.Stream(), cuda.Buffer.holding((1,), np.dtype(np.uint32)), []
-    monkeypatch.setattr(cuda, "overlap_launches", lambda *given: counts.append(overlap.overlap_launches(*given)))
+    monkeypatch.setattr(capture, "overlap_launches", lambda *given: counts.append(overlap_launches(*given)))
     kernel, arguments = compiled(SLOW_COUNTER, "count"), ((total.pointer,), (ctypes.c_uint64,))
 
     def enqueue():
         for _ in range(5):
             call(driver.cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, stream.handle, arguments, 0)
 
-    replay = stream.capture(enqueue, overlap={waiting})
+    replay = capture.capture(stream, enqueue, overlap={waiting})
     upload(np.zeros(1, np.uint32), total, stream)
     for _ in range(10):
         replay()

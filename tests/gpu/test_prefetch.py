@@ -7,7 +7,7 @@ from cuda.bindings import driver, runtime
 
 from enginetune.backends.context import TuningContext
 from enginetune.device import cuda
-from enginetune.runtime.cuda import prefetch
+from enginetune.runtime.cuda import capture, prefetch
 from enginetune.runtime.cuda.driver import add_kernel, call, compiled
 from enginetune.tuning.measure.builder import Builder
 from tests.builders import candidate
@@ -32,7 +32,7 @@ def test_the_weights_are_found_and_fetching_them_changes_no_output(tmp_path, gpu
     builder = Builder(
         TuningContext(prepare(graph), prepare.spec(graph, search={"batchSizes": [64]}), gpu, prepare.folder())
     )
-    monkeypatch.setattr(cuda, "prefetch_weights", lambda graph: fetched.append(prefetch.prefetch_weights(graph)))
+    monkeypatch.setattr(capture, "prefetch_weights", lambda graph: fetched.append(prefetch.prefetch_weights(graph)))
     batches = np.random.default_rng(1).normal(size=(3, 64, WIDTH)).astype(np.float32)
 
     def outputs(**options):

@@ -13,6 +13,7 @@ from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.openvino import library
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
+from enginetune.runtime.engine import Inspector
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
@@ -44,7 +45,7 @@ def test_every_option_reaches_the_compiled_model(tmp_path):
     asked = {"performance_hint": "THROUGHPUT", "num_streams": "1", "inference_num_threads": "1"}
     asked |= {"enable_hyper_threading": "0", "enable_cpu_pinning": "0"}
     with builder.open(builder.build(ours(**asked))) as engine:
-        got = {name: str(engine.sessions[0]._compiled.get_property(name.upper())) for name in asked}
+        got = {name: str(Inspector(engine).session._compiled.get_property(name.upper())) for name in asked}
     assert got == asked | {"enable_hyper_threading": "False", "enable_cpu_pinning": "False"}
 
 
@@ -75,7 +76,9 @@ def test_a_node_that_a_repair_keeps_computes_in_fp32_and_the_others_in_bf16(tmp_
 
     def precisions(keep):
         with builder.open(builder.build(ours("bf16").replace(keep=keep))) as engine:
-            layers = [node.get_rt_info() for node in engine.sessions[0]._compiled.get_runtime_model().get_ordered_ops()]
+            layers = [
+                node.get_rt_info() for node in Inspector(engine).session._compiled.get_runtime_model().get_ordered_ops()
+            ]
         convolutions = [layer for layer in layers if layer["layerType"].astype(str) == "Convolution"]
         return [layer["runtimePrecision"].astype(str) for layer in convolutions]
 
@@ -117,7 +120,7 @@ def test_int8_runs_int8_kernels(tmp_path):
 
     builder = Builder(context)
     with builder.open(builder.build(ours("int8"))) as engine:
-        layers = [node.get_rt_info() for node in engine.sessions[0]._compiled.get_runtime_model().get_ops()]
+        layers = [node.get_rt_info() for node in Inspector(engine).session._compiled.get_runtime_model().get_ops()]
         kinds = {
             layer["runtimePrecision"].astype(str) for layer in layers if layer["layerType"].astype(str) == "Convolution"
         }

@@ -5,6 +5,7 @@ import sys
 import threading
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -20,21 +21,35 @@ from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, original, quick_job, tuning_context
+from tests.doubles.foreign_tensor import ForeignTensor
 from tests.models import write_model
 from tests.refit_contract import RefitContract, new_weights, with_weights
 
 
 class TestExact(RefitContract):
-    pass
+    @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+    def test_parameters_of_pytorch_are_taken(self, engine, answers_like, dtype):
+        torch = pytest.importorskip("torch")
+        given = {name: torch.from_numpy(array).to(getattr(torch, dtype)) for name, array in new_weights(0).items()}
+        engine.refit({name: torch.nn.Parameter(tensor) for name, tensor in given.items()})
+        answers_like({name: tensor.float().numpy() for name, tensor in given.items()})
+
+    def test_a_weight_on_a_gpu_is_refused(self, engine):
+        with pytest.raises(InvalidInputsError, match="this engine is on the CPU"):
+            engine.refit({"y_b": ForeignTensor(np.zeros(10, np.float32))})
 
 
 class TestThroughCasts(RefitContract):
     precision = "fp16"
     options = {"pin_dimensions": "1"}
 
-    def test_a_weight_too_large_for_the_engines_type_is_refused(self, engine):
+    @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+    @pytest.mark.parametrize("beside", [0, np.inf, -np.inf])
+    @pytest.mark.parametrize("bad", [1e6, -1e6, np.nan])
+    def test_a_weight_too_large_for_the_engines_type_is_refused(self, engine, bad, beside, dtype):
+        engine.refit({"y_b": np.array([beside, *[1] * 9], dtype)})
         with pytest.raises(InvalidInputsError, match="the engine's float16 cannot"):
-            engine.refit({"y_b": np.full(10, 1e6, np.float32)})
+            engine.refit({"y_b": np.array([beside, bad, *[1] * 8], dtype)})
 
 
 def test_a_refit_without_effect_fails_the_gate(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from enginetune.api.errors import InvalidInputsError
 from enginetune.device.cuda import Stream
 from enginetune.model.prepared import Purpose
 from enginetune.runtime.cuda import runner
+from enginetune.runtime.engine import Inspector
 from enginetune.tuning import local
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
@@ -130,8 +131,8 @@ def test_a_call_returns_the_outputs_that_it_names(decoder):
 @pytest.fixture
 def captures(monkeypatch):
     """Grows with each CUDA graph that is captured."""
-    made, capture = [], Stream.capture
-    monkeypatch.setattr(Stream, "capture", lambda *given, **named: made.append(1) or capture(*given, **named))
+    made, capture = [], runner.capture
+    monkeypatch.setattr(runner, "capture", lambda *given, **named: made.append(1) or capture(*given, **named))
     with stand_in_pipeline():
         yield made
 
@@ -145,7 +146,9 @@ def test_on_a_gpu_all_graphs_are_captured_at_load_and_any_size_gets_the_right_an
     captures.clear()
     with enginetune.load(uri) as engine:
         assert len(captures) == len(engine.rules.variants) > 3
-        assert engine.dispatcher.dispatch(Size(rows=1, dims={"seq": 20})) == Size(rows=8**pinned, dims={"seq": 24})
+        assert Inspector(engine).dispatcher.dispatch(Size(rows=1, dims={"seq": 20})) == Size(
+            rows=8**pinned, dims={"seq": 24}
+        )
         for rows, length in [(8, 64), (1, 1), *RNG.integers(1, (12, 65), (40, 2))]:
             assert_close(engine.run(call := text(rows, length)), expected := original(path, call))
             assert_close(to_host(engine.run(to_gpu(call))), expected)
@@ -156,9 +159,9 @@ def test_a_row_without_content_at_its_start_is_not_padded(tmp_path, captures):
     context = tuning_context("token_ids", tmp_path, H100)
     builder, call = Builder(context), text(1, 20)
     with builder.open(builder.build(candidate(backend="tensorrt", enable_cuda_graph="1")), Use.SERVICE) as engine:
-        assert engine.as_run(call)[0]["input_ids"].shape == (1, 24)
+        assert Inspector(engine).as_run(call)[0]["input_ids"].shape == (1, 24)
         call["attention_mask"][0, 0] = 0
-        assert engine.as_run(call)[0]["input_ids"].shape == (1, 20)
+        assert Inspector(engine).as_run(call)[0]["input_ids"].shape == (1, 20)
 
 
 def test_one_wrong_variant_fails_the_final_check(tmp_path, captures, monkeypatch):

@@ -3,7 +3,8 @@
 from cuda.bindings.runtime import cudaError_t
 
 from enginetune.device import cuda
-from tests.doubles.host_cuda import HostCuda
+from enginetune.runtime.cuda import capture
+from tests.doubles.host_cuda import HostCuda, install
 
 
 def test_a_graph_that_the_driver_fails_to_edit_is_recorded_again(monkeypatch, caplog):
@@ -11,11 +12,11 @@ def test_a_graph_that_the_driver_fails_to_edit_is_recorded_again(monkeypatch, ca
         graph.clear()
         raise RuntimeError("cuGraphAddKernelNode failed")
 
-    monkeypatch.setattr(cuda, "runtime", runtime := HostCuda())
-    monkeypatch.setattr(cuda, "replace_memsets", fail_half_way)
+    install(monkeypatch.setattr, runtime := HostCuda())
+    monkeypatch.setattr(capture, "replace_memsets", fail_half_way)
     stream, done = cuda.Stream(), []
 
-    replay = stream.capture(lambda: runtime.launch(lambda: done.append("work"), stream.handle))
+    replay = capture.capture(stream, lambda: runtime.launch(lambda: done.append("work"), stream.handle))
     replay()
 
     assert done == ["work"]
@@ -25,11 +26,11 @@ def test_a_graph_that_the_driver_fails_to_edit_is_recorded_again(monkeypatch, ca
 def test_an_edited_graph_that_fails_to_instantiate_is_recorded_again(monkeypatch, caplog):
     runtime = HostCuda()
     runtime.cudaGraphInstantiate = lambda graph, _: (cudaError_t.cudaErrorInvalidValue if None in graph else 0, graph)
-    monkeypatch.setattr(cuda, "runtime", runtime)
-    monkeypatch.setattr(cuda, "replace_memsets", lambda graph: graph.append(None))
+    install(monkeypatch.setattr, runtime)
+    monkeypatch.setattr(capture, "replace_memsets", lambda graph: graph.append(None))
     stream, done = cuda.Stream(), []
 
-    stream.capture(lambda: runtime.launch(lambda: done.append("work"), stream.handle))()
+    capture.capture(stream, lambda: runtime.launch(lambda: done.append("work"), stream.handle))()
 
     assert done == ["work"]
     assert "cudaErrorInvalidValue" in caplog.text

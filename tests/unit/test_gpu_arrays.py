@@ -5,10 +5,14 @@ import gc
 import numpy as np
 import pytest
 
+from enginetune.api.errors import InvalidInputsError
+from enginetune.api.spec import DeviceKind
 from enginetune.device import cuda
 from enginetune.runtime.cuda import array, dlpack, transfer
 from enginetune.runtime.cuda.array import GpuArray
 from enginetune.runtime.cuda.dlpack import GpuTensor, borrow
+from enginetune.runtime.refit.weight_map import Weight, WeightMap
+from enginetune.runtime.refit.weights import checked
 from tests.doubles.foreign_tensor import ForeignTensor
 from tests.doubles.host_cuda import HostCuda, install
 
@@ -153,3 +157,17 @@ def test_a_large_output_is_not_copied_again_and_pinned_memory_is_bounded():
     downloads = tensor = None
     gc.collect()
     assert [set(each) for each in kept] == [{value} for value in range(1, 8)]
+
+
+def test_a_weight_is_complete_and_contiguous_once_it_has_been_checked(runtime):
+    for values in (VALUES, VALUES.transpose(1, 0, 2, 3)):
+        weights = WeightMap(weights=[Weight(name="w", dtype="float32", shape=values.shape, slots=[])])
+        ((_, tensor),) = checked({"w": ForeignTensor(values)}, weights, DeviceKind.CUDA)
+        assert not runtime.late_work
+        np.testing.assert_array_equal(GpuArray.of(tensor), values)
+    late, other_stream = np.zeros_like(values), cuda.Stream()
+    runtime.late_work[other_stream.handle] = [lambda: np.copyto(late, values)]
+    ((_, tensor),) = checked({"w": ForeignTensor(late)}, weights, DeviceKind.CUDA)
+    np.testing.assert_array_equal(GpuArray.of(tensor), values)
+    with pytest.raises(InvalidInputsError, match="Weight 'w' cannot be read on the GPU: it is on GPU 1"):
+        checked({"w": ForeignTensor(values, device=1)}, weights, DeviceKind.CUDA)

@@ -9,6 +9,8 @@ import numpy as np
 
 from enginetune.model.prepared import Array
 
+DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
+
 
 @dataclass(frozen=True)
 class DeviceTensor:
@@ -33,6 +35,11 @@ class DeviceTensor:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return {"version": 3, "data": (self.pointer, False), "shape": self.shape, "typestr": self.dtype.str}
+
+
+def is_on_gpu(value: Any) -> bool:
+    """Returns whether a caller's value is a DLPack tensor in GPU memory."""
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
 
 
 @functools.cache

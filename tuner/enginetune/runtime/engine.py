@@ -25,7 +25,6 @@ from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, 
 from enginetune.runtime.inputs import InputChecker, wrong_sum
 from enginetune.runtime.lane import HostLane, Lane
 from enginetune.runtime.pool import LanePool
-from enginetune.runtime.refit.apply import DeviceRefitter, refit_on_host
 from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
 from enginetune.runtime.rows import join_rows, take_rows
 from enginetune.runtime.sequence import Steps
@@ -33,7 +32,7 @@ from enginetune.runtime.sequence import Steps
 if TYPE_CHECKING:
     from enginetune.runtime.cuda.exchange import Exchange
     from enginetune.runtime.cuda.lane import Resident
-    from enginetune.runtime.refit.weights import Weights
+    from enginetune.runtime.refit.weights import DeviceRefitter, Weights
 
 _MAX_ROUTES = 4096
 
@@ -44,9 +43,6 @@ class Engine:
     Any number of threads may call it. As many calls as its concurrency run at once, and the others wait.
     """
 
-    record: StoredEngine
-    """Its engine.json: the figures, the options, and what it was tuned on."""
-
     def __init__(
         self,
         folder: Path,
@@ -55,7 +51,9 @@ class Engine:
         device: DeviceKind,
         refit_plan: WeightMap | None = None,
         rules: CallRules | None = None,
+        record: StoredEngine | None = None,
     ) -> None:
+        self._record = record
         self.rules = rules = rules or CallRules()
         self.signature = signature
         self.batch_size = candidate.batch_size
@@ -66,10 +64,10 @@ class Engine:
         # Without variants, a new number of rows would cost a GPU a capture, which takes longer than spare rows do.
         pads_rows = has_fixed_rows(candidate) or (device is DeviceKind.CUDA and rules.variants is None)
         graphs = rules.variants or [] if CUDA_GRAPH.is_set_in(candidate.options) else []
-        self.dispatcher = Dispatcher(
+        self._dispatcher = Dispatcher(
             self.batch_size if pads_rows and signature.batch_dim else None, graphs, rules.padding
         )
-        self._routes = functools.lru_cache(_MAX_ROUTES)(functools.partial(_route, self.dispatcher, signature))
+        self._routes = functools.lru_cache(_MAX_ROUTES)(functools.partial(_route, self._dispatcher, signature))
         self._exchange: Exchange | None = None
         if device is DeviceKind.CUDA:
             from enginetune.runtime.cuda import exchange
@@ -90,13 +88,16 @@ class Engine:
                 lane.prepare(arrays)
 
     @property
-    def notes(self) -> list[str]:
-        return self._lanes[0].notes
+    def record(self) -> StoredEngine:
+        """The content of engine.json: the figures, the options, and what the engine was tuned on."""
+        if self._record is None:
+            raise AttributeError("This engine has no record, as it was opened from a build and not by enginetune.load.")
+        return self._record
 
     @property
-    def sessions(self) -> list[object]:
-        """The back end's own objects, each once, for their optional capabilities."""
-        return list({id(session): session for lane in self._lanes for session in lane.sessions}.values())
+    def notes(self) -> list[str]:
+        """What a user should know of how the engine runs, such as operators that are left on the CPU."""
+        return self._lanes[0].notes
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Run the model, with the original's names and types in and out.
@@ -110,26 +111,6 @@ class Engine:
             answer = self._run(*self._check(inputs), names, names)
             return {name: self._exchange.give(name, answer[name], on_gpu=True) for name in names}
         return self._run(*self._checker.check(inputs), names)
-
-    def run_variant(self, variant: Size, inputs: Mapping[str, Any]) -> Arrays:
-        """Run a call on a variant that holds it, even if a smaller one would do. This is how each is checked."""
-        arrays, _ = self._checker.check(inputs)
-        with self._lane() as lane:
-            return self._run_padded(lane, arrays, self._outputs, size_of(self.signature, shapes_of(arrays)), variant)
-
-    def run_without_graph(self, inputs: Mapping[str, Any]) -> Arrays:
-        """Run a call of a variant's own size as if it were none. This is how one that fits no sample is checked."""
-        from enginetune.runtime.cuda.lane import CudaLane
-
-        with self._lane() as lane:
-            assert isinstance(lane, CudaLane)
-            return lane.run(self._checker.check(inputs)[0], self._outputs, unbound=True)
-
-    def as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
-        """The batches that a call becomes: split at the batch size, and each padded to its variant."""
-        arrays, rows = self._check(inputs)
-        parts = [arrays] if rows is None else self._batches(arrays, rows)
-        return [self._padded(part, *route) if (route := self._route(part)) else part for part in parts]
 
     @contextmanager
     def sequence(self, state: Mapping[str, Any] | None = None) -> Iterator[Steps]:
@@ -162,7 +143,7 @@ class Engine:
         from enginetune.runtime.cuda.lane import CudaLane, Resident
 
         arrays, rows = self._checker.check(inputs)
-        if rows is not None and (rows > self.batch_size or self.dispatcher.rows not in (None, rows)):
+        if rows is not None and (rows > self.batch_size or self._dispatcher.rows not in (None, rows)):
             raise InvalidInputsError(f"A resident batch needs the tuned {self.batch_size} rows, but has {rows}.")
         with self._lane() as lane:
             assert isinstance(lane, CudaLane)
@@ -171,18 +152,19 @@ class Engine:
     def refit(self, weights: "Weights") -> None:
         """Replace weights, by their names in the original model: some or all of those that spec.refit named.
 
-        Takes a .safetensors or .onnx file, or a mapping to host arrays or to arrays on the GPU. All are checked before
-        any is applied. It waits for the calls in flight, so every call sees either the old weights or the new.
+        Takes a .safetensors or .onnx file, or a mapping to host arrays or to GPU tensors (DLPack). All are checked
+        before any is applied. GPU tensors are read once the work on every stream has ended. A refit also waits for the
+        calls in flight, so every call sees either the old weights or the new.
         """
-        from enginetune.runtime.refit.weights import checked
+        from enginetune.runtime.refit.weights import DeviceRefitter, checked, refit_on_host
 
         if not self._weight_map:
             raise InvalidInputsError("This engine has fixed weights. Tune the model again with spec.refit.")
-        fitting = checked(weights, self._weight_map)
+        fitting = checked(weights, self._weight_map, self.device)
         with self._exclusive, ExitStack() as taken:
             lanes = [taken.enter_context(self._lane()) for _ in range(self.concurrency)]
             if self.device is DeviceKind.CPU:
-                return refit_on_host(self.sessions, fitting)
+                return refit_on_host(lanes[0].sessions, fitting)  # The lanes on a CPU share one session.
             from enginetune.runtime.cuda.lane import CudaLane
 
             runners = [runner for lane in lanes if isinstance(lane, CudaLane) for runner in lane.runners]
@@ -191,7 +173,7 @@ class Engine:
 
     def warm_up(self, inputs: Mapping[str, Any]) -> None:
         """Pay now for the first call with these shapes, which chooses kernels and captures graphs."""
-        batches = self.as_run(inputs)
+        batches = self._as_run(inputs)
         for _ in self._lanes:  # Lanes take turns.
             with self._lane() as lane:
                 for batch in batches:
@@ -262,6 +244,11 @@ class Engine:
         starts = range(0, rows, self.batch_size)
         return [take_rows(arrays, self.signature.inputs, slice(start, start + self.batch_size)) for start in starts]
 
+    def _as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
+        arrays, rows = self._check(inputs)
+        parts = [arrays] if rows is None else self._batches(arrays, rows)
+        return [self._padded(part, *route) if (route := self._route(part)) else part for part in parts]
+
     def _route(self, arrays: Arrays) -> tuple[Size, Size] | None:
         route = self._routes(shapes := shapes_of(arrays), may_pad=True)
         if route and route[0].dims != route[1].dims and not starts_with_content(arrays, self.rules.empty_values):
@@ -287,8 +274,42 @@ class Engine:
         return take_rows(arrays, self.signature.inputs, np.arange(target.rows) % own.rows)
 
 
+class Inspector:
+    """Gives the tuner's checks and timings the parts of an engine that its users have no need of."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.dispatcher = engine._dispatcher
+
+    @property
+    def session(self) -> object:
+        """The back end's own object in the first lane, for its optional capabilities."""
+        return self._engine._lanes[0].sessions[0]
+
+    def as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
+        """Returns the batches that a call becomes: split at the batch size, and each padded to its variant."""
+        return self._engine._as_run(inputs)
+
+    def run_variant(self, variant: Size, inputs: Mapping[str, Any]) -> Arrays:
+        """Runs a call on a variant that holds it, even if a smaller variant would do."""
+        engine = self._engine
+        arrays, _ = engine._checker.check(inputs)
+        own = size_of(engine.signature, shapes_of(arrays))
+        with engine._lane() as lane:
+            return engine._run_padded(lane, arrays, engine._outputs, own, variant)
+
+    def run_without_graph(self, inputs: Mapping[str, Any]) -> Arrays:
+        """Runs a call of a variant's own size without that variant's CUDA graph."""
+        from enginetune.runtime.cuda.lane import CudaLane
+
+        engine = self._engine
+        with engine._lane() as lane:
+            assert isinstance(lane, CudaLane)
+            return lane.run(engine._checker.check(inputs)[0], engine._outputs, unbound=True)
+
+
 def has_fixed_rows(candidate: Candidate) -> bool:
-    """Whether its build takes full batches only."""
+    """Returns whether the candidate's build takes full batches only."""
     is_compiled_in = backend(candidate.backend).fixes_batch and not DYNAMIC_BATCH.is_set_in(candidate.options)
     return is_compiled_in or PIN_DIMENSIONS.is_set_in(candidate.options) or candidate.streams > 1
 

@@ -51,9 +51,8 @@ def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version:
         raise IncompatibleEngineError(f"{record.name} {reason}")
     if caveat := backend(record.backend).caveat(record, describe(record.device.kind)):
         logger.warning("%s %s", record.name, caveat)
-    engine = Engine(stored.folder, candidate_of(record), record.signature, record.device.kind, rules=record.calls)
-    engine.record = record
-    return engine
+    candidate = candidate_of(record)
+    return Engine(stored.folder, candidate, record.signature, record.device.kind, rules=record.calls, record=record)
 
 
 def candidate_of(result: Result) -> Candidate:

@@ -10,12 +10,11 @@ import ml_dtypes
 import numpy as np
 
 from enginetune.device.cuda import wait_for
-from enginetune.device.tensor import dense_strides
+from enginetune.device.tensor import DLPACK_CUDA, dense_strides
 from enginetune.model.prepared import Array
 from enginetune.runtime.cuda.array import GpuArray, own_stream
 from enginetune.runtime.cuda.lending import Loan
 
-_CUDA, _CUDA_MANAGED = 2, 13
 _DEFAULT_STREAM, _NO_STREAM = 1, -1
 _TYPES = {(6, 8): np.dtype(bool), (4, 16): np.dtype(ml_dtypes.bfloat16)} | {
     (code, 8 * size): np.dtype(f"{kind}{size}")
@@ -70,7 +69,7 @@ class GpuTensor:
         return self._array.__array__(dtype, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _CUDA, 0
+        return DLPACK_CUDA, 0
 
     def __dlpack__(
         self,
@@ -81,7 +80,7 @@ class GpuTensor:
         copy: bool | None = None,
     ) -> object:
         """Its values are complete, so `stream` has nothing to wait for."""
-        if dl_device not in (None, (_CUDA, 0)):
+        if dl_device not in (None, (DLPACK_CUDA, 0)):
             raise BufferError("This tensor is on the first GPU. Copy it to the host with numpy.asarray.")
         array = self._array.copy() if copy else self._array
         if isinstance(array.owner, Loan) and stream != _NO_STREAM:
@@ -89,7 +88,7 @@ class GpuTensor:
         # NumPy makes the capsule and its deleter, and never reads the memory. A deleter in Python could run after exit.
         interface = {"version": 3, "data": (array.pointer, False), "shape": array.shape, "typestr": array.dtype.str}
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).__dlpack__()
-        header_of(capsule).device_type = _CUDA
+        header_of(capsule).device_type = DLPACK_CUDA
         return capsule
 
 
@@ -105,10 +104,6 @@ def _stream_query(kind: type) -> Callable[..., int] | None:
     return api.current_work_stream if api.major == 1 and api.current_work_stream else None
 
 
-def is_on_gpu(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
-
-
 def borrow(value: Any) -> GpuArray:
     """A view of another library's tensor. Its values are there once `own_stream` has been waited for."""
     if isinstance(value, GpuTensor):
@@ -117,7 +112,7 @@ def borrow(value: Any) -> GpuArray:
         raise BufferError(f"it is on GPU {number}, and the engine on GPU 0 of those in CUDA_VISIBLE_DEVICES")
     kind: type = type(value)
     if ask_for_stream := _stream_query(kind):  # Several times quicker than having it order two streams.
-        if ask_for_stream(_CUDA, 0, ctypes.byref(stream := ctypes.c_void_p())):
+        if ask_for_stream(DLPACK_CUDA, 0, ctypes.byref(stream := ctypes.c_void_p())):
             raise BufferError("its library did not name its current stream")
         capsule = value.__dlpack__(stream=_NO_STREAM)
         wait_for(stream.value or 0)

@@ -10,11 +10,11 @@ import numpy as np
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.signature import Signature
 from enginetune.device.cuda import Stream
-from enginetune.device.tensor import DeviceTensor
+from enginetune.device.tensor import DeviceTensor, is_on_gpu
 from enginetune.model.prepared import Array
-from enginetune.runtime.cuda.array import GpuArray, free_spare_memory
+from enginetune.runtime.cuda.array import GpuArray, free_spare_memory, own_stream
 from enginetune.runtime.cuda.casting import cast
-from enginetune.runtime.cuda.dlpack import GpuTensor, borrow, is_on_gpu
+from enginetune.runtime.cuda.dlpack import GpuTensor, borrow
 from enginetune.runtime.cuda.lending import Loan
 from enginetune.runtime.cuda.packing import ALIGNMENT, MOST_SHAPE_VALUES
 from enginetune.runtime.cuda.transfer import read_back, upload
@@ -35,7 +35,7 @@ class Exchange:
         """The inputs, and the names of those that stay on the GPU. Waits for the caller's work that makes them."""
         taken, staying, leaving = {}, set(), {}
         for name, value in inputs.items():
-            taken[name] = array = value if type(value) in (np.ndarray, GpuArray) else _borrowed(name, value)
+            taken[name] = array = value if type(value) in (np.ndarray, GpuArray) else _borrowed("Input", name, value)
             if type(array) is GpuArray:
                 if name in self._inputs and _casts(array.dtype, self._inputs[name]):
                     staying.add(name)
@@ -77,11 +77,18 @@ def as_it_lies(array: Array | GpuArray, dtype: np.dtype[Any]) -> DeviceTensor | 
     return array.tensor() if isinstance(array.owner, Loan) and not array.pointer % ALIGNMENT else None
 
 
-def _borrowed(name: str, value: Any) -> Any:
+def read_weight(name: str, value: Any) -> DeviceTensor:
+    """Returns a caller's GPU tensor in contiguous memory, once the work on its current stream has ended."""
+    array: GpuArray = _borrowed("Weight", name, value)
+    own_stream().wait()
+    return array.tensor()
+
+
+def _borrowed(noun: str, name: str, value: Any) -> Any:
     try:
         return borrow(value) if is_on_gpu(value) else value
     except (BufferError, RuntimeError) as error:
-        raise InvalidInputsError(f"Input {name!r} cannot be read on the GPU: {error}") from None
+        raise InvalidInputsError(f"{noun} {name!r} cannot be read on the GPU: {error}") from None
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.cuda.array import GpuArray
+from enginetune.runtime.cuda.capture import capture
 from enginetune.runtime.cuda.exchange import as_it_lies, send
 from enginetune.runtime.cuda.packing import Form, Layout
 from enginetune.runtime.dispatch import Shapes, shapes_of
@@ -181,7 +182,7 @@ class CudaRunner:
             for _ in range(2):  # A runtime allocates during its first runs, and may not while being captured.
                 enqueue()
             self.stream.wait()
-            enqueue = self.stream.capture(enqueue, prefetch=self._prefetch, overlap=self._overlap)
+            enqueue = capture(self.stream, enqueue, prefetch=self._prefetch, overlap=self._overlap)
             enqueue()  # A graph's first launch uploads it.
         self.stream.wait()
         past, present = self._layout("in", _forms(tensors)), self._layout("out", _forms(outputs))

@@ -3,6 +3,8 @@
 No rewrite has to keep books, and one that mixes a weight into something else cannot go unnoticed.
 """
 
+import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,58 @@ import onnx
 import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError
-from enginetune.model.prepared import Array, Arrays
+from enginetune.api.spec import Precision
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.registry import BASELINE, backend
+from enginetune.graph.stages import save
+from enginetune.model.prepared import (
+    INFO_FILE,
+    MODEL_FILE,
+    Array,
+    Arrays,
+    Example,
+    PreparedModel,
+    Purpose,
+    write_examples,
+)
 from enginetune.runtime.refit.weight_map import Slot, Weight, WeightMap
 from enginetune.runtime.refit.weights import onnx_weights
 
 _ADVICE = "so it could not be refitted; name fewer weights in spec.refit.weights to allow this"
+_CHANGE = 0.1
+_EXAMPLES = 3
+
+
+def make_perturbed(model: PreparedModel, names: Collection[str], folder: Path) -> PreparedModel:
+    if not (folder / INFO_FILE).exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        _write_model(model, names, (folder / MODEL_FILE).parent)
+        _write_examples(model, folder)
+        (folder / INFO_FILE).write_text(model.info.to_json())
+    return PreparedModel.open(folder)
+
+
+def _write_model(model: PreparedModel, names: Collection[str], folder: Path) -> None:
+    graph, random = ir.load(model.path), np.random.default_rng(0)
+    for name in names:
+        value = graph.graph.initializers[name]
+        assert value.const_value is not None
+        old = value.const_value.numpy()
+        noise = random.uniform(-1, 1, old.shape).astype(np.float32)
+        # A factor keeps signs, such as that of a variance. Zeros, as in a LoRA that is not trained yet, need a term.
+        new = old * (1 + _CHANGE * noise) if old.any() else _CHANGE**2 * np.abs(noise)
+        value.const_value = ir.tensor(new.astype(old.dtype), name=name)
+    folder.mkdir(parents=True)
+    save(graph, folder)
+
+
+def _write_examples(model: PreparedModel, folder: Path) -> None:
+    exact = Candidate(backend=BASELINE, precision=Precision.FP32, batch_size=1)
+    session = backend(exact.backend).load_host((folder / MODEL_FILE).parent, exact)
+    for purpose in (Purpose.SEARCH, Purpose.HOLDOUT):
+        for point in model.info.points:
+            inputs = [example.inputs for example in model.examples(purpose, point)[:_EXAMPLES]]
+            write_examples(folder, model.info.signature, purpose, point, [Example(i, session.run(i)) for i in inputs])
 
 
 def trace(perturbed_weights: Arrays, graph: Path, perturbed_graph: Path) -> WeightMap:

@@ -1,10 +1,10 @@
-"""Reads new weights, and checks all of them before any is applied."""
+"""Reads new weights, checks all of them, and then hands them to an engine's sessions in the built graph's types."""
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
@@ -13,12 +13,18 @@ import safetensors
 from google.protobuf.message import DecodeError
 
 from enginetune.api.errors import InvalidInputsError
+from enginetune.api.spec import DeviceKind
 from enginetune.api.validation import suggestion
-from enginetune.device.tensor import DeviceTensor, dense_strides
+from enginetune.backends.sessions import Refitting
+from enginetune.device.tensor import DeviceTensor, is_on_gpu
 from enginetune.model.prepared import Array, Arrays
-from enginetune.runtime.refit.weight_map import Weight, WeightMap
+from enginetune.runtime.refit.weight_map import Slot, Weight, WeightMap
+
+if TYPE_CHECKING:
+    from enginetune.runtime.cuda.runner import CudaRunner
 
 Weights = Mapping[str, Any] | str | os.PathLike[str]
+CheckedWeights = Sequence[tuple[Weight, Array | DeviceTensor]]
 
 _SAFETENSORS_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _FLOATS = {np.dtype(kind) for kind in _SAFETENSORS_TYPES.values()}
@@ -29,7 +35,8 @@ def onnx_weights(path: Path) -> Arrays:
     return {name: value.const_value.numpy() for name, value in values.items() if value.const_value is not None}
 
 
-def checked(weights: Weights, weight_map: WeightMap) -> list[tuple[Weight, Array | DeviceTensor]]:
+def checked(weights: Weights, weight_map: WeightMap, device: DeviceKind = DeviceKind.CPU) -> CheckedWeights:
+    """Pairs each given weight with its new values. Raises InvalidInputsError unless all fit an engine on `device`."""
     known = {weight.name: weight for weight in weight_map.weights}
     given = weights if isinstance(weights, Mapping) else _read(Path(weights), known)
     if not given:
@@ -37,7 +44,11 @@ def checked(weights: Weights, weight_map: WeightMap) -> list[tuple[Weight, Array
     for name in given:
         if name not in known:
             raise InvalidInputsError(f"{name!r} is not a refittable weight of this engine; {suggestion(name, known)}")
-    return [(known[name], _fitting(known[name], value)) for name, value in given.items()]
+    if device is DeviceKind.CUDA and any(map(is_on_gpu, given.values())):
+        from enginetune.device.cuda import wait_for_all_streams
+
+        wait_for_all_streams()  # DLPack orders only the caller's current stream, and another may be writing them.
+    return [(known[name], _fitting(known[name], value, device)) for name, value in given.items()]
 
 
 def _read(path: Path, known: Mapping[str, Weight]) -> Arrays:
@@ -55,8 +66,8 @@ def _read(path: Path, known: Mapping[str, Weight]) -> Arrays:
     return {n: np.frombuffer(t["data"], _SAFETENSORS_TYPES[t["dtype"]]).reshape(t["shape"]) for n, t in tensors.items()}
 
 
-def _fitting(weight: Weight, value: Any) -> Array | DeviceTensor:
-    tensor = _on_device(weight, value) if hasattr(value, "__cuda_array_interface__") else np.asarray(value)
+def _fitting(weight: Weight, value: Any, device: DeviceKind) -> Array | DeviceTensor:
+    tensor = _as_tensor(weight.name, value, device)
     if tensor.shape != weight.shape:
         hint = " It may need transposing." if tensor.shape == weight.shape[::-1] else ""
         raise InvalidInputsError(
@@ -65,20 +76,77 @@ def _fitting(weight: Weight, value: Any) -> Array | DeviceTensor:
     if tensor.dtype not in _FLOATS:
         raise InvalidInputsError(f"Weight {weight.name!r} has type {tensor.dtype}; give floating point.")
     if isinstance(tensor, np.ndarray):
-        largest = max(float(tensor.max()), -float(tensor.min()))
+        largest = _largest_magnitude(tensor)
         for slot in weight.slots:
-            if math.isnan(largest) or float(ml_dtypes.finfo(slot.dtype).max) < largest < math.inf:
+            if not largest <= float(ml_dtypes.finfo(slot.dtype).max):
                 raise InvalidInputsError(
                     f"Weight {weight.name!r} holds {largest:g}, which the engine's {slot.dtype} cannot."
                 )
     return tensor
 
 
-def _on_device(weight: Weight, value: Any) -> DeviceTensor:
-    interface = value.__cuda_array_interface__
-    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
-    dense = dense_strides(shape, dtype)
-    if tuple(interface.get("strides") or dense) != dense:
-        raise InvalidInputsError(f"Weight {weight.name!r} is not contiguous in GPU memory. Make a contiguous copy.")
-    # The interface has no word for bfloat16, and calls it two raw bytes.
-    return DeviceTensor(interface["data"][0], shape, np.dtype(ml_dtypes.bfloat16) if dtype == "V2" else dtype, value)
+def _as_tensor(name: str, value: Any, device: DeviceKind) -> Array | DeviceTensor:
+    if getattr(value, "requires_grad", False):  # PyTorch shares no tensor that autograd tracks.
+        value = value.detach()
+    if is_on_gpu(value):
+        if device is not DeviceKind.CUDA:
+            raise InvalidInputsError(f"Weight {name!r} is on a GPU, but this engine is on the CPU. Copy it there.")
+        from enginetune.runtime.cuda.exchange import read_weight
+
+        return read_weight(name, value)
+    try:
+        # PyTorch gives NumPy no bf16, and fp32 holds it exactly.
+        return np.asarray(value.float() if str(getattr(value, "dtype", "")) == "torch.bfloat16" else value)
+    except (TypeError, ValueError) as error:
+        raise InvalidInputsError(f"Weight {name!r} cannot be read as a host array: {error}") from None
+
+
+def _largest_magnitude(array: Array) -> float:
+    """Returns NaN if the array holds one. Infinities are left out: a mask may hold them, and every type has them."""
+    largest = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    return _largest_magnitude(array[~np.isinf(array)]) if largest == math.inf else largest
+
+
+def refit_on_host(sessions: Sequence[object], weights: CheckedWeights) -> None:
+    arrays: dict[str, Array] = {}
+    for weight, value in weights:
+        # Copied, so that the caller's array may change afterwards.
+        arrays |= {slot.name: np.array(value, slot.dtype, order="C").reshape(slot.shape) for slot in weight.slots}
+    for session in sessions:
+        assert isinstance(session, Refitting)
+        session.refit(arrays)
+
+
+class DeviceRefitter:
+    """Keeps one buffer for each weight, from its first refit on, and shares it among all sessions."""
+
+    def __init__(self, runners: Sequence["CudaRunner"]) -> None:
+        self._runners = runners
+        self._tensors: dict[str, DeviceTensor] = {}
+
+    def refit(self, weights: CheckedWeights) -> None:
+        from enginetune.runtime.cuda.casting import cast
+        from enginetune.runtime.cuda.transfer import upload
+
+        stream = self._runners[0].stream
+        copies = [(slot, value) for weight, value in weights for slot in weight.slots]
+        # All memory is taken before any is written, so that running out of it changes nothing.
+        fresh = {slot.name: _allocate(slot) for slot, _ in copies if slot.name not in self._tensors}
+        self._tensors |= fresh
+        for slot, value in copies:
+            target = self._tensors[slot.name]
+            if not isinstance(value, DeviceTensor):
+                upload(value.reshape(slot.shape), target, stream)
+            elif value.dtype == target.dtype:
+                stream.copy(target.pointer, value.pointer, target.nbytes)
+            else:
+                cast(value, target)
+        stream.wait()
+        for runner in self._runners:
+            runner.refit({slot.name: self._tensors[slot.name] for slot, _ in copies}, moved=bool(fresh))
+
+
+def _allocate(slot: Slot) -> DeviceTensor:
+    from enginetune.device.cuda import Buffer
+
+    return Buffer.holding(slot.shape, np.dtype(slot.dtype))

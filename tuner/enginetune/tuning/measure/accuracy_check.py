@@ -18,7 +18,7 @@ from enginetune.model.prepared import Array, Arrays, Example, Extra, PreparedMod
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.scales import Scales
 from enginetune.runtime.dispatch import shapes_of, size_of, volume
-from enginetune.runtime.engine import Engine
+from enginetune.runtime.engine import Engine, Inspector
 from enginetune.runtime.rows import join_rows, take_rows
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.measure.accuracy import AccuracyReport, OutputTally, is_stuck
@@ -152,14 +152,14 @@ class AccuracyCheck:
         ]
         examples = [each for each in examples if starts_with_content(each.inputs, engine.rules.empty_values)]
         sizes = {size_of(self._info.signature, shapes_of(each.inputs)): each for each in reversed(examples)}
-        unreached = []
+        inspector, unreached = Inspector(engine), []
         for variant in engine.rules.variants:
-            held = (size for size in sizes if engine.dispatcher.holds(variant, size))
+            held = (size for size in sizes if inspector.dispatcher.holds(variant, size))
             if not (size := max(held, key=volume, default=None)):
                 unreached.append(variant)
                 continue
             batch = self._joined([sizes[size]] * (variant.rows if self._info.signature.batch_dim else 1))
-            for example, got in self._rows_of(batch, engine.run_variant(variant, batch.inputs)):
+            for example, got in self._rows_of(batch, inspector.run_variant(variant, batch.inputs)):
                 for name, tally in tallies.items():
                     tally.add(got[name], example.outputs[name])
         if engine.rules.state and unreached:
@@ -171,7 +171,8 @@ class AccuracyCheck:
         signature, longest = self._info.signature, self._examples[self.points[0]][0]
         whole = self._joined([longest] * (variant.rows if signature.batch_dim else 1)).inputs
         call = crop(whole, signature.inputs, variant.dims)
-        replayed, launched = engine.run_variant(variant, call), engine.run_without_graph(call)
+        inspector = Inspector(engine)
+        replayed, launched = inspector.run_variant(variant, call), inspector.run_without_graph(call)
         for name, tally in tallies.items():
             if _has_changed(replayed[name], launched[name], tally):
                 tally.fail(f"changes in the CUDA graph for {variant}")

@@ -21,7 +21,7 @@ from enginetune.device.memory import MemoryMeter
 from enginetune.device.turns import turn_at
 from enginetune.graph.recipe import Recipe
 from enginetune.model.prepared import Purpose, ShapePoint
-from enginetune.runtime.engine import Engine
+from enginetune.runtime.engine import Engine, Inspector
 from enginetune.tuning.measure import messages, timing
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
@@ -211,7 +211,7 @@ class Evaluator:
         with self._quiet(), self._builder.open(Build(build.folder, plain), Use.PROFILE) as engine:
             for _ in range(_PROFILED_RUNS):
                 engine.run(inputs)
-            session = engine.sessions[0]
+            session = Inspector(engine).session
             layers = session.layer_times() if isinstance(session, Profiling) else []
         return messages.Profiled(layers=sorted(layers, key=lambda layer: -layer.ms)[:_MAX_LAYERS])
 

@@ -15,8 +15,7 @@ from enginetune.graph.recipe import Graph, Recipe
 from enginetune.model.prepared import Arrays, PreparedModel, Purpose
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.refit.choice import chosen_weights
-from enginetune.runtime.refit.perturbed import make_perturbed
-from enginetune.runtime.refit.trace import trace
+from enginetune.runtime.refit.trace import make_perturbed, trace
 from enginetune.runtime.refit.weight_map import WeightMap
 from enginetune.runtime.refit.weights import onnx_weights
 from enginetune.tuning.measure.accuracy import AccuracyReport
@@ -48,7 +47,7 @@ class RefitTrial:
     ) -> tuple[AccuracyReport, RefitFigures]:
         """Check the engine with the perturbed model's weights against that model, then give it its own back."""
         weights = self._weights(self._perturbed)
-        placed = _on_gpu(weights) if engine.device is DeviceKind.CUDA else weights
+        placed = on_gpu(weights) if engine.device is DeviceKind.CUDA else weights
         engine.refit(placed)
         accuracy = check(AccuracyCheck(self._perturbed, purpose))
         seconds = []
@@ -64,8 +63,11 @@ class RefitTrial:
         return {name: everything[name] for name in self._names}
 
 
-def _on_gpu(weights: Arrays) -> Mapping[str, object]:
+def on_gpu(weights: Arrays) -> Mapping[str, object]:
+    """Returns copies of the weights as DLPack tensors on the GPU, as a caller who trains there would give them."""
     from enginetune.device.cuda import Buffer, Stream
+    from enginetune.runtime.cuda.array import GpuArray
+    from enginetune.runtime.cuda.dlpack import GpuTensor
     from enginetune.runtime.cuda.transfer import upload
 
     stream = Stream()
@@ -73,4 +75,4 @@ def _on_gpu(weights: Arrays) -> Mapping[str, object]:
     for name, tensor in tensors.items():
         upload(weights[name], tensor, stream)
     stream.wait()
-    return tensors
+    return {name: GpuTensor(GpuArray.of(tensor)) for name, tensor in tensors.items()}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from enginetune.api.calls import Size
 from enginetune.api.spec import Io
 from enginetune.model.prepared import Arrays, PreparedModel, Purpose
-from enginetune.runtime.engine import Engine
+from enginetune.runtime.engine import Engine, Inspector
 from enginetune.runtime.rows import count_rows
 from enginetune.runtime.sequence import Steps
 from enginetune.tuning.measure.mix import inputs_at
@@ -24,7 +24,7 @@ def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
     if io is Io.HOST:
         calls = [functools.partial(engine.run, inputs)] * engine.concurrency
         return Workload(lambda: nullcontext(calls), rows)
-    batches = engine.as_run(inputs)
+    batches = Inspector(engine).as_run(inputs)
 
     def repeated(run: Call) -> Call:
         """A lane holds one batch, which stands for each of those that a large call is split into."""

@@ -1,6 +1,6 @@
 """Which memory is fetched ahead, given the addresses in each kernel's arguments."""
 
-from enginetune.runtime.cuda.readahead import MOST_SPANS, schedule
+from enginetune.runtime.cuda.prefetch import MOST_SPANS, schedule
 
 CACHE = 32_000
 ACTIVATIONS = {900_000: 10**6, 950_000: 10**6}
