@@ -364,6 +364,12 @@ spec:
                 - kind
                 - name
                 type: object
+              cpuFlags:
+                items:
+                  type: string
+                type: array
+                description: The architecture and the instruction sets that a CPU needs to run it. Only native code for a
+                  CPU has these.
               runtimeVersion:
                 description: The exact version of the back end that it was tuned with.
                 type: string

@@ -1,21 +1,28 @@
 """The contracts for Inductor on the CPU. Programs are compiled once, and reach later tests as they reach later jobs."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
+from enginetune.backends.inductor.manifest import PROGRAM_FILE
+from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
+from enginetune.runtime.engine import Inspector
+from enginetune.runtime.loading import mismatch
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.variants import Use
 from tests.backend_contract import BackendContract
 from tests.builders import candidate
+from tests.engines import record
 from tests.preparing import Preparer
 from tests.refit_contract import RefitContract
 from tests.unit.graph.networks import Encoder, error, images, residual_network, run, sentences
+from tests.unit.test_shared_cache import DAMAGES
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
@@ -61,10 +68,44 @@ def check_dynamic_batch(graph, tmp_path, device, precision, limit, **options):
     with builder.open(build, Use.SERVICE) as engine:
         for rows in (1, 4, 2, 3, 9):
             assert error(engine.run(calls(rows))["y"], run(context.model.path, calls(rows))) < limit, rows
-        assert [len(array) for batch in engine.as_run(calls(1)) for array in batch.values()] == [1] * len(calls(1))
+        (batch,) = Inspector(engine).as_run(calls(1))
+        assert [len(array) for array in batch.values()] == [1] * len(calls(1))
 
 
 def test_layer_times_have_the_names_of_the_models_nodes(encoder):
     layers = Evaluator(encoder).profile(messages.Profile(candidate=candidate("fp32", 4, 1, "inductor"))).layers
     names = {node.name for node in Encoder("sdpa").model().graph.node}
     assert len([layer for layer in layers if layer.ms > 0 and layer.name in names]) >= 8
+
+
+def test_a_damaged_shared_program_is_compiled_again(encoder, tmp_path):
+    """Each job has a folder of its own, and they share one cache apart from the other tests."""
+    (shared := tmp_path / "own").mkdir()
+
+    def build(job):
+        (tmp_path / job).mkdir()
+        (tmp_path / job / "shared").symlink_to(shared)
+        builder = Builder(replace(encoder, folder=tmp_path / job))
+        built = builder.build(candidate("fp32", 4, 1, "inductor"))
+        (program,) = shared.glob("inductor/program-*")
+        assert (built.folder / PROGRAM_FILE).read_bytes() == program.read_bytes()
+        with builder.open(built) as engine:
+            assert error(engine.run(sentences(4, 7))["y"], run(encoder.model.path, sentences(4, 7))) < 1e-5
+        return program
+
+    first = build("first")
+    assert build("second") == first
+    first.write_bytes(DAMAGES["flipped"](first.read_bytes()))
+    assert build("third") != first
+
+
+def test_an_engine_for_a_cpu_is_matched_by_its_flags_or_else_by_its_name():
+    here = describe(DeviceKind.CPU)
+    own = backend("inductor").cpu_flags(here)
+
+    def reason(name, flags):
+        return mismatch(record(backend="inductor", device=here.replace(name=name), cpu_flags=flags), any_version=True)
+
+    assert reason("Other", own) is reason("Older", own[:2]) is reason(here.name, None) is None
+    assert f"a CPU with avx1024, which {here.name} here lacks" in reason(here.name, [*own, "avx1024"])
+    assert f"was compiled for Other, and may not run on {here.name}" in reason("Other", None)

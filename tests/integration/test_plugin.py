@@ -66,6 +66,9 @@ class Toy(Backend):
     def version(self, device):
         return "7.0.1"
 
+    def cpu_flags(self, device):
+        return ["abacus"]
+
     def build(self, context, graph, candidate, refittable=()):
         (folder := context.folder / "toy" / candidate.key).mkdir(parents=True, exist_ok=True)
         (folder / "program.json").write_text(json.dumps([node.op_type for node in onnx.load(graph.path).graph.node]))
@@ -103,6 +106,7 @@ def test_it_is_searched_published_loaded_and_reported(installed, model, tmp_path
     with enginetune.load(best.uri) as engine:
         np.testing.assert_array_equal(engine.run({"x": x})["y"], x)
         assert (engine.record.runtime_version, "program.json" in engine.record.files) == ("7.0.1", True)
+        assert engine.record.cpu_flags == ["abacus"]
 
     report = engines.enginetune("report", best.uri, "-o", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()

@@ -98,7 +98,8 @@ def test_a_plan_runs_on_its_own_release_or_if_compatible_a_later_one(built, comp
 @pytest.mark.parametrize(("level", "gpus"), [("none", [H100]), ("ampere_plus", [H100, RTX_GPU])])
 def test_hardware_compatibility_widens_the_gpus(level, gpus):
     engine = SimpleNamespace(device=H100, options={"hardware_compatibility_level": level})
-    assert [gpu for gpu in (H100, RTX_GPU, T4) if TENSORRT.runs_on(engine, gpu)] == gpus
+    assert [gpu for gpu in (H100, RTX_GPU, T4) if not TENSORRT.why_not_on(engine, gpu)] == gpus
+    assert ("8.0 and later" in TENSORRT.why_not_on(engine, T4)) is (level == "ampere_plus")
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,8 @@ class EngineDescription(Result):
     source: EngineSource
     model: ModelIdentity
     device: DeviceInfo
+    cpu_flags: list[str] | None = None
+    """The architecture and the instruction sets that a CPU needs to run it. Only native code for a CPU has these."""
     runtime_version: str
     """The exact version of the back end that it was tuned with."""
     goal: Goal

@@ -94,12 +94,24 @@ class Backend(ABC):
         """Whether the installed version counts as the one that the engine was tuned with."""
         return engine.runtime_version.split(".")[:2] == installed_version.split(".")[:2]
 
-    def runs_on(self, engine: EngineDescription, device: DeviceInfo) -> bool:
-        """Whether the engine can be loaded on a device that may not be the one that it was tuned on."""
-        return device.compute_capability == engine.device.compute_capability
+    def cpu_flags(self, device: DeviceInfo) -> list[str] | None:
+        """Returns the flags that a CPU needs to run what is built on this device, or None if a build needs none."""
+        return None
+
+    def why_not_on(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
+        """Returns why the engine cannot run on a device of its kind, and what to do, or None if it can run there.
+
+        The reason follows the engine's name in a sentence.
+        """
+        if device.compute_capability == engine.device.compute_capability:
+            return None
+        return (
+            f"was tuned on {engine.device.name} (compute capability {engine.device.compute_capability}), but the GPU "
+            f"here is {device.name} ({device.compute_capability}). Tune the model for this GPU."
+        )
 
     def caveat(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
-        """A warning for loading the engine on a device that `runs_on` accepts. It follows the engine's name."""
+        """A warning for loading the engine on a device that `why_not_on` accepts. It follows the engine's name."""
         return None
 
     def for_triton(self, engine: EngineDescription) -> Translation:

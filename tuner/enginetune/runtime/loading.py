@@ -67,17 +67,12 @@ def candidate_of(result: Result) -> Candidate:
 
 
 def mismatch(engine: EngineDescription, platform: Platform = HERE, *, any_version: bool = False) -> str | None:
-    """Why an engine cannot be loaded, naming both sides. It continues a sentence that starts with the engine."""
+    """Returns why an engine cannot be loaded, naming both sides. The reason follows the engine's name in a sentence."""
     tuned = engine.device
     try:
         device = platform.device_of(tuned.kind)
-        if not backend(engine.backend).runs_on(engine, device):
-            if tuned.kind is DeviceKind.CPU:
-                return f"computes in {engine.precision}, which {device.name} here lacks. Tune the model on this CPU."
-            return (
-                f"was tuned on {tuned.name} (compute capability {tuned.compute_capability}), but the GPU here is "
-                f"{device.name} ({device.compute_capability}). Tune the model for this GPU."
-            )
+        if reason := backend(engine.backend).why_not_on(engine, device):
+            return reason
         installed = platform.version_of(engine.backend, device)
     except (DeviceUnavailableError, BackendUnavailableError) as error:
         return f"was tuned for {engine.backend} {engine.runtime_version} on {tuned.name}. {error}"

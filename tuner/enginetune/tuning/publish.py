@@ -136,6 +136,7 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
         source=EngineSource(namespace=run.job.metadata.namespace, job=run.job.metadata.name, target=target.name),
         model=run.model_identity(info),
         device=context.device,
+        cpu_flags=backend(built.backend).cpu_flags(context.device),
         backend=built.backend,
         runtime_version=backend(built.backend).version(context.device),
         goal=spec.objective.goal,

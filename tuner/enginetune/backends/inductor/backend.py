@@ -16,6 +16,7 @@ from enginetune.backends.inductor.manifest import FILES
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import DRAFT
 from enginetune.backends.sessions import DeviceSession, HostSession
+from enginetune.device import host
 from enginetune.graph.recipe import Graph
 
 if TYPE_CHECKING:
@@ -91,6 +92,17 @@ class Inductor(Backend):
 
         return CudaSession(folder, candidate, stream)
 
-    def runs_on(self, engine: EngineDescription, device: DeviceInfo) -> bool:
-        """A program for a CPU uses every instruction of the one that compiled it."""
-        return device.name == engine.device.name if device.kind is DeviceKind.CPU else super().runs_on(engine, device)
+    def cpu_flags(self, device: DeviceInfo) -> list[str] | None:
+        """A program for a CPU may use every instruction set of the CPU that compiled it."""
+        return host.cpu_flags() if device.kind is DeviceKind.CPU else None
+
+    def why_not_on(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
+        if device.kind is not DeviceKind.CPU:
+            return super().why_not_on(engine, device)
+        advice = "Tune the model on this CPU."
+        if missing := sorted(set(engine.cpu_flags or ()) - set(host.cpu_flags())):
+            return f"was compiled for a CPU with {', '.join(missing)}, which {device.name} here lacks. {advice}"
+        # A record of release 0.2.0 has no flags, and tells only the name of its CPU.
+        if not engine.cpu_flags and device.name != engine.device.name:
+            return f"was compiled for {engine.device.name}, and may not run on {device.name} here. {advice}"
+        return None

@@ -44,12 +44,14 @@ class OpenVino(Backend):
 
         return Session(folder / MODEL_FILE, candidate)
 
-    def runs_on(self, engine: EngineDescription, device: DeviceInfo) -> bool:
+    def why_not_on(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
         if engine.precision not in (Precision.BF16, Precision.FP16):
-            return True
+            return None
         from enginetune.backends.openvino.library import has_instructions_for
 
-        return has_instructions_for(engine.precision)
+        if has_instructions_for(engine.precision):
+            return None
+        return f"computes in {engine.precision}, which {device.name} here lacks. Tune the model on this CPU."
 
     def for_triton(self, engine: EngineDescription) -> Translation:
         result = Translation(model_filename=MODEL_FILE)

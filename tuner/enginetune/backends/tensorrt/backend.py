@@ -78,11 +78,15 @@ class TensorRt(Backend):
         built, installed = _numbers(engine.runtime_version), _numbers(installed_version)
         return options.VERSION_COMPATIBLE.is_set_in(engine.options) and () < built <= installed
 
-    def runs_on(self, engine: EngineDescription, device: DeviceInfo) -> bool:
-        """Whether the plan can be loaded on a GPU that may not be the one that it was tuned on."""
-        if options.HARDWARE_COMPATIBILITY.value_in(engine.options) == "ampere_plus":
-            return device.capability >= (8, 0)
-        return device.capability == engine.device.capability
+    def why_not_on(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
+        if options.HARDWARE_COMPATIBILITY.value_in(engine.options) != "ampere_plus":
+            return super().why_not_on(engine, device)
+        if device.capability >= (8, 0):
+            return None
+        return (
+            f"was built for compute capability 8.0 and later, but the GPU here is {device.name} "
+            f"({device.compute_capability}). Tune the model for this GPU."
+        )
 
     def caveat(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
         """RTX compiles its kernels on the GPU that it runs on, so its plans are for all of one compute capability."""
