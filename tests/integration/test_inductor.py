@@ -95,8 +95,8 @@ def test_a_damaged_shared_program_is_compiled_again(encoder, tmp_path):
 
     first = build("first")
     assert build("second") == first
-    first.write_bytes(DAMAGES["flipped"](first.read_bytes()))
-    assert build("third") != first
+    first.write_bytes(damaged := DAMAGES["flipped"](first.read_bytes()))
+    assert build("third").read_bytes() != damaged
 
 
 def test_an_engine_for_a_cpu_is_matched_by_its_flags_or_else_by_its_name():

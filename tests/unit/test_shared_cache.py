@@ -1,4 +1,4 @@
-"""A damaged file in the cache that builds share is a miss, on one machine and through the store."""
+"""A damaged file in the cache that builds share is a miss."""
 
 import hashlib
 
@@ -15,7 +15,7 @@ DAMAGES = {
 
 
 @pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
-def test_a_damaged_file_is_removed_and_comes_back_under_a_name_that_the_store_does_not_know(tmp_path, damage):
+def test_a_damaged_file_is_a_miss_until_it_is_written_again(tmp_path, damage):
     shared_cache.write(folder := tmp_path / "cache", "key", ".bin", CONTENT)
     (first,) = folder.iterdir()
     first.write_bytes(damage(CONTENT))
@@ -24,8 +24,7 @@ def test_a_damaged_file_is_removed_and_comes_back_under_a_name_that_the_store_do
     assert not first.exists()
 
     shared_cache.write(folder, "key", ".bin", CONTENT)
-    ((second, content),) = shared_cache.read(folder, "key", ".bin").items()
-    assert (second != first, content) == (True, CONTENT)
+    assert shared_cache.read(folder, "key", ".bin") == {first: CONTENT}
 
 
 def test_only_new_content_makes_a_new_file(tmp_path):

@@ -1,12 +1,10 @@
 """Reads and writes the files that builds share through the store, such as compiled programs and kernel timings.
 
-A file is named `KEY-DIGEST.TAG.SUFFIX`, so it can be verified wherever it has been carried. The store learns only of
-new names. So the tag is random, and a file that is built again replaces its damaged copy there.
+A file is named `KEY-DIGEST.SUFFIX`. So it never changes under its name, and a damaged one is a miss.
 """
 
 import hashlib
 import tempfile
-import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +16,7 @@ def read(folder: Path, key: str, suffix: str) -> dict[Path, bytes]:
     for path in sorted(folder.glob(f"{key}-*{suffix}")):
         with suppress(FileNotFoundError):  # Another build has just removed it.
             content = path.read_bytes()
-            if path.name.startswith(_stem(key, content)):
+            if path.name == _name(key, content, suffix):
                 intact[path] = content
             else:
                 path.unlink()
@@ -27,17 +25,15 @@ def read(folder: Path, key: str, suffix: str) -> dict[Path, bytes]:
 
 def write(folder: Path, key: str, suffix: str, content: bytes, replaces: Iterable[Path] = ()) -> None:
     """Shares the content under a key, and then removes the files that it replaces."""
-    target = next((path for path, stored in read(folder, key, suffix).items() if stored == content), None)
-    if not target:
-        target = folder / f"{_stem(key, content)}{uuid.uuid4().hex[:8]}{suffix}"
-        folder.mkdir(parents=True, exist_ok=True)
-        # Written beside the folder, so that no half of a file is ever shared.
-        with tempfile.TemporaryDirectory(dir=folder.parent) as drafts:
-            (draft := Path(drafts, target.name)).write_bytes(content)
-            draft.replace(target)
+    target = folder / _name(key, content, suffix)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Written beside the folder, so that no half of a file is ever shared.
+    with tempfile.TemporaryDirectory(dir=folder.parent) as drafts:
+        (draft := Path(drafts, target.name)).write_bytes(content)
+        draft.replace(target)
     for path in set(replaces) - {target}:
         path.unlink(missing_ok=True)
 
 
-def _stem(key: str, content: bytes) -> str:
-    return f"{key}-{hashlib.sha256(content).hexdigest()[:32]}."
+def _name(key: str, content: bytes, suffix: str) -> str:
+    return f"{key}-{hashlib.sha256(content).hexdigest()[:32]}{suffix}"
