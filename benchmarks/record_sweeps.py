@@ -21,10 +21,11 @@ from enginetune.api.spec import DeviceKind, Precision, TuningJobSpec
 from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
 from enginetune.backends.options.candidate import Candidate
+from enginetune.child import ChildFailure
 from enginetune.device.discover import describe
 from enginetune.model.prepare import prepare_model
 from enginetune.tuning.measure.messages import Compile, Evaluate, Evaluation, Race, RaceResult, Rewritten
-from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.space_builder import build_space
 
 SWEEPS = Path(__file__).with_name("sweeps")

@@ -5,11 +5,11 @@ from contextlib import contextmanager, nullcontext
 
 import pytest
 
+from enginetune.child import ChildFailure
 from enginetune.tuning import target
 from enginetune.tuning.measure import spare_cores
 from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.failures import describe_failure, kind_of
-from enginetune.tuning.measure.supervisor import ChildFailure
 from tests.doubles.switch import stand_in_tensorrt
 
 

@@ -10,6 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from enginetune.api.errors import CandidateError, RuntimeFailedError
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
+from enginetune.child import ChildFailure, FailureKind
 from enginetune.device import cuda
 from enginetune.device.discover import describe
 from enginetune.model.prepared import Purpose
@@ -17,8 +18,8 @@ from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder, recipe_of, rewriter_for
 from enginetune.tuning.measure.evaluator import Evaluator
-from enginetune.tuning.measure.failures import FailureKind, kind_of
-from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.measure.failures import kind_of
+from enginetune.tuning.measure.supervisor import Supervisor
 from tests.builders import candidate, context_for, spec, tuning_context
 from tests.models import Net, tensor, two_stage_decoder
 from tests.preparing import Preparer

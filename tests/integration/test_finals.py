@@ -7,10 +7,10 @@ import pytest
 from enginetune.api.errors import LimitsNotMetError
 from enginetune.api.spec import Budget
 from enginetune.backends.context import TuningContext
+from enginetune.child import ChildFailure, FailureKind
 from enginetune.model.prepared import Example, PreparedModel, Purpose, ShapePoint, write_examples
 from enginetune.tuning.measure import messages
-from enginetune.tuning.measure.failures import FailureKind
-from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.observer import Observer
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.finals import Finals

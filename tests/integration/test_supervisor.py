@@ -8,10 +8,11 @@ import threading
 import psutil
 import pytest
 
+from enginetune.child import ChildFailure
 from enginetune.tuning.measure import supervisor
 from enginetune.tuning.measure.lookahead import Lookahead
 from enginetune.tuning.measure.messages import Evaluate, Evaluation, Race, RaceResult
-from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.measure.supervisor import Supervisor
 from tests.builders import candidate, eventually, tuning_context
 
 # A process that is caught between vfork and its child's exec waits for that child, and is not shown as stopped.

@@ -3,8 +3,7 @@
 import pytest
 
 from enginetune.api.spec import BackendName, Precision
-from enginetune.tuning.measure.failures import FailureKind
-from enginetune.tuning.measure.supervisor import ChildFailure
+from enginetune.child import ChildFailure, FailureKind
 from enginetune.tuning.search.early_builds import EarlyBuilds
 from enginetune.tuning.search.space import Axis, Branch, Space
 from tests.builders import candidate, evaluation

@@ -9,8 +9,8 @@ import pytest
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.registry import backend
+from enginetune.child import ChildFailure
 from enginetune.store.objects import Store
-from enginetune.tuning.measure.supervisor import ChildFailure
 from enginetune.tuning.search.caches import SharedCaches
 from enginetune.tuning.search.explain import reversals
 from enginetune.tuning.search.finalists import finalists, needs_race

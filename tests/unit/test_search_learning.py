@@ -8,8 +8,8 @@ import pytest
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.layers import LayerKind
+from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import BUILDING, Work
-from enginetune.tuning.measure.supervisor import ChildFailure
 from enginetune.tuning.search import advice
 from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.costs import Costs

@@ -76,7 +76,7 @@ def test_a_gpu_before_turing_is_refused():
 
 def test_a_parser_that_crashes_costs_only_this_back_end(tmp_path):
     (tmp_path / "model.onnx").write_text("not a model")
-    with pytest.raises(BackendUnavailableError, match=r"crashed reading the model \(status 1\) .*DecodeError"):
+    with pytest.raises(BackendUnavailableError, match=r"could not read the model: DecodeError"):
         importlib.import_module("enginetune.backends.tensorrt.survey").survey(tmp_path / "model.onnx", "")
 
 

@@ -3,67 +3,64 @@
 A malformed model can crash ONNX or its runtime, or take all memory. That must end in a message, not end the caller.
 """
 
-import json
-import os
 import signal
-import subprocess
-import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from enginetune.api import errors
+from enginetune.api.extras import tuner_installed
 from enginetune.api.spec import TuningJobSpec
+from enginetune.child import ChildFailure, FailureKind, remove_if_orphaned, run_in_child
 from enginetune.model.loading.recognize import is_exported_program, refuse_other_kinds
 from enginetune.model.prepared import PreparedModel
 
 _QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGBUS, signal.SIGILL)
 
 
 def prepare_model(spec: TuningJobSpec, folder: Path) -> PreparedModel:
-    """Fill the empty `folder`. The same spec and files give the same bytes."""
+    """Fills the empty `folder`. The same spec and files give the same bytes."""
     # The commonest mistake need not wait for a process to start. The child explains any that this passes over.
     with suppress(OSError):
         path = Path(spec.model.uri)
         if path.is_file() and not (is_exported_program(path) or path.with_name("config.json").exists()):
             refuse_other_kinds(path, str(path))
     with tempfile.TemporaryDirectory(prefix="enginetune-prepare-") as scratch:
-        failure = Path(scratch, "failure.json")
-        command = [sys.executable, "-P", "-m", "enginetune.model.child", str(folder), scratch, str(failure)]
-        # The spec goes through a pipe, since anyone can read a command line and a URI may hold a token.
-        with subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | _QUIET,
-        ) as child:
-            assert child.stdin
-            try:
-                child.stdin.write(spec.to_json().encode() + b"\n")
-                child.stdin.flush()
-                status = child.wait()
-            finally:
-                child.kill()
-        if status == 0:
-            return PreparedModel.open(folder)
-        if failure.exists() and (content := failure.read_bytes()):
-            kind, message = json.loads(content)
-            raise getattr(errors, kind)(message)
-    raise _ended_without_a_word(status)
+        try:
+            run_in_child(partial(_examine, spec, folder, Path(scratch)), variables=_QUIET)
+        except ChildFailure as failure:
+            raise _explained(failure) from None
+    return PreparedModel.open(folder)
 
 
-def _ended_without_a_word(status: int) -> BaseException:
-    if status == os.EX_IOERR:
+def _examine(spec: TuningJobSpec, folder: Path, scratch: Path) -> None:
+    remove_if_orphaned(scratch)
+    with tuner_installed():
+        from enginetune.model.examine import examine_model
+    examine_model(spec, folder, scratch)
+
+
+def _explained(failure: ChildFailure) -> errors.EnginetuneError:
+    if failure.kind is FailureKind.DISK:
         return errors.DiskFullError("The disk filled up while the model was prepared. Free some space and run again.")
-    if status == -signal.SIGKILL:
+    if failure.signal is signal.SIGKILL:
         return errors.EnginetuneError(
             "Preparing the model was killed, most likely for lack of memory. Allow three times the size of "
             "its weights plus 1 GiB, or lower spec.inputs.dims."
         )
-    if -status in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGBUS, signal.SIGILL):
+    if failure.out_of_memory:
+        return errors.InvalidSpecError(
+            "Memory ran out while the model was prepared. Lower spec.inputs.dims, or allow more."
+        )
+    if failure.signal in _CRASHES:
         return errors.InvalidModelError(
-            f"The model crashed ONNX or its runtime ({signal.Signals(-status).name}). Check it with "
+            f"The model crashed ONNX or its runtime ({failure.signal.name}). Check it with "
             "onnx.checker.check_model, and check spec.inputs.values and the samples, such as for a divisor of zero."
         )
-    return errors.EnginetuneError(f"Preparing the model was stopped, with the status {status}. Run it again.")
+    if failure.kind is FailureKind.CRASH:
+        return errors.EnginetuneError(f"Preparing the model {failure}. Run it again.")
+    return errors.EnginetuneError(
+        f"Cannot prepare the model: {failure}. If the model passes onnx.checker.check_model, please report this."
+    )

@@ -8,9 +8,10 @@ from enginetune.backends.base import Backend
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH
+from enginetune.child import ChildFailure
 from enginetune.tuning.doctor.findings import Finding, Status
 from enginetune.tuning.measure.messages import Evaluate, Evaluation, Inspect, Inspection
-from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.measure.supervisor import Supervisor
 
 _ROWS = 2
 _TIMING_SECONDS = 0.05

@@ -1,13 +1,12 @@
 """Checks the driver, and whether the GPU is shared. A process of its own does that, as a bad driver can hang it."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 from enginetune.api.base import Record
 from enginetune.api.errors import DeviceUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import DeviceKind
+from enginetune.child import ChildFailure, run_in_child
 from enginetune.device.discover import describe
 from enginetune.tuning.doctor.findings import Finding, Status
 
@@ -23,16 +22,15 @@ class GpuFindings(Record):
 
 
 def check_gpu(*, required: bool, seconds: float) -> GpuFindings:
-    """Having no GPU is a failure only if one is `required`, or if the machine shows that it has one."""
-    command = [sys.executable, "-P", "-m", __name__]
+    """Checks the GPU. Having none is a failure only if one is `required`, or if the machine shows that it has one."""
     try:
-        ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=False)
-    except subprocess.TimeoutExpired:
-        return _without_gpu(Status.FAILED, f"The driver gave no answer in {seconds:g} s. {_DRIVER_FIX}")
-    if ended.returncode:
-        message = f"Asking the driver crashed, with the status {ended.returncode}. {_DRIVER_FIX}"
-        return _without_gpu(Status.FAILED, message, ended.stderr.decode(errors="replace"))
-    found = GpuFindings.model_validate_json(ended.stdout.splitlines()[-1])
+        found = run_in_child(_look, seconds)
+    except ChildFailure as failure:
+        if failure.timed_out:
+            return _without_gpu(Status.FAILED, f"The driver gave no answer in {seconds:g} s. {_DRIVER_FIX}")
+        return _without_gpu(Status.FAILED, f"Asking the driver failed: {failure}. {_DRIVER_FIX}", failure.log)
+    except OSError as error:  # The check of tuning meets the same error, and names the fix.
+        return _without_gpu(Status.SKIPPED, f"No process could be started to ask the driver: {error}.")
     if found.device or required or _DEVICE_FILE.exists():
         return found
     return _without_gpu(Status.SKIPPED, found.findings[0].message)
@@ -71,7 +69,3 @@ def _check_sharing(device: DeviceInfo) -> Finding:
             "Nothing else uses the GPU now. One that is time-sliced but idle looks the same.",
         )
     return Finding(check="sharing", status=status, message=message)
-
-
-if __name__ == "__main__":
-    print(_look().to_json())

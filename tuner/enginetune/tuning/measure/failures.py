@@ -1,36 +1,13 @@
 """Gives a failure in the child process a kind for the parent to act on, and a line that a person can read."""
 
-import errno
 import re
-from enum import StrEnum
 
-from enginetune.api.errors import CandidateError, DiskFullError, EnginetuneError, OutOfTimeError, RuntimeFailedError
+from enginetune.api.errors import CandidateError, EnginetuneError, OutOfTimeError, RuntimeFailedError
 from enginetune.api.spec import DeviceKind
+from enginetune.child import FailureKind, is_disk_full
 
 # The C++ function and source line that ONNX Runtime puts before its message.
 _SOURCE_LOCATION = re.compile(r"\S*/\S+\.(cc|cu|h):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with [^]]*\])? ?")
-
-
-class FailureKind(StrEnum):
-    """The kind of a failure, which decides what becomes of the child process and the job."""
-
-    REFUSED = "refused"
-    """Our own code refused the candidate. Only after this kind is the process used again."""
-    RUNTIME = "runtime"
-    """A runtime raised an error or crashed, and may have been left in any state."""
-    DEVICE = "device"
-    """The process can no longer use its GPU."""
-    MEMORY = "memory"
-    DISK = "disk"
-    """The disk is full, which is not the fault of the candidate that met it."""
-    TIMEOUT = "timeout"
-    BASELINE = "baseline"
-    """The baseline failed beside a winner, which is not the winner's fault."""
-
-    @property
-    def spoils_the_rest(self) -> bool:
-        """Whether nothing more is worth trying in this process."""
-        return self in (FailureKind.DEVICE, FailureKind.DISK)
 
 
 class BaselineError(CandidateError):
@@ -38,7 +15,7 @@ class BaselineError(CandidateError):
 
 
 def kind_of(error: BaseException, device: DeviceKind) -> FailureKind:
-    """Decided by the error's type and by asking the GPU, never by a runtime's wording."""
+    """Classifies an error by its type and by asking the GPU, never by a runtime's wording."""
     if is_disk_full(error):
         return FailureKind.DISK
     if isinstance(error, OutOfTimeError):
@@ -62,11 +39,3 @@ def describe_failure(error: BaseException) -> str:
     if not isinstance(error, EnginetuneError) and type(error).__module__ == "builtins":
         text = f"{type(error).__name__}: {text}"
     return text[:600]
-
-
-def is_disk_full(error: BaseException | None) -> bool:
-    while error is not None:
-        if isinstance(error, DiskFullError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            return True
-        error = error.__cause__
-    return False

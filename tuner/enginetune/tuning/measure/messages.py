@@ -1,38 +1,32 @@
-"""The search's requests to the child process, and their answers. Each is one line of JSON."""
+"""The search's requests to the child process, and their answers."""
 
 from pathlib import Path
-from typing import Annotated, Literal
-
-from pydantic import Field
+from typing import Literal
 
 from enginetune.api.base import Record
-from enginetune.api.figures import DeviceInfo, Latency, LayerTime, RefitFigures
-from enginetune.api.spec import BackendName, Precision, TuningJobSpec
+from enginetune.api.figures import Latency, LayerTime, RefitFigures
+from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.layers import LayerKind
 from enginetune.tuning.measure.accuracy import AccuracyReport
-from enginetune.tuning.measure.failures import FailureKind
 from enginetune.tuning.measure.timing import Timing
 
 BUILDING = "building"
 """The step of a trial that rewrites and builds. The steps of a race are named by the keys of its candidates."""
 
 
-class Setup(Record):
-    """The first message to a child."""
+class Request(Record):
+    """A request to the child process."""
 
-    model: Path
-    spec: TuningJobSpec
-    device: DeviceInfo
-    folder: Path
-    functions: dict[str, str] = {}
-    """The metrics that the parent was given as callables."""
+    @property
+    def kind(self) -> str:
+        """The name of the Evaluator's method that answers it."""
+        return type(self).__name__.lower()
 
 
-class Evaluate(Record):
+class Evaluate(Request):
     """A request to build, check and time a candidate."""
 
-    kind: Literal["evaluate"] = "evaluate"
     candidate: Candidate
     seconds: float
     to_beat: float | None = None
@@ -43,7 +37,7 @@ class Evaluate(Record):
 
 
 class Evaluation(Record):
-    """Figures only. Whether they meet a job's limits is judged apart, so that they outlast a change of limits."""
+    """The figures of a trial. They are judged against a job's limits elsewhere, so they outlast a change of limits."""
 
     precision: Precision
     """What was really built."""
@@ -57,23 +51,22 @@ class Evaluation(Record):
     load_seconds: float = 0
     """The part of that which is paid again when what was built is kept."""
     gate_seconds: float = 0
+    """The time of the accuracy check. Studies store it under this name."""
     measure_seconds: float = 0
     reference_cost: float | None = None
     """The cost of the reference, timed right after it."""
     notes: list[str] = []
 
 
-class Rewrite(Record):
+class Rewrite(Request):
     """A request to put a candidate's graph into the cache, without touching the device."""
 
-    kind: Literal["rewrite"] = "rewrite"
     candidate: Candidate
 
 
-class Compile(Record):
+class Compile(Request):
     """A request to put a candidate's build into the cache."""
 
-    kind: Literal["compile"] = "compile"
     candidate: Candidate
 
 
@@ -85,10 +78,9 @@ class Rewritten(Record):
     seconds: float = 0
 
 
-class Repair(Record):
+class Repair(Request):
     """A request to find nodes to keep in higher precision, so that a candidate passes the accuracy check."""
 
-    kind: Literal["repair"] = "repair"
     candidate: Candidate
     seconds: float
 
@@ -99,10 +91,9 @@ class Repaired(Record):
     keep: tuple[str, ...] | None = None
 
 
-class Race(Record):
+class Race(Request):
     """A request to load candidates side by side and time them in turns."""
 
-    kind: Literal["race"] = "race"
     candidates: list[Candidate]
     seconds: float
 
@@ -115,10 +106,9 @@ class RaceResult(Record):
     problems: dict[str, str] = {}
 
 
-class Export(Record):
+class Export(Request):
     """A request to build a candidate into a folder of its own."""
 
-    kind: Literal["export"] = "export"
     candidate: Candidate
     folder: Path
 
@@ -130,10 +120,9 @@ class Exported(Record):
     """With the precision that was really built."""
 
 
-class Confirm(Record):
+class Confirm(Request):
     """A request to load an exported folder, check it on unseen examples, and time it beside the baseline."""
 
-    kind: Literal["confirm"] = "confirm"
     built: Candidate
     folder: Path
     baseline: Candidate | None = None
@@ -156,10 +145,9 @@ class Confirmation(Record):
     notes: list[str] = []
 
 
-class Profile(Record):
+class Profile(Request):
     """A request to time each layer of a candidate."""
 
-    kind: Literal["profile"] = "profile"
     candidate: Candidate
 
 
@@ -170,10 +158,9 @@ class Profiled(Record):
     """The slowest first. Empty where the back end cannot tell."""
 
 
-class Count(Record):
+class Count(Request):
     """A request to count the work of one call of the original model."""
 
-    kind: Literal["count"] = "count"
     batch_size: int
 
 
@@ -188,10 +175,9 @@ class Work(Record):
     """Those of the values that are weights, which no fusion spares."""
 
 
-class Peak(Record):
+class Peak(Request):
     """A request to measure the most that the device does in a precision."""
 
-    kind: Literal["peak"] = "peak"
     precision: Precision
 
 
@@ -202,10 +188,9 @@ class Rates(Record):
     memory_bytes: float
 
 
-class Inspect(Record):
+class Inspect(Request):
     """A request to import a back end's runtime, and ask whether it can take the device and the model."""
 
-    kind: Literal["inspect"] = "inspect"
     backend: BackendName
 
 
@@ -217,24 +202,3 @@ class Inspection(Record):
     """Why it is not usable, and the fix."""
     version: str | None = None
     toolchain: dict[str, str] = {}
-
-
-Request = Annotated[
-    Evaluate | Rewrite | Compile | Repair | Race | Export | Confirm | Profile | Count | Peak | Inspect,
-    Field(discriminator="kind"),
-]
-
-
-class Reply(Record):
-    """One line from the child: an answer, an error, or news on the way to either."""
-
-    result: dict[str, object] | None = None
-    error: str | None = None
-    kind: FailureKind | None = None
-    """Of the error."""
-    progress: str | None = None
-    """Not an answer yet: how far a long build is."""
-    timing: bool | None = None
-    """Not an answer yet: the child has begun or ended timing, and wants the machine quiet in between."""
-    step: str | None = None
-    """Not an answer yet: what the child has begun, and so what a crash is blamed on. Empty: nothing in particular."""

@@ -1,53 +1,57 @@
 """Keeps a child process while it is healthy, and replaces it after a crash, a hang or a CUDA error."""
 
+import functools
 import os
-import select
 import signal
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Self, TypeVar
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import psutil
 
 from enginetune.api.base import Record
-from enginetune.api.errors import CandidateError, DiskFullError
-from enginetune.api.redact import redact
+from enginetune.api.errors import DiskFullError
+from enginetune.api.figures import DeviceInfo
+from enginetune.api.spec import TuningJobSpec
 from enginetune.api.units import format_bytes
 from enginetune.backends.context import TuningContext
+from enginetune.child import Child, ChildFailure, FailureKind, notify
 from enginetune.device.host import memory_limit
+from enginetune.model.prepared import PreparedModel
 from enginetune.tuning.measure import task_metrics
-from enginetune.tuning.measure.failures import FailureKind
-from enginetune.tuning.measure.messages import Reply, Setup
+from enginetune.tuning.measure.failures import describe_failure, kind_of
+from enginetune.tuning.measure.messages import Request
+
+if TYPE_CHECKING:
+    from enginetune.tuning.measure.evaluator import Evaluator
 
 R = TypeVar("R", bound=Record)
 
-_POLL_SECONDS = 0.1
-_LOG_BYTES = 4000
 # Under cgroup v2 the kernel ends every process of a container that runs out of memory, so act before it does.
 _MEMORY_SHARE = 0.92
 _MEMORY_SHARE_WITH_SPARE = 0.7
 
 
-class ChildFailure(CandidateError):  # noqa: N818
-    """A request that got no result."""
+class _Setup(Record):
+    """The part of a TuningContext that a child needs to make its own."""
 
-    def __init__(self, message: str, log: str = "", kind: FailureKind = FailureKind.RUNTIME) -> None:
-        super().__init__(message)
-        self.log, self.kind = log, kind
-        self.step: str | None = None
-        """What the child was doing, if it said."""
+    model: Path
+    spec: TuningJobSpec
+    device: DeviceInfo
+    folder: Path
+    functions: dict[str, str]
+    """The metrics that the parent was given as callables."""
 
-    @property
-    def timed_out(self) -> bool:
-        return self.kind is FailureKind.TIMEOUT
 
-    @property
-    def out_of_memory(self) -> bool:
-        return self.kind is FailureKind.MEMORY
+class _Event(Record):
+    """News from the child on the way to an answer. One field is set."""
+
+    progress: str | None = None
+    timing: bool | None = None
+    """True when the child begins to time, and False when it ends. It wants the machine quiet in between."""
+    step: str | None = None
+    """The step that the child has begun, on which a crash is blamed. It is empty between steps."""
 
 
 class Supervisor:
@@ -57,7 +61,7 @@ class Supervisor:
         self, context: TuningContext, on_timing: Callable[[bool], None] = lambda _: None, *, is_spare: bool = False
     ) -> None:
         """A spare child reports no progress, and is the first to go when all our processes run short of memory."""
-        self._setup = Setup(
+        self._setup = _Setup(
             model=context.model.folder,
             spec=context.spec,
             device=context.device,
@@ -67,9 +71,8 @@ class Supervisor:
         self._on_timing = on_timing
         self._report = (lambda _: None) if is_spare else context.report
         self.device = context.device
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process: subprocess.Popen[bytes] | None = None
-        self._standby: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
+        self._standby: Child | None = None
         self._variables = {"OPENBLAS_NUM_THREADS": "1"}
         self._is_spare = is_spare
         self._memory = (_MEMORY_SHARE_WITH_SPARE if is_spare else _MEMORY_SHARE) * memory_limit()
@@ -77,47 +80,44 @@ class Supervisor:
 
     @property
     def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+        return child.pid if (child := self._child) else None
 
-    def start(self) -> subprocess.Popen[bytes]:
-        """Start the child if there is none. Asking does so too; this lets it import while the caller does more."""
-        if self._process is None or self._process.poll() is not None:
+    def start(self) -> Child:
+        """Starts the child if there is none. Asking does so too; this lets it import while the caller does more."""
+        if self._child is None or not self._child.is_alive:
             self.stop()
-            self._process, self._standby = self._standby or self._spawn(), None
-            self._send(self._setup)
-        return self._process
+            self._child, self._standby = self._standby or self._spawn(), None
+        return self._child
 
-    def ask(self, request: Record, answer: type[R], timeout: float) -> R:
+    def ask(self, request: Request, answer: type[R], timeout: float) -> R:
         """Raises ChildFailure if the child reports an error, dies, or takes longer than `timeout` seconds."""
-        process = self.start()
-        log_start, self._step = os.fstat(self._log.fileno()).st_size, None
+        child, self._step = self.start(), None
         try:
-            self._send(request)
-            reply = self._receive(process, timeout)
+            result = child.call(
+                functools.partial(_answer, self._setup, request),
+                timeout,
+                self._on_event,
+                lambda: self._check_memory(child.pid),
+            )
         except ChildFailure as failure:
-            self.stop()
-            failure.log, failure.step = self._log_since(log_start), self._step
+            failure.step = self._step
+            if failure.kind is not FailureKind.REFUSED:
+                self.stop()
+            if failure.kind is FailureKind.DISK:
+                fix = "Free some space and run again: the study resumes."
+                raise DiskFullError(f"The disk that holds {self._setup.folder} is full. {fix}") from None
             raise
         except BaseException:
             self.stop()
             raise
         finally:
             self._timing(False)
-        if reply.kind is FailureKind.DISK:
-            raise DiskFullError(
-                f"The disk that holds {self._setup.folder} is full. Free some space and run again: the study resumes."
-            )
-        if reply.error is not None:
-            if reply.kind is not FailureKind.REFUSED:
-                self.stop()
-            error = ChildFailure(redact(reply.error), self._log_since(log_start), reply.kind or FailureKind.RUNTIME)
-            error.step = self._step
-            raise error
-        return answer.model_validate(reply.result)
+        assert isinstance(result, answer)
+        return result
 
     @contextmanager
     def variables(self, **variables: str) -> Iterator[None]:
-        """Have the requests in this block answered by a child with these in its environment."""
+        """Has the requests in this block answered by a child with these variables in its environment."""
         usual, self._variables = self._variables, self._variables | variables
         self._stop_all()
         try:
@@ -127,12 +127,13 @@ class Supervisor:
             self._stop_all()
 
     def stop(self) -> None:
-        """End the child, and any compiler that it has started. The next request gets a fresh one."""
-        process, self._process = self._process, None
-        _end(process)
+        """Ends the child, and any compiler that it has started. The next request gets a fresh one."""
+        child, self._child = self._child, None
+        if child:
+            child.close()
 
     def renew(self, *, another_may_follow: bool) -> None:
-        """Start a fresh child. The one after it then imports meanwhile, but is frozen while anything is timed."""
+        """Starts a fresh child. The one after it then imports meanwhile, but is frozen while anything is timed."""
         self.stop()
         self.start()
         self._standby = self._spawn() if another_may_follow else None
@@ -142,90 +143,70 @@ class Supervisor:
 
     def __exit__(self, *_: object) -> None:
         self._stop_all()
-        self._log.close()
 
     def _stop_all(self) -> None:
         self.stop()
-        standby, self._standby = self._standby, None
-        _end(standby)
+        self._child, self._standby = self._standby, None
+        self.stop()
 
-    def _spawn(self) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
-            # -P: a numpy.py in the user's folder is not ours to import.
-            [sys.executable, "-P", "-X", "faulthandler", "-m", "enginetune.tuning.measure.child"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            bufsize=0,
-            env=os.environ | self._variables,
-            process_group=0,  # Ctrl-C is for the parent to act on.
-        )
+    def _spawn(self) -> Child:
+        return Child(self._variables, preload="enginetune.tuning.measure.evaluator")
+
+    def _on_event(self, event: _Event) -> None:
+        if event.progress is not None:
+            self._report(event.progress)
+        elif event.timing is not None:
+            self._timing(event.timing)
+        else:
+            self._step = event.step or None
 
     def _timing(self, has_begun: bool) -> None:
         if self._standby:
             self._standby.send_signal(signal.SIGSTOP if has_begun else signal.SIGCONT)
         self._on_timing(has_begun)
 
-    def _send(self, message: Record) -> None:
-        assert self._process
-        assert self._process.stdin
-        line = f"{message.to_json()}\n".encode()
-        with suppress(BrokenPipeError):  # Its death shows when the answer is read.
-            while line:
-                line = line[self._process.stdin.write(line) :]
-
-    def _receive(self, process: subprocess.Popen[bytes], timeout: float) -> Reply:
-        assert process.stdout
-        deadline, pending = time.monotonic() + timeout, b""
-        while True:
-            while b"\n" in pending:
-                line, pending = pending.split(b"\n", 1)
-                reply = Reply.model_validate_json(line)
-                if reply.progress is not None:
-                    self._report(reply.progress)
-                elif reply.timing is not None:
-                    self._timing(reply.timing)
-                elif reply.step is not None:
-                    self._step = reply.step or None
-                else:
-                    return reply
-            if time.monotonic() > deadline:
-                raise ChildFailure(f"hung: no answer after {timeout:.0f} s", kind=FailureKind.TIMEOUT)
-            if select.select([process.stdout], [], [], _POLL_SECONDS)[0]:
-                if not (chunk := process.stdout.read(1 << 16)):
-                    raise self._death(process.wait())
-                pending += chunk
-            elif (used := self._memory_in_use(process.pid)) > self._memory:
-                raise ChildFailure(f"ran out of host memory at {format_bytes(used)}", kind=FailureKind.MEMORY)
+    def _check_memory(self, child: int) -> None:
+        if (used := self._memory_in_use(child)) > self._memory:
+            raise ChildFailure(f"ran out of host memory at {format_bytes(used)}", kind=FailureKind.MEMORY)
 
     def _memory_in_use(self, child: int) -> int:
         own = [child, self._standby.pid] if self._standby else [child]
         others = [each.pid for each in psutil.Process().children(recursive=True)] if self._is_spare else own
         return sum(map(_private_memory, (os.getpid(), *others)))
 
-    def _death(self, status: int) -> ChildFailure:
-        if status == -signal.SIGKILL:
-            return ChildFailure("was killed, most likely because memory ran out", kind=FailureKind.MEMORY)
-        if status < 0:
-            return ChildFailure(f"crashed with {signal.Signals(-status).name}")
-        last_words = self._log_since(0).strip().rpartition("\n")[2][:300]
-        return ChildFailure(f"crashed with exit status {status}: {last_words}")
-
-    def _log_since(self, start: int) -> str:
-        start = max(start, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
-        return redact(os.pread(self._log.fileno(), _LOG_BYTES, start).decode(errors="replace"))
-
-
-def _end(process: subprocess.Popen[bytes] | None) -> None:
-    if process:
-        with process, suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
 
 def _private_memory(pid: int) -> int:
-    """Without mapped files, which the kernel can drop."""
+    """Returns the resident memory of a process without its mapped files, which the kernel can drop."""
     try:
         memory = psutil.Process(pid).memory_info()
     except psutil.Error:
         return 0
     return int(memory.rss - getattr(memory, "shared", 0))
+
+
+# The rest runs in the child.
+
+
+def _answer(setup: _Setup, request: Request) -> object:
+    try:
+        return getattr(_evaluator(setup.to_json()), request.kind)(request)
+    except Exception as error:
+        raise ChildFailure(describe_failure(error), kind=kind_of(error, setup.device.kind)) from error
+
+
+@functools.cache
+def _evaluator(setup_json: str) -> "Evaluator":
+    from enginetune.tuning.measure.evaluator import Evaluator
+
+    setup = _Setup.model_validate_json(setup_json)
+    task_metrics.functions.update(setup.functions)
+    model = PreparedModel.open(setup.model)
+    context = TuningContext(model, setup.spec, setup.device, setup.folder, lambda text: notify(_Event(progress=text)))
+    return Evaluator(context, _quiet, lambda step: notify(_Event(step=step)))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    notify(_Event(timing=True))
+    yield
+    notify(_Event(timing=False))

@@ -1,12 +1,7 @@
 """Compares two engines: side by side where both load on this machine, else by their recorded figures."""
 
-import os
-import signal
-import subprocess
-import sys
-import tempfile
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
@@ -15,29 +10,22 @@ from enginetune.api.base import Record
 from enginetune.api.engine import CheckResult, Comparison, EngineDescription, StoredEngine
 from enginetune.catalog.rules.compatibility import breaking_changes
 from enginetune.catalog.rules.regression import SHAPES, by_records, concluded, labelled_task
+from enginetune.child import ChildFailure, run_in_child
 from enginetune.model.outputs import class_scores
-from enginetune.model.prepared import PreparedModel
+from enginetune.model.prepared import Arrays, PreparedModel
 from enginetune.runtime.loading import HERE, mismatch
 from enginetune.runtime.stored import LocalEngine
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.measure.timing import MIN_ROUNDS
 from enginetune.tuning.regression.inputs import Calls, Probes
-from enginetune.tuning.regression.side_by_side import (
-    LABELS_FILE,
-    REQUEST_FILE,
-    RESULT_FILE,
-    SPARE_TIME,
-    ComparisonRequest,
-    Contender,
-    Outcome,
-)
+from enginetune.tuning.regression.side_by_side import SPARE_TIME, ComparisonRequest, Outcome, run_both
 
 _LOADING_SECONDS = 300
 _MAX_CAUSE_LENGTH = 120
 
 
 class LayerChange(Record):
-    """One layer, or one kind of operator. A time is absent on the side that lacks it."""
+    """The change in the time of one layer, or of one kind of operator. A time is None on the side that lacks it."""
 
     name: str
     operator: str
@@ -50,7 +38,7 @@ class LayerChange(Record):
 
 
 def why_not_here(engine: EngineDescription) -> str | None:
-    """Another version of its runtime does not count: that would hide just the slowdown that an upgrade brings."""
+    """Says why an engine cannot be timed here. Another version of its runtime would hide an upgrade's slowdown."""
     if not mismatch(engine, HERE):
         return None
     if mismatch(engine, HERE, any_version=True):
@@ -66,34 +54,36 @@ def compare(
     tolerance: float | None = None,
     probes: Probes | None = None,
 ) -> Comparison:
-    """They are timed on `calls`, and their answers are compared on `probes`."""
+    """Compares two engines. They are timed on `calls`, and their answers are compared on `probes`."""
     old, new, probes = before.record, after.record, probes or Probes(list(calls.values()))
-    why = why_not_here(old) or why_not_here(new)
-    if not why:
-        breaking = breaking_changes(old, new) or []
-        unscored = replace(probes, model=None, labels=())
+    if why := why_not_here(old) or why_not_here(new):
+        return by_records(old.name, old, new, why, tolerance)
+    breaking = breaking_changes(old, new) or []
+    unscored = replace(probes, model=None, labels=())
+    try:
         outcome = _run_side_by_side(before, after, calls, seconds, unscored if breaking else probes)
-        if outcome.shapes:
-            found = Comparison(
-                against=old.name,
-                method="side-by-side",
-                goal=new.goal,
-                shapes=outcome.shapes,
-                problems=[*breaking, *outcome.problems],
-                outputs=outcome.outputs,
-                task=outcome.task,
-            )
-            found = concluded(found, tolerance, probes.max_drop)
-            is_unproven = old.model.digest != new.model.digest and labelled_task(new) and not found.task
-            if found.result is CheckResult.PASSED and is_unproven:
-                return found.replace(result=CheckResult.INCONCLUSIVE, why="no labelled samples vouch for new weights")
-            return found
-        why = f"running both failed: {outcome.error[:_MAX_CAUSE_LENGTH]}" if outcome.error else "no input fits both"
-    return by_records(old.name, old, new, why, tolerance)
+    except ChildFailure as failure:
+        return by_records(old.name, old, new, f"running both failed: {str(failure)[:_MAX_CAUSE_LENGTH]}", tolerance)
+    if not outcome.shapes:
+        return by_records(old.name, old, new, "no input fits both", tolerance)
+    found = Comparison(
+        against=old.name,
+        method="side-by-side",
+        goal=new.goal,
+        shapes=outcome.shapes,
+        problems=[*breaking, *outcome.problems],
+        outputs=outcome.outputs,
+        task=outcome.task,
+    )
+    found = concluded(found, tolerance, probes.max_drop)
+    is_unproven = old.model.digest != new.model.digest and labelled_task(new) and not found.task
+    if found.result is CheckResult.PASSED and is_unproven:
+        return found.replace(result=CheckResult.INCONCLUSIVE, why="no labelled samples vouch for new weights")
+    return found
 
 
 def layer_changes(before: StoredEngine, after: StoredEngine) -> list[LayerChange]:
-    """The largest change first. Where a rewrite or a builder has renamed most layers, it goes by operator."""
+    """Lists the changes, the largest first. Where most layers have been renamed, they are summed by operator."""
     if not (before.layers and after.layers):
         return []
     shared = {layer.name for layer in before.layers} & {layer.name for layer in after.layers}
@@ -114,47 +104,33 @@ def layer_changes(before: StoredEngine, after: StoredEngine) -> list[LayerChange
 
 
 def _run_side_by_side(before: LocalEngine, after: LocalEngine, calls: Calls, seconds: float, probes: Probes) -> Outcome:
-    first, second = (Contender(folder=engine.folder, record=engine.record) for engine in (before, after))
+    def inputs(call: Arrays) -> Arrays:
+        return {spec.name: np.asarray(call[spec.name]) for spec in after.record.signature.inputs}
+
     shapes = sorted(calls, key=lambda shape: SHAPES.index(shape) if shape in SHAPES else len(SHAPES))
-    named = {f"probe-{number}": call for number, call in enumerate(probes.calls)}
-    slowest_ms = max(
-        ms.p99 for c in (first, second) for ms in (c.record.latency_ms, *c.record.shape_latency_ms.values())
-    )
+    records = (before.record, after.record)
+    slowest_ms = max(ms.p99 for each in records for ms in (each.latency_ms, *each.shape_latency_ms.values()))
     scored = task.samples if probes.model and (task := after.record.accuracy.task) else 0
-    most_calls = 20 * MIN_ROUNDS * len(shapes) + 4 * (len(named) + scored)
+    most_calls = 20 * MIN_ROUNDS * len(shapes) + 4 * (len(probes.calls) + scored)
     timeout = _LOADING_SECONDS + (1 + SPARE_TIME) * seconds + most_calls * slowest_ms / 1000
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        for name, call in {**calls, **named}.items():
-            arrays = (call[spec.name] for spec in after.record.signature.inputs)
-            np.savez(folder / f"{name}.npz", *arrays, allow_pickle=False)
-        np.savez(folder / LABELS_FILE, *probes.labels, allow_pickle=False)
-        request = ComparisonRequest(
-            before=first,
-            after=second,
-            shapes=shapes,
-            seconds=seconds,
-            probes=list(named),
-            real=probes.real,
-            task=_task_of(before.record, after.record) if probes.labels else None,
-            traffic=probes.model.folder if probes.model and probes.model.calls.is_given else None,
-            prepared=probes.model.folder if probes.model and _can_be_scored(probes.model) else None,
-            functions=task_metrics.functions,
-        )
-        (folder / REQUEST_FILE).write_text(request.to_json(), encoding="utf-8")
-        command = [sys.executable, "-P", "-m", "enginetune.tuning.regression.side_by_side", temporary]
-        try:
-            environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-            status = subprocess.run(command, capture_output=True, env=environment, timeout=timeout).returncode
-        except subprocess.TimeoutExpired:
-            return Outcome(error=f"no answer after {timeout:.0f} s")
-        if status:
-            return Outcome(error=f"a crash with {signal.Signals(-status).name if status < 0 else f'status {status}'}")
-        return Outcome.model_validate_json((folder / RESULT_FILE).read_bytes())
+    request = ComparisonRequest(
+        before=before,
+        after=after,
+        calls={shape: inputs(calls[shape]) for shape in shapes},
+        seconds=seconds,
+        probes=list(map(inputs, probes.calls)),
+        real=probes.real,
+        labels=list(probes.labels),
+        task=_task_of(*records) if probes.labels else None,
+        traffic=probes.model.folder if probes.model and probes.model.calls.is_given else None,
+        prepared=probes.model.folder if probes.model and _can_be_scored(probes.model) else None,
+        functions=task_metrics.functions,
+    )
+    return run_in_child(partial(run_both, request), timeout, {"OPENBLAS_NUM_THREADS": "1"})
 
 
 def _task_of(before: StoredEngine, after: StoredEngine) -> Task | None:
-    """What labels are for: the task that either was tuned for, or else the one output with the scores of classes."""
+    """Returns the task that either engine was tuned for, or else one on the only output with scores of classes."""
     if scored := labelled_task(after) or labelled_task(before):
         return Task(metric=Metric(scored.metric), output=scored.output)
     scores = class_scores(after.signature.outputs)

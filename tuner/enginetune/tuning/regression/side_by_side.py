@@ -1,23 +1,25 @@
-"""Runs two engines in turns. It is a process of its own, so that an engine that crashes costs nothing else."""
+"""Runs two engines in turns. This runs in a child process, so that an engine that crashes costs nothing else."""
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from enginetune.api.accuracy import Metric, Task
 from enginetune.api.base import Record
-from enginetune.api.engine import OutputChange, ShapeChange, StoredEngine
+from enginetune.api.engine import OutputChange, ShapeChange
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.figures import TaskAccuracy
 from enginetune.api.spec import DeviceKind, Goal, Io
 from enginetune.catalog.rules.regression import TRAFFIC
-from enginetune.model.prepared import Arrays, PreparedModel, Purpose
+from enginetune.child import ChildFailure
+from enginetune.model.prepared import Array, Arrays, PreparedModel, Purpose
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import candidate_of
 from enginetune.runtime.rows import take_rows
+from enginetune.runtime.stored import LocalEngine
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.failures import describe_failure
@@ -25,70 +27,61 @@ from enginetune.tuning.measure.timing import Workload, race
 from enginetune.tuning.measure.workloads import mixed_workload, workload
 from enginetune.tuning.regression.answers import degenerations, output_changes
 
-REQUEST_FILE = "request.json"
-LABELS_FILE = "labels.npz"
-RESULT_FILE = "result.json"
 SPARE_TIME = 4
 """How many times longer a race may go on while its interval is wide."""
 
 
-class Contender(Record):
-    """One of the two engines that are compared."""
-
-    folder: Path
-    record: StoredEngine
-
-
-class ComparisonRequest(Record):
+@dataclass(frozen=True)
+class ComparisonRequest:
     """The request to the process that times two engines."""
 
-    before: Contender
-    after: Contender
-    shapes: list[str]
-    """Each has a file SHAPE.npz, with the inputs in the order of the later engine's signature."""
+    before: LocalEngine
+    after: LocalEngine
+    calls: dict[str, Arrays]
+    """The calls to time, by the name of their shape."""
     seconds: float
-    probes: list[str] = []
-    """Likewise: the calls whose answers are compared."""
-    real: bool = False
-    """Whether those are a user's samples."""
-    task: Task | None = None
-    """To be scored on the probes, whose labels are then in LABELS_FILE."""
-    prepared: Path | None = None
+    probes: list[Arrays]
+    """The calls whose answers are compared."""
+    real: bool
+    """True if the probes are a user's samples."""
+    labels: list[Array]
+    task: Task | None
+    """The task to score on the probes and their labels."""
+    prepared: Path | None
     """The later engine's prepared model, for its labelled samples."""
-    traffic: Path | None = None
-    """The same, if its job gave a traffic."""
-    functions: dict[str, str] = {}
+    traffic: Path | None
+    """The later engine's prepared model, if its job gave a traffic."""
+    functions: dict[str, str]
     """The callables that may be its task's metric."""
 
 
 class Outcome(Record):
-    """The answer of that process: the times at each shape and how the answers differ, or an error."""
+    """The answer of that process: the times at each shape, and how the answers differ."""
 
     shapes: list[ShapeChange] = []
     outputs: list[OutputChange] = []
     problems: list[str] = []
     task: TaskAccuracy | None = None
-    error: str | None = None
 
 
-def _compare(request: ComparisonRequest, folder: Path) -> Outcome:
+def run_both(request: ComparisonRequest) -> Outcome:
+    """Compares the answers and the times of two engines. Raises ChildFailure if either fails."""
+    task_metrics.functions.update(request.functions)
     record = request.after.record
-
-    def read(name: str) -> Arrays:
-        with np.load(folder / f"{name}.npz", allow_pickle=False) as stored:
-            return {s.name: stored[f"arr_{i}"].view(s.dtype) for i, s in enumerate(record.signature.inputs)}
-
     # For latency, both get the calls that the later one was tuned for. For throughput, each works as it does best.
     concurrency = record.concurrency if record.goal is Goal.LATENCY else None
-    with _open(request.before, concurrency) as before, _open(request.after, None) as after:
-        outcome = _answers(before, after, [read(name) for name in request.probes], request, folder)
-        if request.prepared:
-            outcome = outcome.replace(task=_task(before, after, PreparedModel.open(request.prepared)))
-        return outcome.replace(shapes=_times(before, after, {shape: read(shape) for shape in request.shapes}, request))
+    try:
+        with _open(request.before, concurrency) as before, _open(request.after, None) as after:
+            outcome = _answers(before, after, request)
+            if request.prepared:
+                outcome = outcome.replace(task=_task(before, after, PreparedModel.open(request.prepared)))
+            return outcome.replace(shapes=_times(before, after, request))
+    except Exception as error:
+        raise ChildFailure(describe_failure(error)) from error
 
 
-def _times(before: Engine, after: Engine, calls: dict[str, Arrays], request: ComparisonRequest) -> list[ShapeChange]:
-    record, goal = request.after.record, request.after.record.goal
+def _times(before: Engine, after: Engine, request: ComparisonRequest) -> list[ShapeChange]:
+    record, goal, calls = request.after.record, request.after.record.goal, request.calls
     rows = {before: after.batch_size if goal is Goal.LATENCY else before.batch_size, after: after.batch_size}
     resident = record.device.kind is DeviceKind.CUDA and rows[before] == before.batch_size
     io, seconds = record.io if resident else Io.HOST, request.seconds / len(calls)
@@ -119,9 +112,9 @@ def _times(before: Engine, after: Engine, calls: dict[str, Arrays], request: Com
     return list(filter(None, changes))
 
 
-def _answers(before: Engine, after: Engine, probes: list[Arrays], request: ComparisonRequest, folder: Path) -> Outcome:
+def _answers(before: Engine, after: Engine, request: ComparisonRequest) -> Outcome:
     answered = []
-    for number, call in enumerate(probes):
+    for number, call in enumerate(request.probes):
         with suppress(InvalidInputsError):
             answered.append((number, call, before.run(call), after.run(call)))
     if not answered:
@@ -131,14 +124,13 @@ def _answers(before: Engine, after: Engine, probes: list[Arrays], request: Compa
     outcome = Outcome(outputs=output_changes(old, new, specs), problems=problems)
     if not (task := request.task):
         return outcome
-    with np.load(folder / LABELS_FILE, allow_pickle=False) as stored:
-        labels = [stored[f"arr_{number}"] for number in numbers]
+    labels = [request.labels[number] for number in numbers]
     was, now = (task_metrics.Answers([answer[task.output] for answer in side]) for side in (old, new))
     return outcome.replace(task=task_metrics.score(task, was, now, labels, exact=False))
 
 
 def _task(before: Engine, after: Engine, model: PreparedModel) -> TaskAccuracy | None:
-    """Only against labels: agreement with the later model says nothing about the earlier one."""
+    """Scores both against labels only, since agreement with the later model says nothing about the earlier one."""
     if not (task := model.info.task) or task.metric not in (Metric.ACCURACY, Metric.REGRESSION, Metric.PYTHON):
         return None
     check = AccuracyCheck(model, Purpose.HOLDOUT)
@@ -146,26 +138,12 @@ def _task(before: Engine, after: Engine, model: PreparedModel) -> TaskAccuracy |
     return task_metrics.score(task, old, new, labels, exact=False) if labels else None
 
 
-def _open(contender: Contender, concurrency: int | None) -> Engine:
-    record = contender.record
+def _open(stored: LocalEngine, concurrency: int | None) -> Engine:
+    record = stored.record
     candidate = candidate_of(record).replace(concurrency=concurrency or record.concurrency)
-    return Engine(contender.folder, candidate, record.signature, record.device.kind, rules=record.calls)
+    return Engine(stored.folder, candidate, record.signature, record.device.kind, rules=record.calls)
 
 
 def _workload(engine: Engine, call: Arrays, rows: int, io: Io) -> Workload:
     specs = [spec for spec in engine.signature.inputs if spec.name in call]
     return workload(engine, take_rows(call, specs, np.zeros(rows, int)), io)
-
-
-def main(folder: Path) -> None:
-    try:
-        request = ComparisonRequest.model_validate_json((folder / REQUEST_FILE).read_bytes())
-        task_metrics.functions.update(request.functions)
-        outcome = _compare(request, folder)
-    except Exception as error:
-        outcome = Outcome(error=describe_failure(error))
-    (folder / RESULT_FILE).write_text(outcome.to_json(), encoding="utf-8")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

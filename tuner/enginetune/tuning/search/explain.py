@@ -6,9 +6,10 @@ from enginetune.api.engine import Contribution
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
+from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import Peak, Race, RaceResult, Rates, Work
 from enginetune.tuning.measure.peak import MEASURABLE
-from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock, race_cost, rounds_cost, start_up_seconds
 from enginetune.tuning.search.profiler import Profiler, mention
 from enginetune.tuning.search.space import Space

@@ -13,9 +13,9 @@ from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import backend
-from enginetune.tuning.measure.failures import FailureKind
+from enginetune.child import ChildFailure, FailureKind
 from enginetune.tuning.measure.messages import Confirm, Confirmation, Export, Exported, Race, RaceResult
-from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock, confirmation_cost
 from enginetune.tuning.search.finalists import (
     FINALISTS,

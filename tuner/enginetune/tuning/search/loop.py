@@ -14,10 +14,18 @@ from enginetune.api.errors import EnginetuneError
 from enginetune.api.spec import TuningJobSpec
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
+from enginetune.child import ChildFailure, FailureKind
 from enginetune.device.host import memory_limit
-from enginetune.tuning.measure.failures import FailureKind
-from enginetune.tuning.measure.messages import BUILDING, Evaluate, Evaluation, Repair, Repaired, Rewrite, Rewritten
-from enginetune.tuning.measure.supervisor import ChildFailure
+from enginetune.tuning.measure.messages import (
+    BUILDING,
+    Evaluate,
+    Evaluation,
+    Repair,
+    Repaired,
+    Request,
+    Rewrite,
+    Rewritten,
+)
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.costs import Costs
 from enginetune.tuning.search.early_builds import EarlyBuilds, SpareBuilder
@@ -41,7 +49,7 @@ _LOOKAHEAD = 3
 _FAILURE_LIMIT = 6
 # The shares of the time left that a profile may take, and of the budget that a build gets to stop itself in.
 _SHARE_FOR_PROFILE, _SHARE_FOR_STOPPING = 0.25, 0.03
-_MAY_BE_CROWDED = (FailureKind.RUNTIME, FailureKind.DEVICE, FailureKind.MEMORY)
+_MAY_BE_CROWDED = (FailureKind.RUNTIME, FailureKind.CRASH, FailureKind.DEVICE, FailureKind.MEMORY)
 
 OUT_OF_TRIALS, OUT_OF_TIME = "budget.trials was reached", "budget.time was reached"
 
@@ -49,7 +57,7 @@ OUT_OF_TRIALS, OUT_OF_TIME = "budget.trials was reached", "budget.time was reach
 class Child(Protocol):
     """The process that answers the search's requests."""
 
-    def ask(self, request: Record, answer: type[R], timeout: float) -> R: ...
+    def ask(self, request: Request, answer: type[R], timeout: float) -> R: ...
 
 
 class Listener(Protocol):

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import DeviceKind
+from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import Count, Profile, Profiled, Work
-from enginetune.tuning.measure.supervisor import ChildFailure, Supervisor
+from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import start_up_seconds
 from enginetune.tuning.search.evidence import Evidence, read_profile
 from enginetune.tuning.search.trial import Trial
