@@ -21,11 +21,13 @@ from enginetune.api.spec import DeviceKind, Precision, TuningJobSpec
 from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
 from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.option import Stage
 from enginetune.child import ChildFailure
 from enginetune.device.discover import describe
 from enginetune.model.prepare import prepare_model
 from enginetune.tuning.measure.messages import Compile, Evaluate, Evaluation, Race, RaceResult, Rewritten
 from enginetune.tuning.measure.supervisor import Supervisor
+from enginetune.tuning.search.space import Axis
 from enginetune.tuning.search.space_builder import build_space
 
 SWEEPS = Path(__file__).with_name("sweeps")
@@ -51,6 +53,16 @@ def job(model: Path, batch: int, kernels: Iterable) -> TuningJobSpec:
 
 def export(name: str, folder: Path) -> None:
     zoo.export(CASES[name], folder / name / "model.onnx")
+
+
+def recorded(axis: Axis) -> dict:
+    """Returns the fields of an axis that search_quality.py reads."""
+    return {
+        **{name: getattr(axis, name) for name in ("name", "values", "first_guess", "needs", "reuses_build")},
+        **{name: getattr(axis.option, name) for name in ("divides_batch", "fragile", "touches", "slows_builds")},
+        "precisions": sorted(filter(axis.applies_in, Precision)),
+        "rewrites_graph": axis.option.stage is Stage.GRAPH,
+    }
 
 
 def side_by_side(work: Callable, items: list) -> list:
@@ -121,9 +133,10 @@ class Recording:
         self.write()
 
     def write(self) -> None:
-        branches = {name: dataclasses.asdict(branch) for name, branch in self.space.branches.items()}
-        for option in (option for branch in branches.values() for option in branch["options"]):
-            option |= {"precisions": sorted(option["precisions"] or Precision), "for_parallel_calls": None}
+        branches = {
+            name: vars(branch) | {"options": list(map(recorded, branch.options))}
+            for name, branch in self.space.branches.items()
+        }
         head = {
             "device": self.context.device.name,
             "untuned": self.space.untuned_precision,

@@ -12,13 +12,24 @@ from pathlib import Path
 
 from enginetune.api.spec import BackendName, Goal, Precision, SamplerName
 from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.option import Stage
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.space import Axis, Branch, Space
 from enginetune.tuning.search.trial import Attempt, judge
 from tests.builders import candidate, evaluation, spec
+from tests.search_rig import axis
 
 SWEEPS = Path(__file__).with_name("sweeps")
 SEEDS = 50
+
+
+def recorded_axis(fields: dict) -> Axis:
+    stage = (
+        Stage.GRAPH if fields.get("rewrites_graph") else Stage.SESSION if fields.get("reuses_build") else Stage.BUILD
+    )
+    names = ("name", "values", "first_guess", "needs", "divides_batch", "fragile", "touches", "slows_builds")
+    given = {name: fields[name] for name in names if name in fields}
+    return axis(**given, stage=stage, precisions=frozenset(fields["precisions"]))
 
 
 class Sweep:
@@ -32,8 +43,8 @@ class Sweep:
         sweep = json.loads(path.read_text())
         head, branches = sweep["space"], {}
         for name, branch in head["branches"].items():
-            axes = [Axis(**each | {"precisions": frozenset(each["precisions"])}) for each in branch["options"]]
-            axes = axes if first_guesses else [dataclasses.replace(axis, first_guess=None) for axis in axes]
+            axes = list(map(recorded_axis, branch["options"]))
+            axes = axes if first_guesses else [dataclasses.replace(each, first_guess=None) for each in axes]
             fields = {"precisions": tuple(map(Precision, branch["precisions"])), "options": tuple(axes)}
             branches[BackendName(name)] = Branch(**branch | fields)
         self.space, self.spec = Space(branches, (head["batch"],), (1,), Precision(head["untuned"])), spec()

@@ -1,6 +1,7 @@
 """The real search loop, study and proposer, around a child whose answers come from a function."""
 
 from enginetune.api.spec import BackendName, Precision
+from enginetune.backends.options.option import Option, Stage
 from enginetune.store.objects import Store
 from enginetune.tuning.measure.messages import Repair, Repaired
 from enginetune.tuning.observer import Observer
@@ -13,9 +14,14 @@ from enginetune.tuning.search.study import Study
 from tests.builders import evaluation, tuning_context
 
 
+def axis(name, values, first_guess=None, needs=None, stage=Stage.BUILD, **declared):
+    """An axis of an option that no back end has. `declared` are further fields of that option."""
+    return Axis(Option(name, stage, "", default=values[0], **declared), values, first_guess, needs or {})
+
+
 def switches(count, precisions=(Precision.FP32,), batch_sizes=(1,)):
     """A space of on/off options named o0, o1 and so on."""
-    options = tuple(Axis(f"o{number}", ("0", "1")) for number in range(count))
+    options = tuple(axis(f"o{number}", ("0", "1")) for number in range(count))
     return Space({BackendName.ONNXRUNTIME: Branch(precisions, options)}, batch_sizes, (1,), Precision.FP32)
 
 
@@ -31,7 +37,6 @@ def search(store, context, space, evaluate, *, worker=0, run="run", keep=None, h
     spec = context.spec
     return Search(
         spec=spec,
-        space=space,
         study=Study(store, "study", space, spec, run, worker),
         proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, hints, spec.search.sampler),
         repairs=Repairs(context),
@@ -58,5 +63,5 @@ class Rig:
 
     def trials(self, *arguments, **keywords):
         self.last = self.search(*arguments, **keywords)
-        self.why = self.last.run()
-        return self.last.wait_for_others()
+        self.stop = self.last.run()
+        return self.last.wait_for_others().trials

@@ -3,14 +3,15 @@
 import pytest
 
 from enginetune.api.spec import BackendName, Precision
+from enginetune.backends.options.option import Stage
 from enginetune.child import ChildFailure, FailureKind
 from enginetune.tuning.search.early_builds import EarlyBuilds
-from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.space import Branch, Space
 from tests.builders import candidate, evaluation
-from tests.search_rig import Rig
+from tests.search_rig import Rig, axis
 
 INDUCTOR = BackendName("inductor")
-AXES = (Axis("layout", ("0", "1")), Axis("graph", ("0", "1"), reuses_build=True))
+AXES = (axis("layout", ("0", "1")), axis("graph", ("0", "1"), stage=Stage.SESSION))
 BRANCHES = {
     BackendName.ONNXRUNTIME: Branch((Precision.FP32,), ()),
     INDUCTOR: Branch((Precision.FP32,), AXES, slow_builds=True),

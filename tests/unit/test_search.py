@@ -15,13 +15,14 @@ from enginetune.tuning.search.caches import SharedCaches
 from enginetune.tuning.search.explain import reversals
 from enginetune.tuning.search.finalists import finalists, needs_race
 from enginetune.tuning.search.hints import leave_hint, read_hints
+from enginetune.tuning.search.loop import StopReason
 from enginetune.tuning.search.repairs import Repairs
-from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.space import Branch, Space
 from enginetune.tuning.search.tradeoffs import pareto_front, precision_by_batch
 from enginetune.tuning.search.trial import Attempt, judge, ranked
 from tests.builders import candidate, evaluation, tuning_context
 from tests.damage import DAMAGES
-from tests.search_rig import Rig, switches
+from tests.search_rig import Rig, axis, switches
 
 THREADS = backend("onnxruntime").options["intra_op_num_threads"]
 BOTH = (Precision.FP32, Precision.INT8)
@@ -40,13 +41,13 @@ def test_a_small_space_is_measured_once_each_starting_with_the_baseline(rig):
     trials = rig.trials(switches(3))
     assert rig.measured[0] == candidate()
     assert len(rig.measured) == len(set(rig.measured)) == len(trials) == 8
-    assert rig.why == "every configuration was tried"
+    assert rig.stop.reason is StopReason.EXHAUSTED
 
 
 def test_the_best_of_4096_is_found_and_the_search_ends_by_itself(rig):
     trials = rig.trials(switches(12), faster_with("o1", "o5", "o9"), trials=100)
     assert ranked(trials)[0].candidate == candidate(o1="1", o5="1", o9="1")
-    assert rig.why == "the gains had ended"
+    assert rig.stop.reason is StopReason.NO_MORE_GAINS
 
 
 def test_an_earlier_winner_is_tried_straight_after_the_baseline(rig):
@@ -66,7 +67,7 @@ def test_workers_share_the_budget_and_never_measure_the_same(rig):
     searches = [rig.search(switches(8), trials=12, worker=worker) for worker in range(4)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda search: search.run(), searches))
-    assert len(rig.measured) == len(set(rig.measured)) == len(searches[0].wait_for_others()) == 12
+    assert len(rig.measured) == len(set(rig.measured)) == len(searches[0].wait_for_others().trials) == 12
 
 
 def test_an_interrupted_trial_is_tried_again_and_finished_ones_are_not(rig):
@@ -167,7 +168,7 @@ def test_a_slow_one_is_not_worth_repairing_and_a_hopeless_one_is_dropped(rig, tm
     ("repaired_ms", "other_error", "again"), [(1.2, 0.1, False), (1.2, 0.03, True), (0.9, 0.1, True)]
 )
 def test_after_a_repair_that_did_not_pay_only_a_much_smaller_error_gets_another(rig, repaired_ms, other_error, again):
-    branch = Branch(BOTH, (Axis("quantization", ("dynamic", "balanced")),))
+    branch = Branch(BOTH, (axis("quantization", ("dynamic", "balanced")),))
     space = Space({BackendName.ONNXRUNTIME: branch}, (1,), (1,), Precision.FP32)
 
     def script(chosen):
@@ -206,7 +207,7 @@ def test_every_precision_is_tried_at_every_batch_size_and_summed_up(rig):
 
     search = rig.search(switches(6, BOTH, (1, 32)), script, trials=4, fields={"objective": {"goal": "throughput"}})
     search.run()
-    trials = search.wait_for_others()
+    trials = search.wait_for_others().trials
     table = [(cell.precision, cell.batch_size) for cell in precision_by_batch(trials, search.spec)]
     assert table == [("fp32", 1), ("fp32", 32), ("int8", 1), ("int8", 32)]
     assert [(point.precision, point.batch_size) for point in pareto_front(trials, search.spec)] == [table[0], table[3]]
@@ -214,7 +215,7 @@ def test_every_precision_is_tried_at_every_batch_size_and_summed_up(rig):
 
 @pytest.mark.parametrize(("calls", "threads"), [(2, "4"), (8, "1"), (16, "1")])
 def test_parallel_calls_are_soon_tried_with_the_cores_shared_out(rig, calls, threads):
-    pool = Axis("threads", ("0", "8", "4", "2", "1"), first_guess="8", for_parallel_calls=THREADS.for_parallel_calls)
+    pool = axis("threads", ("0", "8", "4", "2", "1"), first_guess="8", for_parallel_calls=THREADS.for_parallel_calls)
     options = (pool, *switches(8).branches[BackendName.ONNXRUNTIME].options)
     space = Space({BackendName.ONNXRUNTIME: Branch((Precision.FP32,), options)}, (1,), (1, calls), Precision.FP32)
     rig.trials(space, trials=3, fields={"objective": {"goal": "throughput"}})
@@ -265,7 +266,7 @@ def test_a_damaged_cache_file_or_hint_is_left_out(tmp_path, damage):
 
 
 def test_a_default_build_races_but_cannot_win_against_an_option_that_the_job_asked_for(rig):
-    branch = Branch((Precision.FP32, Precision.FP16), (Axis("portable", ("0", "1")),), {"portable": ("1",)})
+    branch = Branch((Precision.FP32, Precision.FP16), (axis("portable", ("0", "1")),), {"portable": ("1",)})
     space = Space({BackendName.TENSORRT: branch}, (1,), (1,), Precision.FP32)
 
     def script(chosen):
@@ -279,7 +280,7 @@ def test_a_default_build_races_but_cannot_win_against_an_option_that_the_job_ask
 
 @pytest.mark.parametrize(("ms", "races"), [(1.05, True), (1.5, True), (2, False)])
 def test_an_experts_pick_races_the_baseline_unless_its_trial_was_far_behind(rig, ms, races):
-    branch = Branch((Precision.FP32,), (Axis("known", ("0", "1"), first_guess="1"), Axis("other", ("0", "1"))))
+    branch = Branch((Precision.FP32,), (axis("known", ("0", "1"), first_guess="1"), axis("other", ("0", "1"))))
     space = Space({BackendName.ONNXRUNTIME: branch}, (1,), (1,), Precision.FP32)
     times = {candidate(): 1, candidate(known="1"): ms}
 
@@ -292,7 +293,7 @@ def test_an_experts_pick_races_the_baseline_unless_its_trial_was_far_behind(rig,
 @pytest.mark.parametrize(("refused", "tries"), [("late", 3), ("early", 4)])
 def test_an_experts_pick_that_fails_is_tried_without_what_is_most_often_refused(rig, refused, tries):
     names = {"early", "late", "a", "b", "c"}
-    axes = tuple(Axis(name, ("0", "1"), first_guess="1", fragile=len(name) > 1) for name in sorted(names))
+    axes = tuple(axis(name, ("0", "1"), first_guess="1", fragile=len(name) > 1) for name in sorted(names))
     branch = Branch((Precision.FP32,), axes)
 
     def script(chosen):

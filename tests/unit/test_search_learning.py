@@ -8,26 +8,27 @@ import pytest
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.options.option import Stage
 from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import BUILDING, Work
 from enginetune.tuning.search import advice
 from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.costs import Costs
-from enginetune.tuning.search.evidence import read_profile
 from enginetune.tuning.search.finalists import finalists
 from enginetune.tuning.search.params import candidate_of, choices_in
+from enginetune.tuning.search.profiler import read_profile
 from enginetune.tuning.search.sampler import GuidedSampler
-from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.space import Branch, Space
 from enginetune.tuning.search.space_builder import build_space
 from enginetune.tuning.search.steadiness import unsteadiness
 from enginetune.tuning.search.trial import Attempt, judge, ranked
 from tests.builders import candidate, evaluation, spec, timing, tuning_context
-from tests.search_rig import Rig, switches
+from tests.search_rig import Rig, axis, switches
 
 CONVOLUTION, MATMUL = LayerKind.CONVOLUTION, LayerKind.MATMUL
 FLOATS = (Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16)
-LEVEL = Axis("level", ("3", "5"), first_guess="5", slows_builds={"5": 4})
-GRAPH = Axis("graph", ("0", "1"), first_guess="1", reuses_build=True, fragile=True)
+LEVEL = axis("level", ("3", "5"), first_guess="5", slows_builds={"5": 4})
+GRAPH = axis("graph", ("0", "1"), first_guess="1", stage=Stage.SESSION, fragile=True)
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def space_of(*axes, precisions=(Precision.FP32,), untuned=Precision.FP32, **fiel
 
 
 def guessed(*names, **fields):
-    return [Axis(name, ("0", "1"), first_guess="1", **fields) for name in names]
+    return [axis(name, ("0", "1"), first_guess="1", **fields) for name in names]
 
 
 def built_in(seconds, ms=1):
@@ -98,11 +99,11 @@ def test_a_slow_build_comes_after_the_quick_ones_and_only_if_it_can_finish(rig, 
     trials = rig.trials(space := space_of(LEVEL, GRAPH), script, fields={"budget": {"time": time}})
     assert rig.measured[:3] == [candidate(), candidate(graph="1"), *[candidate(level="5", graph="1")] * is_started]
     if not is_started:
-        assert advice.longer_budget(rig.why, trials, space, rig.last.left_out).endswith("budget.time by at least 7m")
+        assert advice.longer_budget(rig.stop, trials, space).endswith("budget.time by at least 7m")
 
 
 def test_first_guesses_that_slow_a_build_are_added_one_at_a_time(rig):
-    profiles = Axis("profiles", ("1", "4"), first_guess="4", slows_builds={"4": 4})
+    profiles = axis("profiles", ("1", "4"), first_guess="4", slows_builds={"4": 4})
     rig.trials(space_of(LEVEL, profiles), lambda c: evaluation(0.9 ** len(c.options)))
     assert rig.measured[:3] == [candidate(), candidate(level="5"), candidate(level="5", profiles="4")]
 
@@ -243,8 +244,8 @@ def test_a_quantized_model_that_is_wrong_as_it_comes_is_tried_with_exact_sums(ri
     assert ranked(trials)[0].candidate == candidate(**{exact: "1"})
 
 
-def test_an_interrupted_trial_is_tried_again_without_an_option_that_has_proved_idle(rig):
+def test_an_interrupted_trial_is_tried_again_without_an_option_that_has_proved_ineffective(rig):
     study = rig.search(switches(2)).study
     study.withdraw(study.claim(interrupted := candidate(o0="1", o1="1"), limit=9))
-    study.record_idle(interrupted, ["o0"])
+    study.record_ineffective(interrupted, ["o0"])
     assert study.snapshot().interrupted == [candidate(o1="1")]

@@ -1,5 +1,6 @@
 """What is searched for a model on a device. A description of a GPU is enough for that."""
 
+import dataclasses
 import random
 
 import pytest
@@ -12,9 +13,10 @@ from enginetune.backends.onnxruntime import backend
 from enginetune.backends.onnxruntime.options import PROVIDER_OPTIONS
 from enginetune.backends.registry import backend_names
 from enginetune.tuning.search.job_options import check_options
-from enginetune.tuning.search.space import Axis, Branch, Space
+from enginetune.tuning.search.space import Branch, Space
 from enginetune.tuning.search.space_builder import build_space
 from tests.builders import candidate, spec, tuning_context
+from tests.search_rig import axis
 
 H100 = DeviceInfo(kind="cuda", name="H100", compute_capability="9.0")
 
@@ -93,7 +95,7 @@ def test_an_option_without_effect_makes_no_new_candidate(space):
 
 
 def test_an_option_that_a_step_brings_into_effect_starts_at_its_first_guess():
-    options = (Axis("pack", ("0", "1")), Axis("absorb", ("0", "1"), first_guess="1", needs={"pack": "0"}))
+    options = (axis("pack", ("0", "1")), axis("absorb", ("0", "1"), first_guess="1", needs={"pack": "0"}))
     found = Space({BackendName.ONNXRUNTIME: Branch((Precision.FP32,), options)}, (1,), (1,), Precision.FP32)
     assert candidate(absorb="1") in found.neighbours(candidate(pack="1"))
     assert set(found.neighbours(candidate(absorb="1"))) == {candidate(pack="1"), candidate()}
@@ -150,11 +152,11 @@ def test_no_option_of_a_gpu_enters_the_candidates_of_a_cpu(space):
     assert {f"{name} ignored: it needs a GPU" for name in of_gpu} <= set(found.notes)
 
 
-def test_a_trial_that_spells_out_a_default_or_sets_an_idle_option_still_counts(space):
+def test_a_trial_that_spells_out_a_default_or_sets_an_ineffective_option_still_counts(space):
     found = space("control_cnn", options={"onnxruntime": {"tunable_op_enable": [0, 1], "reshape_stem": [1]}})
     assert found.holds(candidate("fp32", tunable_op_enable="0"))
     with_stem, without = candidate("fp16", pin_dimensions="1", reshape_stem="1"), candidate("fp16", pin_dimensions="1")
     assert (found.holds(with_stem), found.holds(without)) == (True, False)
-    found.idle.add(("onnxruntime", "fp16", "reshape_stem"))
+    found = dataclasses.replace(found, ineffective=frozenset({("onnxruntime", "fp16", "reshape_stem")}))
     assert (found.holds(with_stem), found.holds(without)) == (True, True)
     assert found.candidate(found.point(with_stem)) == without

@@ -6,6 +6,7 @@ A request is a function of a module, with its arguments bound. It and its answer
 own, so nothing that a runtime prints can corrupt them. Both processes run the same code as the same user.
 """
 
+import copyreg
 import errno
 import importlib
 import math
@@ -30,11 +31,15 @@ from typing import Any, Self, TypeVar
 
 from enginetune.api.errors import CandidateError, DiskFullError, EnginetuneError
 from enginetune.api.redact import redact
+from enginetune.api.spec import BackendName
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _LOG_BYTES = 4000
+
+# Early releases of Python 3.11 pickle an enum by its member's name, and most back ends have no member.
+copyreg.pickle(BackendName, lambda name: (BackendName, (name.value,)))
 
 
 class FailureKind(StrEnum):

@@ -21,8 +21,7 @@ def run(tmp_path):
 
 def fail(run, error):
     def work():
-        with reporting.failure_reported(run, "gpu") as known:
-            known.device, known.trials = GPU, trials(run.job.spec)
+        with reporting.failure_reported(run, "gpu"):
             raise error
 
     with pytest.raises(type(error)) as raised:
@@ -37,6 +36,13 @@ def test_a_failure_leaves_a_report_until_the_target_succeeds(run, error, words):
     with reporting.failure_reported(run, "gpu"):
         pass
     assert run.store.get(REPORT) is None
+
+
+def test_the_report_of_a_failure_shows_the_device_and_the_trials_so_far(run):
+    reporting.report_failure(run, "gpu", LimitsNotMetError("Slow."), GPU, tried := trials(run.job.spec))
+    page = run.store.get(REPORT).decode()
+    assert GPU.name in page
+    assert all(f"{name}={value}" in page for trial in tried for name, value in trial.candidate.options.items())
 
 
 def test_an_interruption_is_no_failure(run):

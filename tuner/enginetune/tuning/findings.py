@@ -1,22 +1,20 @@
 """Runs the finals, and gathers what is said about their winner."""
 
-from collections.abc import Mapping
-
 from enginetune.api.calls import SizeResult
 from enginetune.backends.context import TuningContext
-from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.measure.mix import mix_for
 from enginetune.tuning.publish import Findings
 from enginetune.tuning.search import advice
 from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.explain import Explainer
 from enginetune.tuning.search.finals import Finals, Winner
+from enginetune.tuning.search.loop import Stop
 from enginetune.tuning.search.profiler import Profiler
 from enginetune.tuning.search.steadiness import unsteadiness
 
 
-def decide(finals: Finals, why: str, left_out: Mapping[Candidate, float], profiler: Profiler | None) -> Findings:
-    """`why` says why the search ended, and `left_out` has the seconds of what it would have tried next."""
+def decide(finals: Finals, stop: Stop, profiler: Profiler | None) -> Findings:
+    """Runs the finals, and returns the winner with its notes and advice."""
     space, trials, goal = finals.space, finals.trials, finals.context.spec.objective.goal
     winner = finals.run()
     built, figures = winner.built, winner.figures
@@ -28,12 +26,12 @@ def decide(finals: Finals, why: str, left_out: Mapping[Candidate, float], profil
     traffic = _by_size(finals.context, winner)
     next_steps = [
         advice.slower_sizes(traffic),
-        advice.longer_budget(why, trials, space, left_out),
+        advice.longer_budget(stop, trials, space),
         advice.looser_limit(trials, winner.trial),
         advice.distance_from_floor(built, figures.timing, *floor) if floor else None,
     ]
     notes = [
-        f"The search ended because {why}",
+        f"The search ended because {stop.reason}",
         _range_of_gains(traffic),
         unsteady,
         *finals.notes,

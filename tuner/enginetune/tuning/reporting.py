@@ -5,7 +5,6 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from enginetune.api.engine import StoredEngine
@@ -26,14 +25,6 @@ _STORE_SECONDS = 5
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Known:
-    """The findings of a run so far, for its report if it fails."""
-
-    device: DeviceInfo | None = None
-    trials: list[Trial] = field(default_factory=list)
-
-
 def engine_report(run: Run, record: StoredEngine, trials: list[Trial]) -> str:
     uri = run.store.uri_of(run.engine_prefix(record.name))
     target, versions = record.source.target, installed_versions()
@@ -41,26 +32,36 @@ def engine_report(run: Run, record: StoredEngine, trials: list[Trial]) -> str:
 
 
 @contextmanager
-def failure_reported(run: Run, target: str | None) -> Iterator[Known]:
-    """`target` is None while the model is prepared."""
-    known, key = Known(), Stage(run.job.metadata.namespace, run.job.metadata.name, target).failure_key
+def failure_reported(run: Run, target: str | None) -> Iterator[None]:
+    """Leaves a report if the block fails, and otherwise removes the report of an earlier failure."""
     try:
-        yield known
-    except StoreUnreachableError:
-        raise
+        yield
     except Exception as error:
-        reason, message = (
-            (error.reason, error) if isinstance(error, EnginetuneError) else ("InternalError", repr(error))
-        )
-        problem, now = Problem(reason=reason, message=str(message)), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        data = ReportData(
-            run.job, now, target, known.device, known.trials, problem=problem, versions=installed_versions()
-        )
-        content = _page(data).encode()
-        if _briefly(run, lambda store: store.put(key, content)):
-            logger.info("The report of this failure is %s.", run.store.uri_of(key))
+        report_failure(run, target, error, None, [])
         raise
-    _briefly(run, lambda store: store.delete(key))
+    clear_failure(run, target)
+
+
+def report_failure(
+    run: Run, target: str | None, error: Exception, device: DeviceInfo | None, trials: list[Trial]
+) -> None:
+    """Stores the report of a failed target, or of the model's preparation if `target` is None."""
+    if isinstance(error, StoreUnreachableError):
+        return
+    reason, message = (error.reason, error) if isinstance(error, EnginetuneError) else ("InternalError", repr(error))
+    problem, now = Problem(reason=reason, message=str(message)), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    data = ReportData(run.job, now, target, device, trials, problem=problem, versions=installed_versions())
+    key, content = _failure_key(run, target), _page(data).encode()
+    if _briefly(run, lambda store: store.put(key, content)):
+        logger.info("The report of this failure is %s.", run.store.uri_of(key))
+
+
+def clear_failure(run: Run, target: str | None) -> None:
+    _briefly(run, lambda store: store.delete(_failure_key(run, target)))
+
+
+def _failure_key(run: Run, target: str | None) -> str:
+    return Stage(run.job.metadata.namespace, run.job.metadata.name, target).failure_key
 
 
 def _page(data: ReportData) -> str:
@@ -75,7 +76,7 @@ def _page(data: ReportData) -> str:
 
 
 def _briefly(run: Run, request: Callable[[Store], None]) -> bool:
-    """Whether the request succeeded in a few seconds. The run's own store would wait out an outage for minutes."""
+    """True if the request succeeded in a few seconds. The run's own store would wait out an outage for minutes."""
     done = threading.Event()
 
     def attempt() -> None:

@@ -1,7 +1,8 @@
 """Tunes one target, as one of its workers."""
 
-from contextlib import ExitStack, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry
@@ -19,13 +20,13 @@ from enginetune.tuning.observer import Observer
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity, study_identity
 from enginetune.tuning.publish import count_trials, publish, published
 from enginetune.tuning.regression.check import RegressionCheck
-from enginetune.tuning.reporting import Known, failure_reported
+from enginetune.tuning.reporting import clear_failure, report_failure
 from enginetune.tuning.run import Run
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.caches import SharedCaches
 from enginetune.tuning.search.finals import Finals
 from enginetune.tuning.search.hints import leave_hint, read_hints
-from enginetune.tuning.search.loop import Search
+from enginetune.tuning.search.loop import Search, Stop
 from enginetune.tuning.search.profiler import SMALL_MODEL_BYTES, Profiler
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.repairs import Repairs
@@ -36,7 +37,7 @@ from enginetune.tuning.search.trial import Trial, ranked
 from enginetune.tuning.studies import open_study
 
 # The regression check starts a process and loads two engines.
-_GATE_START_SECONDS = 8
+_CHECK_START_SECONDS = 8
 
 
 def tune_target(
@@ -48,48 +49,82 @@ def tune_target(
     current: Entry | None = None,
     work: str | None = None,
 ) -> TargetOutcome | None:
-    """Search, after `prepare`. Worker 0 goes on to the finals and publishes; the others return None.
+    """Searches, after `prepare`. Worker 0 goes on to the finals and publishes; the others return None.
 
     `current` is the engine that the winner would replace, and `work` the key under which later jobs reuse it.
     Running it again continues the study, or returns the outcome at once if there is one.
     """
-    with failure_reported(run, target.name) if worker == 0 else nullcontext(Known()) as known:
-        return _tune(run, target, worker, observer, known, current, work)
+    clock, device, trials = Clock(run.job.spec.budget), None, []
+    try:
+        identity = prepared_identity(run)
+        device = describe(target.device)
+        name = _engine_name(run, target, identity, device)
+        if not (outcome := published(run, name)):
+            check_device(device, run.job.spec.search.backends)  # Before the model is fetched.
+            folder = run.scratch / target.name
+            context = TuningContext(fetch_prepared(run, identity), run.job.spec, device, folder, observer.stage)
+            with _searched(run, target, name, context, clock, worker, observer, current) as searched:
+                if worker != 0:
+                    return None
+                study = searched.search.wait_for_others()
+                trials = study.trials
+                finals = Finals(context, study.space, trials, searched.child, clock, observer)
+                findings = decide(finals, searched.stop, searched.profiler)
+            observer.stage("Publishing")
+            check = RegressionCheck(run.store, context, current, clock.race_seconds)
+            publish(run, name, target, context, findings, check.compare, work)
+            leave_hint(run.store, context, findings.winner.built)
+            outcome = published(run, name)
+    except Exception as error:
+        if worker == 0:
+            report_failure(run, target.name, error, device, trials)
+        raise
+    if worker != 0:
+        return None
+    clear_failure(run, target.name)
+    return outcome
 
 
-def _tune(
-    run: Run, target: Target, worker: int, observer: Observer, known: Known, current: Entry | None, work: str | None
-) -> TargetOutcome | None:
-    spec = run.job.spec
-    clock = Clock(spec.budget)
-    identity = prepared_identity(run)
-    device = describe(target.device)
-    name = _engine_name(run, target, identity, device)
-    if outcome := published(run, name):
-        return outcome if worker == 0 else None
+@dataclass(frozen=True)
+class _Searched:
+    """A search that has stopped, and its child process, which the finals go on to use."""
 
-    known.device = device
-    check_device(device, spec.search.backends)  # Before the model is fetched.
+    search: Search
+    stop: Stop
+    child: Supervisor
+    profiler: Profiler | None
+
+
+@contextmanager
+def _searched(
+    run: Run,
+    target: Target,
+    name: str,
+    context: TuningContext,
+    clock: Clock,
+    worker: int,
+    observer: Observer,
+    current: Entry | None,
+) -> Iterator[_Searched]:
+    """Runs this worker's search, and keeps its child process for the block."""
+    spec, device = context.spec, context.device
     shared = _why_shared(device)
-    context = TuningContext(fetch_prepared(run, identity), spec, device, run.scratch / target.name, observer.stage)
     context.folder.mkdir(parents=True, exist_ok=True)
     space, versions = build_space(context), runtime_versions(device, spec.search.backends)
     space = replace(space, notes=(shared, *space.notes)) if shared else space
     study = open_study(run, target.name, study_identity(run), device, versions)
     if current:
-        clock.set_aside(clock.race_seconds + _GATE_START_SECONDS)
+        clock.set_aside(clock.race_seconds + _CHECK_START_SECONDS)
     caches = SharedCaches(run.store, context, versions)
     hints = [*([candidate_of(current.spec)] if current else []), *read_hints(run.store, context)]
 
-    with ExitStack() as stack:
-        spare = SpareCores(context, builds=any(branch.slow_builds for branch in space.branches.values()))
-        child = stack.enter_context(Supervisor(context, spare.pause))
+    spare = SpareCores(context, builds=any(branch.slow_builds for branch in space.branches.values()))
+    with Supervisor(context, spare.pause) as child:
         child.start()
         caches.sync()
         profiler = Profiler(child) if context.model.info.facts.weight_bytes >= SMALL_MODEL_BYTES else None
         search = Search(
             spec=spec,
-            space=space,
             study=Study(run.store, study, space, spec, name, worker),
             proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, hints, spec.search.sampler),
             repairs=Repairs(context),
@@ -104,25 +139,8 @@ def _tune(
             examine=profiler.evidence if profiler else lambda *_: None,
         )
         with spare.working():
-            why = search.run()
-        if worker != 0:
-            return None
-        known.trials = search.wait_for_others()
-        finals = Finals(context, space, known.trials, child, clock, observer)
-        findings = decide(finals, why, search.left_out, profiler)
-
-    observer.stage("Publishing")
-    publish(
-        run,
-        name,
-        target,
-        context,
-        findings,
-        RegressionCheck(run.store, context, current, clock.race_seconds).compare,
-        work,
-    )
-    leave_hint(run.store, context, findings.winner.built)
-    return published(run, name)
+            stop = search.run()
+        yield _Searched(search, stop, child, profiler)
 
 
 def _why_shared(device: DeviceInfo) -> str | None:
@@ -134,7 +152,7 @@ def _why_shared(device: DeviceInfo) -> str | None:
 
 
 def _engine_name(run: Run, target: Target, prepared: str, device: DeviceInfo) -> str:
-    """The same for every attempt at one run, so that nothing is published twice."""
+    """Returns a name that is the same for every attempt at one run, so that nothing is published twice."""
     metadata = run.job.metadata
     # A pod's target names its image and its nodes. On one machine, an upgrade shows nowhere in the spec.
     machine = (device, runtime_versions(device, run.job.spec.search.backends)) if run.uid == LOCAL_UID else None

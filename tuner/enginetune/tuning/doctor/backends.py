@@ -19,8 +19,8 @@ _UNUSABLE = {"missing": Status.SKIPPED, "unsupported": Status.WARNING, "broken":
 
 
 @dataclass(frozen=True)
-class _Attempt:
-    """What is asked of a back end beyond building and running."""
+class _Features:
+    """The features that a back end is asked for, beyond building and running."""
 
     captures: bool
     refits: bool
@@ -31,7 +31,7 @@ class _Attempt:
         return f"{', '.join(first)} and {last}"
 
     @property
-    def simpler(self) -> "_Attempt | None":
+    def simpler(self) -> "_Features | None":
         if self.refits:
             return replace(self, refits=False)
         return replace(self, captures=False) if self.captures else None
@@ -48,7 +48,7 @@ class BackendCheck:
     def run(self) -> Finding:
         runtime, on_gpu = self._runtime, self._context.device.kind is DeviceKind.CUDA
         # Everything at once takes one build. Only a failure is worth taking apart.
-        whole = _Attempt(captures=on_gpu and CUDA_GRAPH.name in runtime.options, refits=runtime.refits)
+        whole = _Features(captures=on_gpu and CUDA_GRAPH.name in runtime.options, refits=runtime.refits)
         with self._child(whole) as child:
             try:
                 found = child.ask(Inspect(backend=runtime.name), Inspection, self._left)
@@ -64,7 +64,7 @@ class BackendCheck:
         message = f"{runtime.title} {whole.steps}. Its answers are within {error:.1g} of the original model's."
         return self._finding(Status.PASSED, message)
 
-    def _narrow_down(self, failed: _Attempt, failure: ChildFailure) -> Finding:
+    def _narrow_down(self, failed: _Features, failure: ChildFailure) -> Finding:
         """Leaves out one step after another, to name the first that does not work."""
         while not failure.timed_out and (attempt := failed.simpler):
             with self._child(attempt) as child:
@@ -79,7 +79,7 @@ class BackendCheck:
             return self._failed(f"{attempt.steps}, but cannot capture a CUDA graph", failure, fix)
         return self._failed("cannot build and run a tiny model", failure, self._reinstall)
 
-    def _try(self, child: Supervisor, attempt: _Attempt) -> float:
+    def _try(self, child: Supervisor, attempt: _Features) -> float:
         """Returns the relative error, the worst of before and after a refit. Raises ChildFailure."""
         runtime, limits = self._runtime, self._context.spec.accuracy
         # On a GPU nearly every winner is in fp16. Its kernels are what has to work.
@@ -97,7 +97,7 @@ class BackendCheck:
         self._details["precision"] = result.precision.value
         return max(output.relative_error for output in result.accuracy.outputs)
 
-    def _child(self, attempt: _Attempt) -> Supervisor:
+    def _child(self, attempt: _Features) -> Supervisor:
         spec = self._context.spec
         spec = spec.replace(
             refit=Refit() if attempt.refits else None, search=spec.search.replace(backends=[self._runtime.name])

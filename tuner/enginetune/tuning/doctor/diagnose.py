@@ -5,6 +5,10 @@ from collections.abc import Callable
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
+import numpy as np
+import onnx
+import onnx.parser
+
 from enginetune.api.errors import BadInputError, EnginetuneError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind, TuningJobSpec
@@ -17,13 +21,23 @@ from enginetune.store.objects import Store
 from enginetune.tuning.doctor.backends import BackendCheck
 from enginetune.tuning.doctor.findings import Diagnosis, Finding, Status
 from enginetune.tuning.doctor.gpu import check_gpu
-from enginetune.tuning.doctor.tiny_model import write_tiny_model
 from enginetune.tuning.measure.failures import describe_failure
 from enginetune.tuning.report.versions import installed_versions
 
 _STORE_RETRY_SECONDS = 3
 _BYTES_FOR_A_BACKEND = 3 * 2**30  # Room for a runtime, CUDA's libraries and a compiler.
 _SCRATCH_FIX = "Set TMPDIR to a writable folder with room. In a pod, mount an emptyDir at /tmp."
+# A convolution and a MatMul, so that the model needs both cuDNN and cuBLAS.
+_TINY_MODEL = """
+<ir_version: 8, opset_import: ["" : 17]>
+tiny (float[batch, 8, 4, 4] images) => (float[batch, 16] scores) {
+    convolved = Conv <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (images, filters)
+    rectified = Relu(convolved)
+    features = Flatten(rectified)
+    scores = MatMul(features, projection)
+}
+"""
+_TINY_WEIGHTS = {"filters": (8, 8, 3, 3), "projection": (128, 16)}
 
 
 def diagnose(
@@ -79,14 +93,17 @@ def _check_store(uri: str | None) -> Finding:
 
 
 def _tiny_context(folder: Path, device: DeviceInfo) -> TuningContext:
-    write_tiny_model(path := folder / "tiny.onnx")
+    model, random = onnx.parser.parse_model(_TINY_MODEL), np.random.default_rng(0)
+    for name, shape in _TINY_WEIGHTS.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random.normal(0, 0.1, shape).astype("f4"), name))
+    onnx.save(model, path := folder / "tiny.onnx")
     spec = TuningJobSpec.model_validate({"model": {"uri": str(path)}})
     (folder / "prepared").mkdir()
     return TuningContext(prepare_model(spec, folder / "prepared"), spec, device, folder)
 
 
 def _check_backend(name: BackendName, context: TuningContext, seconds: float) -> Finding:
-    """On the GPU if it can use one, else on the CPU."""
+    """Checks a back end on the GPU if it can use one, and otherwise on the CPU."""
     try:
         runtime = backend(name)
     except Exception as error:  # A plug-in's import can raise anything.

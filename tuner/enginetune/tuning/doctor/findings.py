@@ -10,7 +10,7 @@ from enginetune.api.redact import redact
 
 
 class Status(StrEnum):
-    """How a check ended. Only a failure changes the exit status."""
+    """The way that a check ended. Only a failure changes the exit status."""
 
     PASSED = "passed"
     SKIPPED = "skipped"
@@ -22,7 +22,7 @@ class Finding(Record):
     """The result of one check. Its texts hold no secret."""
 
     check: str
-    """driver, sharing, store, a back end's name, or tuning for the whole."""
+    """The check's name: driver, sharing, store, a back end's name, or tuning for the whole."""
     status: Status
     message: str
     """What was found and, unless the check passed, what to do."""

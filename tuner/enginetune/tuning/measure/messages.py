@@ -31,23 +31,23 @@ class Evaluate(Request):
     seconds: float
     to_beat: float | None = None
     build_seconds: float | None = None
-    """When a back end that can stop its build should do so."""
+    """The seconds after which a back end that can stop its build should do so."""
     reference: Candidate | None = None
-    """What to time right after it, to tell how fast the machine is at that moment."""
+    """The candidate to time right after this one, to tell how fast the machine is at that moment."""
 
 
 class Evaluation(Record):
     """The figures of a trial. They are judged against a job's limits elsewhere, so they outlast a change of limits."""
 
     precision: Precision
-    """What was really built."""
+    """The precision that was really built."""
     accuracy: AccuracyReport
     timing: Timing
     memory_bytes: int
     refit: RefitFigures | None = None
     rewrite_seconds: float = 0
     build_seconds: float = 0
-    """Building, loading, and the first call."""
+    """The time of building, loading and the first call."""
     load_seconds: float = 0
     """The part of that which is paid again when what was built is kept."""
     gate_seconds: float = 0
@@ -102,7 +102,7 @@ class RaceResult(Record):
     """The answer to Race."""
 
     timings: dict[str, Timing]
-    """By the candidate's key. One that could not be loaded is missing."""
+    """The timings by the key of their candidate. A candidate that could not be loaded is missing."""
     problems: dict[str, str] = {}
 
 
@@ -117,7 +117,7 @@ class Exported(Record):
     """The answer to Export."""
 
     built: Candidate
-    """With the precision that was really built."""
+    """The candidate, with the precision that was really built."""
 
 
 class Confirm(Request):
@@ -155,7 +155,7 @@ class Profiled(Record):
     """The answer to Profile."""
 
     layers: list[LayerTime]
-    """The slowest first. Empty where the back end cannot tell."""
+    """The layers, the slowest first. The list is empty where the back end cannot tell."""
 
 
 class Count(Request):
@@ -172,7 +172,7 @@ class Work(Record):
     values: dict[LayerKind, int] = {}
     """The values that the layers of each kind read and write."""
     weights: int = 0
-    """Those of the values that are weights, which no fusion spares."""
+    """The number of those values that are weights, which no fusion spares."""
 
 
 class Peak(Request):
@@ -199,6 +199,6 @@ class Inspection(Record):
 
     state: Literal["usable", "missing", "unsupported", "broken"]
     problem: str | None = None
-    """Why it is not usable, and the fix."""
+    """The reason why the back end is not usable, and the fix."""
     version: str | None = None
     toolchain: dict[str, str] = {}

@@ -1,14 +1,13 @@
 """Says what to do next: what a longer budget or a looser limit would buy, and how much is left to gain at all."""
 
 import math
-from collections.abc import Mapping
 
 from enginetune.api.calls import SizeResult
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.measure.messages import Rates, Work
 from enginetune.tuning.measure.timing import Timing
-from enginetune.tuning.search.loop import OUT_OF_TIME, OUT_OF_TRIALS
+from enginetune.tuning.search.loop import Stop, StopReason
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
 
@@ -18,11 +17,15 @@ _WRONG = 0.5
 _BYTES = {Precision.FP16: 2, Precision.BF16: 2, Precision.INT8: 1, Precision.FP8: 1}
 
 
-def longer_budget(why: str, trials: list[Trial], space: Space, left_out: Mapping[Candidate, float]) -> str | None:
-    if why not in (OUT_OF_TIME, OUT_OF_TRIALS):
-        return None
-    limit = "budget.time" if why == OUT_OF_TIME else "budget.trials"
-    amount = _duration(sum(left_out.values())) if why == OUT_OF_TIME else str(len(left_out))
+def longer_budget(stop: Stop, trials: list[Trial], space: Space) -> str | None:
+    left_out = stop.left_out
+    match stop.reason:
+        case StopReason.OUT_OF_TIME:
+            limit, amount = "budget.time", _duration(sum(left_out.values()))
+        case StopReason.OUT_OF_TRIALS:
+            limit, amount = "budget.trials", str(len(left_out))
+        case _:
+            return None
     more = f"Raise {limit}" + (f" by at least {amount}" if left_out else "")
     if all(space.is_baseline(trial.candidate) for trial in trials):
         return f"Nothing but the untuned model was tried. {more}"

@@ -10,14 +10,14 @@ from enginetune.tuning.search.trial import Outcome, Trial
 
 
 @dataclass
-class Diagnosis:
-    """How far the search for the cause of a failed trial has come."""
+class Investigation:
+    """The state of the search for the cause of a failed trial."""
 
     trial: Trial
     culprits: list[str] = field(default_factory=list)
-    """The options without which it runs. Empty if it fails with none at all."""
+    """The options without which the candidate runs. It is empty if the candidate fails with no options too."""
     probe: Candidate | None = None
-    """What to try next. Absent once the cause is known."""
+    """The candidate to try next, or None once the cause is known."""
 
 
 class _UntriedError(Exception):
@@ -26,7 +26,7 @@ class _UntriedError(Exception):
 
 
 class Bisection:
-    """Works each diagnosis out from the trials alone, so any worker can take the next step."""
+    """Works each investigation out from the trials alone, so any worker can take the next step."""
 
     def __init__(self, space: Space, trials: list[Trial]) -> None:
         self._space, self._trials = space, trials
@@ -34,35 +34,37 @@ class Bisection:
         self._broken = {space.build_of(trial.candidate) for trial in trials if trial.step == BUILDING}
 
     def is_doomed(self, candidate: Candidate) -> bool:
-        """Whether it needs a build that has failed."""
+        """True if the candidate needs a build that has failed."""
         return bool(self._broken) and self._space.build_of(candidate) in self._broken
 
-    def diagnoses(self) -> Iterator[Diagnosis]:
-        """For each back end and precision whose first tuned trial failed. A later one is a step from one that ran."""
+    def investigations(self) -> Iterator[Investigation]:
+        """Yields one for each back end and precision whose first tuned trial failed. Later trials are single steps."""
         tuned = [trial for trial in reversed(self._trials) if trial.candidate.options]
         firsts = {(trial.candidate.backend, trial.candidate.precision): trial for trial in tuned}
         for trial in sorted(firsts.values(), key=lambda trial: trial.number):
             if trial.outcome is Outcome.FAILED:
-                diagnosis = Diagnosis(trial)
+                investigation = Investigation(trial)
                 try:
-                    self._blame(trial.candidate.replace(keep=()), diagnosis.culprits)
+                    self._blame(trial.candidate.replace(keep=()), investigation.culprits)
                 except _UntriedError as untried:
-                    diagnosis.probe = untried.candidate
-                yield diagnosis
+                    investigation.probe = untried.candidate
+                yield investigation
 
     def notes(self) -> list[str]:
         found = []
-        for diagnosis in self.diagnoses():
-            if diagnosis.culprits and not diagnosis.probe:
-                failed = diagnosis.trial.candidate
-                options = " and ".join(f"{name}={failed.options[name]}" for name in diagnosis.culprits)
-                found.append(f"{failed.backend} in {failed.precision} ran without {options}: {diagnosis.trial.reason}")
+        for investigation in self.investigations():
+            if investigation.culprits and not investigation.probe:
+                failed = investigation.trial.candidate
+                options = " and ".join(f"{name}={failed.options[name]}" for name in investigation.culprits)
+                found.append(
+                    f"{failed.backend} in {failed.precision} ran without {options}: {investigation.trial.reason}"
+                )
         return found
 
     def _blame(self, failed: Candidate, culprits: list[str]) -> None:
         # The latest first, so that an option goes before those that it needs.
         axes = [axis for axis in reversed(self._space.axes_of(failed)) if axis.name in failed.options]
-        for name in (axis.name for axis in axes if axis.fragile):
+        for name in (axis.name for axis in axes if axis.option.fragile):
             if self._runs_without(failed, [name]):
                 return culprits.append(name)
         names = [axis.name for axis in axes]

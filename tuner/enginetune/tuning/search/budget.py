@@ -21,11 +21,11 @@ class Clock:
         self._started = time.monotonic()
 
     def catch_up(self, used: float) -> None:
-        """Account for time that an earlier attempt, or another worker, is known to have used."""
+        """Accounts for time that an earlier attempt, or another worker, is known to have used."""
         self._started = min(self._started, time.monotonic() - used)
 
     def set_aside(self, seconds: float) -> None:
-        """Keep part of the budget for work that follows the finals."""
+        """Keeps part of the budget for work that follows the finals."""
         self.total -= min(seconds, self.total / 4)
 
     @property
@@ -47,12 +47,12 @@ class Clock:
         return max(0.5, min(5.0, self.total / 30, self._trials / 6))
 
     def spare_seconds(self, needed: float) -> float:
-        """How much longer than planned a race may take, when the work that is left needs this many seconds."""
+        """Returns how much longer than planned a race may take, when the work that is left needs this many seconds."""
         return max(_LEAST_SPARE * self.race_seconds, min(8 * self.race_seconds, (self.left - needed) / 2))
 
 
 def start_up_seconds(trials: list[Trial]) -> float:
-    """What a fresh process takes. The first trial of a worker includes one, which its stages do not account for."""
+    """Estimates the start of a process, from the time of a worker's first trial that its stages leave over."""
     overheads = [
         trial.seconds - (e.rewrite_seconds + e.build_seconds + e.gate_seconds + e.measure_seconds)
         for trial in trials
@@ -62,28 +62,28 @@ def start_up_seconds(trials: list[Trial]) -> float:
 
 
 def rounds_cost(entrant: Evaluation) -> float:
-    """The least that it adds to a race: in each round, untimed calls, a block, and the wait for its threads."""
+    """Returns the least that an entrant adds to a race: untimed calls, a block and a wait in each round."""
     calls = (entrant.timing.latency_ms.p50 + entrant.timing.round_ms) / 1000
     return MIN_ROUNDS * (calls + 1.5 * BLOCK_SECONDS + SPIN_SECONDS)
 
 
 def race_cost(entrants: list[Trial], trials: list[Trial], seconds: float) -> float:
-    """An estimate of the seconds that a fresh process takes to load these and race them for `seconds`."""
+    """Estimates the seconds that a fresh process takes to load these and race them for `seconds`."""
     evaluations = [trial.evaluation for trial in entrants if trial.evaluation]
     rounds = sum(map(rounds_cost, evaluations))
     return start_up_seconds(trials) + sum(e.load_seconds for e in evaluations) + max(seconds, rounds)
 
 
 def confirmation_cost(winner: Trial, baseline: Trial, trials: list[Trial], seconds: float) -> float:
-    gate = winner.evaluation.gate_seconds if winner.evaluation else 0
+    check = winner.evaluation.gate_seconds if winner.evaluation else 0
     if winner is baseline:
-        return race_cost([winner], trials, seconds) + 2 * gate
+        return race_cost([winner], trials, seconds) + 2 * check
     # An engine with CUDA graphs has more variants to capture and to check than its trial had.
     has_graphs = CUDA_GRAPH.is_set_in(winner.candidate.options)
-    variants = winner.evaluation.load_seconds + gate if winner.evaluation and has_graphs else 0
-    return race_cost([winner, baseline], trials, (1 + _LEAST_SPARE) * seconds) + 2 * gate + variants
+    variants = winner.evaluation.load_seconds + check if winner.evaluation and has_graphs else 0
+    return race_cost([winner, baseline], trials, (1 + _LEAST_SPARE) * seconds) + 2 * check + variants
 
 
 def failure_cost(finalist: Trial) -> float:
-    """That of a confirmation which ends with its accuracy check."""
+    """Estimates the seconds of a confirmation that ends with a failed accuracy check."""
     return finalist.evaluation.load_seconds + 2 * finalist.evaluation.gate_seconds if finalist.evaluation else 0

@@ -19,7 +19,7 @@ _LEVEL, _EFFECT, _DECLARED, _NOISE = 100.0, 0.25, 1.0, 0.03
 
 
 class Costs:
-    """For each back end, a regression in which every choice that needs a build of its own multiplies the time."""
+    """A regression of each back end's trial times, in which every choice that needs a build is a factor."""
 
     def __init__(self, space: Space, trials: list[Trial]) -> None:
         self._space = space
@@ -45,13 +45,13 @@ class Costs:
         return math.exp(self._declared(build) + sum(effects.get(name, 0) * x for name, x in _features(build).items()))
 
     def after_build(self, candidate: Candidate) -> float:
-        """The part that is left when its build is done: that of the latest trial at its batch size."""
+        """Estimates the seconds that a trial takes after its build, from the latest trial at its batch size."""
         alike = [seconds for build, seconds in self._again.items() if build.batch_size == candidate.batch_size]
         return alike[-1] if alike else 0
 
     def _declared(self, build: Candidate) -> float:
         axes = self._space.axes_of(build)
-        return sum(math.log(axis.slows_builds.get(build.options.get(axis.name, ""), 1)) for axis in axes)
+        return sum(math.log(axis.option.slows_builds.get(build.options.get(axis.name, ""), 1)) for axis in axes)
 
     def _fit(self, backend: str) -> dict[str, float]:
         builds = [pair for pair in self._builds if pair[0].backend == backend][-_MAX_FITTED:]
@@ -61,12 +61,12 @@ class Costs:
         names = list(dict.fromkeys(name for row in rows for name in row))
         features = np.array([[row.get(name, 0) for name in names] for row in rows])
         surprise = np.array([math.log(seconds) - self._declared(build) for build, seconds in builds])
-        declared = {f"{a.name}={value}" for a in self._space.axes_of(builds[0][0]) for value in a.slows_builds}
+        declared = {f"{a.name}={value}" for a in self._space.axes_of(builds[0][0]) for value in a.option.slows_builds}
         prior = np.diag([_NOISE / (_DECLARED if name in declared else _EFFECT if name else _LEVEL) for name in names])
         return dict(zip(names, np.linalg.solve(features.T @ features + prior, features.T @ surprise), strict=True))
 
 
 def _features(build: Candidate) -> dict[str, float]:
-    """The one without a name is the level."""
+    """Returns the regression's inputs. The feature without a name is the back end's level."""
     chosen = {f"{name}={value}": 1.0 for name, value in build.options.items()}
     return {"": 1.0, str(build.precision): 1.0, "batch": math.log(build.batch_size), **chosen}

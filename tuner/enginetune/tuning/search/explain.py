@@ -22,7 +22,7 @@ _FLOOR_SECONDS = 3
 
 
 def reversals(winner: Candidate, space: Space) -> dict[str, Candidate]:
-    """The winner with each of its settings back at the default, and with it those that depend on that setting."""
+    """Returns, for each setting, the winner without that setting and without those that depend on it."""
     found = {}
     options = space.branches[winner.backend].options if winner.backend in space.branches else ()
     for name in winner.options:
@@ -33,7 +33,7 @@ def reversals(winner: Candidate, space: Space) -> dict[str, Candidate]:
         found[name] = winner.replace(options={k: v for k, v in winner.options.items() if k not in dropped})
     if winner.precision not in (space.untuned_precision, Precision.FP32):
         plain = space.untuned_precision
-        dropped = {option.name for option in options if option.precisions and plain not in option.precisions}
+        dropped = {option.name for option in options if not option.applies_in(plain)}
         kept = {name: value for name, value in winner.options.items() if name not in dropped}
         found = {PRECISION: winner.replace(precision=plain, keep=(), options=kept)} | found
     return found
@@ -41,7 +41,7 @@ def reversals(winner: Candidate, space: Space) -> dict[str, Candidate]:
 
 @dataclass(frozen=True)
 class Explainer:
-    """Works with the time that the search and the finals left over, and leaves out what does not fit."""
+    """Measures the winner in the time that the search and the finals left over, and leaves out what does not fit."""
 
     space: Space
     trials: list[Trial]
@@ -54,7 +54,7 @@ class Explainer:
         return profiler.layers(winner, self._time_left()) if fits else []
 
     def floor(self, built: Candidate, profiler: Profiler) -> tuple[Work, Rates] | None:
-        """The work of one call, and the device's rates in its precision."""
+        """Returns the arithmetic of one call, and the device's rates in its precision."""
         if built.precision not in MEASURABLE[self.child.device.kind]:
             return None
         if self._time_left() < start_up_seconds(self.trials) + _FLOOR_SECONDS:
@@ -99,7 +99,7 @@ class Explainer:
         return self.clock.race_seconds / 2
 
     def _group_size(self, winner: Trial) -> int:
-        """How many more there is time to build and race. Each is taken to cost what the winner did."""
+        """Returns how many more candidates there is time to race. Each is taken to cost what the winner did."""
         figures = winner.evaluation
         each = figures.rewrite_seconds + figures.build_seconds + rounds_cost(figures) if figures else 0
         spare = self._time_left() - race_cost([winner], self.trials, self._seconds)

@@ -25,17 +25,17 @@ def tie_break_key(candidate: Candidate) -> tuple[int, int, int, int]:
 
 
 def _demands(candidate: Candidate) -> tuple[int, int, int]:
-    """What it asks of its user: to accept an error, to call in parallel, and to gather a batch."""
+    """Returns what a candidate asks of its user: to accept an error, to call in parallel, and to gather a batch."""
     return list(Precision).index(candidate.precision), candidate.concurrency, candidate.batch_size
 
 
 def best_baseline(trials: list[Trial], space: Space) -> Trial | None:
-    """The untuned model at the batch size and concurrency that suited it best, within the limits."""
+    """Returns the untuned model's trial at the batch size and concurrency that suited it best, within the limits."""
     return next((trial for trial in ranked(trials) if space.is_baseline(trial.candidate)), None)
 
 
 def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list[Trial]:
-    """The best few, the plainest that comes close, an expert's pick, the best default build and the best baseline."""
+    """Picks the best few, the plainest near them, an expert's pick, the best default build and the best baseline."""
     feasible = ranked(trials)
     eligible = [trial for trial in feasible if space.may_win(trial.candidate)]
     close = [trial for trial in eligible if cost_of(trial) <= _WITHIN_REACH * cost_of(eligible[0])]
@@ -60,7 +60,7 @@ def needs_race(entrants: list[Trial], space: Space) -> bool:
 def finals_cost(
     trials: list[Trial], space: Space, race_seconds: float, count: int = FINALISTS, *, in_doubt: bool = False
 ) -> float:
-    """An estimate of the seconds that the finals would take now."""
+    """Estimates the seconds that the finals would take now."""
     entrants = finalists(trials, space, count)
     if not entrants:
         return 0.0
@@ -77,7 +77,7 @@ def finals_cost(
 
 
 def ranking(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
-    """The fastest first. A tie goes to the plainer."""
+    """Sorts the candidates, the fastest first. A tie goes to the plainer."""
     left, order = dict(timings), []
     while left:
         fastest = min(left, key=lambda candidate: typical(left[candidate].costs).value)
@@ -88,14 +88,14 @@ def ranking(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
 
 
 def contenders(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
-    """The ranking without those far behind, which may well be slower than a trial that did not race."""
+    """Returns the ranking without those far behind, which may well be slower than a trial that did not race."""
     costs = {candidate: typical(timing.costs).value for candidate, timing in timings.items()}
     order = ranking(timings)
     return [candidate for candidate in order if costs[candidate] <= _WITHIN_REACH * costs[order[0]]]
 
 
 def loses_somewhere(timing: Timing, baseline: Timing | None) -> bool:
-    """Whether it is clearly slower than the baseline at some size of the mix. Both must come from one race."""
+    """True if a timing is clearly slower than the baseline's at some size. Both must come from one race."""
     pairs = zip(timing.sizes, baseline.sizes, strict=True) if baseline else ()
     return any(own.speedup_over(other).high < 1 / _WITHIN_REACH for own, other in pairs)
 

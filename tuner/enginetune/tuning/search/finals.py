@@ -54,7 +54,7 @@ class Winner:
     """A candidate that has passed its confirmation."""
 
     trial: Trial | None
-    """Absent for a baseline that was first run in the finals."""
+    """The winner's trial, or None for a baseline that was first run in the finals."""
     built: Candidate
     folder: Path
     """The very files that were confirmed."""
@@ -76,7 +76,7 @@ class Finals:
     default_builds: list[TradeOff] = field(default_factory=list)
     _violations: list[tuple[Violation, Candidate]] = field(default_factory=list)
     _underestimate: float = 1
-    """By what factor a confirmation has found more latency or memory than the trial did."""
+    """The factor by which a confirmation has found more latency or memory than the trial did."""
     _inexact: set[tuple[object, ...]] = field(default_factory=set)
 
     def run(self) -> Winner:

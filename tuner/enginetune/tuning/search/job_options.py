@@ -12,7 +12,7 @@ OTHER_OPTIONS = "*"
 
 
 def check_options(spec: TuningJobSpec) -> None:
-    """Refuse what is wrong on any device, before one is taken."""
+    """Refuses what is wrong on any device, before one is taken."""
     known = backend_names()
     for field, names in (("backends", spec.search.backends or []), ("options", spec.search.options)):
         if unknown := [name for name in names if name not in known]:
@@ -24,7 +24,7 @@ def check_options(spec: TuningJobSpec) -> None:
 
 
 def named_values(spec: TuningJobSpec, name: BackendName) -> dict[str, tuple[str, ...]]:
-    """The values that a job gives for a back end's options, each in its one spelling."""
+    """Returns the values that a job gives for a back end's options, each in its one spelling."""
     found = {}
     for option, values in spec.search.options.get(name, {}).items():
         if (option, values) == (OTHER_OPTIONS, [DEFAULT]):

@@ -4,9 +4,10 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Protocol, TypeVar
 
 from enginetune.api.base import Record
@@ -29,8 +30,8 @@ from enginetune.tuning.measure.messages import (
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.costs import Costs
 from enginetune.tuning.search.early_builds import EarlyBuilds, SpareBuilder
-from enginetune.tuning.search.evidence import Evidence
 from enginetune.tuning.search.finalists import FINALISTS, finals_cost
+from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Space
@@ -51,7 +52,24 @@ _FAILURE_LIMIT = 6
 _SHARE_FOR_PROFILE, _SHARE_FOR_STOPPING = 0.25, 0.03
 _MAY_BE_CROWDED = (FailureKind.RUNTIME, FailureKind.CRASH, FailureKind.DEVICE, FailureKind.MEMORY)
 
-OUT_OF_TRIALS, OUT_OF_TIME = "budget.trials was reached", "budget.time was reached"
+
+class StopReason(StrEnum):
+    """The reason why a search ended. A value completes the sentence "The search ended because"."""
+
+    OUT_OF_TRIALS = "budget.trials was reached"
+    OUT_OF_TIME = "budget.time was reached"
+    NO_MORE_GAINS = "the gains had ended"
+    EXHAUSTED = "every configuration was tried"
+    NOTHING_RUNS = "no configuration could be run"
+
+
+@dataclass(frozen=True)
+class Stop:
+    """The end of one worker's search."""
+
+    reason: StopReason
+    left_out: Mapping[Candidate, float] = field(default_factory=dict)
+    """The candidates that the opening still held, and the seconds that each would take."""
 
 
 class Child(Protocol):
@@ -73,7 +91,6 @@ class Search:
     """One worker's search loop."""
 
     spec: TuningJobSpec
-    space: Space
     study: Study
     proposer: Proposer
     repairs: Repairs
@@ -83,29 +100,26 @@ class Search:
     listener: Listener
     on_snapshot: Callable[[Snapshot], None] = lambda _: None
     expect: Callable[[list[Candidate]], None] = lambda _: None
-    """Is told which candidates are likely to follow the one that starts."""
+    """The callback that is told which candidates are likely to follow the one that starts."""
     after_trial: Callable[[], None] = lambda: None
     examine: Callable[[Trial, list[Trial], float], Evidence | None] = lambda *_: None
-    """Profiles one of the trials, if that takes at most so many seconds."""
-    left_out: dict[Candidate, float] = field(default_factory=dict)
-    """What the opening still held when the search ended, and the seconds that each would take."""
+    """The callback that profiles one of the trials, if that takes at most so many seconds."""
     builder: SpareBuilder | None = None
 
     def __post_init__(self) -> None:
-        self._early = EarlyBuilds(self.space, self.builder)
+        self._early = EarlyBuilds(self.study.snapshot().space, self.builder)
 
-    def run(self) -> str:
-        """Returns why it stopped."""
+    def run(self) -> Stop:
         self.study.recover()
         while True:
             snapshot = self.study.snapshot()
             self.clock.catch_up(snapshot.clock)
             self.on_snapshot(snapshot)
-            if reason := self._step(snapshot):
-                return reason
+            if stop := self._step(snapshot):
+                return stop
 
-    def wait_for_others(self) -> list[Trial]:
-        """All trials, once the other workers have finished theirs or seem to be gone."""
+    def wait_for_others(self) -> Snapshot:
+        """Returns the study, once the other workers have finished their trials or seem to be gone."""
         snapshot = self.study.snapshot()
         slowest = max((trial.seconds for trial in snapshot.trials), default=60)
         # The trials so far say nothing of how long another back end takes to build.
@@ -118,21 +132,22 @@ class Search:
         self.on_snapshot(snapshot)
         if not any(trial.evaluation for trial in snapshot.trials):
             self.study.start_over()
-        return snapshot.trials
+        return snapshot
 
-    def _step(self, snapshot: Snapshot) -> str | None:
+    def _step(self, snapshot: Snapshot) -> Stop | None:
+        proposer = self.proposer.within(snapshot.space)
         trials, taken, evidence = snapshot.trials, snapshot.taken, snapshot.evidence
         apply_repair = functools.partial(self.repairs.apply_repair, found=snapshot.repairs)
-        opening = [*snapshot.interrupted, *self.proposer.opening(trials, taken, apply_repair, evidence)]
-        costs = Costs(self.space, trials)
-        self.left_out = {candidate: costs.seconds(candidate) for candidate in opening}
+        opening = [*snapshot.interrupted, *proposer.opening(trials, taken, apply_repair, evidence)]
+        costs = Costs(snapshot.space, trials)
+        left_out = {candidate: costs.seconds(candidate) for candidate in opening}
         if len(snapshot.counted) >= self.spec.budget.trials:
-            return OUT_OF_TRIALS
+            return Stop(StopReason.OUT_OF_TRIALS, left_out)
         if len(trials) >= _FAILURE_LIMIT and not any(trial.evaluation for trial in trials):
-            return "no configuration could be run"
+            return Stop(StopReason.NOTHING_RUNS)
         left = self._seconds_left(snapshot) if trials else math.inf
         if left <= 0:
-            return OUT_OF_TIME
+            return Stop(StopReason.OUT_OF_TIME, left_out)
         if left > 2 * _MIN_REPAIR_SECONDS and (broken := self.repairs.due(trials, snapshot.repairs, self.worker)):
             self._repair(broken.candidate, left / 2)
             return None
@@ -144,32 +159,34 @@ class Search:
 
         upcoming = [each for each in opening if costs.seconds(each) - self._early.head_start(each) <= left]
         if not upcoming and self._gains_have_ended(snapshot):
-            return OUT_OF_TIME if opening else "the gains had ended"
+            return Stop(StopReason.OUT_OF_TIME if opening else StopReason.NO_MORE_GAINS, left_out)
         if not upcoming:
-            promising = self.proposer.promising(trials, taken, apply_repair, evidence, left)
+            promising = proposer.promising(trials, taken, apply_repair, evidence, left)
             upcoming = sorted(promising, key=self._early.head_start, reverse=True)
         if not upcoming:
-            is_cut_short = opening or self.proposer.promising(trials, taken, apply_repair, evidence)
-            return OUT_OF_TIME if is_cut_short else "every configuration was tried"
+            is_cut_short = opening or proposer.promising(trials, taken, apply_repair, evidence)
+            return Stop(StopReason.OUT_OF_TIME if is_cut_short else StopReason.EXHAUSTED, left_out)
         # Workers that finish together would all reach for the first, so a loser goes on down the list.
         for index, candidate in enumerate(upcoming[:2]):
             if claim := self.study.claim(candidate, self.spec.budget.trials):
                 self.expect(upcoming[index + 1 : index + 1 + _LOOKAHEAD])
                 head_start = self._early.begin(candidate, upcoming[index + 1 :])
-                return self._evaluate(claim, snapshot, costs.after_build(candidate), head_start)
+                return self._evaluate(claim, snapshot, costs.after_build(candidate), left_out, head_start)
         return None
 
     def _to_profile(self, snapshot: Snapshot) -> Trial | None:
-        """This worker's last trial, if it is a back end's first tuned one, and some option could act on a finding."""
+        """Returns this worker's last trial if it is a back end's first tuned one, and a profile could guide it."""
         own = [trial for trial in snapshot.trials if trial.worker == self.worker][-1:]
         if not (self.proposer.is_guided and own and own[0].evaluation and own[0].candidate.options):
             return None
         candidate = own[0].candidate
         if any(each.candidate.backend == candidate.backend for each in snapshot.evidence):
             return None
-        return own[0] if any(axis.touches for axis in self.space.axes_of(candidate)) else None
+        return own[0] if any(axis.option.touches for axis in snapshot.space.axes_of(candidate)) else None
 
-    def _evaluate(self, claim: Claim, snapshot: Snapshot, after_build: float, head_start: float) -> str | None:
+    def _evaluate(
+        self, claim: Claim, snapshot: Snapshot, after_build: float, left_out: dict[Candidate, float], head_start: float
+    ) -> Stop | None:
         self.listener.stage(f"Trying {claim.candidate}")
         best = ranked(snapshot.trials)[:1]
         slowest = max((trial.seconds for trial in snapshot.trials if trial.evaluation), default=None)
@@ -178,9 +195,9 @@ class Search:
         allowed = min(hung, self._seconds_left(snapshot)) if best else hung
         started, rewritten = time.monotonic(), None
         try:
-            rewritten = self._rewrite(claim.candidate, allowed)
+            rewritten = self._rewrite(claim.candidate, snapshot.space, allowed)
             if rewritten.idle:
-                self.study.record_idle(claim.candidate, rewritten.idle)
+                self.study.record_ineffective(claim.candidate, rewritten.idle)
                 self.study.withdraw(claim, "some of its options change nothing")
                 return None
             seconds = allowed - (time.monotonic() - started)
@@ -189,7 +206,7 @@ class Search:
                 seconds=self.clock.trial_seconds,
                 to_beat=best[0].cost if best else None,
                 build_seconds=seconds - after_build,
-                reference=reference_for(snapshot.trials, self.space, memory_limit()),
+                reference=reference_for(snapshot.trials, snapshot.space, memory_limit()),
             )
             figures = self.child.ask(request, Evaluation, seconds + _SHARE_FOR_STOPPING * self.clock.total)
             self._early.succeeded(claim.candidate)
@@ -202,8 +219,8 @@ class Search:
             if failure.timed_out and allowed < hung:
                 self.after_trial()  # What the build had timed or compiled serves the next run.
                 self.study.withdraw(claim, "out of time")
-                self.left_out[claim.candidate] = max(self.left_out.get(claim.candidate, 0), 2 * allowed)
-                return OUT_OF_TIME
+                needed = max(left_out.get(claim.candidate, 0), 2 * allowed)
+                return Stop(StopReason.OUT_OF_TIME, left_out | {claim.candidate: needed})
             if failure.kind in _MAY_BE_CROWDED and self._early.excuses(claim.candidate):
                 self.study.withdraw(claim)
                 return None
@@ -218,8 +235,8 @@ class Search:
         self.listener.trial(self.study.finish(claim, attempt))
         return None
 
-    def _rewrite(self, candidate: Candidate, seconds: float) -> Rewritten:
-        if not self.space.rewrites_graph(candidate):
+    def _rewrite(self, candidate: Candidate, space: Space, seconds: float) -> Rewritten:
+        if not space.rewrites_graph(candidate):
             return Rewritten()
         return self.child.ask(Rewrite(candidate=candidate), Rewritten, seconds)
 
@@ -235,7 +252,7 @@ class Search:
     def _seconds_left(self, snapshot: Snapshot) -> float:
         # On a short budget, the first few trials are worth more than a race among them.
         count = FINALISTS if len(snapshot.trials) >= _MIN_PATIENCE else 1
-        return self.clock.left - finals_cost(snapshot.trials, self.space, self.clock.race_seconds, count)
+        return self.clock.left - finals_cost(snapshot.trials, snapshot.space, self.clock.race_seconds, count)
 
     def _gains_have_ended(self, snapshot: Snapshot) -> bool:
         best, since = float("inf"), 0
@@ -244,5 +261,5 @@ class Search:
             if trial.outcome is Outcome.COMPLETED and cost_of(trial) < _GAIN * best:
                 best, since = cost_of(trial), 0
         # Enough for a step along every axis from the best.
-        patience = max(_MIN_PATIENCE, sum(len(values) - 1 for values in self.space.axes.values()))
+        patience = max(_MIN_PATIENCE, sum(len(values) - 1 for values in snapshot.space.axes.values()))
         return best < float("inf") and since >= patience

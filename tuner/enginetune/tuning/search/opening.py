@@ -7,7 +7,7 @@ from enginetune.api.spec import BackendName, Goal, Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.costs import Costs
-from enginetune.tuning.search.evidence import Evidence
+from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.space import BATCH, Space
 from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
 
@@ -35,14 +35,14 @@ class Opening:
 
     @property
     def baseline(self) -> Candidate:
-        """At the batch that suits the goal best, among those at which the untuned model runs at all."""
+        """The untuned model at the batch size that suits the goal best, among those at which it runs at all."""
         sizes = sorted(self.space.batch_sizes, reverse=self.goal is Goal.THROUGHPUT)
         baselines = [self.space.baseline(size, min(self.space.concurrency)) for size in sizes]
         failed = {trial.candidate for trial in self.trials if trial.outcome is Outcome.FAILED}
         return next((each for each in baselines if each not in failed), baselines[-1])
 
     def essentials(self) -> Iterator[Candidate | None]:
-        """What every sampler needs: the baseline, and what failed the accuracy check, once there is a cure."""
+        """Yields what every sampler needs: the baseline, and what failed the accuracy check, once there is a cure."""
         yield self.baseline
         for trial in self.trials:
             if trial.outcome is Outcome.REJECTED:
@@ -54,7 +54,7 @@ class Opening:
     def candidates(self) -> Iterator[Candidate | None]:
         space, leaders = self.space, [trial.candidate for trial in ranked(self.trials)[:1]]
         yield from self.essentials()
-        yield from (diagnosis.probe for diagnosis in Bisection(space, self.trials).diagnoses())
+        yield from (each.probe for each in Bisection(space, self.trials).investigations())
         for point in map(space.point, self.hints):
             yield space.candidate(point) or space.candidate(point | {BATCH: str(self.baseline.batch_size)})
         yield from self._without_suspects()
@@ -63,7 +63,7 @@ class Opening:
         yield from self._first_guesses()
         yield from self._other_batch_sizes()
         if self.goal is Goal.THROUGHPUT:
-            yield from map(space.side_by_side, leaders)
+            yield from map(space.most_concurrent, leaders)
         yield from self._around_suspects()
         yield from self._thorough_builds()
 
@@ -80,7 +80,7 @@ class Opening:
                 yield from self._default_builds(half)
 
     def _first_guess(self, name: BackendName, precision: Precision) -> Candidate | None:
-        """An expert's pick that builds quickly, with what another precision has shown to be better."""
+        """Returns an expert's pick that builds quickly, with what another precision has shown to be better."""
         guess = self._quick_guess(name, precision)
         if not (guess and (lessons := self._lessons(name))):
             return guess
@@ -94,7 +94,7 @@ class Opening:
         return guess and self.space.quick_to_build(guess)
 
     def _lessons(self, name: BackendName) -> dict[str, str]:
-        """The options in which a back end's best tuned trial differs from a first guess that it has clearly beaten."""
+        """Returns the options by which a back end's best tuned trial has clearly beaten its first guess."""
         tuned = [trial for trial in ranked(self.trials) if trial.candidate.backend == name and trial.candidate.options]
         if not tuned or not (guess := self._quick_guess(name, (best := tuned[0].candidate).precision)):
             return {}
@@ -103,7 +103,7 @@ class Opening:
             return {}
         if (best.batch_size, best.concurrency) != (guess.batch_size, guess.concurrency):
             return {}
-        axes = [axis for axis in self.space.axes_of(best) if not axis.slows_builds]
+        axes = [axis for axis in self.space.axes_of(best) if not axis.option.slows_builds]
         return {
             a.name: best.options.get(a.name, a.values[0])
             for a in axes
@@ -111,7 +111,7 @@ class Opening:
         }
 
     def _default_builds(self, half: Precision) -> Iterator[Candidate]:
-        """Each back end untuned, in 16 bits if accurate. They show what tuning adds, so no list narrows them."""
+        """Yields each back end untuned, in 16 bits if accurate. They show what tuning adds, so no list narrows them."""
         refused = {trial.candidate for trial in self.trials if trial.outcome is not Outcome.COMPLETED}
         for name, branch in self.space.branches.items():
             for precision in () if branch.slow_builds else (half, *_WIDE):
@@ -123,7 +123,7 @@ class Opening:
                     break
 
     def _other_batch_sizes(self) -> Iterator[Candidate | None]:
-        """Each precision at each batch size, since the narrow ones often pay only at large batches."""
+        """Yields each precision at each batch size, since the narrow ones often pay only at large batches."""
         cells = {(trial.candidate.precision, trial.candidate.batch_size) for trial in self.trials}
         for trial in sorted((trial for trial in self.trials if trial.cost), key=cost_of):
             for size in self.space.batch_sizes:
@@ -132,28 +132,28 @@ class Opening:
                     yield self.space.candidate(self.space.point(trial.candidate) | {BATCH: str(size)})
 
     def _without_suspects(self) -> Iterator[Candidate | None]:
-        """A profiled trial with all options of a slow kind of layer at their defaults, as one of them may be why."""
+        """Yields each profiled trial with the options of a slow kind of layer reset, as one may be the cause."""
         for each in self.evidence:
             for kind in each.suspects:
                 axes = self.space.axes_of(each.candidate)
-                yield self.space.reset(each.candidate, [axis.name for axis in axes if axis.touches is kind])
+                yield self.space.reset(each.candidate, [axis.name for axis in axes if axis.option.touches is kind])
 
     def _around_suspects(self) -> Iterator[Candidate | None]:
-        """The best trial with another value for one such option, for each value that its back end has not had."""
+        """Yields the best trial with each untried value of the options that touch a slow kind of layer."""
         for best in ranked(self.trials)[:1]:
             own = [trial.candidate for trial in self.trials if trial.candidate.backend == best.candidate.backend]
             kinds = [k for each in self.evidence if each.candidate.backend == own[0].backend for k in each.suspects]
-            for axis in (axis for axis in self.space.axes_of(best.candidate) if axis.touches in kinds):
+            for axis in (axis for axis in self.space.axes_of(best.candidate) if axis.option.touches in kinds):
                 seen = {each.options.get(axis.name, axis.values[0]) for each in own}
                 yield from (self.space.changed(best.candidate, {axis.name: v}) for v in axis.values if v not in seen)
 
     def _thorough_builds(self) -> Iterator[Candidate | None]:
-        """Each back end's best with each first guess that had to wait, once. Together they might never fit."""
+        """Yields each back end's best with one slow first guess at a time, since together they might never fit."""
         for name, best in self._leaders().items():
             own = [trial.candidate for trial in self.trials if trial.candidate.backend == name]
             for axis in self.space.axes_of(best.candidate):
                 guess = axis.first_guess or ""
-                if guess in axis.slows_builds and all(each.options.get(axis.name) != guess for each in own):
+                if guess in axis.option.slows_builds and all(each.options.get(axis.name) != guess for each in own):
                     yield self.space.changed(best.candidate, {axis.name: guess})
 
     def _leaders(self) -> dict[BackendName, Trial]:

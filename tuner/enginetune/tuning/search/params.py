@@ -18,20 +18,20 @@ Choices = Mapping[str, tuple[str, ...]]
 
 
 def choices_in(space: Space) -> dict[str, tuple[str, ...]]:
-    """The space's axes with the values of the untuned model, which is tried even if the job leaves those out."""
+    """Returns the space's axes with the values of the untuned model, which is tried whatever the job lists."""
     untuned = space.point(space.baseline(space.batch_sizes[0], space.concurrency[0]))
     untuned |= {f"{name}.{o.name}": o.values[0] for name, branch in space.branches.items() for o in branch.options}
     return {axis: tuple(dict.fromkeys([untuned[axis], *values])) for axis, values in space.axes.items()}
 
 
 def params_of(space: Space, candidate: Candidate, choices: Choices) -> dict[str, str]:
-    """Only the options of its own back end."""
+    """Returns a candidate's params, which hold only the options of its own back end."""
     point = space.point(candidate)
     return {axis: value if value in choices[axis] else choices[axis][0] for axis, value in point.items()}
 
 
 def candidate_of(space: Space, params: Point) -> Candidate:
-    """Exactly what the params say, whether or not that is in the space."""
+    """Returns exactly the candidate that the params name, whether or not that is in the space."""
     plain = Candidate(
         backend=BackendName(params[BACKEND]),
         precision=Precision(params[PRECISION]),
@@ -47,14 +47,14 @@ def distributions_of(params: Point, choices: Choices) -> dict[str, BaseDistribut
 
 
 def constraints_of(trial: Trial) -> dict[str, float]:
-    """Up to 0 passes. Of a trial of the first release, only the verdict is known."""
+    """Returns Optuna's constraints, where up to 0 passes. The first release stored only a trial's verdict."""
     if trial.evaluation and not trial.limits:
         return {"limits": float(trial.outcome is Outcome.REJECTED)}
     return {name: excess - 1 for name, excess in trial.limits.items()}
 
 
 def frozen(trial: Trial, params: Point, choices: Choices, started: datetime | None = None) -> FrozenTrial:
-    """`started` is when the search began."""
+    """Returns the trial as Optuna holds it. `started` is when the search began."""
     result = optuna.trial.create_trial(
         state=TrialState.FAIL if trial.cost is None else TrialState.COMPLETE,
         value=trial.cost,

@@ -1,16 +1,19 @@
-"""Asks the child where a trial's time goes, and what the device could do at best."""
+"""Profiles a trial, and finds the kinds of layer whose options are worth trying first."""
 
 import logging
+from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
+from enginetune.api.base import Record
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.layers import LayerKind, layer_kind
 from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import Count, Profile, Profiled, Work
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import start_up_seconds
-from enginetune.tuning.search.evidence import Evidence, read_profile
 from enginetune.tuning.search.trial import Trial
 
 logger = logging.getLogger(__name__)
@@ -19,15 +22,54 @@ SMALL_MODEL_BYTES = 2**20
 """With fewer weights, a call's time is the runtime's own, and says nothing about its layers."""
 
 
+# Below this share of the time, even a perfect kernel would gain little.
+_WORTHWHILE = 0.2
+# A kind is suspect if its share of the time is this many times its share of the work.
+_UNEXPLAINED = 3
+# So is one that has a layer with this many times the time of the model's average layer.
+_OUTSIZED = 10
+
+
+class Evidence(Record):
+    """The kinds of layer that stand out in the profile of one trial."""
+
+    candidate: Candidate
+    suspects: list[LayerKind] = []
+    """The kinds that take far longer than they should, the slowest first."""
+    heavy: list[LayerKind] = []
+    """The kinds that take much of the time, for whatever reason."""
+
+
+def read_profile(candidate: Candidate, layers: list[LayerTime], work: Work) -> Evidence:
+    total = sum(layer.ms for layer in layers)
+    times: dict[LayerKind, list[float]] = {}
+    for layer in layers:
+        if total and (kind := layer_kind(layer.operator)):
+            times.setdefault(kind, []).append(layer.ms / total)
+    heavy = [kind for kind in sorted(times, key=lambda kind: -sum(times[kind])) if sum(times[kind]) >= _WORTHWHILE]
+
+    def is_suspect(kind: LayerKind) -> bool:
+        explained = max(_share(work.operations, kind), _share(work.values, kind))
+        is_outsized = max(times[kind]) >= max(_WORTHWHILE, _OUTSIZED / len(layers))
+        return is_outsized or sum(times[kind]) > _UNEXPLAINED * explained
+
+    return Evidence(candidate=candidate, suspects=list(filter(is_suspect, heavy)), heavy=heavy)
+
+
+def _share(amounts: dict[LayerKind, int], kind: LayerKind) -> float:
+    """Returns the share of one kind, or 1 where nothing could be counted."""
+    return amounts.get(kind, 0) / total if (total := Counter(amounts).total()) else 1
+
+
 @dataclass(frozen=True)
 class Profiler:
-    """Nothing depends on a profile, so a failure only leaves it out."""
+    """Asks the child where a trial's time goes. Nothing depends on a profile, so a failure only leaves it out."""
 
     child: Supervisor
     _work: dict[int, Work] = field(default_factory=dict)
 
     def seconds(self, trial: Trial, trials: list[Trial]) -> float:
-        """An estimate of what a profile takes."""
+        """Estimates the seconds that a profile takes."""
         figures = trial.evaluation
         # Five calls are profiled, and the other five stand for counting the work.
         own = figures.load_seconds + 10 * figures.timing.latency_ms.p50 / 1000 if figures else 0
@@ -52,7 +94,7 @@ class Profiler:
         return self._work.get(batch_size, Work())
 
     def evidence(self, trial: Trial, trials: list[Trial], seconds: float) -> Evidence | None:
-        """None if that would take longer than `seconds`."""
+        """Profiles a trial and reads the profile, unless that would take longer than `seconds`."""
         if self.seconds(trial, trials) > seconds:
             return None
         work = self.work(trial.candidate.rows_per_run, seconds)

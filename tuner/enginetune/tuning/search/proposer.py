@@ -1,10 +1,12 @@
 """Chooses the next candidates: those of the opening, and then those of an Optuna sampler."""
 
+import copy
 import functools
 import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Self
 
 import optuna
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
@@ -13,12 +15,12 @@ from enginetune.api.spec import Goal, Precision, SamplerName
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.costs import Costs
-from enginetune.tuning.search.evidence import Evidence
 from enginetune.tuning.search.opening import ApplyRepair, Opening
 from enginetune.tuning.search.params import choices_in, frozen, params_of
+from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.sampler import MAX_ENUMERATED, GuidedSampler
 from enginetune.tuning.search.space import BACKEND, Space
-from enginetune.tuning.search.trial import Trial, is_safe, ranked
+from enginetune.tuning.search.trial import ACCURACY, Trial, is_safe, ranked
 
 # The one that starts, and those that are rewritten meanwhile.
 _PROPOSALS = 4
@@ -33,11 +35,17 @@ class Proposer:
     def __init__(
         self, space: Space, goal: Goal, seed: int, hints: Sequence[Candidate] = (), sampler: SamplerName | None = None
     ) -> None:
-        """`hints` are the winners of earlier studies of this architecture on this device."""
+        """Takes as `hints` the winners of earlier studies of this architecture on this device."""
         self._space, self._goal, self._hints = space, goal, hints
         self._sampler = sampler or SamplerName.GUIDED
         self._random = random.Random(seed)
         self._choices = choices_in(space)
+
+    def within(self, space: Space) -> Self:
+        """Returns a proposer for a narrower space with the same axes, which continues this one's random numbers."""
+        narrowed = copy.copy(self)
+        narrowed._space = space
+        return narrowed
 
     @property
     def is_guided(self) -> bool:
@@ -46,7 +54,7 @@ class Proposer:
     def opening(
         self, trials: list[Trial], taken: set[Candidate], apply_repair: ApplyRepair, evidence: Sequence[Evidence] = ()
     ) -> list[Candidate]:
-        """What is worth trying whatever a sampler would say, in order."""
+        """Lists what is worth trying whatever a sampler would say, in order."""
         opening = Opening(self._space, self._goal, trials, apply_repair, self._hints, evidence)
         candidates = opening.candidates() if self.is_guided else opening.essentials()
         return list(_usable(candidates, self._judge(trials, taken, apply_repair)))
@@ -59,7 +67,7 @@ class Proposer:
         evidence: Sequence[Evidence] = (),
         seconds: float = math.inf,
     ) -> list[Candidate]:
-        """The sampler's next few that take at most `seconds`. None means that no such candidate is left."""
+        """Lists the sampler's next few candidates that take at most `seconds`. It is empty if none is left."""
         costs, judge = Costs(self._space, trials), self._judge(trials, taken, apply_repair)
 
         def affordable(candidate: Candidate) -> Candidate | None:
@@ -93,7 +101,7 @@ class Proposer:
             f"{each.candidate.backend}.{axis.name}"
             for each in evidence
             for axis in self._space.axes_of(each.candidate)
-            if axis.touches in each.heavy
+            if axis.option.touches in each.heavy
         ]
         return GuidedSampler(
             self._space, seed, lambda c: costs.seconds(usable(c) or c), lambda c: bool(usable(c)), likely
@@ -120,9 +128,9 @@ class Proposer:
         return judge
 
     def _dominated(self, trials: list[Trial]) -> set[tuple[str, Precision]]:
-        """For each back end, the floats that are wider than one which is its fastest, and well within the limits.
+        """Finds the floats that are wider than a back end's fastest, if that is well within the limits.
 
-        Also bf16, where that has missed the accuracy limits which fp16 meets.
+        It adds bf16 where that has missed the accuracy limits which fp16 meets.
         """
         floats = [trial for trial in ranked(trials) if trial.candidate.precision in _BITS]
         passed = {(trial.candidate.backend, trial.candidate.precision) for trial in floats}
@@ -130,7 +138,7 @@ class Proposer:
             (trial.candidate.backend, Precision.BF16)
             for trial in trials
             if trial.candidate.precision is Precision.BF16
-            and trial.limits.get("accuracy", 0) > 1
+            and trial.limits.get(ACCURACY, 0) > 1
             and (trial.candidate.backend, Precision.FP16) in passed
             and Precision.BF16 not in self._space.named_precisions
         }

@@ -20,7 +20,7 @@ class Repairs:
         self._context, self._spec = context, context.spec
 
     def family(self, candidate: Candidate) -> str:
-        """Equal for the candidates that one repair serves, under these accuracy limits. Studies store it."""
+        """Returns a key that is equal for the candidates that one repair serves. Studies store it."""
         options = rewriter_for(self._context, candidate).options_before_lowering(recipe_of(self._context, candidate))
         graph = fingerprint(self._context.device, candidate.backend != BASELINE, candidate.precision, options)
         return fingerprint(candidate.backend, graph, self._spec.accuracy)
@@ -32,7 +32,7 @@ class Repairs:
         return None if keep is None else candidate.replace(keep=tuple(keep))
 
     def due(self, trials: list[Trial], found: Found, worker: int) -> Trial | None:
-        """An inaccurate trial of this worker that would be worth having. A repair can only slow it down."""
+        """Finds an inaccurate trial of this worker that is worth repairing. A repair can only slow it down."""
         best = min(map(cost_of, ranked(trials)), default=float("inf"))
         named = self._spec.search.precisions or []
         for trial in sorted(trials, key=cost_of):
@@ -49,7 +49,7 @@ class Repairs:
         return None
 
     def _is_futile(self, trial: Trial, trials: list[Trial]) -> bool:
-        """Whether a graph of its kind with about as little error was repaired, and lost all its lead by that."""
+        """True if a similar graph with about as little error was repaired, and lost all its lead by that."""
         kin = [other for other in trials if other.evaluation and _kind(other) == _kind(trial)]
         repaired = [other for other in kin if other.candidate.keep]
         if not repaired or any(_leads(other, trials) for other in repaired):
@@ -67,7 +67,7 @@ def _kind(trial: Trial) -> tuple[object, ...]:
 
 
 def _leads(trial: Trial, trials: list[Trial]) -> bool:
-    """Among those with as many calls in flight, since more of them would speed it up too."""
+    """True if the trial is the fastest at its concurrency. A higher concurrency would speed it up too."""
     rivals = [other for other in ranked(trials) if other.candidate.concurrency == trial.candidate.concurrency]
     return not rivals or cost_of(trial) <= cost_of(rivals[0])
 

@@ -1,7 +1,9 @@
 """The guided sampler: an Optuna sampler that picks the most expected gain for each second that a trial takes."""
 
+import math
 import random
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,6 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.model.prepared import Array
 from enginetune.tuning.search.params import candidate_of, choices_in, distributions_of, params_of
 from enginetune.tuning.search.space import BACKEND, BATCH, CONCURRENCY, PRECISION, Space
-from enginetune.tuning.search.surrogate import predict
 
 MAX_ENUMERATED = 2000
 _BASICS = {BACKEND, PRECISION, BATCH, CONCURRENCY}
@@ -24,6 +25,10 @@ _CROSSINGS = 6
 _RANDOM_DRAWS = 40
 # How much an axis is taken to matter, until the trials tell.
 _WEIGHT_OF_BASICS, _WEIGHT_OF_LIKELY, _WEIGHT_OF_OTHERS = 0.5, 0.25, 0.08
+# The Gaussian process: its noise, the factor by which a weight is varied, and the width of a weight's prior.
+_NOISE = 0.02
+_STEP = 3.0
+_PRIOR_WIDTH = 1.3
 
 
 class GuidedSampler(BaseSampler):
@@ -37,7 +42,7 @@ class GuidedSampler(BaseSampler):
         allows: Callable[[Candidate], bool] = lambda _: True,
         likely: Collection[str] = (),
     ) -> None:
-        """`seconds` estimates the time of a trial, and `likely` names axes that are known to matter."""
+        """Takes as `seconds` an estimate of a trial's time, and as `likely` the axes that are known to matter."""
         self._space, self._seconds, self._allows = space, seconds, allows
         self._choices = choices_in(space)
         self._random, self._fallback = random.Random(seed), RandomSampler(seed)
@@ -116,3 +121,60 @@ class GuidedSampler(BaseSampler):
 
 def _is_feasible(trial: FrozenTrial) -> bool:
     return trial.value is not None and all(value <= 0 for value in trial.constraints.values())
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The predicted mean and deviation for each candidate."""
+
+    mean: Array
+    deviation: Array
+
+    def expected_gain(self, best: float) -> Array:
+        """Returns how far below `best` each candidate is expected to land, counting a miss as zero."""
+        z = (best - self.mean) / self.deviation
+        below = 0.5 * np.array([math.erfc(-value / math.sqrt(2)) for value in z])
+        gain: Array = self.deviation * (z * below + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+        return gain
+
+
+def predict(tried: Array, values: Array, untried: Array, weights: Array, *, least_spread: float) -> Prediction:
+    """Predicts a figure of untried candidates from tried ones, by a Gaussian process over categorical choices.
+
+    Rows are candidates, and columns the index of their choice on each axis.
+
+    `weights` guesses how much each axis matters. Most options turn out not to matter at all, so the weights are
+    refitted: that is what lets a few dozen trials cover thousands of candidates.
+    """
+    centre, scale = float(values.mean()), max(float(values.std()), least_spread)
+    targets = (values - centre) / scale
+    differs = (tried[:, None, :] != tried[None, :, :]).astype(float)
+    weights = _refit(differs, targets, weights)
+    inverse = np.linalg.inv(_kernel(differs @ weights, weights) + _NOISE * np.eye(len(tried)))
+    cross = _kernel((untried[:, None, :] != tried[None, :, :]) @ weights, weights)
+    variance = _kernel(np.zeros(1), weights) - ((cross @ inverse) * cross).sum(axis=1)
+    return Prediction(centre + scale * (cross @ inverse @ targets), scale * np.sqrt(np.maximum(variance, 1e-6)))
+
+
+def _kernel(distance: Array, weights: Array) -> Array:
+    # Options mostly add up, which the linear part says; the other lets them depend on each other.
+    kernel: Array = np.exp(-distance) + (weights.sum() - distance)
+    return kernel
+
+
+def _refit(differs: Array, targets: Array, guess: Array) -> Array:
+    def score(weights: Array) -> float:
+        lower = np.linalg.cholesky(_kernel(differs @ weights, weights) + _NOISE * np.eye(len(targets)))
+        misfit = np.square(np.linalg.solve(lower, targets)).sum()
+        surprise = np.square(np.log(weights / guess) / _PRIOR_WIDTH).sum()
+        return float(misfit + 2 * np.log(lower.diagonal()).sum() + surprise)
+
+    weights, best = guess, score(guess)
+    for axis in np.tile(np.flatnonzero(differs.any(axis=(0, 1))), 2):
+        for factor in (1 / _STEP, _STEP):
+            changed = weights.copy()
+            changed[axis] *= factor
+            if (value := score(changed)) < best:
+                weights, best = changed, value
+                break
+    return weights

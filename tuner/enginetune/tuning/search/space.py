@@ -3,12 +3,12 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.options.option import Option, Stage
 from enginetune.backends.registry import BASELINE
 
 # A value for each axis. Axes without effect for the rest of the point are left out.
@@ -18,22 +18,29 @@ BACKEND, PRECISION, BATCH, CONCURRENCY = "backend", "precision", "batchSize", "c
 
 @dataclass(frozen=True)
 class Axis:
-    """An option as it is searched for one model on one device. Option describes the fields."""
+    """An option as it is searched for one model on one device. The fields hold what varies with those."""
 
-    name: str
+    option: Option
     values: tuple[str, ...]
-    """The first is the default: what an untuned model gets."""
+    """The default, which an untuned model gets, and then the values to search."""
     first_guess: str | None = None
-    precisions: frozenset[Precision] | None = None
-    needs: dict[str, str] = field(default_factory=dict)
-    divides_batch: bool = False
-    for_parallel_calls: Callable[[tuple[str, ...], int], str] | None = None
-    fragile: bool = False
-    rewrites_graph: bool = False
-    reuses_build: bool = False
-    touches: LayerKind | None = None
-    slows_builds: Mapping[str, float] = field(default_factory=dict)
+    needs: Mapping[str, str] = field(default_factory=dict)
+    """The values that other options must have for this one to have an effect."""
+    is_searched: bool = True
+    """False if the option is in the space only because the job names it."""
     mends_baseline: bool = False
+    """True if the model comes quantized, and the option may make it right in any precision."""
+
+    @property
+    def name(self) -> str:
+        return self.option.name
+
+    @property
+    def reuses_build(self) -> bool:
+        return self.option.stage in (Stage.SESSION, Stage.LANE) and not self.option.divides_batch
+
+    def applies_in(self, precision: Precision) -> bool:
+        return self.mends_baseline or precision in (self.option.precisions or Precision)
 
 
 @dataclass(frozen=True)
@@ -58,14 +65,14 @@ class Space:
     batch_sizes: tuple[int, ...]
     concurrency: tuple[int, ...]
     untuned_precision: Precision
-    """What ONNX Runtime computes in when left alone: TF32 on recent GPUs."""
+    """The precision of ONNX Runtime's defaults, which is TF32 on recent GPUs."""
     notes: tuple[str, ...] = ()
-    idle: set[tuple[str, str, str]] = field(default_factory=set)
-    """The back end, precision and name of each option whose passes have changed nothing. The study fills it."""
+    ineffective: frozenset[tuple[str, str, str]] = frozenset()
+    """The back end, precision and name of each option whose passes a trial has shown to change nothing."""
     named_precisions: frozenset[Precision] = frozenset()
-    """Those that the job lists. They are tried even where another is sure to beat them."""
+    """The precisions that the job lists. They are tried even where another is sure to beat them."""
     baseline_backend: BackendName = BASELINE
-    """Another only on a GPU that ONNX Runtime has no code for."""
+    """The baseline runs on ONNX Runtime, unless that has no code for the GPU."""
 
     @property
     def axes(self) -> dict[str, tuple[str, ...]]:
@@ -81,7 +88,7 @@ class Space:
         return axes
 
     def baseline(self, batch_size: int, concurrency: int) -> Candidate:
-        """The model as it is, on its back end's defaults. It competes even if the job's lists leave it out."""
+        """Returns the untuned model on its back end's defaults. It competes even if the job's lists leave it out."""
         return Candidate(
             backend=self.baseline_backend,
             precision=self.untuned_precision,
@@ -93,11 +100,11 @@ class Space:
         return candidate == self.baseline(candidate.batch_size, candidate.concurrency)
 
     def is_default_build(self, candidate: Candidate) -> bool:
-        """What a user of a back end other than the baseline's would have built by hand."""
+        """True if the candidate is what a user of another back end than the baseline's would build by hand."""
         return candidate.backend != BASELINE and not candidate.options and not self.is_baseline(candidate)
 
     def candidate(self, point: Point) -> Candidate | None:
-        """The one spelling of a point: options without effect are dropped, so that nothing is measured twice.
+        """Returns the candidate at a point. Options without effect are dropped, so that nothing is measured twice.
 
         An option that the point leaves out, or sets outside the space, gets its default if that is in the space.
         """
@@ -109,17 +116,13 @@ class Space:
         if batch not in self.batch_sizes or concurrency not in self.concurrency:
             return None
         chosen: dict[str, str] = {}
-        for option in branch.options:
-            values = [v for v in branch.values(option) if not option.divides_batch or batch % int(v) == 0]
-            applies = (
-                values
-                and precision in (option.precisions or Precision)
-                and (name, precision, option.name) not in self.idle
-            )
-            chosen[option.name] = option.values[0]
-            if applies and all(chosen.get(other) == value for other, value in option.needs.items()):
-                wishes = (point.get(f"{name}.{option.name}"), option.values[0], values[0])
-                chosen[option.name] = next(wish for wish in wishes if wish is not None and wish in values)
+        for axis in branch.options:
+            values = [v for v in branch.values(axis) if not axis.option.divides_batch or batch % int(v) == 0]
+            applies = values and axis.applies_in(precision) and (name, precision, axis.name) not in self.ineffective
+            chosen[axis.name] = axis.values[0]
+            if applies and all(chosen.get(other) == value for other, value in axis.needs.items()):
+                wishes = (point.get(f"{name}.{axis.name}"), axis.values[0], values[0])
+                chosen[axis.name] = next(wish for wish in wishes if wish is not None and wish in values)
         options = {o.name: chosen[o.name] for o in branch.options if chosen[o.name] != o.values[0]}
         return Candidate(backend=name, precision=precision, batch_size=batch, concurrency=concurrency, options=options)
 
@@ -134,7 +137,7 @@ class Space:
         }
 
     def holds(self, candidate: Candidate) -> bool:
-        """Whether its trial counts for this job."""
+        """True if a trial of the candidate counts for this job. It never does with an option that the space lacks."""
         branch = self.branches.get(candidate.backend)
         if self.is_default_build(candidate) and branch and candidate.precision in branch.precisions:
             candidate = self.baseline(candidate.batch_size, candidate.concurrency)
@@ -147,29 +150,34 @@ class Space:
         return self.candidate(self.point(candidate)) == self.respelled(candidate)
 
     def rewrites_graph(self, candidate: Candidate) -> bool:
-        """Whether it sets an option of the rewrites."""
-        return any(axis.rewrites_graph and axis.name in candidate.options for axis in self.axes_of(candidate))
+        """True if the candidate sets an option of the rewrites."""
+        return any(
+            axis.option.stage is Stage.GRAPH and axis.name in candidate.options for axis in self.axes_of(candidate)
+        )
 
     def changed(self, candidate: Candidate, options: Mapping[str, str]) -> Candidate | None:
-        """It with other values for some options, and without the options that thereby lose their effect."""
+        """Returns the candidate with these options changed, and without those that thereby lose their effect."""
         return self.candidate(self.point(candidate) | {f"{candidate.backend}.{n}": v for n, v in options.items()})
 
     def reset(self, candidate: Candidate, names: Collection[str]) -> Candidate | None:
-        """It with these options at their defaults, as far as the job allows."""
+        """Returns the candidate with these options at their defaults, as far as the job allows."""
         return self.changed(candidate, {a.name: a.values[0] for a in self.axes_of(candidate) if a.name in names})
 
     def build_of(self, candidate: Candidate) -> Candidate:
-        """Equal for the candidates that one build serves."""
+        """Returns a key that is equal for all the candidates that one build serves."""
         free = {axis.name for axis in self.axes_of(candidate) if axis.reuses_build}
         return candidate.without(free).replace(concurrency=1)
 
     def respelled(self, candidate: Candidate) -> Candidate:
-        """A trial of an earlier release may spell out a default, or set an option that is now known to be idle."""
+        """Drops the options that a stored candidate sets to their defaults, or that have since proved ineffective.
+
+        An option that the space lacks stays. Its trial timed another program than the candidate without it would be.
+        """
         void = {
             axis.name
             for axis in self.axes_of(candidate)
             if candidate.options.get(axis.name) == axis.values[0]
-            or (candidate.backend, candidate.precision, axis.name) in self.idle
+            or (candidate.backend, candidate.precision, axis.name) in self.ineffective
         }
         return candidate.without(void).replace(keep=())
 
@@ -179,14 +187,14 @@ class Space:
     def first_guess(
         self, name: BackendName, precision: Precision, batch_size: int, concurrency: int
     ) -> Candidate | None:
-        """What an expert would try first."""
+        """Returns the candidate that an expert would try first."""
         point = {BACKEND: name.value, PRECISION: precision.value, BATCH: str(batch_size), CONCURRENCY: str(concurrency)}
         return self.candidate(point | self.first_guesses)
 
     def quick_to_build(self, candidate: Candidate) -> Candidate | None:
-        """It without the values that slow a build down."""
+        """Returns the candidate without the values that slow a build down."""
         axes = self.axes_of(candidate)
-        return self.reset(candidate, [a.name for a in axes if candidate.options.get(a.name) in a.slows_builds])
+        return self.reset(candidate, [a.name for a in axes if candidate.options.get(a.name) in a.option.slows_builds])
 
     def is_first_guess(self, candidate: Candidate) -> bool:
         pick = self.first_guess(candidate.backend, candidate.precision, candidate.batch_size, candidate.concurrency)
@@ -201,16 +209,16 @@ class Space:
             if o.first_guess
         }
 
-    def side_by_side(self, candidate: Candidate) -> Candidate | None:
-        """It with the most calls in flight, and the cores shared out among them.
+    def most_concurrent(self, candidate: Candidate) -> Candidate | None:
+        """Returns the candidate with the most calls in flight, and the cores shared out among them.
 
         Either change alone tends to lose, so single steps do not lead there. None if no option shares cores out.
         """
         calls = max(self.concurrency)
         changes = {
-            f"{candidate.backend}.{axis.name}": axis.for_parallel_calls(axis.values, calls)
+            f"{candidate.backend}.{axis.name}": axis.option.for_parallel_calls(axis.values, calls)
             for axis in self.axes_of(candidate)
-            if axis.for_parallel_calls
+            if axis.is_searched and axis.option.for_parallel_calls
         }
         return (
             self.candidate(self.point(candidate) | changes | {CONCURRENCY: str(calls)})
@@ -219,21 +227,21 @@ class Space:
         )
 
     def neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
-        """Those that differ from it in one choice. An option that thereby takes effect gets its first guess."""
+        """Yields the candidates that differ in one choice. An option that thereby takes effect gets its first guess."""
         own, first_guesses = self.point(candidate), self.first_guesses
-        idle = {
+        dormant = {
             axis
             for axis, first_guess in first_guesses.items()
             if self.candidate(own | {axis: first_guess}) == self.candidate(own)
         }
-        point = first_guesses | {axis: value for axis, value in own.items() if axis not in idle}
+        point = first_guesses | {axis: value for axis, value in own.items() if axis not in dormant}
         for axis, values in self.axes.items():
             for value in values:
                 if value != point.get(axis) and (other := self.candidate(point | {axis: value})):
                     yield other
 
     def with_same_build(self, candidate: Candidate) -> Iterator[Candidate]:
-        """Its neighbours that need no build of their own."""
+        """Yields the candidate's neighbours that need no build of their own."""
         built = self.build_of(candidate).replace(keep=())
         return (other for other in self.neighbours(candidate) if self.build_of(other) == built)
 
@@ -241,7 +249,7 @@ class Space:
         return self.candidate({axis: generator.choice(values) for axis, values in self.axes.items()})
 
     def everything(self, limit: int) -> list[Candidate] | None:
-        """All candidates, unless finding them would take more than `limit` steps."""
+        """Lists all candidates, unless finding them would take more than `limit` steps."""
         found: dict[Candidate | None, None] = {}
         for name in self.branches:
             axes = {

@@ -20,7 +20,7 @@ _QUANTIZED = (Precision.INT8, Precision.FP8)
 
 
 def runtime_versions(device: DeviceInfo, named: Collection[str] | None = None) -> dict[str, str]:
-    """The version of each back end that can use the device. One that has to be named counts only if it is."""
+    """Returns the version of each back end that can use the device. An opt-in back end counts only if it is named."""
     versions = {}
     for name in backend_names():
         if name in (named or ()) or _is_searched(backend(name), device):
@@ -51,22 +51,23 @@ def check_device(device: DeviceInfo, named: Collection[BackendName] | None) -> s
 def build_space(context: TuningContext) -> Space:
     search, device = context.spec.search, context.device
     why_not_usual = check_device(device, search.backends)
-    usable, unavailable = [], []
+    usable, unavailable = [], {}
     for name in _searched(device, search.backends):
         try:
             check_usable(backend(name), context)
             usable.append(name)
         except BackendUnavailableError as error:
-            unavailable.append(f"{name} skipped: {error}")
+            unavailable[name] = f"{name} skipped: {error}"
     workarounds = not any(backend(name).fuses for name in usable)
     builders = {name: BranchBuilder(context, backend(name), workarounds) for name in usable}
     branches = {name: builder.branch() for name, builder in builders.items()}
     if not branches:
         kind = UnsupportedGpuError if why_not_usual else BackendUnavailableError
-        raise kind(f"No back end in spec.search.backends can run here. {'; '.join(unavailable)}")
+        raise kind(f"No back end in spec.search.backends can run here. {'; '.join(unavailable.values())}")
 
     offered = {precision for branch in branches.values() for precision in branch.precisions}
-    notes = [note for name in branches for note in builders[name].notes_beside(offered)] + unavailable
+    notes = [note for name in branches for note in builders[name].notes_beside(offered)]
+    notes += [note for name, note in unavailable.items() if not (why_not_usual and name == BASELINE)]
     if missing := [precision for precision in search.precisions or [] if precision not in offered]:
         problem = f"{', '.join(missing)} cannot be used for this model on {device.name}"
         if not offered:
@@ -77,7 +78,6 @@ def build_space(context: TuningContext) -> Space:
     baseline = min(usable, key=backend_names().index) if why_not_usual else BASELINE
     if why_not_usual:
         notes.insert(0, f"The baseline is the untuned model on {backend(baseline).title}. {why_not_usual.rstrip('.')}")
-        notes = [note for note in notes if not note.startswith(f"{BASELINE} skipped")]
     return Space(
         branches={name: branch for name, branch in branches.items() if branch.precisions},
         batch_sizes=context.batch_sizes,
@@ -104,7 +104,7 @@ def _version(runtime: Backend, device: DeviceInfo) -> str:
 
 
 def check_usable(runtime: Backend, context: TuningContext) -> None:
-    """Raises BackendUnavailableError if it cannot take the device, the job or the model."""
+    """Raises BackendUnavailableError if the back end cannot take the device, the job or the model."""
     _version(runtime, context.device)
     if context.spec.refit and not runtime.refits:
         raise BackendUnavailableError(f"{runtime.title} cannot take new weights, which spec.refit asks for.")
@@ -143,7 +143,7 @@ class BranchBuilder:
         return Branch(wanted, tuple(axes.values()), narrowed, self.runtime.slow_builds)
 
     def notes_beside(self, offered: Collection[Precision]) -> list[str]:
-        """Its notes. One that skips a precision which another back end offers says whose it is."""
+        """Returns the notes. A note that skips a precision which another back end offers names this back end."""
         ambiguous = {note for precision, note in self._skipped.items() if precision in offered}
         return [f"{self.runtime.title}: {note}" if note in ambiguous else note for note in self.notes]
 
@@ -167,7 +167,7 @@ class BranchBuilder:
         return found
 
     def _why_not(self, option: Option, precisions: list[Precision], earlier: dict[str, Axis]) -> str | None:
-        """Why an option can have no effect in this job."""
+        """Says why an option can have no effect in this job, if it cannot."""
         is_rewrite = option.stage is Stage.GRAPH
         if is_rewrite and option.precisions and not option.precisions.intersection(precisions):
             return f"it needs the precision {' or '.join(sorted(option.precisions))}"
@@ -193,21 +193,13 @@ class BranchBuilder:
             if wrong := [value for value in named or () if value not in searched]:
                 where = f"spec.search.options.{self.runtime.name}.{option.name}"
                 raise InvalidSpecError(f"{where}: {wrong[0]!r} is not offered, as {reason}.")
-        mends = option.mends_quantized_models and context.model.info.facts.precision in _QUANTIZED
         return Axis(
-            option.name,
-            tuple(dict.fromkeys([option.default, *searched])),
-            resolve(option.first_guess, context) if is_searched else None,
-            None if mends else option.precisions,
-            {other.name: value for other, value in resolve(option.needs, context).items()},
-            option.divides_batch,
-            option.for_parallel_calls if is_searched else None,
-            option.fragile,
-            option.stage is Stage.GRAPH,
-            option.stage in (Stage.SESSION, Stage.LANE) and not option.divides_batch,
-            option.touches,
-            option.slows_builds,
-            mends,
+            option,
+            values=tuple(dict.fromkeys([option.default, *searched])),
+            first_guess=resolve(option.first_guess, context) if is_searched else None,
+            needs={other.name: value for other, value in resolve(option.needs, context).items()},
+            is_searched=is_searched,
+            mends_baseline=option.mends_quantized_models and context.model.info.facts.precision in _QUANTIZED,
         )
 
     def _announce(self, unmet: Condition, reason: str) -> None:

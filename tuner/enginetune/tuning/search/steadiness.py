@@ -16,7 +16,7 @@ _MOST_MS = 500
 
 
 def reference_for(trials: list[Trial], space: Space, memory_limit: int) -> Candidate | None:
-    """The first baseline that ran, unless it would take time or memory that the trials need."""
+    """Returns the first baseline that ran, unless it would take time or memory that the trials need."""
     trial = _first_baseline(trials, space)
     if not (trial and (figures := trial.evaluation)) or any(each.out_of_memory for each in trials):
         return None
@@ -25,7 +25,7 @@ def reference_for(trials: list[Trial], space: Space, memory_limit: int) -> Candi
 
 
 def steadied(trials: list[Trial], space: Space, goal: Goal) -> list[Trial]:
-    """The trials, with the cost of each that met a slow machine lowered by as much as the reference's had risen.
+    """Lowers the cost of each trial that met a slow machine by as much as the reference's had risen.
 
     Some candidates suffer less from that than the reference does. So a trial can come close to the fastest, and so
     into the finals, but cannot pass it.
@@ -47,7 +47,7 @@ def steadied(trials: list[Trial], space: Space, goal: Goal) -> list[Trial]:
 def unsteadiness(
     trials: list[Trial], space: Space, goal: Goal, baseline: Candidate, final: Timing | None
 ) -> str | None:
-    """A note, if the untuned model's speed changed much. `final` is the timing of `baseline` in the finals."""
+    """Returns a note if the untuned model's speed changed much. `final` is the timing of `baseline` in the finals."""
     ratios = []
     for own in _readings(trials, space, goal).values():
         # Among many readings, one is always off.
@@ -68,7 +68,7 @@ def _first_baseline(trials: list[Trial], space: Space) -> Trial | None:
 
 
 def _readings(trials: list[Trial], space: Space, goal: Goal) -> dict[int, dict[int, float]]:
-    """By worker and trial. The reference's own trial is a reading too."""
+    """Returns the reference's costs by worker and trial. The reference's own trial is a reading too."""
     found: dict[int, dict[int, float]] = {}
     first = _first_baseline(trials, space)
     for trial in trials:
@@ -80,5 +80,5 @@ def _readings(trials: list[Trial], space: Space, goal: Goal) -> dict[int, dict[i
 
 
 def _usual(readings: list[float]) -> float:
-    """The lower quartile, since other work only ever adds time."""
+    """Returns the lower quartile, since other work only ever adds time."""
     return sorted(readings)[len(readings) // 4]

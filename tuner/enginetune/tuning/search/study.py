@@ -1,7 +1,7 @@
 """The Optuna study that all workers of a target share, and how they keep out of each other's way."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -14,22 +14,23 @@ from enginetune.api.spec import TuningJobSpec
 from enginetune.backends.options.candidate import Candidate
 from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store
-from enginetune.tuning.search.evidence import Evidence
 from enginetune.tuning.search.params import choices_in, constraints_of, distributions_of, params_of
+from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.steadiness import steadied
 from enginetune.tuning.search.trial import Attempt, Outcome, Trial, comparable, judge
 
 STUDY_NAME = "search"
-# A trial that ends without an attempt counts for nothing, and says why under this attribute.
+# A trial that ends without an attempt counts for nothing, and says why under this attribute. Studies store the
+# two marks after which a candidate is tried again.
 _WITHDRAWN = "withdrawn"
-_DIED = "its worker died"
+_DIED, _INTERRUPTED = "its worker died", "interrupted"
 # Once may be a preemption. Twice on one candidate is taken to be that candidate's doing.
 _MAX_DEATHS = 2
 # Attributes of the study.
 _FIRST = "first trial that counts"
 _REPAIR = "repair "
-_IDLE = "idle "
+_INEFFECTIVE = "idle "
 _EVIDENCE = "profile "
 
 
@@ -41,17 +42,19 @@ class Claim:
     worker: int
     candidate: Candidate
     counts: bool = True
-    """Whether it uses up budget.trials. One from a time when the job searched another space comes for free."""
+    """True if the trial uses up budget.trials. A trial from when the job searched another space does not."""
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """The study at one moment, as far as it lies within the job's space."""
 
+    space: Space
+    """The job's space, without the options that have proved ineffective so far."""
     trials: list[Trial]
     in_flight: list[Claim]
     interrupted: list[Candidate]
-    """Begun but not finished, and not tried again since."""
+    """The candidates whose trials were begun but not finished, and that have not been tried since."""
     repairs: dict[str, Any]
     counted: set[Candidate]
     """The finished and running trials that use up budget.trials."""
@@ -68,7 +71,7 @@ class Study:
     """One worker's view of the shared study: it claims, finishes and reads trials."""
 
     def __init__(self, store: Store, prefix: str, space: Space, spec: TuningJobSpec, run: str, worker: int) -> None:
-        """`run` tells this spec's trials from those that earlier specs of the job left, which are reused."""
+        """Opens the study. `run` tells this spec's trials from those of the job's earlier specs, which are reused."""
         self._storage = JournalStorage(ObjectJournal(store, prefix))
         self._study = optuna.create_study(
             study_name=STUDY_NAME, storage=self._storage, direction="minimize", load_if_exists=True
@@ -85,7 +88,8 @@ class Study:
         # The trials first: what makes one of them belong to the space was recorded before it.
         everything = self._storage.get_all_trials(self._id, deepcopy=False)
         attributes = self._storage.get_study_user_attrs(self._id)
-        self._space.idle.update(tuple(value) for name, value in attributes.items() if name.startswith(_IDLE))
+        ineffective = frozenset(tuple(fact) for name, fact in attributes.items() if name.startswith(_INEFFECTIVE))
+        self._space = replace(self._space, ineffective=ineffective)
         for frozen in everything[attributes.get(_FIRST, 0) :]:
             if not (claim := self._claim_of(frozen)):
                 continue
@@ -100,7 +104,7 @@ class Study:
                     trials.append(trial)
             elif frozen.state is TrialState.RUNNING and ours:
                 in_flight.append(claim)
-            elif frozen.user_attrs.get(_WITHDRAWN) in (_DIED, "interrupted"):
+            elif frozen.user_attrs.get(_WITHDRAWN) in (_DIED, _INTERRUPTED):
                 interrupted.append(claim.candidate)
         # A repair that failed is marked with its run. Another run, with more time perhaps, may try again.
         repairs = {
@@ -113,15 +117,14 @@ class Study:
         profiles = (Evidence.model_validate(value) for name, value in attributes.items() if name.startswith(_EVIDENCE))
         evidence = [each for each in profiles if self._space.holds(each.candidate)]
         trials = steadied(comparable(trials, goal := self._spec.objective.goal), self._space, goal)
-        snapshot = Snapshot(trials, in_flight, [], repairs, counted, clock, evidence)
+        snapshot = Snapshot(self._space, trials, in_flight, [], repairs, counted, clock, evidence)
         taken = snapshot.taken
-        # One of its options may since have proved idle.
+        # An option of an interrupted trial may since have proved ineffective.
         spelled = (self._space.respelled(candidate).replace(keep=candidate.keep) for candidate in interrupted)
-        snapshot.interrupted.extend(candidate for candidate in spelled if candidate not in taken)
-        return snapshot
+        return replace(snapshot, interrupted=[candidate for candidate in spelled if candidate not in taken])
 
     def recover(self) -> None:
-        """Settle the trial that this worker's predecessor had in flight."""
+        """Settles the trial that this worker's predecessor had in flight."""
         snapshot = self.snapshot()
         frozen = self._storage.get_all_trials(self._id, deepcopy=False)
         died = [self._claim_of(trial) for trial in frozen if trial.user_attrs.get(_WITHDRAWN) == _DIED]
@@ -134,7 +137,7 @@ class Study:
                 self.finish(claim, Attempt(error="its worker died twice while running it", clock=snapshot.clock))
 
     def claim(self, candidate: Candidate, limit: int) -> Claim | None:
-        """Begin a trial, unless another worker was first with this candidate or with the last of `limit` trials.
+        """Begins a trial, unless another worker was first with this candidate or with the last of `limit` trials.
 
         The journal gives all workers one order of trials, so they agree on who was first.
         """
@@ -166,23 +169,23 @@ class Study:
         self._end(claim, "attempt", attempt.to_wire(), trial)
         return trial
 
-    def withdraw(self, claim: Claim, why: str = "interrupted") -> None:
+    def withdraw(self, claim: Claim, why: str = _INTERRUPTED) -> None:
         self._end(claim, _WITHDRAWN, why, None)
 
     def record_repair(self, family: str, keep: tuple[str, ...] | None) -> None:
         self._storage.set_study_user_attr(self._id, _REPAIR + family, self._run if keep is None else keep)
 
-    def record_idle(self, candidate: Candidate, options: Iterable[str]) -> None:
-        """Take options whose passes changed nothing out of the space, for the candidate's back end and precision."""
+    def record_ineffective(self, candidate: Candidate, options: Iterable[str]) -> None:
+        """Takes options whose passes changed nothing out of the space, for the candidate's back end and precision."""
         for name in options:
             fact = [candidate.backend.value, candidate.precision.value, name]
-            self._storage.set_study_user_attr(self._id, _IDLE + " ".join(fact), fact)
+            self._storage.set_study_user_attr(self._id, _INEFFECTIVE + " ".join(fact), fact)
 
     def record_evidence(self, evidence: Evidence) -> None:
         self._storage.set_study_user_attr(self._id, _EVIDENCE + evidence.candidate.backend, evidence.to_wire())
 
     def start_over(self) -> None:
-        """When nothing ran at all, the fault is the machine's. Its failures must not outlive the cure."""
+        """Discounts all trials so far. When nothing ran, the fault is the machine's, and must not outlive the cure."""
         self._storage.set_study_user_attr(self._id, _FIRST, self._storage.get_n_trials(self._id))
 
     def _end(self, claim: Claim, name: str, value: object, trial: Trial | None) -> None:
@@ -215,7 +218,7 @@ class Study:
 
 
 def last_run(store: Store, prefix: str) -> tuple[str, datetime, list[Trial]] | None:
-    """The name, the end and the trials of a stored study's latest run, as they were judged when they finished.
+    """Returns the name, the end and the trials of a stored study's latest run, as they were judged at the time.
 
     The first release stored no verdict, so there a trial that ran counts as within the limits.
     """

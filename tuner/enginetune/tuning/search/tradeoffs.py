@@ -7,7 +7,7 @@ from enginetune.tuning.search.trial import Trial, cost_of, is_accurate
 
 
 def pareto_front(trials: list[Trial], spec: TuningJobSpec) -> list[TradeOff]:
-    """The accurate trials that no other beats in both p99 latency and throughput, from the lowest latency up."""
+    """Lists the accurate trials that no other beats in both p99 latency and throughput, from the lowest latency up."""
     front: list[TradeOff] = []
     for point in sorted(_accurate(trials, spec), key=lambda point: (point.latency_ms.p99, -point.throughput)):
         if not front or point.throughput > front[-1].throughput:

@@ -36,16 +36,16 @@ class Attempt(Record):
     step: str | None = None
     """The step in which it failed, where that is known."""
     on_traffic: bool = False
-    """Whether it was timed on the job's traffic. The first release timed the usual size alone."""
+    """True if the trial was timed on the job's traffic. The first release timed the usual size alone."""
     reference: Candidate | None = None
-    """What was timed beside it."""
+    """The candidate that was timed beside it, to tell the machine's speed."""
     seconds: float = 0
     clock: float = 0
     """The seconds of the budget that were used when it ended."""
 
 
 class Trial(Attempt):
-    """One line of trials.jsonl."""
+    """A finished trial with its verdict, which is one line of trials.jsonl."""
 
     number: int
     worker: int
@@ -74,7 +74,7 @@ def worst_violation(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> 
 
 
 def resource_violation(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> Violation:
-    """Among the limits on time and memory."""
+    """Returns the worst violation among the limits on time and memory."""
     return max([Violation(0, ""), *_resources(figures, spec).values()])
 
 
@@ -123,7 +123,7 @@ def cost_of(trial: Trial) -> float:
 
 
 def ranked(trials: list[Trial]) -> list[Trial]:
-    """The trials within every limit, the best first."""
+    """Lists the trials within every limit, the best first."""
     return sorted((trial for trial in trials if trial.outcome is Outcome.COMPLETED), key=cost_of)
 
 
