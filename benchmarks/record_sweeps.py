@@ -25,7 +25,7 @@ from enginetune.backends.options.option import Stage
 from enginetune.child import ChildFailure
 from enginetune.device.discover import describe
 from enginetune.model.prepare import prepare_model
-from enginetune.tuning.measure.messages import Compile, Evaluate, Evaluation, Race, RaceResult, Rewritten
+from enginetune.tuning.measure.messages import Evaluate, Evaluation, Race, RaceResult
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.space import Axis
 from enginetune.tuning.search.space_builder import build_space
@@ -100,8 +100,9 @@ class Recording:
 
             def rest(child: Supervisor) -> None:
                 own = builds[1::2] if child is first else builds[2::2]
-                if own and child is second:  # All that this takes is to import the compiler.
-                    self.starts.append(child.ask(Compile(candidate=builds[0][0]), Rewritten, TIMEOUT).seconds)
+                if own and child is second:  # All that this build takes is to import the compiler.
+                    again = child.ask(Evaluate(candidate=builds[0][0], seconds=0), Evaluation, TIMEOUT)
+                    self.starts.append(again.rewrite_seconds + again.build_seconds - again.load_seconds)
                 self._try(child, [each for build in own for each in build])
 
             side_by_side(rest, [first, second])

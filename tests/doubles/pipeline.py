@@ -7,14 +7,13 @@ import pytest
 
 from enginetune.child import ChildFailure
 from enginetune.tuning import target
-from enginetune.tuning.measure import spare_cores
 from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.failures import describe_failure, kind_of
 from tests.doubles.switch import stand_in_tensorrt
 
 
 class InProcess(nullcontext):
-    def __init__(self, context, pause=None):
+    def __init__(self, context):
         super().__init__(self)
         self._evaluator, self.device = Evaluator(context), context.device
 
@@ -39,7 +38,6 @@ def stand_in_pipeline():
     """Gives the stand-in for TensorRT."""
     with pytest.MonkeyPatch.context() as patch, stand_in_tensorrt(on_host=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Specified provider")  # The baseline finds no GPU.
-        patch.setattr(spare_cores, "usable_cores", lambda: 1)
         patch.setattr(target, "Supervisor", InProcess)
         import tensorrt
 

@@ -7,9 +7,9 @@ from enginetune.runtime.engine import Inspector
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
-from tests.builders import candidate, tuning_context
+from tests.builders import candidate
 from tests.gpu import test_onnxruntime_cuda, test_onnxruntime_refit
-from tests.integration import test_inductor, test_supervisor
+from tests.integration import test_inductor
 from tests.preparing import Preparer
 from tests.unit.graph.networks import Encoder, error, images, residual_network, run, sentences
 
@@ -65,7 +65,3 @@ def test_layer_times_have_the_names_of_the_models_nodes(tmp_path, gpu):
     context = context_for(residual_network(), tmp_path, gpu, images(16))
     layers = Evaluator(context).profile(messages.Profile(candidate=candidate("fp16", 4, 1, "inductor"))).layers
     assert {"stem", "first_wide", "second_out", "y"} <= {layer.name for layer in layers if layer.ms > 0}
-
-
-def test_a_build_is_made_ahead_beside_a_trial(tmp_path, gpu):
-    test_supervisor.check_building_ahead(tuning_context("control_cnn", tmp_path, gpu))

@@ -1,16 +1,13 @@
 """A real child process that is killed, frozen or starved costs one request."""
 
-import dataclasses
 import os
 import signal
-import threading
 
 import psutil
 import pytest
 
 from enginetune.child import ChildFailure
 from enginetune.tuning.measure import supervisor
-from enginetune.tuning.measure.lookahead import Lookahead
 from enginetune.tuning.measure.messages import Evaluate, Evaluation, Race, RaceResult
 from enginetune.tuning.measure.supervisor import Supervisor
 from tests.builders import candidate, eventually, tuning_context
@@ -19,13 +16,25 @@ from tests.builders import candidate, eventually, tuning_context
 FROZEN = {psutil.STATUS_STOPPED, psutil.STATUS_DISK_SLEEP}
 
 
+class Watched(Supervisor):
+    """Tells a test when its child begins and ends timing."""
+
+    def __init__(self, context, on_timing):
+        super().__init__(context)
+        self.on_timing = on_timing
+
+    def _timing(self, has_begun):
+        super()._timing(has_begun)
+        self.on_timing(has_begun)
+
+
 def evaluate(child, timeout=120, seconds=0.1, **options):
     return child.ask(Evaluate(candidate=candidate(**options), seconds=seconds), Evaluation, timeout)
 
 
 def test_a_child_is_kept_after_an_error_and_replaced_after_a_crash_or_a_hang(tmp_path):
     crashes = []
-    with Supervisor(tuning_context("control_cnn", tmp_path), lambda _: crashes and crashes.pop()()) as child:
+    with Watched(tuning_context("control_cnn", tmp_path), lambda _: crashes and crashes.pop()()) as child:
         evaluate(child)
         first = child.pid
         with pytest.raises(ChildFailure, match="does not run fp8"):
@@ -55,7 +64,7 @@ def test_the_next_child_starts_ahead_is_frozen_during_timing_and_ends_with_the_s
     def others():
         return [each for each in set(psutil.Process().children()) - before if each.pid != child.pid]
 
-    with Supervisor(tuning_context("control_cnn", tmp_path), on_timing) as child:
+    with Watched(tuning_context("control_cnn", tmp_path), on_timing) as child:
         child.renew(another_may_follow=True)
         ahead = others()
         child.ask(Race(candidates=[candidate()], seconds=0.1), RaceResult, 120)
@@ -76,57 +85,3 @@ def test_a_child_is_stopped_before_the_container_runs_out_of_memory(tmp_path, mo
     with Supervisor(tuning_context("control_cnn", tmp_path)) as child, pytest.raises(ChildFailure) as failure:
         evaluate(child)
     assert failure.value.out_of_memory
-
-
-def test_the_lookahead_fills_the_cache_and_stands_still_while_paused(tmp_path):
-    with Lookahead(tuning_context("control_cnn", tmp_path)) as lookahead:
-        lookahead.expect([candidate(pin_dimensions="1")])
-        process = psutil.Process(eventually(lambda: lookahead.pid))
-        lookahead.pause(True)
-        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
-        lookahead.pause(False)
-        eventually(lambda: list(tmp_path.glob("graphs/*/model.onnx")))
-    assert not process.is_running()
-    assert "enginetune-lookahead" not in {thread.name for thread in threading.enumerate()}
-
-
-def test_a_spare_child_is_stopped_before_the_one_that_runs_trials(tmp_path, monkeypatch):
-    context = tuning_context("control_cnn", tmp_path)
-    with Supervisor(context) as first:
-        evaluate(first)
-        used = first._memory_in_use(first.pid)
-    monkeypatch.setattr(supervisor, "memory_limit", lambda: 1.3 * used)
-    with Supervisor(context) as child, Supervisor(context, is_spare=True) as spare:
-        assert evaluate(child).timing.calls
-        with pytest.raises(ChildFailure) as failure:
-            evaluate(spare, seconds=5)
-    assert failure.value.out_of_memory
-
-
-def test_a_build_is_made_ahead_and_its_compilers_stand_still_while_paused(tmp_path):
-    check_building_ahead(tuning_context("control_cnn", tmp_path))
-
-
-def check_building_ahead(context):
-    chosen, reported = candidate(backend="inductor"), []
-    context = dataclasses.replace(context, report=reported.append)
-    with Lookahead(context, builds=True) as lookahead, Supervisor(context, lookahead.pause) as child:
-        lookahead.expect([chosen])
-        process = psutil.Process(eventually(lambda: lookahead.pid))
-
-        def frozen_compilers():
-            lookahead.pause(True)
-            eventually(lambda: process.status() in FROZEN)
-            compilers = process.children(recursive=True)
-            eventually(lambda: {each.status() for each in compilers} <= {*FROZEN, psutil.STATUS_ZOMBIE})
-            lookahead.pause(False)
-            return compilers
-
-        eventually(frozen_compilers, 120)
-        assert evaluate(child).timing.calls
-        eventually(lambda: list(context.folder.glob("programs/*.lock")), 120)
-        # It waits for the build that is under way, and so has no compiling to report.
-        assert evaluate(child, 400, backend="inductor").accuracy.outputs[0].relative_error < 1e-4
-        assert (reported, lookahead.progress().keys()) == ([], {chosen})
-        lookahead.halt()
-        assert not process.is_running()

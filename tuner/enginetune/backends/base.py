@@ -44,9 +44,7 @@ class Backend(ABC):
     fixes_batch: bool = False
     """Whether its builds take only the batch size that they were built for, unless with DYNAMIC_BATCH."""
     slow_builds: bool = False
-    """Whether a build takes so long that the search first tries all that reuses one, and begins the next early."""
-    builds_alone: bool = False
-    """Whether its builder times kernels in a way that other work on the device would mislead."""
+    """Whether a build takes so long that the search first tries all that reuses one."""
     fuses: bool = False
     """Whether it generates fused kernels, so that the other back ends' workarounds are searched only if named."""
     drafts: bool = False

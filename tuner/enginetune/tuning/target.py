@@ -14,7 +14,6 @@ from enginetune.catalog.folder import LOCAL_UID
 from enginetune.device.discover import describe
 from enginetune.runtime.loading import candidate_of
 from enginetune.tuning.findings import decide
-from enginetune.tuning.measure.spare_cores import SpareCores
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.observer import Observer
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity, study_identity
@@ -118,8 +117,7 @@ def _searched(
     caches = SharedCaches(run.store, context, versions)
     hints = [*([candidate_of(current.spec)] if current else []), *read_hints(run.store, context)]
 
-    spare = SpareCores(context, builds=any(branch.slow_builds for branch in space.branches.values()))
-    with Supervisor(context, spare.pause) as child:
+    with Supervisor(context) as child:
         child.start()
         caches.sync()
         profiler = Profiler(child) if context.model.info.facts.weight_bytes >= SMALL_MODEL_BYTES else None
@@ -133,14 +131,10 @@ def _searched(
             worker=worker,
             listener=observer,
             on_snapshot=lambda snapshot: observer.progress(_progress(target, space, snapshot.trials)),
-            expect=spare.rewriter.expect if spare.rewriter else lambda _: None,
-            builder=spare.builder,
-            after_trial=spare.frozen()(caches.sync),  # A build adds and removes files there.
+            after_trial=caches.sync,
             examine=profiler.evidence if profiler else lambda *_: None,
         )
-        with spare.working():
-            stop = search.run()
-        yield _Searched(search, stop, child, profiler)
+        yield _Searched(search, search.run(), child, profiler)
 
 
 def _why_shared(device: DeviceInfo) -> str | None:

@@ -35,7 +35,6 @@ class TensorRt(Backend):
     files = (PLAN_FILE, ORIGINALS_FILE)
     runtime_options = options.ALL
     refits = True
-    builds_alone = True
     build_seconds = 1800.0
 
     @property

@@ -3,7 +3,7 @@
 import functools
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -30,7 +30,6 @@ R = TypeVar("R", bound=Record)
 
 # Under cgroup v2 the kernel ends every process of a container that runs out of memory, so act before it does.
 _MEMORY_SHARE = 0.92
-_MEMORY_SHARE_WITH_SPARE = 0.7
 
 
 class _Setup(Record):
@@ -57,10 +56,7 @@ class _Event(Record):
 class Supervisor:
     """Runs requests in a child process, and watches its time and its memory."""
 
-    def __init__(
-        self, context: TuningContext, on_timing: Callable[[bool], None] = lambda _: None, *, is_spare: bool = False
-    ) -> None:
-        """A spare child reports no progress, and is the first to go when all our processes run short of memory."""
+    def __init__(self, context: TuningContext) -> None:
         self._setup = _Setup(
             model=context.model.folder,
             spec=context.spec,
@@ -68,14 +64,12 @@ class Supervisor:
             folder=context.folder,
             functions=task_metrics.functions,
         )
-        self._on_timing = on_timing
-        self._report = (lambda _: None) if is_spare else context.report
+        self._report = context.report
         self.device = context.device
         self._child: Child | None = None
         self._standby: Child | None = None
         self._variables = {"OPENBLAS_NUM_THREADS": "1"}
-        self._is_spare = is_spare
-        self._memory = (_MEMORY_SHARE_WITH_SPARE if is_spare else _MEMORY_SHARE) * memory_limit()
+        self._memory = _MEMORY_SHARE * memory_limit()
         self._step: str | None = None
 
     @property
@@ -93,12 +87,8 @@ class Supervisor:
         """Raises ChildFailure if the child reports an error, dies, or takes longer than `timeout` seconds."""
         child, self._step = self.start(), None
         try:
-            result = child.call(
-                functools.partial(_answer, self._setup, request),
-                timeout,
-                self._on_event,
-                lambda: self._check_memory(child.pid),
-            )
+            call = functools.partial(_answer, self._setup, request)
+            result = child.call(call, timeout, self._on_event, self._check_memory)
         except ChildFailure as failure:
             failure.step = self._step
             if failure.kind is not FailureKind.REFUSED:
@@ -163,16 +153,11 @@ class Supervisor:
     def _timing(self, has_begun: bool) -> None:
         if self._standby:
             self._standby.send_signal(signal.SIGSTOP if has_begun else signal.SIGCONT)
-        self._on_timing(has_begun)
 
-    def _check_memory(self, child: int) -> None:
-        if (used := self._memory_in_use(child)) > self._memory:
+    def _check_memory(self) -> None:
+        children = [child.pid for child in (self._child, self._standby) if child]
+        if (used := sum(map(_private_memory, (os.getpid(), *children)))) > self._memory:
             raise ChildFailure(f"ran out of host memory at {format_bytes(used)}", kind=FailureKind.MEMORY)
-
-    def _memory_in_use(self, child: int) -> int:
-        own = [child, self._standby.pid] if self._standby else [child]
-        others = [each.pid for each in psutil.Process().children(recursive=True)] if self._is_spare else own
-        return sum(map(_private_memory, (os.getpid(), *others)))
 
 
 def _private_memory(pid: int) -> int:

@@ -15,7 +15,7 @@ from enginetune.api.errors import EnginetuneError
 from enginetune.api.spec import TuningJobSpec
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
-from enginetune.child import ChildFailure, FailureKind
+from enginetune.child import ChildFailure
 from enginetune.device.host import memory_limit
 from enginetune.tuning.measure.messages import (
     BUILDING,
@@ -29,10 +29,9 @@ from enginetune.tuning.measure.messages import (
 )
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.costs import Costs
-from enginetune.tuning.search.early_builds import EarlyBuilds, SpareBuilder
 from enginetune.tuning.search.finalists import FINALISTS, finals_cost
 from enginetune.tuning.search.profiler import Evidence
-from enginetune.tuning.search.proposer import Proposer
+from enginetune.tuning.search.proposer import PROPOSALS, Proposer
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.steadiness import reference_for
@@ -46,11 +45,9 @@ R = TypeVar("R", bound=Record)
 _GAIN = 0.99
 _MIN_PATIENCE = 12
 _MIN_REPAIR_SECONDS = 3
-_LOOKAHEAD = 3
 _FAILURE_LIMIT = 6
 # The shares of the time left that a profile may take, and of the budget that a build gets to stop itself in.
 _SHARE_FOR_PROFILE, _SHARE_FOR_STOPPING = 0.25, 0.03
-_MAY_BE_CROWDED = (FailureKind.RUNTIME, FailureKind.CRASH, FailureKind.DEVICE, FailureKind.MEMORY)
 
 
 class StopReason(StrEnum):
@@ -72,7 +69,7 @@ class Stop:
     """The candidates that the opening still held, and the seconds that each would take."""
 
 
-class Child(Protocol):
+class Executor(Protocol):
     """The process that answers the search's requests."""
 
     def ask(self, request: Request, answer: type[R], timeout: float) -> R: ...
@@ -94,20 +91,14 @@ class Search:
     study: Study
     proposer: Proposer
     repairs: Repairs
-    child: Child
+    child: Executor
     clock: Clock
     worker: int
     listener: Listener
     on_snapshot: Callable[[Snapshot], None] = lambda _: None
-    expect: Callable[[list[Candidate]], None] = lambda _: None
-    """The callback that is told which candidates are likely to follow the one that starts."""
     after_trial: Callable[[], None] = lambda: None
     examine: Callable[[Trial, list[Trial], float], Evidence | None] = lambda *_: None
     """The callback that profiles one of the trials, if that takes at most so many seconds."""
-    builder: SpareBuilder | None = None
-
-    def __post_init__(self) -> None:
-        self._early = EarlyBuilds(self.study.snapshot().space, self.builder)
 
     def run(self) -> Stop:
         self.study.recover()
@@ -157,21 +148,18 @@ class Search:
             self.study.record_evidence(found)
             return None
 
-        upcoming = [each for each in opening if costs.seconds(each) - self._early.head_start(each) <= left]
+        upcoming = [each for each in opening if costs.seconds(each) <= left]
         if not upcoming and self._gains_have_ended(snapshot):
             return Stop(StopReason.OUT_OF_TIME if opening else StopReason.NO_MORE_GAINS, left_out)
         if not upcoming:
-            promising = proposer.promising(trials, taken, apply_repair, evidence, left)
-            upcoming = sorted(promising, key=self._early.head_start, reverse=True)
+            upcoming = proposer.promising(trials, taken, apply_repair, evidence, left)
         if not upcoming:
             is_cut_short = opening or proposer.promising(trials, taken, apply_repair, evidence)
             return Stop(StopReason.OUT_OF_TIME if is_cut_short else StopReason.EXHAUSTED, left_out)
         # Workers that finish together would all reach for the first, so a loser goes on down the list.
-        for index, candidate in enumerate(upcoming[:2]):
+        for candidate in upcoming[:PROPOSALS]:
             if claim := self.study.claim(candidate, self.spec.budget.trials):
-                self.expect(upcoming[index + 1 : index + 1 + _LOOKAHEAD])
-                head_start = self._early.begin(candidate, upcoming[index + 1 :])
-                return self._evaluate(claim, snapshot, costs.after_build(candidate), left_out, head_start)
+                return self._evaluate(claim, snapshot, costs.after_build(candidate), left_out)
         return None
 
     def _to_profile(self, snapshot: Snapshot) -> Trial | None:
@@ -185,7 +173,7 @@ class Search:
         return own[0] if any(axis.option.touches for axis in snapshot.space.axes_of(candidate)) else None
 
     def _evaluate(
-        self, claim: Claim, snapshot: Snapshot, after_build: float, left_out: dict[Candidate, float], head_start: float
+        self, claim: Claim, snapshot: Snapshot, after_build: float, left_out: dict[Candidate, float]
     ) -> Stop | None:
         self.listener.stage(f"Trying {claim.candidate}")
         best = ranked(snapshot.trials)[:1]
@@ -209,11 +197,7 @@ class Search:
                 reference=reference_for(snapshot.trials, snapshot.space, memory_limit()),
             )
             figures = self.child.ask(request, Evaluation, seconds + _SHARE_FOR_STOPPING * self.clock.total)
-            self._early.succeeded(claim.candidate)
-            figures = figures.replace(
-                rewrite_seconds=figures.rewrite_seconds + rewritten.seconds,
-                build_seconds=figures.build_seconds + head_start,
-            )
+            figures = figures.replace(rewrite_seconds=figures.rewrite_seconds + rewritten.seconds)
             attempt = Attempt(evaluation=figures, on_traffic=True, reference=request.reference)
         except ChildFailure as failure:
             if failure.timed_out and allowed < hung:
@@ -221,9 +205,6 @@ class Search:
                 self.study.withdraw(claim, "out of time")
                 needed = max(left_out.get(claim.candidate, 0), 2 * allowed)
                 return Stop(StopReason.OUT_OF_TIME, left_out | {claim.candidate: needed})
-            if failure.kind in _MAY_BE_CROWDED and self._early.excuses(claim.candidate):
-                self.study.withdraw(claim)
-                return None
             step = failure.step if rewritten else BUILDING
             attempt = Attempt(error=str(failure), log=failure.log, out_of_memory=failure.out_of_memory, step=step)
         except BaseException:

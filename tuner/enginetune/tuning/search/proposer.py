@@ -22,8 +22,8 @@ from enginetune.tuning.search.sampler import MAX_ENUMERATED, GuidedSampler
 from enginetune.tuning.search.space import BACKEND, Space
 from enginetune.tuning.search.trial import ACCURACY, Trial, is_safe, ranked
 
-# The one that starts, and those that are rewritten meanwhile.
-_PROPOSALS = 4
+PROPOSALS = 2
+"""A worker gets its first choice, and one to fall back on if another worker claims that first."""
 # Optuna's own samplers repeat themselves. After this many draws, what they have missed is taken at random.
 _MAX_DRAWS = 20
 _BITS = {Precision.FP32: 32, Precision.TF32: 19, Precision.FP16: 16, Precision.BF16: 16}
@@ -83,7 +83,7 @@ class Proposer:
             if apply_repair(trial.candidate) in (trial.candidate, None)
         )
         draws = (self._draw(study.ask()) for _ in range(_MAX_DRAWS))
-        if found := list(itertools.islice(_usable(draws, affordable), _PROPOSALS if self.is_guided else 1)):
+        if found := list(itertools.islice(_usable(draws, affordable), PROPOSALS if self.is_guided else 1)):
             return found
         samples = (self._space.sample(self._random) for _ in range(_MAX_DRAWS))
         rest = self._space.everything(MAX_ENUMERATED) or list(filter(None, samples))
