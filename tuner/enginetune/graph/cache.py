@@ -22,7 +22,7 @@ class StepCache:
         self._limit = max(_SMALLEST_LIMIT, _COPIES * model_bytes)
 
     def get(self, key: str, write: Callable[[Path], None]) -> Path:
-        """The folder of this key. If there is none, `write` fills one, while others who want it wait."""
+        """Returns the folder of this key. If there is none, `write` fills one, while others who want it wait."""
         self.folder.mkdir(parents=True, exist_ok=True)
         entry = self.folder / key
         with self._lock(key):

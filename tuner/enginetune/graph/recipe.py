@@ -21,11 +21,11 @@ class Recipe(Record):
     batch_size: int | None
     """The rows of one run of the graph, or None if it has to take any number."""
     options: dict[str, str] = {}
-    """Those left out have their default. Those that no pass declares are ignored."""
+    """The options that are set. The others have their default, and those that no pass declares are ignored."""
     keep: tuple[str, ...] = ()
-    """Nodes to keep in higher precision."""
+    """The nodes to keep in higher precision."""
     refittable: bool = False
-    """Whether weights have to stay apart, so that a refit can replace each."""
+    """True if weights have to stay apart, so that a refit can replace each."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,6 @@ class Graph:
     path: Path
     """An ONNX file named MODEL_FILE. Its external weights, if any, are the other files in its folder."""
     precision: Precision
-    """What was really built: fp32 if a conversion found nothing to convert."""
+    """The precision that was really built, which is fp32 if a conversion found nothing to convert."""
     idle: tuple[str, ...] = ()
     """The recipe's options that changed nothing. The graph is that of the recipe without them."""

@@ -32,7 +32,10 @@ class Stage:
         return cls(StepCache(cache, model.info.facts.weight_bytes), key, lambda: model.path)
 
     def then(self, change: Callable[[ir.Model], object], *settings: object) -> "Stage":
-        """The stage after a change. The settings name the change, and hold everything that decides its result."""
+        """Returns the stage after a change.
+
+        The settings name the change, and hold everything that decides its result.
+        """
         key = fingerprint(self.key, *settings)
 
         def write(folder: Path) -> None:
@@ -47,7 +50,10 @@ class Stage:
 
 
 def save(model: ir.Model, folder: Path) -> Path:
-    """Weights go in a file of their own: that has no 2 GB limit, and the next stage maps it instead of parsing it."""
+    """Saves a model with its weights in a file of their own.
+
+    That file has no 2 GB limit, and the next stage maps it instead of parsing it.
+    """
     ir.save(model, folder / MODEL_FILE, external_data=WEIGHTS_FILE, size_threshold_bytes=_LARGEST_INLINE_BYTES)
     weights = folder / WEIGHTS_FILE
     if weights.exists() and not weights.stat().st_size:

@@ -30,12 +30,12 @@ class CallSetup:
 
     feed: Feed
     dims: dict[str, DimRange]
-    """Every axis but a trusted batch."""
+    """The range of every axis but a trusted batch."""
     first: Example
     unrepeatable: list[str]
     batching: Batchable | None = None
     why_pinned: str | None = None
-    """Why a dynamic batch axis is among the dims."""
+    """The reason why a dynamic batch axis is among the dims, if it is."""
 
     untied: tuple[str, ...] = ()
     """The axes that shared a name, and were found free to differ."""
@@ -44,13 +44,13 @@ class CallSetup:
         return axes.sizes_at(self.dims, point, self.feed.batch)
 
     def serves(self, sample: Arrays) -> bool:
-        """Whether a sample's own sizes are within the ranges."""
+        """True if a sample's own sizes are within the ranges."""
         sizes = self.feed.sizes_of(sample, self.sizes(ShapePoint.OPT))
         return all(dim.min <= sizes[name] <= dim.max for name, dim in self.dims.items())
 
 
 class CallSetupFinder:
-    """Gives the axes in `model` the names that the setup uses."""
+    """Finds a CallSetup by running the model. It renames the axes in `model` to match that setup."""
 
     def __init__(
         self, spec: TuningJobSpec, model: onnx.ModelProto, reference: Reference, found: Arrays | list[Arrays] | None
@@ -87,7 +87,7 @@ class CallSetupFinder:
         self._inputs, self.flow = declared_inputs(self._model), Flow(self._model)
 
     def _untie(self, places: list[ties.Place]) -> None:
-        """The new axis has the range that the job gave the old one."""
+        """Makes these axes a new one, which keeps the range that the job gave the old one."""
         shared = next(spec.shape[places[0][1]] for spec in self._inputs if spec.name == places[0][0])
         self._given |= {ties.name_of(places): self._given[str(shared)]} if shared in self._given else {}
         ties.untie(self._model, places)
@@ -129,21 +129,21 @@ class CallSetupFinder:
         return self._without_batch(f"The axis {batch} is not known to be a batch: {verdict.reason}.")
 
     def _never_cut(self, feed: Feed, dims: dict[str, DimRange], batch: str) -> CallSetup:
-        """The batch becomes an axis with a range, so that an engine runs each call as it is given."""
+        """Makes the batch an axis with a range, so that an engine runs each call as it is given."""
         asked = self._spec.asked_batch_sizes or [1]
         rows = DimRange(min=1, opt=asked[0], max=max(_MOST_UNCUT_ROWS, *asked))
         setup = self._started(replace(feed, shares=False), {batch: rows} | dims)
         return replace(setup, why_pinned="a padded row needs the longest row of its batch beside it")
 
     def shaping_node(self, names: list[str]) -> onnx.NodeProto | None:
-        """Where the values of these tensors decide a shape, unless the shapes of all outputs are known anyway."""
+        """Finds a node at which these tensors' values decide a shape, unless all outputs' shapes are known anyway."""
         known = set(axes.axis_names(self._inputs))
         shapes = (self.flow.shapes.get(value.name, ["?"]) for value in self._model.graph.output)
         settled = all(isinstance(axis, int) or axis in known for shape in shapes for axis in shape)
         return None if settled else self.flow.shaping_node(names)
 
     def _counts_samples(self, batch: str) -> bool:
-        """Whether the axis is a batch even if no probe shows it: by its name, in front of images, or by the samples."""
+        """True if the axis is a batch although no probe shows it: by its name, before images, or by the samples."""
         users = [spec for spec in self._inputs if batch in spec.shape]
         if isinstance(self._found, dict):
             arrays = [(spec, self._found.get(spec.name, self._found.get("arr_0"))) for spec in users]
@@ -183,7 +183,7 @@ class CallSetupFinder:
         return feed, self._down_to_one_token(feed, dims)
 
     def _down_to_one_token(self, feed: Feed, dims: dict[str, DimRange]) -> dict[str, DimRange]:
-        """The shortest text among the samples is no reason to refuse a shorter one."""
+        """Widens the axes of tokens down to 1, since the shortest sample is no reason to refuse a shorter text."""
         tokens = {
             spec.shape[-1] for spec in feed.inputs if spec.shape and feed.meanings[spec.name].kind is Kind.INDICES
         }
@@ -210,7 +210,7 @@ class CallSetupFinder:
     def _pinned(
         self, feed: Feed, dims: dict[str, DimRange], batch: str, reason: str, otherwise: Exception
     ) -> CallSetup:
-        """The setup for the first batch size that runs, trying those that the job names first."""
+        """Returns the setup for the first batch size that runs, trying those that the job names first."""
         feed, asked = replace(feed, shares=False), self._spec.asked_batch_sizes
         row = axes.largest_input_bytes(self._inputs, axes.sizes_at(dims, ShapePoint.MAX, batch))
         for rows in dict.fromkeys([*asked, *_TRACED_BATCHES]):

@@ -47,7 +47,7 @@ from enginetune.model.traffic import settle_traffic, traffic_examples
 
 
 def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedModel:
-    """Fill `folder` in this process. Downloads go to `scratch`."""
+    """Prepares the model into `folder`, in this process. Downloads go to `scratch`."""
     path = folder / MODEL_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
     file = fetch_model(open_source(spec.model.uri, "MODEL", scratch), spec.model.sha256, scratch)
@@ -191,7 +191,7 @@ def _write_calls(
 def _write_task(
     spec: TuningJobSpec, samples: Samples | None, signature: Signature, extras: Extras, folder: Path
 ) -> tuple[Task | None, list[str]]:
-    """Labels that came with no task get that of accuracy, if they fit one."""
+    """Writes the task's examples, and returns it with notes. Labels without a task are scored by accuracy."""
     if not (spec.accuracy.task or (samples and samples.shows_labels)):
         return None, []
     try:

@@ -24,7 +24,10 @@ def settle_signature(
     examples: Mapping[ShapePoint, Sequence[Example]],
     values_shape_outputs: bool,
 ) -> Signature:
-    """Also corrects the shapes of the outputs in `model`, which exporters often leave as they traced them."""
+    """Returns the model's signature.
+
+    It also corrects the shapes of the outputs in `model`, which exporters often leave as they traced them.
+    """
     batch = setup.feed.batch if setup.batching else None
     inputs = [
         spec.replace(batch_axis=spec.shape.index(batch)) if batch and batch in spec.shape else spec
@@ -49,7 +52,10 @@ def settle_signature(
 
 
 def largest_batch(signature: Signature, setup: CallSetup, largest: Example, asked: Sequence[int]) -> int | None:
-    """`largest` is an example at the largest shapes. Refuses the batch sizes that a job asks for in vain."""
+    """Returns the largest batch that fits, judged by `largest`, an example at the largest shapes.
+
+    Raises InvalidSpecError if the job asks for more.
+    """
     if not setup.batching:
         return None
     rows = [(largest.inputs[spec.name].nbytes, spec.name) for spec in signature.inputs if spec.batch_axis is not None]
@@ -65,7 +71,7 @@ def largest_batch(signature: Signature, setup: CallSetup, largest: Example, aske
 
 
 def _has_one_shape(spec: TensorSpec, setup: CallSetup) -> bool:
-    """Whether its fixed value is all there is to know about an input, so that a caller may leave it out."""
+    """True if its fixed value is all there is to know about an input, so that a caller may leave it out."""
     value = setup.feed.values[spec.name]
     if isinstance(value, list) and len(spec.shape) == 1 and (dim := setup.dims.get(str(spec.shape[0]))):
         return dim.min == dim.max == len(value)

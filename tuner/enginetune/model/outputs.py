@@ -1,4 +1,4 @@
-"""What a job's limits need to know of a model's outputs."""
+"""Finds a model's class scores, and checks the outputs that a job's limits name."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _NO_SCORES = re.compile(r"box|coord|keypoint|feat|hidden|embed|pooler|present|st
 
 
 def class_scores(outputs: Sequence[TensorSpec]) -> list[str]:
-    """The outputs in which the place of the largest value is an answer, as it is not among boxes or features."""
+    """Lists the outputs in which the index of the largest value is an answer, unlike in boxes or features."""
 
     def is_scores(spec: TensorSpec) -> bool:
         if not spec.dtype.startswith("float") or not 1 <= len(spec.shape) <= 3 or _NO_SCORES.search(spec.name):

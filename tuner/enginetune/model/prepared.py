@@ -45,7 +45,7 @@ class Extra(StrEnum):
     """A further set of examples, whose shapes may differ. A model has those that apply to it."""
 
     OWN_SIZES = "own-sizes"
-    """Samples as they were given."""
+    """The samples, at the sizes at which they were given."""
     TASK = "task"
     """Samples with their labels, and only the outputs that are scored."""
     EDGES = "edges"
@@ -55,7 +55,7 @@ class Extra(StrEnum):
     FINITE = "finite"
     """Edge cases whose outputs only have to be finite."""
     TRAFFIC = "traffic"
-    """One for each entry of the traffic."""
+    """One call for each entry of the traffic."""
     NEIGHBOURS = "neighbours"
     """Extreme rows to put beside others. They have no outputs."""
 
@@ -67,7 +67,7 @@ class Example:
     inputs: Arrays
     outputs: Arrays
     labels: Array | None = None
-    """One for each sample in the call. Rows beyond those only fill it."""
+    """The label of each sample in the call. Any further rows only fill the batch."""
 
 
 class ModelFacts(Record):
@@ -80,13 +80,13 @@ class ModelFacts(Record):
     architecture: str
     """A digest of the operators and shapes without the weights: equal for fine-tunings of one model."""
     precision: str = "fp32"
-    """What the model computes in as given: fp32, fp16, bf16, int8 or fp8."""
+    """The precision that the model computes in as given: fp32, fp16, bf16, int8 or fp8."""
     control_flow_node: str | None = None
     """The name of an If, Loop or Scan node, if there is one."""
     unrepeatable_outputs: list[str] = []
     """Outputs that differ between two runs on the same input. Only their shape, type and finiteness count."""
     no_precision_risk: str | None = None
-    """Why the examples cannot vouch for a reduced precision, if they cannot."""
+    """The reason why the examples cannot vouch for a reduced precision, if they cannot."""
 
 
 class ModelInfo(Record):
@@ -100,24 +100,24 @@ class ModelInfo(Record):
     points: list[ShapePoint]
     """The shapes that have examples: opt, and min and max where they differ from it."""
     max_batch: int | None = None
-    """With a batch_dim: the largest batch whose tensors stay within the limits on size."""
+    """The largest batch whose tensors stay within the limits on size, if the model has a batch_dim."""
     notes: list[str] = []
     resized: bool | None = None
     """True if no sample has a tuned size."""
     task: Task | None = None
-    """With its output named. Its max_drop is 0 for any limit, so that a study outlasts a change of that."""
+    """The task, with its output named. Its max_drop is 0 for any limit, so that a study outlasts a change of that."""
 
 
 class CallFacts(Record):
     """The content of calls.json. It is apart from prepared.json, whose digest names the studies of every release."""
 
     traffic: list[Traffic] = []
-    """The job's, or else the samples' sizes. Each has all its dims, and the shares add up to 1."""
+    """The job's traffic, or else the samples' sizes. Each entry has all its dims, and the shares add up to 1."""
     is_given: bool = False
-    """Whether that is the job's."""
+    """True if the job gave the traffic."""
     rules: CallRules = CallRules()
     takes_ones: bool = False
-    """Whether inputs of ones give outputs of the usual shapes, so that an engine can be made ready without samples."""
+    """True if inputs of ones give outputs of the usual shapes, so that an engine can warm up without samples."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class PreparedModel:
 
     @functools.cached_property
     def calls(self) -> CallFacts:
-        """The first release wrote none."""
+        """The facts about the model's calls. They are empty for a model that 0.1.0 prepared."""
         file = self.folder / CALLS_FILE
         return CallFacts.model_validate_json(file.read_bytes()) if file.exists() else CallFacts()
 
@@ -146,7 +146,7 @@ class PreparedModel:
         return self.folder / MODEL_FILE
 
     def examples(self, purpose: Purpose, point: ShapePoint = ShapePoint.OPT) -> list[Example]:
-        """At least one example, all with the same input shapes. Calibration has them at opt only."""
+        """Returns at least one example, all with the same input shapes. Calibration has them at opt only."""
         return self._read(purpose, point)
 
     def extras(self, purpose: Purpose, extra: Extra) -> list[Example]:

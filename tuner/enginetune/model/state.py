@@ -10,7 +10,7 @@ from enginetune.model.inputs.axes import describe
 
 
 def settle_state(given: Mapping[str, str], signature: Signature) -> dict[str, str]:
-    """Each input of the state, by its own name, with the output that feeds it."""
+    """Maps the name of each input of the state to the output that feeds it."""
     inputs, outputs = ({spec.name: spec for spec in specs} for specs in (signature.inputs, signature.outputs))
     found = {}
     for pattern, source in given.items():

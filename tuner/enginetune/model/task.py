@@ -19,7 +19,7 @@ _FEWEST_EXAMPLES = 2
 
 
 def settle_task(task: Task, signature: Signature, extras: Extras) -> Task:
-    """The task with its output named."""
+    """Returns the task with its output named."""
     samples = extras.setup.feed.samples
     if not samples:
         raise InvalidSpecError("spec.accuracy.task is scored on real inputs. Give spec.inputs.samples.")
@@ -50,7 +50,7 @@ def settle_task(task: Task, signature: Signature, extras: Extras) -> Task:
 
 
 def task_examples(task: Task, extras: Extras, purpose: Purpose) -> list[Example]:
-    """They hold only the outputs that are scored."""
+    """Computes the task's examples, which hold only the outputs that are scored."""
     examples, size = [], 0
     for example in itertools.islice(extras.as_given(extras.setup.feed.scored(purpose), purpose), _MOST_EXAMPLES):
         outputs = {name: example.outputs[name] for name in (task.output, task.scores) if name}

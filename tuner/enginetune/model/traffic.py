@@ -18,7 +18,7 @@ _CLASSES = {0.175: 0.35, 0.5: 0.3, 0.8: 0.33, 0.99: 0.02}
 
 
 def settle_traffic(given: Sequence[Traffic] | None, setup: CallSetup, signature: Signature) -> list[Traffic]:
-    """Empty if nothing tells of other sizes than the usual one."""
+    """Returns the calls to tune for. The list is empty if nothing tells of other sizes than the usual one."""
     calls = [_checked(number, call, setup, signature) for number, call in enumerate(given or ())] or _sampled(setup)
     shares: dict[tuple[int | None, tuple[tuple[str, int], ...]], float] = defaultdict(float)
     for call in calls:
@@ -29,7 +29,7 @@ def settle_traffic(given: Sequence[Traffic] | None, setup: CallSetup, signature:
 def traffic_examples(
     reference: Reference, setup: CallSetup, traffic: Sequence[Traffic], purpose: Purpose
 ) -> list[Example]:
-    """One row each, where rows are independent."""
+    """Computes an example for each entry of the traffic. It has one row if rows are independent."""
     usual = setup.sizes(ShapePoint.OPT)
     return [example_at(reference, setup.feed, purpose, usual | call.dims) for call in traffic]
 
@@ -64,6 +64,6 @@ def _checked(number: int, call: Traffic, setup: CallSetup, signature: Signature)
 
 
 def _with_sums(sizes: Mapping[str, int], setup: CallSetup) -> dict[str, int]:
-    """The sizes of the setup's dims, where one that is named as a sum of others is that sum."""
+    """Returns the sizes of the setup's dims. An axis that is named as a sum of others gets that sum."""
     terms = {name: terms_of(name, list(setup.dims)) or [name] for name in setup.dims}
     return {name: sum(sizes[term] if term in sizes else int(term) for term in own) for name, own in terms.items()}

@@ -15,7 +15,7 @@ CONTRIB = "com.microsoft"
 
 
 def kind(node: ir.Node | None) -> str:
-    """The operator, written as in ModelFacts.operators."""
+    """Returns the operator, written as in ModelFacts.operators."""
     if node is None:
         return ""
     return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
@@ -35,13 +35,13 @@ def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
 
 
 def sole_reader(value: ir.Value, *kinds: str) -> ir.Node | None:
-    """The node that reads a value, if it is of one of these kinds and nothing else needs the value."""
+    """Returns the node that reads a value, if it is of one of these kinds and nothing else needs the value."""
     readers = value.consumers()
     return readers[0] if len(readers) == 1 and kind(readers[0]) in kinds and not value.is_graph_output() else None
 
 
 def is_private(value: ir.Value) -> bool:
-    """Whether a value may change meaning along with the one node that reads it."""
+    """True if a value may change meaning along with the one node that reads it."""
     return len(value.uses()) == 1 and not value.is_graph_output()
 
 
@@ -56,7 +56,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def split_constant(node: ir.Node | None) -> tuple[ir.Value, ir.Value] | None:
-    """The variable and the constant operand of a commutative node that has one of each."""
+    """Returns the variable and the constant operand of a commutative node that has one of each."""
     if node is None:
         return None
     first, second = operands(node)
@@ -91,7 +91,7 @@ class Editor:
         return self.model.opset_imports.get("", 0)
 
     def nodes(self, *kinds: str) -> Iterator[ir.Node]:
-        """The main graph's nodes of these kinds, as they were before any change."""
+        """Yields the main graph's nodes of these kinds, as they were before any change."""
         return iter([node for node in self.model.graph if kind(node) in kinds])
 
     def constant(self, array: Array, name: str | None) -> ir.Value:

@@ -24,7 +24,7 @@ def pin(model: ir.Model, sizes: Mapping[str, int], largest: Mapping[str, int]) -
 
 
 def fold(model: ir.Model, largest: Mapping[str, int]) -> Shapes:
-    """Replaces constant computations by their results and drops idle nodes. Returns the shapes as they then are."""
+    """Replaces constant computations by their results, and drops no-ops. Returns the shapes as they then are."""
     editor, shapes = Editor(model), Shapes(model, largest)
     for node in list(model.graph):
         for output in node.outputs:

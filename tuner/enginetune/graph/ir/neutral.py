@@ -15,9 +15,9 @@ Inputs: query, key, value and any number of masks. Attributes: `scale` (absent: 
 hidden key for each mask, and `guarded` (a row whose scores are all minus infinity gives zeros).
 """
 GELU = f"{DOMAIN}::Gelu"
-"""Its attribute `approximate` is "none" or "tanh"."""
+"""A GELU, whose attribute `approximate` is "none" or "tanh"."""
 GROUP_NORM = f"{DOMAIN}::GroupNorm"
-"""Inputs: the source, and a scale and a bias for each group. Attributes: `num_groups` and `epsilon`."""
+"""A group norm of a source, with a scale and a bias for each group. Attributes: `num_groups` and `epsilon`."""
 
 
 class MaskKind(IntEnum):

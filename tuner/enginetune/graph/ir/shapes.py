@@ -40,7 +40,7 @@ class Shapes:
     """Analyses a model's main graph, and fills in the element types that its values lack."""
 
     def __init__(self, model: ir.Model, largest: Mapping[str, int] | None = None) -> None:
-        """`largest` bounds named axes, which settles slices such as table[:sequence_length]."""
+        """Analyses the graph. `largest` bounds named axes, which settles slices such as table[:sequence_length]."""
         self._model = model
         self._largest = largest or {}
         self._sizes: dict[str, Size] = {}
@@ -65,7 +65,7 @@ class Shapes:
         return self.of(first) is not None and self.of(first) == self.of(second)
 
     def computed(self, value: ir.Value) -> Array | None:
-        """The content of a node's output, if it is the same on every run."""
+        """Returns the content of a node's output, if it is the same on every run."""
         content = self._contents.get(value)
         return content if content is not None and content.dtype != object else None
 
@@ -153,7 +153,7 @@ class Shapes:
         return name
 
     def _symbolic_shape(self, node: ir.Node) -> Shape | None:
-        """The output's shape, for the operators that read it from an input."""
+        """Returns the output's shape, for the operators that read it from an input."""
         if node.op_type not in ("ConstantOfShape", "Expand", "Flatten", "Range", "Reshape", "Slice"):
             return None
         shape = self.of(node.inputs[0])

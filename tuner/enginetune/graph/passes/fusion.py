@@ -13,7 +13,7 @@ from enginetune.graph.patterns.norms import match_group_norm
 
 
 def fuse_attention(graph: ir.Model, shapes: Shapes, accepts: Callable[[Attention], bool] = lambda _: True) -> int:
-    """Attention that the back end does not accept keeps its original nodes."""
+    """Fuses each attention that the back end accepts, and returns their number. The others keep their nodes."""
     editor, count = Editor(graph), 0
     for node in editor.nodes("Softmax", "Attention"):
         if (found := match_attention(shapes, node)) and accepts(found):
@@ -49,7 +49,7 @@ def fuse_group_norm(graph: ir.Model, shapes: Shapes) -> int:
 
 
 def merge_equal_scalars(graph: ir.Model) -> None:
-    """Makes one of the equal integers, and of the equal numbers without axes. Weights stay apart, for a refit."""
+    """Merges equal integer constants, and equal numbers without axes. Weights stay apart, for a refit."""
     editor, first = Editor(graph), dict[object, ir.Value]()
     for value in list(graph.graph.initializers.values()):
         array = constant(value)

@@ -7,7 +7,10 @@ from enginetune.graph.ir.shapes import Shape, Shapes
 
 
 def split_heads(graph: ir.Model, shapes: Shapes) -> int:
-    """Moves nodes from behind a Reshape that merges the first two of four axes, up to one that splits them again."""
+    """Gives attention its axis of heads back, where an exporter has merged that into the batch for `torch.bmm`.
+
+    The nodes between the Reshape that merges the two axes and the one that splits them then run on four axes.
+    """
     editor, count = Editor(graph), 0
     nodes = list(editor.nodes("Div", "MatMul", "Mul", "Reshape", "Softmax", "Transpose"))
     outlines = {node: (shapes.of(node.inputs[0]) or (), shapes.of(node.outputs[0]) or ()) for node in nodes}
@@ -32,7 +35,7 @@ def split_heads(graph: ir.Model, shapes: Shapes) -> int:
 
 
 def _in_four_axes(node: ir.Node) -> dict[str, object] | None:
-    """The attributes of the same node on unmerged tensors. None if it works across the merged axis."""
+    """Returns the node's attributes for unmerged tensors, or None if it computes across the merged axis."""
     if node.op_type == "Transpose":
         return {"perm": (0, 1, 3, 2)} if tuple(attribute(node, "perm", ())) == (0, 2, 1) else None
     if node.op_type == "Softmax":

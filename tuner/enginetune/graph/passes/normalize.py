@@ -60,7 +60,7 @@ def lift_constants(model: ir.Model) -> None:
 
 
 def _outline(model: ir.Model) -> onnx.ModelProto:
-    """The model with its weights as inputs, which keeps it under the 2 GB that ONNX's own tools take."""
+    """Returns the model with its weights as inputs, which keeps it under the 2 GB that ONNX's own tools take."""
     graph = model.graph
     weights = [v for v in graph.initializers.values() if v.const_value and v.const_value.nbytes > _LARGEST_INLINE_BYTES]
     for weight in weights:

@@ -71,7 +71,7 @@ def space_to_depth(model: ir.Model, given: PassInput) -> int:
 
 
 def _block_kernel(weight: Array, leading_pads: list[int]) -> tuple[Array, list[int]]:
-    """The kernel that computes a block's two output pixels from the blocks around it, and its padding in blocks."""
+    """Returns the kernel that computes a block's two output pixels from the blocks around it, and its padding."""
     filters, channels, *taps = weight.shape
     before = [-(-pad // block) for pad, block in zip(leading_pads, _BLOCK, strict=True)]
     top, left = (count * block - pad for count, block, pad in zip(before, _BLOCK, leading_pads, strict=True))

@@ -44,11 +44,11 @@ class Attention:
     masks: tuple[Mask, ...]
     last: ir.Node
     guarded: bool = True
-    """Whether a row whose scores are all minus infinity gives zeros."""
+    """True if a row whose scores are all minus infinity gives zeros."""
 
 
 def match_attention(shapes: Shapes, node: ir.Node) -> Attention | None:
-    """The attention around a Softmax, or that of an Attention node, whose tensors all have four known axes."""
+    """Matches the attention around a Softmax, or an Attention node. Its tensors must all have four known axes."""
     found = _match_softmax(shapes, node) if node.op_type == "Softmax" else _match_operator(node)
     if found is None or any(shapes.rank(tensor) != 4 for tensor in (found.query, found.key, found.value)):
         return None
@@ -114,7 +114,7 @@ def _match_scores(value: ir.Value) -> tuple[ir.Node, float, tuple[Mask, ...]] | 
 
 
 def _fillings(where: ir.Node) -> list[tuple[ir.Value, Mask]]:
-    """If the node hides scores behind a very low number: what it lets through, and when."""
+    """Lists what a node lets through and when, if it hides scores behind a very low number."""
     condition, first, second = operands(where)
     readings = [(first, second, MaskKind.VISIBLE_WHERE_TRUE), (second, first, MaskKind.VISIBLE_WHERE_FALSE)]
     # Converting a graph to fp16 brings such numbers within its range.
@@ -124,7 +124,7 @@ def _fillings(where: ir.Node) -> list[tuple[ir.Value, Mask]]:
 
 
 def _added_mask(value: ir.Value) -> Mask:
-    """Named by its condition where possible, since each layer may turn that into numbers anew."""
+    """Describes an added mask by its condition if possible, since each layer may turn that into numbers anew."""
     fillings = _fillings(where) if (where := made_by(value, "Where")) else []
     return next((mask for kept, mask in fillings if scalar(kept) == 0), Mask(value))
 

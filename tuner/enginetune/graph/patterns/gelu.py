@@ -25,7 +25,7 @@ class Gelu:
 
 
 def match_gelu(node: ir.Node) -> Gelu | None:
-    """The GELU around an Erf or a Tanh, or that of a Gelu node."""
+    """Matches the GELU around an Erf or a Tanh, or a Gelu node."""
     if node.op_type == "Gelu":
         return Gelu(operands(node)[0], attribute(node, "approximate", "none"), node)
     found = _match_formula(node)
@@ -33,7 +33,7 @@ def match_gelu(node: ir.Node) -> Gelu | None:
 
 
 def _match_formula(curve: ir.Node) -> tuple[ir.Value, ir.Node] | None:
-    """The input and the last node of x * (1 + curve) / 2, multiplied in any order."""
+    """Returns the input and the last node of x * (1 + curve) / 2, multiplied in any order."""
     source = _erf_argument(curve) if curve.op_type == "Erf" else _tanh_argument(curve)
     add = sole_reader(curve.outputs[0], "Add")
     if source is None or add is None or not (pair := split_constant(add)) or scalar(pair[1]) != 1:

@@ -23,7 +23,7 @@ class Linear:
 
 
 def match_linear(value: ir.Value | None) -> Linear | None:
-    """The linear layer that gives a value. One without a bias gets zeros."""
+    """Matches the linear layer that gives a value. A layer without a bias gets zeros."""
     pair = split_constant(made_by(value, "Add"))
     matmul = made_by(pair[0] if pair else value, "MatMul")
     if value is None or matmul is None or (weight := constant(matmul.inputs[1])) is None or weight.ndim != 2:

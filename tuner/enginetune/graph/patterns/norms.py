@@ -21,13 +21,13 @@ class LayerNorm:
     """A matched layer norm."""
 
     inputs: tuple[ir.Value, ...]
-    """Its source, its scale, and its bias if it has one."""
+    """The norm's source, its scale, and its bias if it has one."""
     epsilon: float
     last: ir.Node
 
 
 def match_layer_norm(shapes: Shapes, root: ir.Node) -> LayerNorm | None:
-    """The layer norm around a Sqrt: (x - mean) / sqrt(variance + epsilon) * scale + bias, over the last axis."""
+    """Matches the layer norm around a Sqrt: (x - mean) / sqrt(variance + epsilon) * scale + bias, on the last axis."""
 
     def averaged(value: ir.Value) -> ir.Value | None:
         mean = made_by(value, "ReduceMean")
@@ -76,7 +76,7 @@ class GroupNorm:
 
 
 def match_group_norm(shapes: Shapes, norm: ir.Node) -> GroupNorm | None:
-    """The group norm around an InstanceNormalization: each group is reshaped to one channel, and back."""
+    """Matches the group norm around an InstanceNormalization: each group is reshaped to one channel, and back."""
     split, merge = made_by(norm.inputs[0], "Reshape"), sole_reader(norm.outputs[0], "Reshape")
     if split is None or merge is None or not shapes.same(source := operands(split)[0], merge.outputs[0]):
         return None

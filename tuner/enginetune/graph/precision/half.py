@@ -40,7 +40,7 @@ STANDARD_OPERATORS = frozenset(
 
 
 def convertible(model: ir.Model, dtype: ir.DataType, operators: Collection[str]) -> list[ir.Node]:
-    """The nodes that can compute in a 16-bit type."""
+    """Lists the nodes that can compute in a 16-bit type."""
     settled = _settled_by_shapes(model)
     return [
         node
@@ -91,7 +91,10 @@ def to_half(model: ir.Model, dtype: ir.DataType, keep: Collection[str], operator
 
 
 def rounded(array: Array, dtype: ir.DataType) -> Array:
-    """Finite numbers stay finite. A mask's "minus infinity" leaves room for the score that is added to it."""
+    """Rounds to a 16-bit type, keeping finite numbers finite.
+
+    A mask's "minus infinity" leaves room for the score that is added to it.
+    """
     limit = _LARGEST[dtype]
     if array.size and not -limit <= array.min() <= array.max() <= limit:
         bound = np.where(np.abs(array) >= 1e29, limit / 2, limit)
@@ -112,7 +115,7 @@ def _narrowed(editor: Editor, wide: ir.Value, dtype: ir.DataType, reader: ir.Nod
 
 
 def _float_inputs(node: ir.Node, dtype: ir.DataType, opset: int) -> list[int]:
-    """The positions of the fp32 inputs that change type with the node. Others, such as a Resize's scales, stay."""
+    """Lists the positions of the fp32 inputs that change type with the node. A Resize's scales, for one, do not."""
     floats = [index for index, value in enumerate(node.inputs) if value and value.dtype == ir.DataType.FLOAT]
     if node.domain:
         return floats
@@ -127,7 +130,7 @@ def _float_inputs(node: ir.Node, dtype: ir.DataType, opset: int) -> list[int]:
 
 
 def _settled_by_shapes(model: ir.Model) -> set[ir.Node]:
-    """Nodes that depend on no input's content. They work out sizes and positions, which 16 bits would round."""
+    """Finds the nodes that read no input's content. They compute sizes and positions, which 16 bits would round."""
     settled: set[ir.Node] = set()
     sources: set[ir.Node | None] = set()
     for node in model.graph.all_nodes():

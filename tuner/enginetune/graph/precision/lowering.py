@@ -26,14 +26,14 @@ class Lowering(ABC):
 
     @abstractmethod
     def candidates(self, graph: ir.Model) -> list[ir.Node]:
-        """The nodes that would compute in the lower precision."""
+        """Lists the nodes that would compute in the lower precision."""
 
     @abstractmethod
     def apply(self, graph: ir.Model, keep: Collection[str]) -> int:
         """Lowers all but the kept nodes, and returns how many now compute in the lower precision."""
 
     def overflowing(self, graph: ir.Model) -> list[str]:
-        """The nodes that read or write numbers too large for the lower precision."""
+        """Lists the nodes that read or write numbers too large for the lower precision."""
         return []
 
 

@@ -35,7 +35,7 @@ class Range:
 
 @contextmanager
 def open_probe(graph: ir.Model, watched: Sequence[ir.Value], stage: Stage) -> Iterator[Any]:
-    """A session that computes the graph exactly as written, and has the watched values as further outputs."""
+    """Opens a session that computes the graph exactly as written, and has the watched values as further outputs."""
     for value in watched:
         value.dtype = ir.DataType.FLOAT
         graph.graph.outputs.append(value)
@@ -58,7 +58,7 @@ def reduce(editor: Editor, near: ir.Node, operator: str, value: ir.Value, axis: 
 
 
 def ranges(model: PreparedModel, stage: Stage) -> dict[str, Range]:
-    """The range of each fp32 tensor of the main graph over the calibration examples, by name."""
+    """Returns the range of each fp32 tensor of the main graph over the calibration examples, by name."""
 
     def watch(editor: Editor) -> dict[str, ir.Value]:
         places = {value: node for node in editor.model.graph for value in (*operands(node), *node.outputs)}
@@ -77,7 +77,7 @@ def _extremes(editor: Editor, near: ir.Node, value: ir.Value) -> list[ir.Value]:
 
 
 def channel_peaks(model: PreparedModel, stage: Stage, widths: Mapping[str, int]) -> dict[str, Array]:
-    """The largest magnitude at each place of the last axis, for the named tensors of these widths."""
+    """Returns the largest magnitude at each index of the last axis, for the named tensors of these widths."""
 
     def watch(editor: Editor) -> dict[str, ir.Value]:
         places = {value: node for node in editor.model.graph for value in operands(node) if value.name in widths}

@@ -15,7 +15,7 @@ TINY = 1e-20
 
 
 def quantizable(model: ir.Model, *, static: bool) -> list[ir.Node]:
-    """The MatMuls of a variable and an fp32 weight. Convolutions pay only with scales that are fixed beforehand."""
+    """Lists the MatMuls of a variable and an fp32 weight, and with static scales the convolutions too."""
     if model.opset_imports.get("", 0) < _PER_CHANNEL_OPSET:
         return []
     return [
@@ -101,7 +101,7 @@ def _stored(scale: Array, value: ir.Value) -> Array:
 
 
 def weight_columns(node: ir.Node) -> Array:
-    """The weight with a column for each output channel, and its rows in the order in which they are summed."""
+    """Returns the weight with a column for each output channel, and its rows in the order in which they are summed."""
     weight = np.asarray(constant(node.inputs[1]), np.float32)
     if node.op_type == "Conv":
         return np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
@@ -109,7 +109,10 @@ def weight_columns(node: ir.Node) -> Array:
 
 
 def cpu_scale(columns: Array) -> Array:
-    """Without VNNI, x86 adds neighbouring products in 16 bits, which saturates if their weights sum to over 128."""
+    """Returns scales that are safe on any CPU.
+
+    Without VNNI, x86 adds neighbouring products in 16 bits, which saturates if their weights sum to over 128.
+    """
     pairs = columns[: len(columns) - 1 : 2] + columns[1::2]
     peak = np.maximum(np.abs(columns).max(axis=0), np.abs(pairs).max(axis=0, initial=0))
     return np.asarray(np.maximum(peak / 127, TINY), np.float32)

@@ -25,10 +25,10 @@ _MOST_SWITCHED = 64
 def node_errors(
     lowering: Lowering, names: list[str], deadline: float, weights: Sequence[float] = ()
 ) -> dict[str, float]:
-    """The relative error of the outputs for each of the named nodes that is in the main graph.
+    """Returns the relative error of the outputs for each of the named nodes that is in the main graph.
 
-    One run gives each node's error in its own output. The worst are then followed to the model's outputs, one run
-    each, until the deadline. For the others that is estimated.
+    One run gives each node's error in its own output. The worst are then followed to the model's outputs, one run each,
+    until the deadline. For the others that is estimated.
     """
     graph, wanted = lowering.stage.load(), set(names)
     nodes = [node for node in graph.graph if node.name in wanted and node.outputs[0].dtype == ir.DataType.FLOAT]
@@ -112,7 +112,7 @@ def _lowered_copy(editor: Editor, node: ir.Node, half: ir.DataType | None) -> ir
 
 
 def _through(editor: Editor, near: ir.Node, value: ir.Value, half: ir.DataType | None) -> ir.Value:
-    """A copy of a value, rounded if there is a 16-bit type. The CPU would otherwise compute a 16-bit node in fp32."""
+    """Returns a copy of a value, rounded to `half` if that is given. The CPU would compute a 16-bit node in fp32."""
     if (array := constant(value)) is not None:
         return editor.constant(rounded(array, half).astype(np.float32), value.name) if half else value
     if half is None:

@@ -32,7 +32,7 @@ def shape_at(spec: TensorSpec, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 
 def sizes_at(dims: Mapping[str, DimRange], point: ShapePoint, batch: str | None) -> dict[str, int]:
-    """A batch that has no range has one row."""
+    """Returns each axis's size at a point. A batch that has no range has one row."""
     return ({batch: 1} if batch else {}) | {name: getattr(dim, point) for name, dim in dims.items()}
 
 
@@ -45,7 +45,7 @@ def has_batch_in_name(name: str, inputs: Sequence[TensorSpec]) -> bool:
 
 
 def batch_aliases(inputs: Sequence[TensorSpec], given: Collection[str]) -> list[str]:
-    """The names of the likely batch axis, best first. Some exporters make up a name of its own for each input."""
+    """Lists the names of the likely batch axis, best first. Some exporters name it differently in each input."""
     names = axis_names(inputs)
     free = [name for name in names if name not in given and not terms_of(name, names) and _at_most_once(name, inputs)]
     leading = [name for name in free if any(spec.shape[:1] == [name] for spec in inputs)]
@@ -67,7 +67,10 @@ def resolve_dims(
     samples: Sequence[Arrays],
     traffic: Sequence[Traffic] = (),
 ) -> dict[str, DimRange]:
-    """The range of each axis but the batch: the job's, or else what its traffic and samples span. Never a guess."""
+    """Returns the range of each axis but the batch: the job's, or else what its traffic and samples span.
+
+    A range is never guessed.
+    """
     names = [name for name in axis_names(inputs) if name != batch]
     dims = {name: given[name] for name in names if name in given}
     sums = {name: terms for name in names if name not in dims and (terms := terms_of(name, names))}
@@ -111,7 +114,7 @@ def largest_input_bytes(inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) 
 
 
 def _at_most_once(name: str, inputs: Sequence[TensorSpec]) -> bool:
-    """Rows cannot be joined along two axes at once, as those of an adjacency matrix."""
+    """True if no input has the axis twice. Rows cannot be joined along two axes, as in an adjacency matrix."""
     return all(spec.shape.count(name) <= 1 for spec in inputs)
 
 
@@ -126,6 +129,6 @@ def _sizes_seen(name: str, inputs: Sequence[TensorSpec], samples: Sequence[Array
 
 
 def terms_of(name: str, names: Sequence[str]) -> list[str]:
-    """The parts of an axis that is named as a sum of others, such as `past_length + 1`."""
+    """Returns the parts of an axis that is named as a sum of others, such as `past_length + 1`."""
     terms = [term.strip() for term in name.split("+")]
     return terms if len(terms) > 1 and all(term in names or term.isdecimal() for term in terms) else []

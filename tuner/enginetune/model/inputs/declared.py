@@ -29,7 +29,7 @@ def tensor_spec(value: onnx.ValueInfoProto) -> TensorSpec:
 
 
 def declared_inputs(model: onnx.ModelProto) -> list[TensorSpec]:
-    """Refuses a model with an input or an output that cannot be measured."""
+    """Returns the model's inputs. Refuses a model with an input or an output that cannot be measured."""
     if not model.graph.input or not [tensor_spec(value) for value in model.graph.output]:
         raise InvalidModelError("The model has no inputs or no outputs, so there is nothing to tune. Export it again.")
     return [tensor_spec(value) for value in model.graph.input]
@@ -38,7 +38,7 @@ def declared_inputs(model: onnx.ModelProto) -> list[TensorSpec]:
 def shape_unranked_inputs(
     model: onnx.ModelProto, samples: Arrays | list[Arrays] | None, values: Mapping[str, InputValue]
 ) -> None:
-    """An input that declares no shape takes the rank of its data."""
+    """Gives each input that declares no shape the rank of its data."""
     arrays = samples[0] if isinstance(samples, list) else samples or {}
     for value in model.graph.input:
         tensor = value.type.tensor_type
@@ -53,7 +53,7 @@ def shape_unranked_inputs(
 
 
 def given_dims(inputs: Sequence[TensorSpec], job: Inputs) -> dict[str, DimRange]:
-    """The job's dims, and those that the length of a list of fixed values settles."""
+    """Returns the job's dims, and those that the length of a list of fixed values settles."""
     shapes, names, dims = {spec.name: spec.shape for spec in inputs}, axis_names(inputs), dict(job.dims)
     fields = {name: f"traffic[{n}].dims" for n, call in enumerate(job.traffic or ()) for name in call.dims}
     for name, field in (fields | dict.fromkeys(dims, "dims")).items():

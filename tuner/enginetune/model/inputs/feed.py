@@ -15,13 +15,13 @@ from enginetune.model.inputs.synthetic import fixed_value, synthesize
 from enginetune.model.prepared import Array, Arrays, Purpose
 
 MOST_EXAMPLES = 64
-"""For one purpose and shape."""
+"""The most examples for one purpose and shape."""
 _ENOUGH_TO_SPARE_FOR_CALIBRATION = 12
 
 
 @dataclass(frozen=True)
 class Feed:
-    """The same arguments always give the same call."""
+    """The source of a model's inputs. The same arguments always give the same call."""
 
     inputs: Sequence[TensorSpec]
     batch: str | None
@@ -30,11 +30,11 @@ class Feed:
     samples: Sequence[Arrays]
     seed: int
     positive: bool = False
-    """Whether made-up floats stay in (0, 1), for a model that takes logarithms or roots of them."""
+    """True if made-up floats stay in (0, 1), for a model that takes logarithms or roots of them."""
     shares: bool = True
-    """Whether an input without the batch axis is the same in all calls, so that their rows can be joined."""
+    """True if an input without the batch axis is the same in all calls, so that their rows can be joined."""
     first_is_full: bool = False
-    """Whether the first row of a call has no padding, for a model that needs one such row."""
+    """True if the first row of a call has no padding, for a model that needs one such row."""
 
     @property
     def padding(self) -> dict[str, Meaning]:
@@ -43,19 +43,22 @@ class Feed:
         return {name: each for name, each in self.meanings.items() if each.kind in kinds and name not in self.values}
 
     def pool(self, purpose: Purpose) -> list[Arrays]:
-        """The samples that are set aside for a purpose."""
+        """Returns the samples that are set aside for a purpose."""
         count = len(self.samples)
         parts = 3 if count >= _ENOUGH_TO_SPARE_FOR_CALIBRATION else min(count, 2) or 1
         order = np.random.default_rng(self.seed).permutation(count)
         return [self.samples[index] for index in order[list(Purpose).index(purpose) % parts :: parts]]
 
     def scored(self, purpose: Purpose) -> list[Arrays]:
-        """The samples on which a task is scored. The final check also gets those that calibration leaves over."""
+        """Returns the samples on which a task is scored.
+
+        The final check also gets those that calibration leaves over.
+        """
         spare = self.pool(Purpose.CALIBRATION)[MOST_EXAMPLES:] if purpose is Purpose.HOLDOUT else []
         return self.pool(purpose) + spare
 
     def sizes_of(self, sample: Arrays, usual: Mapping[str, int]) -> dict[str, int]:
-        """The usual sizes, but for the axes that a sample has."""
+        """Returns a sample's own sizes, and the usual ones for the axes that it lacks."""
         given = (zip(spec.shape, sample[spec.name].shape, strict=True) for spec in self.inputs if spec.name in sample)
         return {
             **usual,
@@ -63,7 +66,7 @@ class Feed:
         }
 
     def completed(self, sample: Arrays, purpose: Purpose, number: int, sizes: Mapping[str, int]) -> Arrays:
-        """A sample as it is, with the inputs that it lacks. Rows that are joined take a shared input from the first."""
+        """Adds the inputs that a sample lacks. Rows that are joined take a shared input from the first."""
         row = {}
         for spec in self.inputs:
             if spec.name in self.values:
@@ -114,7 +117,7 @@ class Feed:
         return synthesize(spec, self.meanings[spec.name], sizes, rng, fill=fill, positive=self.positive)
 
     def _fitted(self, spec: TensorSpec, array: Array, sizes: Mapping[str, int], turn: int) -> Array:
-        """Cropped or repeated to the shape, and on each further turn through the samples shifted along."""
+        """Crops or repeats an array to the shape. Each further turn through the samples also shifts it along."""
         meaning = self.meanings[spec.name]
         for axis, size in enumerate(shape_at(spec, sizes)):
             if array.shape[axis] != size:

@@ -47,7 +47,7 @@ class Flow:
             self._note_node(node)
 
     def reach(self, names: Iterable[str]) -> set[str]:
-        """The tensors whose values depend on the values of these, themselves included."""
+        """Returns the tensors whose values depend on the values of these, themselves included."""
         reached = set(names)
         pending = list(reached)
         while pending:
@@ -57,7 +57,7 @@ class Flow:
         return reached
 
     def shaping_node(self, names: Iterable[str]) -> onnx.NodeProto | None:
-        """A node at which the values of these tensors decide a shape, if there is one."""
+        """Finds a node at which the values of these tensors decide a shape, if there is one."""
         reached = self.reach(names)
         for node in self.nodes:
             if any(name in reached for slot, name in enumerate(node.input) if slot in self._shape_slots(node)):
@@ -68,13 +68,13 @@ class Flow:
         return [node.output[0] for node in self.nodes if node.op_type in RANDOM_OPERATORS]
 
     def hides_with_infinity(self) -> bool:
-        """Whether it has minus infinity as a number of its own, or an operator that masks with it."""
+        """True if the graph holds minus infinity as a constant, or has an operator that masks with it."""
         numbers = (t for t in self._constants.values() if math.prod(t.dims) == 1 and t.data_location != t.EXTERNAL)
         floats = (numpy_helper.to_array(t) for t in numbers if t.data_type in (t.FLOAT, t.FLOAT16, t.DOUBLE))
         return any(node.op_type == "Attention" for node in self.nodes) or any(x.item() == -math.inf for x in floats)
 
     def integers(self, name: str) -> list[int] | None:
-        """The content of a small constant of an integer type."""
+        """Returns the content of a small constant of an integer type."""
         tensor = self._constants.get(name)
         if tensor is None or tensor.data_location == onnx.TensorProto.EXTERNAL:
             return None

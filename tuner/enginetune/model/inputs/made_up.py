@@ -15,7 +15,10 @@ def usual_size(signature: Signature, rows: int) -> Size:
 
 
 def ones(signature: Signature, size: Size, index_limits: Mapping[str, int]) -> Arrays:
-    """Without the inputs that the job fixed. One is a valid token, mask and length, and suits roots and divisions."""
+    """Returns ones for each input that the job did not fix.
+
+    One is a valid token, mask and length, and suits roots and divisions.
+    """
     sizes = size.dims | {signature.batch_dim or "": size.rows}
     return {
         spec.name: np.full(shape_at(spec, sizes), one_for(spec.name, index_limits), spec.dtype)
@@ -25,5 +28,5 @@ def ones(signature: Signature, size: Size, index_limits: Mapping[str, int]) -> A
 
 
 def one_for(name: str, index_limits: Mapping[str, int]) -> int:
-    """A table of one row has no index 1."""
+    """Returns 1, or 0 for an input that indexes a table of one row."""
     return int(index_limits.get(name) != 1)

@@ -32,9 +32,9 @@ class Kind(Enum):
     POSITIONS = auto()
     LENGTHS = auto()
     MASK = auto()
-    """1 on the content."""
+    """A mask that is 1 on the content."""
     PADDING_MASK = auto()
-    """1 on the padding."""
+    """A mask that is 1 on the padding."""
     FLAGS = auto()
     SETTING = auto()
     """A few floats or booleans that are the same for all rows."""
@@ -47,9 +47,9 @@ class Meaning:
 
     kind: Kind
     bounds: tuple[int | str, ...] = ()
-    """Sizes or axis names. Indices and positions stay below all of them; lengths equal the one."""
+    """The bounds, as sizes or axis names. Indices and positions stay below all of them, and lengths equal the one."""
     reason: str = ""
-    """Why no safe value is known."""
+    """The reason why no safe value is known."""
 
 
 def meanings(inputs: Sequence[TensorSpec], batch: str | None, flow: Flow) -> dict[str, Meaning]:
@@ -111,7 +111,7 @@ def _unbounded_integers(
 
 
 def indexed_table(name: str, flow: Flow) -> int | None:
-    """The rows of the smallest table in which every value of an input is looked up as it is."""
+    """Returns the rows of the smallest table in which every value of an input is looked up as it is."""
     pending, sizes = [name], []
     while pending:
         for node, slot in flow.uses[pending.pop()]:
@@ -123,7 +123,7 @@ def indexed_table(name: str, flow: Flow) -> int | None:
 
 
 def _direct_uses(name: str, flow: Flow) -> Iterator[tuple[onnx.NodeProto, int, int]]:
-    """Each node and slot that gets the input's integers, moved or not, and the constant added to them on the way."""
+    """Yields each node and slot that gets the input's integers, and the constant that was added on the way."""
     pending, seen = [(name, 0)], {name}
     while pending:
         current, offset = pending.pop()
@@ -136,7 +136,7 @@ def _direct_uses(name: str, flow: Flow) -> Iterator[tuple[onnx.NodeProto, int, i
 
 
 def _added_on_the_way(node: onnx.NodeProto, slot: int, flow: Flow) -> int | None:
-    """None if the node's output is no longer the input's integers."""
+    """Returns the constant that a node adds, or None if its output is no longer the input's integers."""
     operator = node.op_type
     if operator == "Add":
         constant = flow.integers(node.input[1 - slot])

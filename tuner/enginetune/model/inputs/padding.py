@@ -12,7 +12,7 @@ PADDED_KINDS = (Kind.MASK, Kind.PADDING_MASK, Kind.LENGTHS)
 
 
 class Padding(Enum):
-    """How much of an axis is content, and where."""
+    """The part of an axis that is padding."""
 
     NONE = auto()
     RIGHT = auto()
@@ -22,7 +22,7 @@ class Padding(Enum):
 
 
 def padded(call: Arrays, meanings: Mapping[str, Meaning], sizes: Mapping[str, int], padding: Padding) -> Arrays:
-    """Only the inputs in `meanings` change."""
+    """Returns the call with its masks and lengths set for this padding. Only the inputs in `meanings` change."""
     result = dict(call)
     for name, meaning in meanings.items():
         array = call[name]

@@ -9,7 +9,7 @@ from enginetune.model.prepared import Arrays
 
 
 def pad_axis(arrays: Arrays, specs: Sequence[TensorSpec], axis: str, size: int, values: Mapping[str, int]) -> Arrays:
-    """`values` has what to pad each input with that has the axis."""
+    """Pads an axis at its end to `size`. `values` has the value to pad each input with."""
     result = dict(arrays)
     for spec in (spec for spec in specs if axis in spec.shape):
         array = arrays[spec.name]
@@ -24,7 +24,7 @@ def crop(arrays: Arrays, specs: Sequence[TensorSpec], sizes: Mapping[str, int]) 
 
 
 def starts_with_content(arrays: Arrays, empty_values: Mapping[str, int]) -> bool:
-    """Whether no row is empty or padded on the left. A softmax that sees no content spreads over the padding too."""
+    """True if no row is empty or padded on the left. A softmax that sees no content spreads over the padding too."""
     firsts = (
         (arrays[name][..., :1] if arrays[name].ndim > 1 else arrays[name], empty)
         for name, empty in empty_values.items()

@@ -30,7 +30,7 @@ class SampleMatcher:
     """The inputs whose values the job gives. Those values win over the samples."""
 
     def rows(self, found: Arrays | list[Arrays]) -> list[Arrays]:
-        """The distinct samples. Each array has its input's type and rank, and one row on the batch axis."""
+        """Returns the distinct samples. Each array has its input's type and rank, and one row on the batch axis."""
         if isinstance(found, list):
             calls = [self._whole(self._named(call)) | _labels_of(call) for call in found]
         else:
@@ -39,7 +39,7 @@ class SampleMatcher:
         return list({arrays_digest(row): row for row in rows}.values())
 
     def _whole(self, call: Arrays) -> Arrays:
-        """A call of one sample may leave out its axis of rows."""
+        """Adds the axis of rows, which a call of one sample may leave out."""
         whole = dict(call)
         for spec in (spec for spec in self.inputs if spec.name in call and call[spec.name].ndim == len(spec.shape) - 1):
             if self.batch in spec.shape or spec.shape[0] == 1:
@@ -88,7 +88,7 @@ class SampleMatcher:
         return [{name: stack[index % len(stack), ...] for name, stack in stacks.items()} for index in chosen]
 
     def _stack(self, spec: TensorSpec, array: Array) -> Array:
-        """The array with one more axis than the input, in front, which counts calls."""
+        """Returns the array with one more axis than the input has. That axis is in front, and counts calls."""
         rank = len(spec.shape)
         if array.ndim == rank + 1:
             return array

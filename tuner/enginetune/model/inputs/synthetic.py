@@ -22,7 +22,10 @@ def synthesize(
     fill: float = 1.0,
     positive: bool = False,
 ) -> Array:
-    """`fill` is the share of the last axis that a mask counts as content; `positive` keeps floats in (0, 1)."""
+    """Makes up a valid array for an input.
+
+    `fill` is the share of the last axis that a mask counts as content; `positive` keeps floats in (0, 1).
+    """
     shape, dtype = shape_at(spec, sizes), np.dtype(spec.dtype)
     bound = min((sizes[bound] if isinstance(bound, str) else bound for bound in meaning.bounds), default=2**62)
     values: object
@@ -74,7 +77,7 @@ def fixed_value(spec: TensorSpec, value: InputValue, sizes: Mapping[str, int]) -
 
 
 def convert(array: Array, dtype: str) -> Array | None:
-    """The array in another type, or None if that would change more than the rounding of floats."""
+    """Returns the array in another type, or None if that would change more than the rounding of floats."""
     if array.dtype == dtype:
         return array
     if array.dtype.kind not in "biuf":

@@ -11,7 +11,7 @@ from enginetune.model.inputs.axes import axis_names
 from enginetune.model.prepared import Arrays
 
 Place = tuple[str, int]
-"""An input, and one of its axes."""
+"""An input's name, and the index of one of its axes."""
 
 _MOST_PLACES = 6
 
@@ -25,7 +25,10 @@ def name_of(places: Sequence[Place]) -> str:
 
 
 def subsets(places: Sequence[Place]) -> Iterator[list[Place]]:
-    """Each way to set some apart from the first, the fewest first. Among many, as in a cache, none is tried."""
+    """Yields each way to set some axes apart from the first, the fewest first.
+
+    Among many, as in a cache, none is tried.
+    """
     for count in range(1, len(places) if len(places) <= _MOST_PLACES else 0):
         yield from map(list, itertools.combinations(places[1:], count))
 
@@ -38,7 +41,7 @@ def set_apart(inputs: Sequence[TensorSpec], places: Sequence[Place]) -> list[Ten
 
 
 def untie(model: onnx.ModelProto, places: Sequence[Place]) -> None:
-    """Gives these places a name of their own. Past the inputs, the old name could have meant either."""
+    """Gives these axes a name of their own. Past the inputs, the old name could mean either, and is removed."""
     inputs = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
     old = inputs[places[0][0]][places[0][1]].dim_param
     for value in (*model.graph.output, *model.graph.value_info):
@@ -50,14 +53,14 @@ def untie(model: onnx.ModelProto, places: Sequence[Place]) -> None:
 
 
 def named_apart(inputs: Sequence[TensorSpec], names: Collection[str]) -> list[list[Place]]:
-    """The places of a shared name that a job calls INPUT_dimN."""
+    """Finds the axes that share a name, but that a job sets apart by calling them INPUT_dimN."""
     shared = [places for name in axis_names(inputs) if len(places := places_of(name, inputs)) > 1]
     known = axis_names(inputs)
     return [[place] for places in shared for place in places if name_of([place]) in set(names) - set(known)]
 
 
 def seen_apart(inputs: Sequence[TensorSpec], found: Arrays | list[Arrays], batch: str | None) -> list[list[Place]]:
-    """The groups of places whose sizes in the samples differ from those of the first place of their name."""
+    """Finds groups of axes whose sizes in the samples differ from those of the first axis of their name."""
     calls, ranks = found if isinstance(found, list) else [found], {spec.name: len(spec.shape) for spec in inputs}
     apart = []
     for name in (name for name in axis_names(inputs) if name != batch):

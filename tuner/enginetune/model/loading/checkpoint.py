@@ -17,7 +17,7 @@ _USUAL_IMAGE = 224
 
 
 class _Tensors(torch.nn.Module):
-    """Takes and gives tuples, as an ONNX graph does."""
+    """A wrapper that makes a model take and give tuples, as an ONNX graph does."""
 
     def __init__(self, model: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ def from_checkpoint(folder: Path, shown: str) -> Exportable:
 
 
 def _load(folder: Path, shown: str) -> tuple[Any, bool]:
-    """The model, and whether its pooler has no weights."""
+    """Returns the model, and whether its pooler has no weights."""
     safely: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
     try:
         config = transformers.AutoConfig.from_pretrained(folder, **safely)
@@ -78,7 +78,7 @@ def _load(folder: Path, shown: str) -> tuple[Any, bool]:
 
 
 def _call(model: Any, rows: int, length: int, shown: str) -> tuple[dict[str, Tensor], dict[str, dict[int, str]]]:
-    """Inputs of these sizes, and the names of their dynamic axes."""
+    """Returns inputs of these sizes, and the names of their dynamic axes."""
     config, takes = model.config, inspect.signature(model.forward).parameters
     if "input_ids" in takes and "pixel_values" not in takes:
         ids, mask = torch.randint(config.vocab_size, (rows, length)), torch.ones(rows, length, dtype=torch.int64)

@@ -31,9 +31,9 @@ class Exportable:
     model: Any
     run: Callable[..., object]
     calls: Sequence[Mapping[str, Tensor]]
-    """The first is traced. All are checked, so the others should have other sizes."""
+    """The calls to check. The first is also traced, so the others should have other sizes."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """For torch.onnx.export."""
+    """The further arguments for torch.onnx.export."""
     notes: Sequence[str] = ()
 
 
@@ -74,7 +74,7 @@ def _agree(ours: np.ndarray[Any, Any], theirs: np.ndarray[Any, Any]) -> bool:
 
 
 def from_archive(file: Path, shown: str) -> Exportable:
-    """What torch.export.save wrote."""
+    """Loads an archive that torch.export.save wrote."""
     os.environ["TORCH_FORCE_WEIGHTS_ONLY_LOAD"] = "1"  # It holds even where PyTorch's own code asks for otherwise.
     try:
         with zipfile.ZipFile(file) as archive:

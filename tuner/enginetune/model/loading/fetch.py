@@ -32,7 +32,7 @@ class ModelFile:
     local: Path
     digest: str
     exported: Sequence[str] | None = None
-    """For a model that was exported here: the notes on that. `path` is then that of what it was exported from."""
+    """The notes on the export, if the model was exported here. `path` is then what it was exported from."""
 
     @property
     def shown(self) -> str:
@@ -43,7 +43,7 @@ class ModelFile:
         return derived_identity(self.shown.split("?")[0].removesuffix(self.path.suffix))[0]
 
     def beside(self, location: PurePosixPath) -> Path | None:
-        """A file that the model refers to."""
+        """Fetches a file that the model refers to."""
         return self.source.get_beside(self.path, location) if self.exported is None else self.local.parent / location
 
     def parse(self) -> onnx.ModelProto:
@@ -67,7 +67,7 @@ class ModelFile:
 
 
 def fetch_model(source: Source, pin: str | None, scratch: Path | None = None) -> ModelFile:
-    """With a `scratch` folder, a checkpoint or a torch.export archive is exported to it."""
+    """Fetches and parses a model. A checkpoint or a torch.export archive is exported to `scratch`, if that is given."""
     path = source.path
     if not (local := source.get(path)):
         path = _only_model(source)
@@ -119,7 +119,7 @@ def not_found(source: Source, field: str) -> SourceNotFoundError:
 
 
 def _has_text_names(model: onnx.ModelProto) -> bool:
-    """Protobuf hands over a name that is not valid UTF-8 as bytes, in place of failing."""
+    """True if all names are text. Protobuf hands over a name that is not valid UTF-8 as bytes, and does not fail."""
     values = [*model.graph.input, *model.graph.output, *model.graph.value_info]
     names = [axis.dim_param for value in values for axis in value.type.tensor_type.shape.dim]
     names += [value.name for value in values] + [node.name for node in all_nodes(model)]

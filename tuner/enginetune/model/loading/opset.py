@@ -49,7 +49,7 @@ def converted(model: onnx.ModelProto) -> onnx.ModelProto:
 def converted_if_faithful(
     model: onnx.ModelProto, examples: list[Example], path: Path, scratch: Path
 ) -> onnx.ModelProto | None:
-    """The converted copy, if it gives the original's outputs. The converter gets some operators wrong."""
+    """Returns a converted copy if that gives the original's outputs. The converter gets some operators wrong."""
     try:
         copy = converted(model)
         reference = Reference(copy, path, scratch)

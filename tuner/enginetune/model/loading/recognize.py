@@ -37,7 +37,7 @@ _KINDS = [
 
 
 def recognize(file: Path) -> tuple[str, str] | None:
-    """What the file is and what to do about it, if it is of a known kind other than ONNX."""
+    """Says what a file is and what to do about it, if it is of a known kind other than ONNX."""
     with file.open("rb") as stream:
         start = stream.read(16384)
     # An ONNX file opens with the field for its IR version, then that for its producer or its graph.
@@ -47,7 +47,7 @@ def recognize(file: Path) -> tuple[str, str] | None:
 
 
 def is_exported_program(file: Path) -> bool:
-    """Whether torch.export.save wrote it."""
+    """True if torch.export.save wrote the file."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
         return any(name.endswith("/archive_format") for name in archive.namelist())
     return False

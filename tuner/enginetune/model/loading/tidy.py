@@ -34,7 +34,10 @@ def standard_opset(model: onnx.ModelProto) -> int:
 
 
 def tidy(model: onnx.ModelProto, passed: Collection[str] = ()) -> list[str]:
-    """Inputs with a default lose it if they are `passed`. Returns the others, which are frozen."""
+    """Tidies the graph in place, and returns the inputs that were frozen at their defaults.
+
+    An input that is in `passed` loses its default instead.
+    """
     if not model.opset_import:
         model.opset_import.add(domain="", version=1)
     graph, inputs = model.graph, {value.name for value in model.graph.input}
@@ -69,7 +72,7 @@ def rename_axes(model: onnx.ModelProto, names: dict[str, str]) -> None:
 
 
 def _drop_weights_from_inputs(model: onnx.ModelProto) -> None:
-    """A weight that is also an input may be overridden, which keeps runtimes from folding it."""
+    """Removes weights from the inputs. A runtime cannot fold a weight that a caller may override."""
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer} | {s.values.name for s in graph.sparse_initializer}
     for index in reversed(range(len(graph.input))):

@@ -43,7 +43,7 @@ class _Extent:
 
 
 def tensors(message: Message) -> Iterator[TensorProto]:
-    """Every tensor anywhere in a model: initializers, attributes, sparse tensors, subgraphs and functions."""
+    """Yields every tensor in a model: initializers, attributes, sparse tensors, subgraphs and functions."""
     if isinstance(message, TensorProto):
         yield message
     elif not isinstance(message, onnx.ValueInfoProto):
@@ -66,7 +66,7 @@ def tensor_bytes(tensor: TensorProto) -> int:
 
 
 def gather_weights(file: ModelFile, folder: Path) -> tuple[onnx.ModelProto, str]:
-    """The model with its large tensors in `folder`, and a digest of the original that covers its weight files."""
+    """Returns the model with its large tensors in `folder`, and a digest of the original and its weight files."""
     model = file.parse()
     external = [tensor for tensor in tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
     if (total := sum(map(tensor_bytes, external))) > limits.MAX_WEIGHT_BYTES:

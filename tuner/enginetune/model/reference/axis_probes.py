@@ -23,7 +23,7 @@ def runs(reference: Reference, feed: Feed, sizes: Mapping[str, int]) -> bool:
 
 
 def free_places(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], name: str) -> list[ties.Place] | None:
-    """Places of this name with which the model runs both when they are longer than the others and when shorter."""
+    """Finds axes of this name that may be both longer and shorter than the others of that name."""
     dim, places = dims[name], ties.places_of(name, feed.inputs)
     low, high = (dim.opt, dim.max) if 1 < dim.opt < dim.max else (max(dim.min, 2), dim.max)  # 1 would be broadcast.
     is_summed = any(name == other or name in terms for other in dims if (terms := axes.terms_of(other, list(dims))))
@@ -40,7 +40,10 @@ def free_places(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], 
 
 
 def true_sum(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], name: str) -> str:
-    """An exporter that traced one token calls `past + tokens` `past + 1`. Returns the name that holds at every size."""
+    """Returns the name of a summed axis that holds at every size.
+
+    An exporter that traced one token writes `past + 1` for what is really `past + tokens`.
+    """
     terms = axes.terms_of(name, list(dims))
     others = [
         other for other in dims if other not in (name, feed.batch, *terms) and not axes.terms_of(other, list(dims))

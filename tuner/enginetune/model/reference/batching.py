@@ -37,8 +37,11 @@ class NotBatchable:
 def needs_a_full_row(
     reference: Reference, feed: Feed, sizes: Mapping[str, int], tolerance: float, *, may_trim: bool
 ) -> bool:
-    """Whether a padded row runs rightly only beside one that fills the axis, as when a mask is as wide as the longest
-    length. `sizes` has one row on the batch axis, and `may_trim` says that values are known to shape the outputs."""
+    """True if a padded row runs rightly only beside one that fills the axis.
+
+    That is so when a mask is as wide as the longest length. `sizes` has one row on the batch axis, and `may_trim` says
+    that values are known to shape the outputs.
+    """
     masks = {name: meaning for name, meaning in feed.padding.items() if meaning.kind in PADDED_KINDS}
     if not masks:
         return False
@@ -63,7 +66,10 @@ def needs_a_full_row(
 def probe_batch(
     reference: Reference, feed: Feed, sizes: Mapping[str, int], wanted: Sequence[int], tolerance: float
 ) -> Batchable | NotBatchable:
-    """`sizes` has one row on the batch axis, and `wanted` are the batch sizes that the job may try."""
+    """Tests whether larger batches run and their rows are independent.
+
+    `sizes` has one row on the batch axis, and `wanted` are the batch sizes that the job may try.
+    """
     rows = [feed.call(Purpose.SEARCH, number, sizes) for number in range(_PROBE_ROWS)]
     try:
         alone = [reference.run(row) for row in rows]
@@ -104,7 +110,7 @@ def _batch_axis(together: Array, alone: Sequence[Array]) -> int | None:
 
 
 def _mixed_output(together: Arrays, alone: Sequence[Arrays], axes: Mapping[str, int], tolerance: float) -> str | None:
-    """An output whose first rows differ from those that the rows give alone."""
+    """Finds an output whose first rows differ from those that the rows give alone."""
     for name, axis in axes.items():
         output = together[name]
         if output.ndim <= axis or output.shape[axis] < len(alone):
@@ -122,7 +128,10 @@ def _moved_by_outlier(
     axes: Mapping[str, int],
     tolerance: float,
 ) -> str | None:
-    """Similar rows hide a mean, a maximum or a branch over the whole batch. A very different row shows it."""
+    """Finds an output that changes beside a very different row.
+
+    Similar rows would hide a mean, a maximum or a branch over the whole batch.
+    """
     names = [
         spec.name
         for spec in feed.inputs

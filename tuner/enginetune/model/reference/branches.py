@@ -12,7 +12,7 @@ from enginetune.model.reference.session import Reference, RunError
 
 
 def other_branches(reference: Reference, setup: CallSetup, flow: Flow, purpose: Purpose) -> Iterator[Example]:
-    """The usual call with one flag the other way, since a caller may pass another value than the job's."""
+    """Yields the usual call with each flag the other way, since a caller may pass another value than the job's."""
     conditions = {node.input[0] for node in flow.nodes if node.op_type == "If"}
     usual = setup.feed.call(purpose, 0, setup.sizes(ShapePoint.OPT))
     for name, value in usual.items():

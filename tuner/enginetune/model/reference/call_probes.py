@@ -22,7 +22,7 @@ _ROUNDING = 2e-5
 
 
 def paddable_axes(reference: Reference, setup: CallSetup, signature: Signature) -> dict[str, dict[str, int]]:
-    """The axes whose padding leaves every output alone, with the value to pad each input with."""
+    """Returns the axes whose padding leaves every output alone, with the value to pad each input with."""
     meanings = setup.feed.meanings
     # An index may count from the end of an axis, which padding would move.
     has_pointers = any(
@@ -50,7 +50,10 @@ def paddable_axes(reference: Reference, setup: CallSetup, signature: Signature) 
 
 
 def _steps(dim: DimRange) -> list[tuple[int, int]]:
-    """Sizes to pad from and to. Padding shows most in the shortest calls, which are also the cheapest to probe."""
+    """Lists sizes to pad from and to.
+
+    Padding shows most in the shortest calls, which are also the cheapest to probe.
+    """
     least, long = max(dim.min, 1), min(dim.max, 2 * dim.opt)
     near, usual = min(dim.max, max(2 * least, 16)), min(dim.opt, long - 1)
     steps = [*[(least, near)] * 3, *[(least + 1, near)] * 3, (max(least, usual // 2), long), (usual, usual + 1)]
@@ -80,12 +83,12 @@ def _is_unchanged(
 
 
 def empty_values(setup: CallSetup) -> dict[str, int]:
-    """For each mask and length, the value that stands for no content."""
+    """Returns, for each mask and length, the value that stands for no content."""
     return {name: int(meaning.kind is Kind.PADDING_MASK) for name, meaning in setup.feed.padding.items()}
 
 
 def index_limits(reference: Reference, setup: CallSetup, flow: Flow) -> dict[str, int]:
-    """The size of the table that each input indexes, where the original model itself refuses what lies beyond it."""
+    """Returns the size of the table that each input indexes, if the original model refuses indices beyond it."""
     found: dict[str, int] = {}
     for name, array in setup.first.inputs.items():
         if array.dtype.kind == "i" and (limit := indexed_table(name, flow)) and limit <= np.iinfo(array.dtype.name).max:
@@ -97,7 +100,10 @@ def index_limits(reference: Reference, setup: CallSetup, flow: Flow) -> dict[str
 def takes_ones(
     reference: Reference, signature: Signature, examples: Iterable[Example], limits: Mapping[str, int]
 ) -> bool:
-    """`examples` has one for each end of the ranges, and for the usual sizes."""
+    """True if inputs of ones give outputs of the same shapes as `examples`.
+
+    Those are one for each end of the ranges, and one for the usual sizes.
+    """
 
     def has_its_shapes(example: Example) -> bool:
         made_up = {name: np.full_like(a, one_for(name, limits)) for name, a in example.inputs.items()}

@@ -8,7 +8,7 @@ from enginetune.model.prepared import Array
 
 
 def distance(found: Array, wanted: Array) -> float:
-    """The relative L2 error. Infinite unless the shapes, and the values that are not finite, are the same."""
+    """Returns the relative L2 error. It is infinite if the shapes differ, or the values that are not finite do."""
     if found.shape != wanted.shape:
         return np.inf
     finite = np.isfinite(wanted) & np.isfinite(found)
@@ -20,7 +20,7 @@ def distance(found: Array, wanted: Array) -> float:
 
 
 def dot(first: Array, second: Array) -> float:
-    """Summed in float64, with no copy of an output that may hold hundreds of megabytes."""
+    """Returns the dot product in float64, without copying an output that may hold hundreds of megabytes."""
     # Not np.dot: BLAS would leave threads spinning into the timing that follows.
     return float(np.einsum("i,i", first.ravel(), second.ravel(), dtype=np.float64))
 

@@ -21,7 +21,7 @@ _LEAST_SPREAD = 1e-3
 
 
 def first_example(reference: Reference, feed: Feed, sizes: Mapping[str, int]) -> tuple[Feed, Example]:
-    """One example, and the feed that gave it: made-up floats become positive if the model needs that."""
+    """Returns one example and the feed that gave it. Made-up floats become positive if the model needs that."""
     if not feed.samples:
         calls = (feed.call(Purpose.SEARCH, number, sizes) for number in range(2))
         try:
@@ -35,7 +35,10 @@ def first_example(reference: Reference, feed: Feed, sizes: Mapping[str, int]) ->
 def make_examples(
     reference: Reference, feed: Feed, purpose: Purpose, point: ShapePoint, sizes: Mapping[str, int], first: Example
 ) -> list[Example]:
-    """As many as are cheap, judged by `first`. The number must not depend on time, or two runs would differ."""
+    """Computes as many examples as are cheap, judged by `first`.
+
+    The number must not depend on time, or two runs would differ.
+    """
     wanted = 4 if point is not ShapePoint.OPT else 16
     if feed.samples:
         calls = len(feed.pool(purpose)) // (sizes[feed.batch] if feed.batch else 1)
@@ -52,13 +55,16 @@ def example_at(reference: Reference, feed: Feed, purpose: Purpose, sizes: Mappin
 
 
 def affordable(reference: Reference, like: Example, share: float = 1) -> int:
-    """How many examples like this one fit in a share of the bytes and the work that one set may take."""
+    """Returns how many examples like this one fit in a share of the bytes and the cost that one set may take."""
     size = sum(array.nbytes for array in (*like.inputs.values(), *like.outputs.values()))
     return int(min(_FILE_BYTES / max(size, 1), _FILE_WORK / reference.work) * share)
 
 
 def unrepeatable_outputs(reference: Reference, example: Example, random: Collection[str]) -> list[str]:
-    """`random` are the tensors that a random operator reaches. Its noise may be turned off by a setting."""
+    """Lists the outputs that differ from run to run.
+
+    `random` are the tensors that a random operator reaches, whose noise a setting may turn off.
+    """
     repeats = [reference.run_again(example.inputs) for _ in range(2 if random else 1)]
     return [
         name
@@ -69,8 +75,10 @@ def unrepeatable_outputs(reference: Reference, example: Example, random: Collect
 
 
 def why_uninformative(examples: Sequence[Example], varying: Collection[str], idle: Collection[str] = ()) -> str | None:
-    """Why these examples cannot tell a right engine from a wrong one. `varying` should depend on the inputs, and
-    `idle` are outputs with nothing to show."""
+    """Says why these examples cannot tell a right engine from a wrong one, if they cannot.
+
+    The outputs in `varying` should depend on the inputs, and those in `ignored` have nothing to show.
+    """
     flaws, shown = {}, {name: output for name, output in examples[0].outputs.items() if name not in idle}
     for name, first in shown.items():
         outputs = [example.outputs[name] for example in examples]
@@ -87,7 +95,7 @@ def why_uninformative(examples: Sequence[Example], varying: Collection[str], idl
 
 
 def _compute(reference: Reference, feed: Feed, purpose: Purpose, sizes: Mapping[str, int], count: int) -> list[Example]:
-    """Calls whose reference holds NaN prove nothing, and are passed over."""
+    """Computes examples. A call whose reference holds NaN proves nothing, and is passed over."""
     examples: list[Example] = []
     spoilt = None
     for number in range(count + 8):

@@ -31,8 +31,10 @@ class Extras:
     reference: Reference
     setup: CallSetup
     hides_with_infinity: bool
-    """Whether the graph hides keys behind minus infinity. A model that runs a fully masked row then says what it gives.
-    Behind a finite number, that row's values are an accident of rounding, which no other precision repeats."""
+    """True if the graph hides keys behind minus infinity, so that a fully masked row has a defined answer.
+
+    Behind a finite number, that row's values are an accident of rounding, which no other precision repeats.
+    """
 
     def of(self, purpose: Purpose) -> dict[Extra, list[Example]]:
         found: dict[Extra, list[Example]] = defaultdict(list)
@@ -49,7 +51,7 @@ class Extras:
         return found
 
     def as_given(self, samples: Sequence[Arrays], purpose: Purpose) -> Iterator[Example]:
-        """The samples that are within the tuned ranges, neither cropped nor repeated, with their labels."""
+        """Yields the samples within the tuned ranges, with their labels. They are neither cropped nor repeated."""
         feed, usual = self.setup.feed, self.setup.sizes(ShapePoint.OPT)
         for number, (rows, real) in enumerate(self._calls([sample for sample in samples if self.setup.serves(sample)])):
             sizes = feed.sizes_of(rows[0], usual) | ({feed.batch: 1} if feed.batch else {})
@@ -64,7 +66,7 @@ class Extras:
                 yield Example(call, outputs, labels)
 
     def _calls(self, samples: Sequence[Arrays]) -> Iterator[tuple[list[Arrays], int]]:
-        """The rows of each call, and how many of them are not there only to fill it."""
+        """Yields the rows of each call, and how many of them are real samples and not there to fill it."""
         feed, dims = self.setup.feed, self.setup.dims
         if feed.batch not in dims or (dims[feed.batch].max == 1):
             yield from (([sample], 1) for sample in samples)
@@ -84,8 +86,10 @@ class Extras:
         return sum(signs.get(meaning.kind, 0) * float(sample[key].sum()) for key, meaning in masks if key in sample)
 
     def _edges(self, purpose: Purpose) -> Iterator[tuple[Arrays, bool]]:
-        """Each call, and whether its values are compared. Samples show better what the model's traffic is, and reduced
-        precisions are not held to a padding that they lack."""
+        """Yields each edge case, and whether its values are compared.
+
+        Where there are samples, reduced precisions are not held to a padding that those lack.
+        """
         feed, sizes = self.setup.feed, self.setup.sizes(ShapePoint.OPT)
         usual = feed.call(purpose, 0, sizes)
         seen, masks = {arrays_digest(usual)}, feed.padding
@@ -105,7 +109,7 @@ class Extras:
         return padded(call, meanings, self.setup.sizes(ShapePoint.OPT), way)
 
     def _neighbours(self, purpose: Purpose) -> Iterator[Arrays]:
-        """Rows that are far off or not finite, and that leave the row beside them alone in the original."""
+        """Yields rows that are far off or not finite, and that leave the row beside them alone in the original."""
         feed, batching = self.setup.feed, self.setup.batching
         if not batching:
             return

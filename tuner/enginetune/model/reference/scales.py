@@ -26,7 +26,7 @@ _PROBABILITY = 1e-4
 @dataclass(frozen=True)
 class _Group:
     ceiling: float
-    """It has only values that are smaller than this."""
+    """The bound below which all of the group's values lie."""
     usual: float
     """The root mean square that a sample is taken to have at least, so that passing through zero is no error."""
     axis: int = 0
@@ -64,12 +64,15 @@ class Scales:
                 self._groups += _small_channels(np.concatenate(rows, 1), axis, ceiling)
 
     def error(self, got: Array, expected: Array) -> float:
-        """The relative error of the worst group, or 0 if the output has values of one scale."""
+        """Returns the relative error of the worst group, or 0 if the output has values of one scale."""
         return max((group.error(got, expected) for group in self._groups), default=0.0)
 
 
 def _below_gaps(values: Array) -> Iterator[_Group]:
-    """For values that are set apart by their place, which may change from sample to sample, as under a mask."""
+    """Yields groups of values that lie far below the rest.
+
+    Their positions may change from sample to sample, as under a mask.
+    """
     sizes = np.abs(values[values != 0])
     octaves = np.unique(np.frexp(sizes)[1]).tolist()
     for low, high in reversed(list(itertools.pairwise(octaves))):
@@ -85,8 +88,11 @@ def _below_gaps(values: Array) -> Iterator[_Group]:
 
 
 def _small_channels(channels: Array, axis: int, ceiling: float) -> Iterator[_Group]:
-    """`channels` has a row of values for each. A channel is small only if it varies little too: in an output of one
-    scale some lie near zero by chance, and have the same absolute error as all the others."""
+    """Yields the small channels, given a row of values for each.
+
+    A channel is small only if it varies little too: in an output of one scale some lie near zero by chance, and have
+    the same absolute error as all the others.
+    """
     kept = np.abs(channels) < ceiling
     values, counts = np.where(kept, channels, 0), np.maximum(kept.sum(1), 1)
     sizes = np.sqrt(np.square(values).sum(1) / counts)

@@ -29,7 +29,7 @@ class Reference:
     """A session that runs the original model in true fp32."""
 
     def __init__(self, model: onnx.ModelProto, path: Path, scratch: Path) -> None:
-        """Save `model` at `path`, beside its weights, and load it."""
+        """Saves `model` at `path`, beside its weights, and loads it."""
         path.write_bytes(model.SerializeToString())
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -52,7 +52,7 @@ class Reference:
         """The bytes that the nodes wrote in the first run: a measure of cost that, unlike time, never varies."""
 
     def run(self, inputs: Arrays) -> Arrays:
-        """Several checks start from the same few calls, so the answers to the first ones are kept."""
+        """Runs the model. The answers to the first few calls are kept, since several checks start from those."""
         key = arrays_digest(inputs)
         outputs = self._answers.get(key) or self.run_again(inputs)
         if len(self._answers) < _ANSWERS_KEPT:

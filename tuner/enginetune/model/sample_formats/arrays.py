@@ -35,7 +35,7 @@ _PICKLED = "pickled data, which can run code and is never loaded. Save plain arr
 def read_sample_files(
     source: Source, names: list[str], field: str = "spec.inputs.samples.uri"
 ) -> Arrays | list[Arrays]:
-    """Either one array of all samples for each input, or a list of whole calls. `names` are the model's inputs."""
+    """Returns one array of all samples for each input, or a list of whole calls. `names` are the model's inputs."""
     shown, size = source.show(source.path), 0
     try:
         if file := source.get(source.path):
@@ -53,7 +53,7 @@ def read_sample_files(
 
 
 def visible_files(source: Source) -> list[PurePosixPath]:
-    """Without the hidden ones that file managers leave, and none if the source is a file."""
+    """Lists a folder's files, without the hidden ones that file managers leave. A single file gives none."""
     paths = source.files(source.path)
     return [
         p for p in paths if not any(part.startswith((".", "__MACOSX")) for part in p.relative_to(source.path).parts)
@@ -61,7 +61,7 @@ def visible_files(source: Source) -> list[PurePosixPath]:
 
 
 def evenly(items: list[T]) -> list[T]:
-    """As many as are used, from all over the list, since it may be sorted by class."""
+    """Picks as many items as are used, from all over the list, since it may be sorted by class."""
     count = min(len(items), MOST_SAMPLES)
     return [items[index * len(items) // count] for index in range(count)]
 

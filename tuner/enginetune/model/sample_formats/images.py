@@ -21,7 +21,7 @@ def image_paths(source: Source) -> list[PurePosixPath]:
 
 
 def class_folders(source: Source, paths: Sequence[PurePosixPath]) -> list[str] | None:
-    """The folder of each image, if all are in one below the samples' own."""
+    """Returns each image's folder, if every image is in a subfolder of the samples."""
     return None if any(path.parent == source.path for path in paths) else [path.parent.name for path in paths]
 
 

@@ -27,11 +27,11 @@ _IMAGE_SETTINGS = ("preprocessor_config.json",)
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """Reads its files when they are first needed. None of them can make it run code."""
+    """A model's tokenizer and settings. Their files are read when first needed, and none can make it run code."""
 
     source: Source
     folders: Sequence[PurePosixPath]
-    """Where to look, in order."""
+    """The folders to search, in order."""
     scratch: Path
 
     def tokenizer(self) -> Any:
@@ -79,7 +79,7 @@ class Preprocessor:
 
 
 def class_numbers(labels: Sequence[object], class_names: Mapping[str, str]) -> list[object]:
-    """Numbers for the labels that are numbers or the names of classes. Any other stays text."""
+    """Turns each label that is a number or a class's name into a number. Any other stays text."""
     numbers = {_plain(name): int(number) for number, names in class_names.items() for name in names.split(",")}
     numbers |= {_plain(name): int(number) for number, name in class_names.items()}
 

@@ -25,7 +25,7 @@ class Samples:
     found: Arrays | list[Arrays]
     """One array of all samples for each input, or a list of calls."""
     shows_labels: bool = False
-    """Whether it has labels that are clearly meant as such, so that a score is reported without being asked for."""
+    """True if the samples have labels that are clearly meant as such. A score is then reported unasked."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -40,7 +40,7 @@ class SampleReader:
     labels: str | None = None
     wants_labels: bool = False
     class_names: Mapping[str, str] = field(default_factory=dict)
-    """The model's own, by number, which come before the preprocessor's."""
+    """The model's own names of classes, by number. They take precedence over the preprocessor's."""
     widths: Sequence[int | str] = ()
     """The last axis of each output."""
 
@@ -60,7 +60,7 @@ class SampleReader:
         return Samples(found)
 
     def _from_folders(self, calls: list[Arrays], folders: list[str] | None) -> Samples:
-        """Where the model names no classes, a folder for each counts them in order, as in training."""
+        """Labels images by their folders. If the model names no classes, folders count in order, as in training."""
         names, known = sorted(set(folders or ())), self._names().values()
         is_unnamed = all(name.startswith("LABEL_") for name in known) and not any(map(str.isdecimal, names))
         if not (folders and is_unnamed and len(names) in self.widths):

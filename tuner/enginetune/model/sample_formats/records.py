@@ -50,7 +50,7 @@ class Table:
         return [row[name] for row in self.rows.values()]
 
     def text_columns(self, asked: Sequence[str], labels: str | None) -> list[str]:
-        """One for texts, and two for pairs."""
+        """Returns the columns that hold text: one for texts, and two for pairs."""
         for name in (name for name in asked if name not in self.columns):
             raise InvalidSamplesError(
                 f"spec.inputs.samples.columns: {self.shown} has no {name!r}; {suggestion(name, self.columns)}"
@@ -67,7 +67,7 @@ class Table:
         )
 
     def arrays(self, inputs: Sequence[TensorSpec]) -> list[Arrays]:
-        """For records that hold the model's inputs themselves, with or without their axis of rows."""
+        """Converts records that hold the model's inputs themselves, with or without their axis of rows."""
         calls: list[Arrays] = [{} for _ in self.rows]
         for spec in (spec for spec in inputs if spec.name in self.columns):
             for call, line, value in zip(calls, self.rows, self.column(spec.name), strict=True):
@@ -108,7 +108,7 @@ def read_records(file: Path, suffix: str, shown: str) -> Table:
 
 
 def _texts(lines: list[str], _: str) -> Iterator[tuple[int, dict[str, object]]]:
-    """A tab on every line makes pairs."""
+    """Yields a record for each line. If every line has a tab, the records are pairs."""
     texts = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
     is_pairs = all(text.count("\t") == 1 for text in texts.values())
     for number, text in texts.items():
@@ -127,7 +127,10 @@ def _json_lines(lines: list[str], shown: str) -> Iterator[tuple[int, dict[str, o
 
 
 def _csv(lines: list[str], shown: str) -> Iterator[tuple[int, dict[str, object]]]:
-    """The separator is read from the header alone, as the commas in prose would outnumber any other."""
+    """Yields the records of a CSV file.
+
+    The separator is read from the header alone, as the commas in prose would outnumber any other.
+    """
     # A spreadsheet may have a title above it.
     start = next((i for i, line in enumerate(lines[:_MOST_TITLE_LINES]) if _names_a_usual_column(line)), 0)
     lines = ["\n"] * start + lines[start:]

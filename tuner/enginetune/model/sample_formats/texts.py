@@ -24,7 +24,7 @@ def text_calls(
     dims: Mapping[str, DimRange],
     preprocessor: Preprocessor,
 ) -> tuple[list[Arrays], list[str]]:
-    """A call for each text, at its own length as far as the model and the job allow that, and notes."""
+    """Returns a call for each text, and notes. A call has its text's length, as far as the model and the job allow."""
     roles = _roles(inputs)
     axis = next(spec.shape[1] for spec in inputs if roles.get(spec.name) == _TOKENS)
     tokenizer = preprocessor.tokenizer()

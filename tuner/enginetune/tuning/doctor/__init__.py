@@ -1,1 +1,1 @@
-"""`enginetune doctor`: checks what this machine or pod can do."""
+"""Checks what this machine or pod can do, for `enginetune doctor`."""

@@ -31,7 +31,7 @@ class AccuracyReport(Record):
         )
 
     def worst(self, limits: AccuracyLimits) -> tuple[float, str]:
-        """The largest error as a multiple of its limit, so that up to 1 passes, and that error in words."""
+        """Returns the largest error as a multiple of its limit, so that up to 1 passes, and that error in words."""
         found, scored = [(0.0, "")], (self.task.output, limits.task.scores) if self.task and limits.task else ()
         for output in self.outputs:
             if (own := limits.for_output(output.name, is_scored=output.name in scored)).check:
@@ -42,7 +42,7 @@ class AccuracyReport(Record):
         return max(found)
 
     def doubts(self, limits: AccuracyLimits) -> list[str]:
-        """A note, if the task's samples are too few to vouch for its limit."""
+        """Returns a note if the task's samples are too few to vouch for its limit."""
         task, most = self.task, limits.task.max_drop if limits.task else None
         if task is None or most is None or task.high <= most:
             return []
@@ -88,7 +88,7 @@ class OutputTally:
         has_top1: bool = True,
         may_grow: bool = False,
     ) -> None:
-        """`may_grow` says that another shape is a large error, and not beyond every limit."""
+        """Starts an empty tally. With `may_grow`, another shape is a large error, but not beyond every limit."""
         self._name, self._repeatable, self._has_top1, self._may_grow = name, repeatable, has_top1, may_grow
         self._scales = scales or Scales([])
         self._problem: str | None = None
@@ -114,7 +114,7 @@ class OutputTally:
             self._add_floats(got.astype(wide, copy=False), expected.astype(wide, copy=False))
 
     def add_finite(self, got: Array, expected: Array) -> None:
-        """For a sample whose values are not compared."""
+        """Adds a sample whose output only has to be finite."""
         if got.shape == expected.shape and not np.isfinite(got[np.isfinite(expected)]).all():
             self.fail("has NaN or infinity for a padded or fully masked row, where the original has numbers")
 
@@ -152,10 +152,10 @@ class OutputTally:
 
 
 def is_stuck(got: Sequence[Array], expected: Sequence[Array]) -> bool:
-    """Whether calls on different inputs gave the very same answer, although the original's answers differ.
+    """True if calls on different inputs gave the very same answer, although the original's answers differ.
 
-    That is how a CUDA graph fails when it replays its first inputs. The error alone can miss it, in a model
-    whose outputs vary by less than the limit.
+    That is how a CUDA graph fails when it replays its first inputs. The error alone can miss it, in a model whose
+    outputs vary by less than the limit.
     """
     if expected[0].dtype.kind != "f" or any(not np.array_equal(answer, got[0]) for answer in got):
         return False

@@ -23,9 +23,9 @@ class Build:
 
     folder: Path
     candidate: Candidate
-    """With the precision that was really built, and without options that changed nothing."""
+    """The candidate, with the precision that was really built and without options that changed nothing."""
     weight_map: WeightMap | None = None
-    """Until the build is copied, and the map with it."""
+    """The map for refits. It is None once the build has been copied, as the folder then holds it."""
 
     def copy_to(self, folder: Path) -> None:
         # Not linked, since ONNX refuses external weights that have a second hard link.
@@ -60,7 +60,7 @@ class Builder:
         return rewriter_for(self._context, candidate).rewrite(recipe_of(self._context, candidate))
 
     def build(self, candidate: Candidate, *, refittable: bool = True, seconds: float = math.inf) -> Build:
-        """It is refittable if the job asks for that, unless `refittable` is false."""
+        """Builds a candidate. The result is refittable if the job asks for that, unless `refittable` is false."""
         context, weight_map = replace(self._context, build_seconds=seconds), None
         rewriter = rewriter_for(context, candidate)
         recipe = recipe_of(context, candidate).replace(refittable=bool(self.refit) and refittable)

@@ -14,7 +14,7 @@ Found = tuple[Array, Array | None]
 
 
 def box_agreement(task: Task, ours: Found, theirs: Found) -> float:
-    """The share of both sides' boxes that have a match of their class on the other, with an IoU of 0.5."""
+    """Returns the share of both sides' boxes that have a match of their class on the other, with an IoU of 0.5."""
     (boxes, scores, classes), (wanted, wanted_scores, wanted_classes) = (_read(task, *side) for side in (ours, theirs))
     overlaps = _iou(boxes, wanted) * np.equal.outer(classes, wanted_classes)
     counts, wanted_counts = scores >= task.min_score, wanted_scores >= task.min_score
@@ -28,7 +28,7 @@ def box_agreement(task: Task, ours: Found, theirs: Found) -> float:
 
 
 def _read(task: Task, output: Array, given: Array | None) -> tuple[Array, Array, Array]:
-    """Corners, scores and classes."""
+    """Returns the corners, the scores and the classes of the boxes."""
     rows = output.reshape(-1, output.shape[-1]).astype(float)
     boxes, scores, classes = rows[:, :4], np.ones(len(rows)), np.zeros(len(rows))
     if given is not None and given.size > len(rows):

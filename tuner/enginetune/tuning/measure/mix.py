@@ -17,7 +17,7 @@ _EACH_END = 0.1
 
 
 def mix_for(model: PreparedModel, batch_size: int, batch_sizes: Sequence[int]) -> dict[Size, float]:
-    """Each size with its share of the calls.
+    """Returns each size to time, with its share of the calls.
 
     The first is a full batch at the usual sizes. That and the ends of the ranges are there even if their share is 0.
     """
@@ -41,7 +41,7 @@ def size_at(model: PreparedModel, point: ShapePoint, rows: int) -> Size:
 
 
 def inputs_at(model: PreparedModel, purpose: Purpose, size: Size) -> Arrays:
-    """For a size of the mix."""
+    """Returns the inputs of a call at one size of the mix."""
     points = [point for point in model.info.points if size_at(model, point, size.rows) == size]
     if points:
         examples = model.examples(purpose, points[0])

@@ -18,12 +18,12 @@ class Interval:
 
     @property
     def spread(self) -> float:
-        """Half its width, as a share of the value."""
+        """Half the interval's width, as a share of the value."""
         return math.sqrt(self.high / self.low) - 1 if self.low else math.inf
 
 
 def typical(values: Sequence[float]) -> Interval:
-    """The 20% trimmed geometric mean and its 95% interval, after Yuen.
+    """Returns the 20% trimmed geometric mean and its 95% interval, after Yuen.
 
     Trimming keeps a block that another process disturbed from moving the estimate or widening the interval.
     """
@@ -40,12 +40,15 @@ def typical(values: Sequence[float]) -> Interval:
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Interval:
-    """Of two series measured in the same rounds. Pairing them cancels what drifts, such as a clock or a load."""
+    """Returns the ratio of two series from the same rounds.
+
+    Pairing them cancels drift, such as of a clock or a load.
+    """
     return typical([a / b for a, b in zip(numerators, denominators, strict=True)])
 
 
 def _student(freedom: int) -> float:
-    """The 97.5% quantile of Student's t: exact for 2 degrees of freedom, else its Cornish-Fisher series."""
+    """Returns the 97.5% quantile of Student's t: exact for 2 degrees of freedom, else its Cornish-Fisher series."""
     if freedom == 2:
         return 4.302653
     first, second = (_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96

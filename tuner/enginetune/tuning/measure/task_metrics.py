@@ -25,14 +25,14 @@ functions: dict[str, str] = {}
 
 @dataclass(frozen=True)
 class Answers:
-    """What one model gave, with an entry for each sample."""
+    """The answers of one model, with an entry for each sample."""
 
     outputs: Sequence[Array]
     scores: Sequence[Array | None] | None = None
 
 
 def register(function: Callable[..., float]) -> str:
-    """Returns the name by which a job refers to it, which changes with its code."""
+    """Returns the name by which a job refers to a metric's function. The name changes with the function's code."""
     try:
         pickled = cloudpickle.dumps(function)
     except Exception as error:
@@ -46,7 +46,10 @@ def register(function: Callable[..., float]) -> str:
 def score(
     task: Task, original: Answers, engine: Answers, labels: Sequence[Array] | None, *, exact: bool
 ) -> TaskAccuracy:
-    """`exact` says that the engine differs by rounding alone, so that samples which were not seen hide nothing."""
+    """Scores the original and the engine on the same samples.
+
+    With `exact`, the engine differs by rounding alone, so samples that were not seen hide nothing.
+    """
     count = len(original.outputs)
     before, after = (_scorer(task, answers, original, labels) for answers in (original, engine))
     sign, everything = -1 if task.metric is Metric.REGRESSION else 1, np.arange(count)
@@ -68,7 +71,7 @@ def score(
 def _scorer(
     task: Task, answers: Answers, original: Answers, labels: Sequence[Array] | None
 ) -> Callable[[Array], float]:
-    """A function of the numbers of some samples."""
+    """Returns a function that scores the samples with the given numbers."""
     if task.metric is Metric.PYTHON:
         return _users(task, answers, original.outputs if labels is None else labels)
     if task.metric is Metric.RETRIEVAL:
@@ -102,7 +105,7 @@ def _users(task: Task, answers: Answers, labels: Sequence[Array]) -> Callable[[A
 
 
 def _correct(output: Array, label: Array, middle: float) -> float:
-    """The share of a sample's predictions that are right. A negative label is none, as for padding."""
+    """Returns the share of a sample's predictions that are right. A negative label is skipped, as for padding."""
     if output.dtype.kind == "f" and output.size > label.size:
         output = output.argmax(-1)
     elif output.dtype.kind == "f":
@@ -116,7 +119,7 @@ def _absolute_error(output: Array, label: Array) -> float:
 
 
 def _similarities(outputs: Sequence[Array]) -> Array:
-    """Of each sample with every other. An output with a vector for each token stands for their mean."""
+    """Returns each sample's similarity to every other. The vectors of a sample's tokens are averaged first."""
     vectors = np.stack([(x.mean(0) if x.ndim == 2 else x.ravel()).astype(float) for x in outputs])
     vectors /= np.maximum(np.sqrt(np.square(vectors).sum(1, keepdims=True)), 1e-30)
     others = ~np.eye(len(vectors), dtype=bool)
@@ -125,7 +128,7 @@ def _similarities(outputs: Sequence[Array]) -> Array:
 
 
 def _overlaps(ours: Any, theirs: Any, most: int) -> list[float]:
-    """For each list of scores, the share of the original's best that are among the engine's."""
+    """Returns, for each list of scores, the share of the original's best that are among the engine's."""
 
     def best(scores: Array) -> set[int]:
         # Among so few that all would be the best, half are.
@@ -135,7 +138,10 @@ def _overlaps(ours: Any, theirs: Any, most: int) -> list[float]:
 
 
 def _ranking(ours: Sequence[Array], theirs: Sequence[Array], most: int) -> list[float]:
-    """With one score for a sample, as a reranker gives it: the share of the others that it is ordered alike with."""
+    """Returns, for each sample, the share of the others that both models order it alike with.
+
+    This is for models that give one score for a sample, as a reranker does.
+    """
     if any(output.size > 1 for output in theirs):
         return _overlaps(ours, theirs, most)
     orders = [np.sign(np.subtract.outer(flat := np.ravel(side).astype(float), flat)) for side in (ours, theirs)]

@@ -44,32 +44,32 @@ class Workload:
     calls: Callable[[], AbstractContextManager[Sequence[Call]]]
     """Opens one call for each thread."""
     rows: int
-    """Samples in a call."""
+    """The number of samples in a call."""
     share: float = 1
-    """Of all calls, where there are others."""
+    """This workload's share of all calls in a mix."""
     others: Sequence["Workload"] = ()
     """The other sizes of a mix. They are timed in turns with this one."""
     decides_p99: bool = False
-    """Whether a limit on latency is for the whole mix."""
+    """True if a limit on latency is for the whole mix."""
 
 
 class Timing(Record):
-    """The measured speed of a workload. Of a mix, the latency and the throughput are those of its first size."""
+    """The measured speed of a workload. For a mix, the latency and the throughput are those of its first size."""
 
     latency_ms: Latency
     throughput: float
     calls: int
     costs: list[float] = []
-    """For each block: the median milliseconds of a call for latency, or the milliseconds a sample for throughput."""
+    """The cost of each block: its median milliseconds a call for latency, or milliseconds a sample for throughput."""
     sizes: list["Timing"] = []
-    """Of a mix: each size alone."""
+    """The timing of each size of a mix."""
     mix_cost: float | None = None
-    """Of a mix: the mean over its calls for latency, or over its samples for throughput."""
+    """The mean cost of a mix: over its calls for latency, or over its samples for throughput."""
     mix_p99: float | None = None
 
     @property
     def p99(self) -> float:
-        """What objective.maxLatency limits."""
+        """The latency that objective.maxLatency limits."""
         return self.mix_p99 or self.latency_ms.p99
 
     @property
@@ -81,11 +81,11 @@ class Timing(Record):
         return self.mix_cost or self.usual_cost(goal)
 
     def usual_cost(self, goal: Goal) -> float:
-        """At the first size."""
+        """Returns the cost at the first size."""
         return self.latency_ms.p50 if goal is Goal.LATENCY else 1000 / self.throughput
 
     def speedup_over(self, other: "Timing") -> Speedup:
-        """Both must come from one race."""
+        """Returns the speed-up over another timing, which must come from the same race."""
         gain = ratio(other.costs, self.costs)
         return Speedup(value=round(gain.value, 3), low=round(gain.low, 3), high=round(gain.high, 3))
 
@@ -105,7 +105,7 @@ class Series:
         return len(self._latencies)
 
     def add_block(self, seconds: float = BLOCK_SECONDS, *, settle: float = 0) -> None:
-        """Time calls for about `seconds`, after untimed ones for `settle`."""
+        """Times calls for about `seconds`, after untimed ones for `settle`."""
         with self._workload.calls() as calls:
             collecting = gc.isenabled()
             gc.disable()
@@ -171,7 +171,7 @@ def _series(workload: Workload, goal: Goal) -> Series:
 def measure(
     workload: Workload, goal: Goal, seconds: float, *, to_beat: float = math.inf, max_p99_ms: float | None = None
 ) -> Timing:
-    """Warm up, then repeat until the interval is tight, the workload has clearly lost, or `seconds` have passed."""
+    """Warms up, then times until the interval is tight, the workload has clearly lost, or `seconds` have passed."""
     series = _series(workload, goal)
     series.add_block(settle=2 * BLOCK_SECONDS)
     deadline = time.monotonic() + seconds
@@ -189,7 +189,7 @@ def measure(
 
 
 def glance(workload: Workload, goal: Goal) -> float:
-    """The cost of a workload that is warm, from the better of two blocks: the first may find its threads asleep."""
+    """Returns a warm workload's cost, from the better of two blocks, as the first may find its threads asleep."""
     series = Series(workload, goal)
     series.add_block(settle=BLOCK_SECONDS / 2)
     series.add_block()
@@ -197,10 +197,10 @@ def glance(workload: Workload, goal: Goal) -> float:
 
 
 def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float, *, spare: float = 0) -> dict[K, Timing]:
-    """Time workloads in turns, in a new order each round, until their ratios are tight or `seconds` have passed.
+    """Times workloads in turns, in a new order each round, until their ratios are tight or `seconds` have passed.
 
     It takes up to `spare` seconds more while a ratio is vague. Only the width of an interval decides that, never its
-    place, so that going on cannot fish for a gain.
+    value, so that going on cannot fish for a gain.
     """
     deadline = time.monotonic() + seconds
     series = {key: _series(workload, goal) for key, workload in workloads.items()}
@@ -226,7 +226,7 @@ def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float, *, spare: 
 
 @contextmanager
 def _leaving_quiet() -> Iterator[None]:
-    """If other threads of this process were at work meanwhile, waits for them to come to rest."""
+    """Waits after the block for this process's other threads to come to rest, if they ran meanwhile."""
 
     def others_seconds() -> float:
         return time.process_time() - time.thread_time()
@@ -240,7 +240,7 @@ def _leaving_quiet() -> Iterator[None]:
 
 
 def _run_together(calls: Sequence[Call], seconds: float, settle: float) -> list[list[float]]:
-    """The seconds of each timed call, for each thread. All threads stay busy while any is timed."""
+    """Returns the seconds of each timed call, for each thread. All threads stay busy while any is timed."""
     if len(calls) == 1:
         if settle:
             _repeat(calls[0], settle)

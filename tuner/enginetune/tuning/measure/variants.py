@@ -21,16 +21,16 @@ _MOST_CACHE_LENGTHS = 256
 
 
 class Use(IntEnum):
-    """What an engine is loaded for. Each use has the variants of the one before it, and more."""
+    """The purpose for which an engine is loaded. Each has the variants of the one before it, and more."""
 
     PROFILE = auto()
-    """None, since their runs would be counted."""
+    """A profile gets no variants, since their runs would be counted."""
     RACE = auto()
-    """The sizes that are timed."""
+    """A race gets the sizes that are timed."""
     TRIAL = auto()
-    """Also the ends of the ranges, which the accuracy check runs."""
+    """A trial also gets the ends of the ranges, which the accuracy check runs."""
     SERVICE = auto()
-    """Also steps between those."""
+    """An engine in service also gets steps between those."""
 
 
 def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRules:
@@ -61,7 +61,7 @@ def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRul
 
 
 def _steps(context: TuningContext, fewest: int, batch: int) -> set[Size]:
-    """Over the rows and over an axis that may be padded, the smallest first.
+    """Returns sizes that step through the rows and through an axis that may be padded, the smallest first.
 
     Large calls gain little from a graph, but without one the first at each size waits for kernels to be loaded.
     """
@@ -78,7 +78,7 @@ def _steps(context: TuningContext, fewest: int, batch: int) -> set[Size]:
 
 
 def _cache_lengths(model: PreparedModel, step: Size) -> set[Size]:
-    """A decoder's step of one token at each length of its cache, the shortest first, since a cache is never padded."""
+    """Returns a decoder's step of one token at each length of its cache, since a cache is never padded."""
     signature = model.info.signature
     ranged = {axis: dim for axis, dim in signature.dims.items() if not dim.is_fixed}
     in_state = {axis for spec in signature.inputs if spec.name in model.calls.rules.state for axis in spec.shape}
@@ -96,7 +96,7 @@ def _cache_lengths(model: PreparedModel, step: Size) -> set[Size]:
 
 
 def _ladder(low: int, high: int) -> list[int]:
-    """Powers of two, from 16 on with the sizes halfway between them, and the top."""
+    """Lists the powers of two and the top. From 16 on, the sizes halfway between them are added."""
     powers = [2**exponent for exponent in range(high.bit_length())]
     sizes = [*powers, *(3 * power // 2 for power in powers if power >= SHORTEST)]
     return [*(size for size in sizes if low <= size < high), high]

@@ -15,7 +15,7 @@ from enginetune.tuning.measure.messages import Work
 
 
 def count_work(model: PreparedModel, batch_size: int) -> Work:
-    """At the usual shape. Only convolutions, MatMuls and attention count."""
+    """Counts the arithmetic of the convolutions, MatMuls and attention in one call at the usual shape."""
     signature, graph = model.info.signature, ir.load(model.path)
     sizes = {name: dim.opt for name, dim in signature.dims.items()}
     sizes |= {signature.batch_dim: batch_size} if signature.batch_dim else {}

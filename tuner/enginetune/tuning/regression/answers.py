@@ -18,7 +18,10 @@ _FEWEST_OTHERS = 5
 
 
 def constant_outputs(calls: Sequence[Arrays], answers: Sequence[Arrays], *, real: bool) -> list[str]:
-    """The outputs that are all zero, or the same for different calls. On synthetic data, a label may well be."""
+    """Lists the outputs that are all zero, or the same for different calls.
+
+    On synthetic data only floats count, since a label may well be constant there.
+    """
     varied = len({arrays_digest(call) for call in calls}) > 1
 
     def is_constant(arrays: list[Array]) -> bool:
@@ -33,7 +36,7 @@ def constant_outputs(calls: Sequence[Arrays], answers: Sequence[Arrays], *, real
 def degenerations(
     calls: Sequence[Arrays], before: Sequence[Arrays], after: Sequence[Arrays], specs: list[TensorSpec], *, real: bool
 ) -> Iterator[str]:
-    """What is degenerate about the later answers, and was not about the earlier ones."""
+    """Yields a sentence for each way in which the later answers are degenerate and the earlier ones were not."""
     were, are = (constant_outputs(calls, answers, real=real) for answers in (before, after))
     scores = class_scores(specs)
     for name, old, new in _shared(before, after):
@@ -46,7 +49,7 @@ def degenerations(
 
 
 def output_changes(before: Sequence[Arrays], after: Sequence[Arrays], specs: list[TensorSpec]) -> list[OutputChange]:
-    """The largest difference first."""
+    """Lists how each output has changed, the largest difference first."""
     changes, scores = [], class_scores(specs)
     for name, old, new in _shared(before, after):
         worst = max(distance(later, earlier) for earlier, later in zip(old, new, strict=True))

@@ -138,6 +138,6 @@ def _task_of(before: StoredEngine, after: StoredEngine) -> Task | None:
 
 
 def _can_be_scored(model: PreparedModel) -> bool:
-    """A metric that is a function exists only in the process that tuned with it."""
+    """True if the model's task can be scored here. A metric's function exists only in the process that tuned."""
     task = model.info.task
     return task is not None and (task.function is None or task.function in task_metrics.functions)

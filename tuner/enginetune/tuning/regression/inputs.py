@@ -35,14 +35,14 @@ class Probes:
     calls: Sequence[Arrays]
     real: bool = False
     model: PreparedModel | None = None
-    """Holds the labelled samples, if the job had any."""
+    """The prepared model that holds the labelled samples, if the job had any."""
     max_drop: float | None = None
     labels: Sequence[Array] = ()
-    """One for each call, where they come from a file of samples and not from a job."""
+    """The label of each call, if the calls come from a file of samples and not from a job."""
 
 
 def inputs_for(engine: LocalEngine, samples: str | None = None) -> tuple[Calls, Probes]:
-    """The samples, else the inputs that it was tuned on while it lies beside them, else synthetic ones."""
+    """Returns the given samples, else the inputs that the engine was tuned on if they are near, else made-up ones."""
     record = engine.record
     if samples:
         rows = _rows(samples, record)
@@ -95,7 +95,7 @@ def _rows(uri: str, record: StoredEngine) -> list[Arrays]:
 
 
 def _enough(calls: list[Arrays]) -> list[Arrays]:
-    """From all over the list, since it may be sorted by class. Small calls are cheap, and show more."""
+    """Picks calls from all over the list, since it may be sorted by class. The smaller they are, the more it takes."""
     size = sum(array.nbytes for array in calls[0].values()) if calls else 0
     count = min(len(calls), _MOST_PROBES, max(_FEWEST_PROBES, _MOST_PROBE_BYTES // (size or 1)))
     return [calls[index * len(calls) // count] for index in range(count)]
@@ -114,7 +114,7 @@ def _made_up(record: StoredEngine, shape: str, seed: int = 0) -> Arrays:
 
 
 def _harmless(spec: TensorSpec, shape: tuple[int, ...], draw: Callable[[tuple[int, ...]], Array]) -> Array:
-    """One is a valid token, mask, length and segment, and zero a token. Floats below 1 suit roots and logarithms."""
+    """Makes up a valid input: ones for masks and lengths, zeros and ones for tokens, and floats between 0 and 1."""
     if np.dtype(spec.dtype).kind == "f":
         return np.asarray(0.05 + 0.9 * draw(shape), spec.dtype)
     is_tokens = len(shape) > 1 and not re.search("mask|len", spec.name, re.IGNORECASE)

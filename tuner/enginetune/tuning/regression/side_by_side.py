@@ -28,7 +28,7 @@ from enginetune.tuning.measure.workloads import mixed_workload, workload
 from enginetune.tuning.regression.answers import degenerations, output_changes
 
 SPARE_TIME = 4
-"""How many times longer a race may go on while its interval is wide."""
+"""The factor by which a race may overrun while its interval is wide."""
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,14 @@ class ReportData:
 
     job: TuningJob
     created: str
-    """An RFC 3339 time."""
+    """The time of the report, in RFC 3339."""
     target: str | None = None
-    """Absent if the model could not be prepared."""
+    """The target's name, or None if the model could not be prepared."""
     device: DeviceInfo | None = None
     trials: list[Trial] = field(default_factory=list)
     engine: StoredEngine | None = None
     uri: str = ""
-    """Where the engine is stored."""
+    """The location of the stored engine."""
     problem: Problem | None = None
     versions: dict[str, str] = field(default_factory=dict)
 

@@ -16,7 +16,7 @@ class Cell:
     text: str
     remark: str = ""
     share: float | None = None
-    """Its figure over the largest in the grid. Absent if it has none."""
+    """The cell's figure over the largest in the grid, or None if it has no figure."""
     best: bool = False
 
 

@@ -13,7 +13,7 @@ def number(value: float, digits: int = 3) -> str:
 
 
 def tick(value: float) -> str:
-    """A round number, as short as it can be."""
+    """Writes a round number as briefly as possible."""
     for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= size:
             return f"{value / size:g}{unit}"
@@ -25,7 +25,7 @@ def times(value: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that only a perfect score reads as 100%."""
+    """Writes a share in percent, rounded down so that only a perfect score reads as 100%."""
     return f"{math.floor(round(share * 1000, 6)) / 10:g}%"
 
 

@@ -54,18 +54,18 @@ class Plot:
     dots: list[Dot]
     line: list[tuple[Place, Place]]
     baseline: Rule | None = None
-    """Level."""
+    """The horizontal line of the untuned model."""
     limit: Rule | None = None
-    """Upright. All to its right is out of bounds."""
+    """The vertical line of the latency limit. Everything to its right is out of bounds."""
 
 
 def headline(figures: Timing | Performance, goal: Goal) -> float:
-    """The figure that the job was tuned for."""
+    """Returns the figure that the job was tuned for."""
     return figures.latency_ms.p50 if goal is Goal.LATENCY else figures.throughput
 
 
 def progress(data: ReportData) -> Plot | None:
-    """Each trial when it ended, and the best within the limits up to then."""
+    """Plots each trial at the time that it ended, and the best within the limits up to then."""
     goal = data.job.spec.objective.goal
     timed = sorted(_timed(data), key=lambda pair: pair[0].clock)
     if not timed:
@@ -98,7 +98,10 @@ def progress(data: ReportData) -> Plot | None:
 
 
 def _untuned(data: ReportData, goal: Goal) -> list[float]:
-    """From its own trial if it has one. The finals may have met a slower machine, which would look like a gain."""
+    """Returns the untuned model's figure, from its own trial if it has one.
+
+    The finals may have met a slower machine, which would look like a gain.
+    """
     if not (data.engine and (final := data.engine.baseline)):
         return []
     runtime = data.engine.baseline_backend or BASELINE
@@ -111,7 +114,7 @@ def _untuned(data: ReportData, goal: Goal) -> list[float]:
 
 
 def front(data: ReportData) -> Plot | None:
-    """Throughput against p99 latency, with a line through the accurate trials that no other beats in both."""
+    """Plots throughput against p99 latency, with a line through the accurate trials that no other beats in both."""
     objective, timed = data.job.spec.objective, _timed(data)
     if not timed:
         return None

@@ -14,11 +14,11 @@ class Scale:
     """A linear or logarithmic axis."""
 
     ticks: tuple[float, ...]
-    """The first and the last are the ends of the axis."""
+    """The values of the ticks. The first and the last are the ends of the axis."""
     logarithmic: bool = False
 
     def share(self, value: float) -> float:
-        """From 0 at the first tick to 1 at the last."""
+        """Returns a value's position, from 0 at the first tick to 1 at the last."""
         low, high = self.ticks[0], self.ticks[-1]
         if self.logarithmic:
             return math.log(max(value, low) / low) / math.log(high / low)
@@ -26,7 +26,7 @@ class Scale:
 
 
 def linear(values: Iterable[float]) -> Scale:
-    """From zero, so that lengths compare as the values do."""
+    """Returns a scale that starts at zero, so that lengths compare as the values do."""
     top = 1.02 * max(values, default=0) or 1
     power = 10 ** math.floor(math.log10(top / (_MAX_TICKS - 1)))
     step = next(factor * power for factor in (1, 2, 2.5, 5, 10, 20) if factor * power * (_MAX_TICKS - 1) >= top)

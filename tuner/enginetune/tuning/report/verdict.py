@@ -40,9 +40,9 @@ class Effect:
     contribution: Contribution
     meaning: str
     clear: bool
-    """Whether it is more than noise could explain."""
+    """True if the gain is more than noise could explain."""
     share: float
-    """Its gain over the largest."""
+    """The gain as a share of the largest."""
 
 
 def verdict(data: ReportData) -> Verdict:
@@ -118,7 +118,7 @@ def copies(engine: StoredEngine) -> Copies | None:
 
 
 def effects(engine: StoredEngine) -> list[Effect]:
-    """Those that were measured, the largest gain first."""
+    """Lists the settings whose effect was measured, the largest gain first."""
     largest = max((each.gain - 1 for each in engine.contributions if each.gain), default=0)
     summaries = {"precision": _PRECISION_SUMMARY} | {
         name: o.summary for name, o in backend(engine.backend).options.items()

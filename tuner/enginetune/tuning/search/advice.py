@@ -62,7 +62,10 @@ def slower_sizes(traffic: list[SizeResult]) -> str | None:
 
 
 def distance_from_floor(built: Candidate, timing: Timing, work: Work, rates: Rates) -> str:
-    """Calls that run side by side share the device, so the time of one is taken from the throughput."""
+    """Says how far a call is from the least time that the device allows.
+
+    Calls that run side by side share the device, so the time of one is taken from the throughput.
+    """
     taken = timing.latency_ms.p50 if built.concurrency == 1 else 1000 * built.batch_size / timing.throughput
     arithmetic = 1000 * sum(work.operations.values()) / rates.operations
     memory = 1000 * work.weights * _BYTES.get(built.precision, 4) / rates.memory_bytes

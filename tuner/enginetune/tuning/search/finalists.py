@@ -53,7 +53,7 @@ def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list
 
 
 def needs_race(entrants: list[Trial], space: Space) -> bool:
-    """A single challenger that leads goes straight on to its confirmation, where it meets the baseline anyway."""
+    """True if a race is needed. A single challenger that leads meets the baseline in its confirmation anyway."""
     return any(not space.is_baseline(entrant.candidate) for entrant in entrants[1:])
 
 
@@ -101,7 +101,7 @@ def loses_somewhere(timing: Timing, baseline: Timing | None) -> bool:
 
 
 def _ties(candidate: Candidate, fastest: Candidate, gap: Interval) -> bool:
-    """Lower demands are worth a little speed. Merely having fewer options is not."""
+    """True if a candidate ties with the fastest. Lower demands are worth a little speed, but fewer options are not."""
     is_close, may_be_level = gap.value <= TIE, gap.low <= 1 and gap.value <= _WITHIN_REACH
     if _demands(candidate) < _demands(fastest):
         return is_close or may_be_level

@@ -97,7 +97,7 @@ class Finals:
         raise self._failure()
 
     def _mention_better_baseline(self, winner: Winner) -> None:
-        """The speed-up is at the winner's batch size and concurrency, which may not suit the untuned model."""
+        """Adds a note if the untuned model did better at another batch size or concurrency than the winner's."""
         own, shown = self._baseline(winner.built), winner.figures.baseline
         best = best_baseline(self.trials, self.space)
         if not (best and best.evaluation and shown) or own in (best.candidate, winner.built):
@@ -138,7 +138,7 @@ class Finals:
         yield from [each for each in waiting if self.space.is_baseline(each)][:1]
 
     def _is_worth_its_time(self, candidate: Candidate) -> bool:
-        """A slight lead often does not hold, so it needs the time for the baseline's confirmation too."""
+        """False for a slight lead, which often does not hold, unless there is time to confirm the baseline too."""
         trials = {trial.candidate: trial for trial in ranked(self.trials)}
         own, baseline = trials[candidate], trials.get(self._baseline(candidate))
         if not baseline or own is baseline or cost_of(baseline) >= _SLIGHT * cost_of(own):

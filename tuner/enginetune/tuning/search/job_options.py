@@ -8,7 +8,7 @@ from enginetune.backends.options.values import DEFAULT
 from enginetune.backends.registry import backend, backend_names
 
 OTHER_OPTIONS = "*"
-"""`"*": [default]` among a back end's options keeps all those that the job does not name at their defaults."""
+"""The name for all options that a job does not list. `"*": [default]` keeps those at their defaults."""
 
 
 def check_options(spec: TuningJobSpec) -> None:
@@ -40,7 +40,7 @@ def named_values(spec: TuningJobSpec, name: BackendName) -> dict[str, tuple[str,
 
 
 def _declared(name: BackendName, option: str) -> Option | None:
-    """A job may give one list of rewrites to all back ends, so that of another is known too, and then ignored."""
+    """Finds an option. Another back end's rewrite counts too, as a job may give one list of rewrites to all."""
     if own := backend(name).options.get(option):
         return own
     others = (backend(other).options.get(option) for other in backend_names())

@@ -73,6 +73,6 @@ def _leads(trial: Trial, trials: list[Trial]) -> bool:
 
 
 def _is_lowered(candidate: Candidate) -> bool:
-    """Nodes can be kept only where the graph decides the precision, and not a switch of the runtime."""
+    """True if the graph decides the precision, and not a switch of the runtime. Only then can nodes be kept."""
     support = backend(candidate.backend).rewrites.support(candidate.precision)
     return support is not None and support.lowering is not None

@@ -137,14 +137,20 @@ class Space:
         }
 
     def holds(self, candidate: Candidate) -> bool:
-        """True if a trial of the candidate counts for this job. It never does with an option that the space lacks."""
+        """True if a trial of the candidate counts for this job.
+
+        A trial with an option that the space lacks does not.
+        """
         branch = self.branches.get(candidate.backend)
         if self.is_default_build(candidate) and branch and candidate.precision in branch.precisions:
             candidate = self.baseline(candidate.batch_size, candidate.concurrency)
         return self.may_win(candidate)
 
     def may_win(self, candidate: Candidate) -> bool:
-        """A default build always races, but cannot win against options that the job asked for, such as portability."""
+        """True if the job allows the candidate to be published.
+
+        A default build always races, but cannot win against options that the job asked for, such as portability.
+        """
         if self.is_baseline(candidate):
             return candidate.batch_size in self.batch_sizes and candidate.concurrency in self.concurrency
         return self.candidate(self.point(candidate)) == self.respelled(candidate)

@@ -52,10 +52,12 @@ class Trial(Attempt):
     candidate: Candidate
     outcome: Outcome
     reason: str | None = None
-    """Why it was rejected or failed."""
+    """The reason why the trial was rejected or failed."""
     cost: float | None = None
-    """What the search minimizes: milliseconds a call for latency, milliseconds a sample for throughput. If
-    the machine was slow at the time, it is what the trial would have cost on a steady one."""
+    """The figure that the search minimizes: milliseconds a call for latency, or milliseconds a sample for throughput.
+
+    If the machine was slow at the time, this is what the trial would have cost on a steady one.
+    """
     limits: dict[str, float] = {}
     """The figure for each kind of limit, as a multiple of that limit: up to 1 passes."""
 
@@ -108,7 +110,7 @@ def judge(number: int, worker: int, candidate: Candidate, attempt: Attempt, spec
 
 
 def comparable(trials: list[Trial], goal: Goal) -> list[Trial]:
-    """If some were timed at the usual size alone, all are ranked by that. The finals still race on the traffic."""
+    """Ranks all trials by the usual size if some were timed at that alone. The finals still race on the traffic."""
     if all(trial.on_traffic for trial in trials if trial.evaluation):
         return trials
     return [t.replace(cost=t.evaluation.timing.usual_cost(goal)) if t.evaluation else t for t in trials]
