@@ -6,7 +6,7 @@ from enginetune.store.objects import Store
 from enginetune.tuning.measure.messages import Repair, Repaired
 from enginetune.tuning.observer import Observer
 from enginetune.tuning.search.budget import Clock
-from enginetune.tuning.search.loop import Search
+from enginetune.tuning.search.loop import SearchLoop
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Axis, Branch, Space
@@ -35,7 +35,7 @@ class ScriptedChild:
 
 def search(store, context, space, evaluate, *, worker=0, run="run", keep=None, hints=(), **more):
     spec = context.spec
-    return Search(
+    return SearchLoop(
         spec=spec,
         study=Study(store, "study", space, spec, run, worker),
         proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, hints, spec.search.sampler),

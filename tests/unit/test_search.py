@@ -18,8 +18,7 @@ from enginetune.tuning.search.hints import leave_hint, read_hints
 from enginetune.tuning.search.loop import StopReason
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Branch, Space
-from enginetune.tuning.search.tradeoffs import pareto_front, precision_by_batch
-from enginetune.tuning.search.trial import Attempt, judge, ranked
+from enginetune.tuning.search.trial import Attempt, judge, pareto_front, precision_by_batch, ranked
 from tests.builders import candidate, evaluation, tuning_context
 from tests.damage import DAMAGES
 from tests.search_rig import Rig, axis, switches

@@ -13,7 +13,7 @@ from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import BUILDING, Work
 from enginetune.tuning.search import advice
 from enginetune.tuning.search.bisection import Bisection
-from enginetune.tuning.search.costs import Costs
+from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.finalists import finalists
 from enginetune.tuning.search.params import candidate_of, choices_in
 from enginetune.tuning.search.profiler import read_profile

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginetune.tuning.report import numbers, plots, scale
+from enginetune.tuning.report import numbers, plots
 from enginetune.tuning.report.page import render
 from enginetune.tuning.report.verdict import loading_code
 from tests.unit.report.stories import engine, failed, published, text_of
@@ -113,7 +113,7 @@ def test_the_loading_code_is_python_whatever_the_names(name):
 
 @given(st.lists(st.floats(min_value=1e-6, max_value=1e9) | st.just(0.0), min_size=1))
 def test_every_value_lies_on_its_axis(values):
-    axis = scale.fitting(values)
+    axis = plots.fitting(values)
     assert 2 <= len(axis.ticks) <= 8
     assert all(0 <= axis.share(value) <= 1 for value in values)
 

@@ -18,7 +18,7 @@ _LARGEST_INLINE_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Stage:
+class GraphStage:
     """A model at some point of its rewriting. Nothing is built until its path is asked for."""
 
     cache: StepCache
@@ -31,7 +31,7 @@ class Stage:
         key = fingerprint(model.info, str(model.folder))
         return cls(StepCache(cache, model.info.facts.weight_bytes), key, lambda: model.path)
 
-    def then(self, change: Callable[[ir.Model], object], *settings: object) -> "Stage":
+    def then(self, change: Callable[[ir.Model], object], *settings: object) -> "GraphStage":
         """Returns the stage after a change.
 
         The settings name the change, and hold everything that decides its result.
@@ -43,7 +43,7 @@ class Stage:
             change(graph)
             save(graph, folder)
 
-        return Stage(self.cache, key, lambda: self.cache.get(key, write) / MODEL_FILE)
+        return GraphStage(self.cache, key, lambda: self.cache.get(key, write) / MODEL_FILE)
 
     def load(self) -> ir.Model:
         return ir.load(self.path())
@@ -67,7 +67,7 @@ class PassInput:
 
     model: PreparedModel
     device: DeviceKind
-    before: Stage
+    before: GraphStage
     """The graph as the phase found it, for calibration."""
     values: Mapping[str, str]
     """The values of the pass's own options, other than switches."""

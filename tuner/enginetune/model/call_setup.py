@@ -14,7 +14,7 @@ from enginetune.model.inputs.meaning import Kind, meanings
 from enginetune.model.inputs.samples import SampleMatcher
 from enginetune.model.loading.tidy import rename_axes
 from enginetune.model.prepared import Arrays, Example, ShapePoint
-from enginetune.model.reference.axis_probes import free_places, runs, true_sum
+from enginetune.model.reference.axis_probes import free_axes, runs, true_sum
 from enginetune.model.reference.batching import Batchable, NotBatchable, needs_a_full_row, probe_batch
 from enginetune.model.reference.examples import first_example, unrepeatable_outputs
 from enginetune.model.reference.session import Reference
@@ -57,8 +57,8 @@ class CallSetupFinder:
     ) -> None:
         self._spec, self._model, self._reference, self._found = spec, model, reference, found
         shape_unranked_inputs(model, found, spec.inputs.values)
-        for places in ties.named_apart(declared_inputs(model), spec.inputs.dims):
-            ties.untie(model, places)
+        for group in ties.named_apart(declared_inputs(model), spec.inputs.dims):
+            ties.untie(model, group)
         declared = declared_inputs(model)
         self._given = given_dims(declared, spec.inputs)
         in_traffic = {name for call in spec.inputs.traffic or () for name in call.dims if not axes.is_named_batch(name)}
@@ -76,8 +76,8 @@ class CallSetupFinder:
             if self._found is None or not (apart := ties.seen_apart(self._inputs, self._found, self._batch)):
                 raise
             # The samples differ where the names say that they cannot. If they run, the names are wrong.
-            for places in apart:
-                self._untie(places)
+            for group in apart:
+                self._untie(group)
             try:
                 return self._untied(replace(self._batched(), untied=tuple(map(ties.name_of, apart))))
             except BadInputError:
@@ -86,18 +86,18 @@ class CallSetupFinder:
     def _read_model(self) -> None:
         self._inputs, self.flow = declared_inputs(self._model), Flow(self._model)
 
-    def _untie(self, places: list[ties.Place]) -> None:
+    def _untie(self, group: list[ties.InputAxis]) -> None:
         """Makes these axes a new one, which keeps the range that the job gave the old one."""
-        shared = next(spec.shape[places[0][1]] for spec in self._inputs if spec.name == places[0][0])
-        self._given |= {ties.name_of(places): self._given[str(shared)]} if shared in self._given else {}
-        ties.untie(self._model, places)
+        shared = next(spec.shape[group[0][1]] for spec in self._inputs if spec.name == group[0][0])
+        self._given |= {ties.name_of(group): self._given[str(shared)]} if shared in self._given else {}
+        ties.untie(self._model, group)
         self._read_model()
 
     def _untied(self, setup: CallSetup) -> CallSetup:
         for name in setup.dims:
-            if places := free_places(self._reference, setup.feed, setup.dims, name):
-                self._untie(places)
-                feed, own = replace(setup.feed, inputs=self._inputs), ties.name_of(places)
+            if group := free_axes(self._reference, setup.feed, setup.dims, name):
+                self._untie(group)
+                feed, own = replace(setup.feed, inputs=self._inputs), ties.name_of(group)
                 dims = setup.dims | {own: setup.dims[name]}
                 return self._untied(replace(setup, feed=feed, dims=dims, untied=(*setup.untied, own)))
         return setup

@@ -13,7 +13,7 @@ from enginetune.model import notes
 from enginetune.model.call_setup import CallSetup, CallSetupFinder
 from enginetune.model.inputs.declared import declared_inputs, tensor_spec
 from enginetune.model.inputs.flow import Flow
-from enginetune.model.interface import largest_batch, settle_signature
+from enginetune.model.interface import largest_batch, settle_signature, settle_state
 from enginetune.model.loading import opset
 from enginetune.model.loading.facts import graph_facts
 from enginetune.model.loading.fetch import ModelFile, fetch_model
@@ -41,7 +41,6 @@ from enginetune.model.reference.session import Reference
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 from enginetune.model.sample_formats.reading import SampleReader, Samples
 from enginetune.model.sources import open_source
-from enginetune.model.state import settle_state
 from enginetune.model.task import settle_task, task_examples
 from enginetune.model.traffic import settle_traffic, traffic_examples
 
@@ -93,13 +92,13 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
 
     reached = flow.reach(name for name in varying if name not in spec.inputs.values)
     filled_elsewhere = {name for each in branches[Purpose.SEARCH] for name, out in each.outputs.items() if out.size}
-    idle = [
+    ignored = [
         name
         for name, output in setup.first.outputs.items()
         if not spec.accuracy.for_output(name).check
         or (not output.size and (name in filled_elsewhere or not signature.data_dependent_shapes))
     ]
-    risk = why_uninformative(examples[ShapePoint.OPT], reached, idle)
+    risk = why_uninformative(examples[ShapePoint.OPT], reached, ignored)
     if setup.unrepeatable:
         risk = f"the output {setup.unrepeatable[0]} differs between two runs on the same input"
     facts = graph_facts(model).replace(unrepeatable_outputs=setup.unrepeatable, no_precision_risk=risk)
@@ -114,7 +113,7 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
         resized=(bool(setup.feed.samples) and not any(map(setup.serves, setup.feed.samples))) or None,
         task=task,
         notes=[
-            *(file.exported or ()),
+            *file.export_notes,
             *notes.opset_notes(original_opset, facts.opset),
             *notes.batch_notes(spec, signature, setup),
             *notes.graph_notes(facts, flow, reached),

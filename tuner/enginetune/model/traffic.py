@@ -13,7 +13,7 @@ from enginetune.model.prepared import Example, Purpose, ShapePoint
 from enginetune.model.reference.examples import example_at
 from enginetune.model.reference.session import Reference
 
-# The samples, ordered by size, are stood for by those at these places, with these shares. The last decides the p99.
+# The samples at these quantiles of size stand for all, with these shares. The last decides the p99.
 _CLASSES = {0.175: 0.35, 0.5: 0.3, 0.8: 0.33, 0.99: 0.02}
 
 
@@ -40,7 +40,7 @@ def _sampled(setup: CallSetup) -> list[Traffic]:
     sizes = sorted((_with_sums(each, setup) for each in served), key=lambda each: math.prod(each.values()))
     if all(each == _with_sums(usual, setup) for each in sizes):
         return []
-    return [Traffic(dims=sizes[int(place * len(sizes))], share=share) for place, share in _CLASSES.items()]
+    return [Traffic(dims=sizes[int(quantile * len(sizes))], share=share) for quantile, share in _CLASSES.items()]
 
 
 def _checked(number: int, call: Traffic, setup: CallSetup, signature: Signature) -> Traffic:

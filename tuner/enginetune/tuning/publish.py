@@ -31,8 +31,7 @@ from enginetune.tuning.regression.answers import constant_outputs
 from enginetune.tuning.reporting import engine_report
 from enginetune.tuning.run import Run
 from enginetune.tuning.search.finals import Winner
-from enginetune.tuning.search.tradeoffs import pareto_front, precision_by_batch
-from enginetune.tuning.search.trial import Trial
+from enginetune.tuning.search.trial import Trial, pareto_front, precision_by_batch
 
 _MOST_CONSTANT_OUTPUTS = 8
 

@@ -13,10 +13,9 @@ from enginetune.api.figures import DeviceInfo
 from enginetune.api.protocol import Problem
 from enginetune.api.redact import redact
 from enginetune.store.objects import Store
-from enginetune.tuning.report.data import ReportData
+from enginetune.tuning.report.data import ReportData, installed_versions
 from enginetune.tuning.report.failures import Stage
 from enginetune.tuning.report.page import render
-from enginetune.tuning.report.versions import installed_versions
 from enginetune.tuning.run import Run
 from enginetune.tuning.search.trial import Trial
 

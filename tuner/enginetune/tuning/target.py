@@ -25,7 +25,7 @@ from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.caches import SharedCaches
 from enginetune.tuning.search.finals import Finals
 from enginetune.tuning.search.hints import leave_hint, read_hints
-from enginetune.tuning.search.loop import Search, Stop
+from enginetune.tuning.search.loop import SearchLoop, Stop
 from enginetune.tuning.search.profiler import SMALL_MODEL_BYTES, Profiler
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.repairs import Repairs
@@ -88,7 +88,7 @@ def tune_target(
 class _Searched:
     """A search that has stopped, and its child process, which the finals go on to use."""
 
-    search: Search
+    search: SearchLoop
     stop: Stop
     child: Supervisor
     profiler: Profiler | None
@@ -121,7 +121,7 @@ def _searched(
         child.start()
         caches.sync()
         profiler = Profiler(child) if context.model.info.facts.weight_bytes >= SMALL_MODEL_BYTES else None
-        search = Search(
+        search = SearchLoop(
             spec=spec,
             study=Study(run.store, study, space, spec, name, worker),
             proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, hints, spec.search.sampler),

@@ -18,7 +18,7 @@ from enginetune.backends.rewriting.declarations import Pass, Phase, PrecisionSup
 from enginetune.graph.passes.normalize import normalize
 from enginetune.graph.precision.lowering import Lowering
 from enginetune.graph.recipe import Graph, Recipe
-from enginetune.graph.stages import PassInput, Stage
+from enginetune.graph.stages import GraphStage, PassInput
 from enginetune.model.prepared import PreparedModel
 
 # A graph's metadata holds how many places each step has changed, so that a cached one still tells.
@@ -68,9 +68,9 @@ class Rewriter:
         steps = [step for step in self._steps(recipe) if step.phase < Phase.PRECISION or step.name == _LOWERING]
         return {o.name: o.value_in(recipe.options) for s in steps for o in s.options if o.is_set_in(recipe.options)}
 
-    def _run(self, recipe: Recipe, last: Phase) -> tuple[Recipe, Stage, Counter[str]]:
+    def _run(self, recipe: Recipe, last: Phase) -> tuple[Recipe, GraphStage, Counter[str]]:
         """Returns the recipe without its idle options, the graph after the phase `last`, and each step's changes."""
-        steps, stage, changes = self._steps(recipe), Stage.original(self.model, self.cache), Counter[str]()
+        steps, stage, changes = self._steps(recipe), GraphStage.original(self.model, self.cache), Counter[str]()
         for phase in (phase for phase in Phase if phase <= last):
             if current := [step for step in steps if step.phase is phase]:
                 stage = self._then(stage, current, recipe)
@@ -105,7 +105,7 @@ class Rewriter:
         )
         return [first, *steps] if steps else []
 
-    def _then(self, stage: Stage, steps: Sequence[_Step], recipe: Recipe) -> Stage:
+    def _then(self, stage: GraphStage, steps: Sequence[_Step], recipe: Recipe) -> GraphStage:
         inputs = [self._input(recipe, stage, step.options, step.phase) for step in steps]
 
         def change(graph: ir.Model) -> None:
@@ -118,7 +118,7 @@ class Rewriter:
         keys = [(s.name, s.settings, i.device, i.values, i.batch_size) for s, i in zip(steps, inputs, strict=True)]
         return stage.then(change, keys)
 
-    def _input(self, recipe: Recipe, stage: Stage, options: Sequence[Option], phase: Phase) -> PassInput:
+    def _input(self, recipe: Recipe, stage: GraphStage, options: Sequence[Option], phase: Phase) -> PassInput:
         values = {option.name: option.value_in(recipe.options) for option in options if option.takes is not SWITCH}
         return PassInput(
             self.model, recipe.device.kind, stage, values, recipe.batch_size if phase is Phase.SHAPES else None

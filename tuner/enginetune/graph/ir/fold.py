@@ -45,22 +45,22 @@ def _shorten(editor: Editor, shapes: Shapes, node: ir.Node) -> None:
     source, output = operands(node)[0], node.outputs[0]
     match node.op_type:
         case "Cast":
-            idle = source.dtype == attribute(node, "to")
+            is_no_op = source.dtype == attribute(node, "to")
         case "Expand":
-            idle = shapes.same(source, output)
+            is_no_op = shapes.same(source, output)
         case "Reshape":
             source = _simplify_reshape(editor, shapes, node)
-            idle = shapes.same(source, output)
+            is_no_op = shapes.same(source, output)
         case "Transpose":
             order = attribute(node, "perm")
             if order and (earlier := made_by(source, "Transpose")) and (first := attribute(earlier, "perm")):
                 source, order = operands(earlier)[0], [first[axis] for axis in order]
                 node.replace_input_with(0, source)
                 node.attributes["perm"] = ir.AttrInt64s("perm", order)
-            idle = bool(order) and list(order) == sorted(order)
+            is_no_op = bool(order) and list(order) == sorted(order)
         case _:
-            idle = not output.is_graph_output()
-    if idle:
+            is_no_op = not output.is_graph_output()
+    if is_no_op:
         editor.replace(output, source)
 
 

@@ -23,7 +23,7 @@ from enginetune.graph.ir.shapes import Shapes
 
 
 @dataclass(frozen=True)
-class Mask:
+class MatchedMask:
     """A mask: a tensor to add to the scores, or a condition under which a score is visible or hidden."""
 
     value: ir.Value
@@ -41,7 +41,7 @@ class Attention:
     value: ir.Value
     key_is_swapped: bool
     scale: float | None
-    masks: tuple[Mask, ...]
+    masks: tuple[MatchedMask, ...]
     last: ir.Node
     guarded: bool = True
     """True if a row whose scores are all minus infinity gives zeros."""
@@ -63,7 +63,7 @@ def _match_operator(node: ir.Node) -> Attention | None:
     if special or any(node.inputs[4:]) or any(output.name for output in node.outputs[1:]):
         return None
     masks = tuple(
-        Mask(mask, MaskKind.VISIBLE_WHERE_TRUE if mask.dtype == ir.DataType.BOOL else MaskKind.ADDED)
+        MatchedMask(mask, MaskKind.VISIBLE_WHERE_TRUE if mask.dtype == ir.DataType.BOOL else MaskKind.ADDED)
         for mask in inputs[3:]
     )
     return Attention(inputs[0], inputs[1], inputs[2], False, attribute(node, "scale"), masks, node)
@@ -95,7 +95,7 @@ def _past_nan_guard(weights: ir.Value) -> ir.Value:
     return readers["Where"].outputs[0] if is_guard else weights
 
 
-def _match_scores(value: ir.Value) -> tuple[ir.Node, float, tuple[Mask, ...]] | None:
+def _match_scores(value: ir.Value) -> tuple[ir.Node, float, tuple[MatchedMask, ...]] | None:
     """Walks back over masks, then over scaling, to the MatMul of queries and keys."""
     if not is_private(value):
         return None
@@ -113,20 +113,20 @@ def _match_scores(value: ir.Value) -> tuple[ir.Node, float, tuple[Mask, ...]] | 
     return (matmul, scale, ()) if matmul and is_private(value) else None
 
 
-def _fillings(where: ir.Node) -> list[tuple[ir.Value, Mask]]:
+def _fillings(where: ir.Node) -> list[tuple[ir.Value, MatchedMask]]:
     """Lists what a node lets through and when, if it hides scores behind a very low number."""
     condition, first, second = operands(where)
     readings = [(first, second, MaskKind.VISIBLE_WHERE_TRUE), (second, first, MaskKind.VISIBLE_WHERE_FALSE)]
     # Converting a graph to fp16 brings such numbers within its range.
     low = -3e4 if first.dtype == ir.DataType.FLOAT16 else -1e9
-    found = [(kept, Mask(condition, when, scalar(fill) or 0)) for kept, fill, when in readings]
+    found = [(kept, MatchedMask(condition, when, scalar(fill) or 0)) for kept, fill, when in readings]
     return [(kept, mask) for kept, mask in found if mask.fill <= low]
 
 
-def _added_mask(value: ir.Value) -> Mask:
+def _added_mask(value: ir.Value) -> MatchedMask:
     """Describes an added mask by its condition if possible, since each layer may turn that into numbers anew."""
     fillings = _fillings(where) if (where := made_by(value, "Where")) else []
-    return next((mask for kept, mask in fillings if scalar(kept) == 0), Mask(value))
+    return next((mask for kept, mask in fillings if scalar(kept) == 0), MatchedMask(value))
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:

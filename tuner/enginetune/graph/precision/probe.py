@@ -14,7 +14,7 @@ import onnxruntime as ort
 
 from enginetune.api.base import fingerprint
 from enginetune.graph.ir.edit import Editor, operands
-from enginetune.graph.stages import Stage, save
+from enginetune.graph.stages import GraphStage, save
 from enginetune.model.prepared import Array, PreparedModel, Purpose
 
 _MOST_EXAMPLES = 32
@@ -34,7 +34,7 @@ class Range:
 
 
 @contextmanager
-def open_probe(graph: ir.Model, watched: Sequence[ir.Value], stage: Stage) -> Iterator[Any]:
+def open_probe(graph: ir.Model, watched: Sequence[ir.Value], stage: GraphStage) -> Iterator[Any]:
     """Opens a session that computes the graph exactly as written, and has the watched values as further outputs."""
     for value in watched:
         value.dtype = ir.DataType.FLOAT
@@ -57,14 +57,14 @@ def reduce(editor: Editor, near: ir.Node, operator: str, value: ir.Value, axis: 
     return editor.add(near, operator, value, axes=[axis])
 
 
-def ranges(model: PreparedModel, stage: Stage) -> dict[str, Range]:
+def ranges(model: PreparedModel, stage: GraphStage) -> dict[str, Range]:
     """Returns the range of each fp32 tensor of the main graph over the calibration examples, by name."""
 
     def watch(editor: Editor) -> dict[str, ir.Value]:
-        places = {value: node for node in editor.model.graph for value in (*operands(node), *node.outputs)}
+        nodes = {value: node for node in editor.model.graph for value in (*operands(node), *node.outputs)}
         return {
             str(value.name): editor.add(node, "Concat", *_extremes(editor, node, value), axis=0)
-            for value, node in places.items()
+            for value, node in nodes.items()
             if value.name and value.dtype == ir.DataType.FLOAT and value.const_value is None
         }
 
@@ -76,13 +76,13 @@ def _extremes(editor: Editor, near: ir.Node, value: ir.Value) -> list[ir.Value]:
     return [editor.add(near, "Neg", editor.add(near, "ReduceMin", flat)), editor.add(near, "ReduceMax", flat)]
 
 
-def channel_peaks(model: PreparedModel, stage: Stage, widths: Mapping[str, int]) -> dict[str, Array]:
+def channel_peaks(model: PreparedModel, stage: GraphStage, widths: Mapping[str, int]) -> dict[str, Array]:
     """Returns the largest magnitude at each index of the last axis, for the named tensors of these widths."""
 
     def watch(editor: Editor) -> dict[str, ir.Value]:
-        places = {value: node for node in editor.model.graph for value in operands(node) if value.name in widths}
+        nodes = {value: node for node in editor.model.graph for value in operands(node) if value.name in widths}
         peaks = {}
-        for value, node in places.items():
+        for value, node in nodes.items():
             rows = editor.reshape(node, editor.add(node, "Abs", value), [-1, widths[str(value.name)]])
             peaks[str(value.name)] = reduce(editor, node, "ReduceMax", rows, 0)
         return peaks
@@ -92,7 +92,7 @@ def channel_peaks(model: PreparedModel, stage: Stage, widths: Mapping[str, int])
 
 
 def _largest(
-    model: PreparedModel, stage: Stage, watch: Callable[[Editor], dict[str, ir.Value]], *settings: object
+    model: PreparedModel, stage: GraphStage, watch: Callable[[Editor], dict[str, ir.Value]], *settings: object
 ) -> dict[str, list[float]]:
     def write(folder: Path) -> None:
         graph = stage.load()

@@ -124,8 +124,8 @@ def _median_by_share(ordered: Sequence[tuple[int, float]]) -> int:
 
 
 def _sizes_seen(name: str, inputs: Sequence[TensorSpec], samples: Sequence[Arrays]) -> list[int]:
-    places = [(spec.name, spec.shape.index(name)) for spec in inputs if name in spec.shape]
-    return [sample[key].shape[axis] for sample in samples for key, axis in places if key in sample]
+    uses = [(spec.name, spec.shape.index(name)) for spec in inputs if name in spec.shape]
+    return [sample[key].shape[axis] for sample in samples for key, axis in uses if key in sample]
 
 
 def terms_of(name: str, names: Sequence[str]) -> list[str]:

@@ -10,8 +10,7 @@ from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import InputValue
 from enginetune.model.inputs.axes import shape_at
 from enginetune.model.inputs.meaning import Kind, Meaning
-from enginetune.model.inputs.padding import PADDED_KINDS, Padding, padded
-from enginetune.model.inputs.synthetic import fixed_value, synthesize
+from enginetune.model.inputs.synthetic import PADDED_KINDS, Padding, fixed_value, padded, synthesize
 from enginetune.model.prepared import Array, Arrays, Purpose
 
 MOST_EXAMPLES = 64

@@ -1,7 +1,8 @@
-"""Makes up valid values for an input, and turns the values that a job fixes into arrays."""
+"""Makes up valid values for an input, pads calls as real traffic does, and turns a job's fixed values into arrays."""
 
 import math
 from collections.abc import Mapping
+from enum import Enum, auto
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import InputValue
 from enginetune.model.inputs.axes import describe, shape_at
 from enginetune.model.inputs.meaning import Kind, Meaning
-from enginetune.model.prepared import Array
+from enginetune.model.prepared import Array, Arrays
+
+PADDED_KINDS = (Kind.MASK, Kind.PADDING_MASK, Kind.LENGTHS)
 
 
 def synthesize(
@@ -87,3 +90,33 @@ def convert(array: Array, dtype: str) -> Array | None:
     if converted.dtype.kind == "f":
         return converted if np.array_equal(np.isfinite(converted), np.isfinite(array)) else None
     return converted if np.array_equal(converted, array) else None
+
+
+class Padding(Enum):
+    """The part of an axis that is padding."""
+
+    NONE = auto()
+    RIGHT = auto()
+    LEFT = auto()
+    ALL_BUT_ONE = auto()
+    ALL = auto()
+
+
+def padded(call: Arrays, meanings: Mapping[str, Meaning], sizes: Mapping[str, int], padding: Padding) -> Arrays:
+    """Returns the call with its masks and lengths set for this padding. Only the inputs in `meanings` change."""
+    result = dict(call)
+    for name, meaning in meanings.items():
+        array = call[name]
+        if meaning.kind is Kind.LENGTHS:
+            result[name] = np.full_like(array, max(_content(sizes[str(meaning.bounds[0])], padding), 1))
+        elif meaning.kind in PADDED_KINDS:
+            content = np.arange(array.shape[-1]) < _content(array.shape[-1], padding)
+            content = content[::-1] if padding is Padding.LEFT else content
+            result[name] = np.broadcast_to(content == (meaning.kind is Kind.MASK), array.shape).astype(array.dtype, "C")
+        elif meaning.kind is Kind.FLAGS and padding is Padding.ALL:  # It may be a mask under another name.
+            result[name] = np.zeros_like(array)
+    return result
+
+
+def _content(size: int, padding: Padding) -> int:
+    return {Padding.NONE: size, Padding.ALL_BUT_ONE: 1, Padding.ALL: 0}.get(padding, (size + 1) // 2)

@@ -31,8 +31,9 @@ class ModelFile:
     path: PurePosixPath
     local: Path
     digest: str
-    exported: Sequence[str] | None = None
-    """The notes on the export, if the model was exported here. `path` is then what it was exported from."""
+    is_exported: bool = False
+    """True if the model was exported here. `path` is then what it was exported from."""
+    export_notes: Sequence[str] = ()
 
     @property
     def shown(self) -> str:
@@ -44,7 +45,7 @@ class ModelFile:
 
     def beside(self, location: PurePosixPath) -> Path | None:
         """Fetches a file that the model refers to."""
-        return self.source.get_beside(self.path, location) if self.exported is None else self.local.parent / location
+        return self.local.parent / location if self.is_exported else self.source.get_beside(self.path, location)
 
     def parse(self) -> onnx.ModelProto:
         if self.local.stat().st_size >= 2**31:
@@ -66,15 +67,15 @@ class ModelFile:
         raise InvalidModelError(f"{self.shown} is not an ONNX model. Check the URI, or export the model to ONNX.")
 
 
-def fetch_model(source: Source, pin: str | None, scratch: Path | None = None) -> ModelFile:
-    """Fetches and parses a model. A checkpoint or a torch.export archive is exported to `scratch`, if that is given."""
+def fetch_model(source: Source, pin: str | None, scratch: Path) -> ModelFile:
+    """Fetches a model. A checkpoint or a torch.export archive is exported to `scratch`."""
     path = source.path
     if not (local := source.get(path)):
         path = _only_model(source)
         if not (local := source.get(path)):
             raise SourceNotFoundError(f"{source.show(path)} is a broken link. Download or copy the model again.")
     is_checkpoint = path.name in _CHECKPOINTS and source.get(path.with_name(_CONFIG)) is not None
-    if not (needs_export := scratch and (is_checkpoint or is_exported_program(local))):
+    if not (needs_export := is_checkpoint or is_exported_program(local)):
         refuse_other_kinds(local, source.show(path))
     digest = file_digest(local)
     if pin and digest.removeprefix("sha256:") != pin.removeprefix("sha256:").lower():
@@ -83,7 +84,7 @@ def fetch_model(source: Source, pin: str | None, scratch: Path | None = None) ->
             "The file is damaged or has changed: fetch it again, or update the pin."
         )
     file = ModelFile(source, path, local, digest)
-    return _exported(file, scratch, is_checkpoint=is_checkpoint) if scratch and needs_export else file
+    return _exported(file, scratch, is_checkpoint=is_checkpoint) if needs_export else file
 
 
 def _exported(file: ModelFile, scratch: Path, *, is_checkpoint: bool) -> ModelFile:
@@ -104,7 +105,7 @@ def _exported(file: ModelFile, scratch: Path, *, is_checkpoint: bool) -> ModelFi
     else:
         exportable = from_archive(file.local, file.shown)
     export(exportable, local := scratch / "exported" / "model.onnx", file.shown)
-    return replace(file, local=local, digest=file_digest(local), exported=exportable.notes)
+    return replace(file, local=local, digest=file_digest(local), is_exported=True, export_notes=exportable.notes)
 
 
 def not_found(source: Source, field: str) -> SourceNotFoundError:

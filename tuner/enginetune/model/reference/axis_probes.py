@@ -22,16 +22,16 @@ def runs(reference: Reference, feed: Feed, sizes: Mapping[str, int]) -> bool:
     return True
 
 
-def free_places(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], name: str) -> list[ties.Place] | None:
+def free_axes(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], name: str) -> list[ties.InputAxis] | None:
     """Finds axes of this name that may be both longer and shorter than the others of that name."""
-    dim, places = dims[name], ties.places_of(name, feed.inputs)
+    dim, group = dims[name], ties.axes_named(name, feed.inputs)
     low, high = (dim.opt, dim.max) if 1 < dim.opt < dim.max else (max(dim.min, 2), dim.max)  # 1 would be broadcast.
     is_summed = any(name == other or name in terms for other in dims if (terms := axes.terms_of(other, list(dims))))
     if low >= high or is_summed or name == feed.batch:
         return None
     usual = axes.sizes_at(dims, ShapePoint.OPT, feed.batch)
-    for some in ties.subsets(places):
-        sides = some, [place for place in places if place not in some]
+    for some in ties.subsets(group):
+        sides = some, [each for each in group if each not in some]
         if all(any(feed.meanings[key].kind not in _DESCRIBING for key, _ in side) for side in sides):
             apart, own = replace(feed, inputs=ties.set_apart(feed.inputs, some)), ties.name_of(some)
             if all(runs(reference, apart, usual | {name: a, own: b}) for a, b in ((low, high), (high, low))):

@@ -8,13 +8,13 @@ import numpy as np
 
 from enginetune.model.inputs.feed import Feed
 from enginetune.model.inputs.meaning import Kind
-from enginetune.model.inputs.padding import PADDED_KINDS, Padding, padded
+from enginetune.model.inputs.synthetic import PADDED_KINDS, Padding, padded
 from enginetune.model.prepared import Array, Arrays, Purpose
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.session import Reference, RunError
 
 _PROBE_ROWS = 3
-_MOST_PROBE_WORK = 8 * 2**30
+_MOST_PROBE_COST = 8 * 2**30
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,9 @@ def probe_batch(
         return not _mixed_output(outputs, [alone[index] for index in order], axes, tolerance)
 
     # A model can have a limit of its own, such as a state with room for 8 rows.
-    counts = sorted({size for size in wanted if _PROBE_ROWS < size <= _MOST_PROBE_WORK / reference.work}, reverse=True)
+    counts = sorted(
+        {size for size in wanted if _PROBE_ROWS < size <= _MOST_PROBE_COST / reference.bytes_written}, reverse=True
+    )
     largest = next(filter(works, counts), _PROBE_ROWS)
     return Batchable(axes, largest if counts and largest < counts[0] else None)
 

@@ -16,7 +16,7 @@ from enginetune.model.reference.distance import distance
 from enginetune.model.reference.session import Reference, RunError
 
 _FILE_BYTES = 128 * 2**20
-_FILE_WORK = 3 * 2**30
+_FILE_COST = 3 * 2**30
 _LEAST_SPREAD = 1e-3
 
 
@@ -57,7 +57,7 @@ def example_at(reference: Reference, feed: Feed, purpose: Purpose, sizes: Mappin
 def affordable(reference: Reference, like: Example, share: float = 1) -> int:
     """Returns how many examples like this one fit in a share of the bytes and the cost that one set may take."""
     size = sum(array.nbytes for array in (*like.inputs.values(), *like.outputs.values()))
-    return int(min(_FILE_BYTES / max(size, 1), _FILE_WORK / reference.work) * share)
+    return int(min(_FILE_BYTES / max(size, 1), _FILE_COST / reference.bytes_written) * share)
 
 
 def unrepeatable_outputs(reference: Reference, example: Example, random: Collection[str]) -> list[str]:
@@ -74,12 +74,14 @@ def unrepeatable_outputs(reference: Reference, example: Example, random: Collect
     ]
 
 
-def why_uninformative(examples: Sequence[Example], varying: Collection[str], idle: Collection[str] = ()) -> str | None:
+def why_uninformative(
+    examples: Sequence[Example], varying: Collection[str], ignored: Collection[str] = ()
+) -> str | None:
     """Says why these examples cannot tell a right engine from a wrong one, if they cannot.
 
     The outputs in `varying` should depend on the inputs, and those in `ignored` have nothing to show.
     """
-    flaws, shown = {}, {name: output for name, output in examples[0].outputs.items() if name not in idle}
+    flaws, shown = {}, {name: output for name, output in examples[0].outputs.items() if name not in ignored}
     for name, first in shown.items():
         outputs = [example.outputs[name] for example in examples]
         if not any(np.isfinite(output).any() for output in outputs):

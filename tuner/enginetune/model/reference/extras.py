@@ -11,8 +11,8 @@ import numpy as np
 from enginetune.api.errors import InvalidSamplesError
 from enginetune.model.call_setup import CallSetup
 from enginetune.model.inputs.meaning import Kind, Meaning
-from enginetune.model.inputs.padding import Padding, padded
 from enginetune.model.inputs.samples import LABEL
+from enginetune.model.inputs.synthetic import Padding, padded
 from enginetune.model.prepared import Array, Arrays, Example, Extra, Purpose, ShapePoint, arrays_digest
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.examples import affordable

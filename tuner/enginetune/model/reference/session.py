@@ -48,7 +48,7 @@ class Reference:
             raise InvalidModelError(_why_not_loaded(_plain(error), model)) from None
         self._outputs = [value.name for value in model.graph.output]
         self._answers: dict[bytes, Arrays] = {}
-        self.work = 0
+        self.bytes_written = 0
         """The bytes that the nodes wrote in the first run: a measure of cost that, unlike time, never varies."""
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -71,9 +71,9 @@ class Reference:
             raise RunError(too_long if options.terminate else _plain(error)) from None
         finally:
             timer.cancel()
-        if not self.work:
+        if not self.bytes_written:
             events = json.loads(Path(self._session.end_profiling()).read_text("latin-1"), strict=False)
-            self.work = 1 + sum(int(event.get("args", {}).get("output_size", 0)) for event in events)
+            self.bytes_written = 1 + sum(int(event.get("args", {}).get("output_size", 0)) for event in events)
         return {name: np.asarray(output) for name, output in zip(self._outputs, outputs, strict=True)}
 
 

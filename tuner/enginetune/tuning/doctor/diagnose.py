@@ -22,7 +22,7 @@ from enginetune.tuning.doctor.backends import BackendCheck
 from enginetune.tuning.doctor.findings import Diagnosis, Finding, Status
 from enginetune.tuning.doctor.gpu import check_gpu
 from enginetune.tuning.measure.failures import describe_failure
-from enginetune.tuning.report.versions import installed_versions
+from enginetune.tuning.report.data import installed_versions
 
 _STORE_RETRY_SECONDS = 3
 _BYTES_FOR_A_BACKEND = 3 * 2**30  # Room for a runtime, CUDA's libraries and a compiler.

@@ -15,7 +15,7 @@ BUILDING = "building"
 """The step of a trial that rewrites and builds. The steps of a race are named by the keys of its candidates."""
 
 
-class Request(Record):
+class EvaluatorRequest(Record):
     """A request to the child process."""
 
     @property
@@ -24,7 +24,7 @@ class Request(Record):
         return type(self).__name__.lower()
 
 
-class Evaluate(Request):
+class Evaluate(EvaluatorRequest):
     """A request to build, check and time a candidate."""
 
     candidate: Candidate
@@ -58,13 +58,13 @@ class Evaluation(Record):
     notes: list[str] = []
 
 
-class Rewrite(Request):
+class Rewrite(EvaluatorRequest):
     """A request to put a candidate's graph into the cache, without touching the device."""
 
     candidate: Candidate
 
 
-class Compile(Request):
+class Compile(EvaluatorRequest):
     """A request to put a candidate's build into the cache."""
 
     candidate: Candidate
@@ -78,7 +78,7 @@ class Rewritten(Record):
     seconds: float = 0
 
 
-class Repair(Request):
+class Repair(EvaluatorRequest):
     """A request to find nodes to keep in higher precision, so that a candidate passes the accuracy check."""
 
     candidate: Candidate
@@ -91,7 +91,7 @@ class Repaired(Record):
     keep: tuple[str, ...] | None = None
 
 
-class Race(Request):
+class Race(EvaluatorRequest):
     """A request to load candidates side by side and time them in turns."""
 
     candidates: list[Candidate]
@@ -106,7 +106,7 @@ class RaceResult(Record):
     problems: dict[str, str] = {}
 
 
-class Export(Request):
+class Export(EvaluatorRequest):
     """A request to build a candidate into a folder of its own."""
 
     candidate: Candidate
@@ -120,7 +120,7 @@ class Exported(Record):
     """The candidate, with the precision that was really built."""
 
 
-class Confirm(Request):
+class Confirm(EvaluatorRequest):
     """A request to load an exported folder, check it on unseen examples, and time it beside the baseline."""
 
     built: Candidate
@@ -145,7 +145,7 @@ class Confirmation(Record):
     notes: list[str] = []
 
 
-class Profile(Request):
+class Profile(EvaluatorRequest):
     """A request to time each layer of a candidate."""
 
     candidate: Candidate
@@ -158,7 +158,7 @@ class Profiled(Record):
     """The layers, the slowest first. The list is empty where the back end cannot tell."""
 
 
-class Count(Request):
+class Count(EvaluatorRequest):
     """A request to count the work of one call of the original model."""
 
     batch_size: int
@@ -175,7 +175,7 @@ class Work(Record):
     """The number of those values that are weights, which no fusion spares."""
 
 
-class Peak(Request):
+class Peak(EvaluatorRequest):
     """A request to measure the most that the device does in a precision."""
 
     precision: Precision
@@ -188,7 +188,7 @@ class Rates(Record):
     memory_bytes: float
 
 
-class Inspect(Request):
+class Inspect(EvaluatorRequest):
     """A request to import a back end's runtime, and ask whether it can take the device and the model."""
 
     backend: BackendName

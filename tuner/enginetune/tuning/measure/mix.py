@@ -49,5 +49,5 @@ def inputs_at(model: PreparedModel, purpose: Purpose, size: Size) -> Arrays:
         pairs = zip(model.calls.traffic, model.extras(purpose, Extra.TRAFFIC), strict=True)
         examples = [example for call, example in pairs if call.dims == size.dims]
     signature = model.info.signature
-    places = np.arange(size.rows if signature.batch_dim else 1) % len(examples)
-    return join_rows([examples[place].inputs for place in places], signature.inputs)
+    numbers = np.arange(size.rows if signature.batch_dim else 1) % len(examples)
+    return join_rows([examples[number].inputs for number in numbers], signature.inputs)

@@ -21,7 +21,7 @@ from enginetune.device.host import memory_limit
 from enginetune.model.prepared import PreparedModel
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.measure.failures import describe_failure, kind_of
-from enginetune.tuning.measure.messages import Request
+from enginetune.tuning.measure.messages import EvaluatorRequest
 
 if TYPE_CHECKING:
     from enginetune.tuning.measure.evaluator import Evaluator
@@ -83,7 +83,7 @@ class Supervisor:
             self._child, self._standby = self._standby or self._spawn(), None
         return self._child
 
-    def ask(self, request: Request, answer: type[R], timeout: float) -> R:
+    def ask(self, request: EvaluatorRequest, answer: type[R], timeout: float) -> R:
         """Raises ChildFailure if the child reports an error, dies, or takes longer than `timeout` seconds."""
         child, self._step = self.start(), None
         try:
@@ -172,7 +172,7 @@ def _private_memory(pid: int) -> int:
 # The rest runs in the child.
 
 
-def _answer(setup: _Setup, request: Request) -> object:
+def _answer(setup: _Setup, request: EvaluatorRequest) -> object:
     try:
         return getattr(_evaluator(setup.to_json()), request.kind)(request)
     except Exception as error:

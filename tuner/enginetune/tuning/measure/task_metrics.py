@@ -13,7 +13,6 @@ from enginetune.api.accuracy import Metric, Task
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.figures import TaskAccuracy
 from enginetune.model.prepared import Array
-from enginetune.tuning.measure.detection import box_agreement
 
 _RESAMPLES = 400
 # With no failure among n samples, the rate of failures is below 3 / n with 95% confidence.
@@ -21,6 +20,13 @@ _RULE_OF_THREE = 3
 
 functions: dict[str, str] = {}
 """The callables that this process was given as metrics, pickled for its children. None is ever stored."""
+
+_SAME_BOX = 0.5
+# A box at the threshold comes and goes with any rounding, so its match may have a score this much lower.
+_SLACK = 0.05
+
+Found = tuple[Array, Array | None]
+"""The boxes, and their scores if those are an output of their own."""
 
 
 @dataclass(frozen=True)
@@ -146,3 +152,44 @@ def _ranking(ours: Sequence[Array], theirs: Sequence[Array], most: int) -> list[
         return _overlaps(ours, theirs, most)
     orders = [np.sign(np.subtract.outer(flat := np.ravel(side).astype(float), flat)) for side in (ours, theirs)]
     return list(((orders[0] == orders[1]).sum(1) - 1) / (len(ours) - 1))
+
+
+def box_agreement(task: Task, ours: Found, theirs: Found) -> float:
+    """Returns the share of both sides' boxes that have a match of their class on the other, with an IoU of 0.5."""
+    (boxes, scores, classes), (wanted, wanted_scores, wanted_classes) = (_read(task, *side) for side in (ours, theirs))
+    overlaps = _iou(boxes, wanted) * np.equal.outer(classes, wanted_classes)
+    counts, wanted_counts = scores >= task.min_score, wanted_scores >= task.min_score
+    matched = 0
+    while overlaps.size and overlaps.max() >= _SAME_BOX:
+        row, column = np.unravel_index(overlaps.argmax(), overlaps.shape)
+        matched += int(counts[row]) + int(wanted_counts[column])
+        overlaps[row], overlaps[:, column] = 0, 0
+    total = int(counts.sum() + wanted_counts.sum())
+    return matched / total if total else 1
+
+
+def _read(task: Task, output: Array, given: Array | None) -> tuple[Array, Array, Array]:
+    """Returns the corners, the scores and the classes of the boxes."""
+    rows = output.reshape(-1, output.shape[-1]).astype(float)
+    boxes, scores, classes = rows[:, :4], np.ones(len(rows)), np.zeros(len(rows))
+    if given is not None and given.size > len(rows):
+        logits = given.reshape(len(rows), -1).astype(float)
+        is_probability = logits.min() >= 0 and logits.max() <= 1
+        chances = logits if is_probability else (1 + np.tanh(logits / 2)) / 2
+        scores, classes = chances.max(1), logits.argmax(1)
+    elif given is not None or rows.shape[1] > 4:
+        scores = rows[:, 4] if given is None else given.ravel()
+        classes = rows[:, 5].round() if rows.shape[1] > 5 else classes
+    if task.box_format == "cxcywh":
+        boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+    kept = scores >= task.min_score - _SLACK
+    return boxes[kept], scores[kept], classes[kept]
+
+
+def _iou(first: Array, second: Array) -> Array:
+    sides = np.minimum(first[:, None, 2:], second[:, 2:]) - np.maximum(first[:, None, :2], second[:, :2])
+    shared = np.clip(sides, 0, None).prod(-1)
+    areas = [np.clip(boxes[:, 2:] - boxes[:, :2], 0, None).prod(-1) for boxes in (first, second)]
+    union = np.add.outer(*areas) - shared
+    # Boxes without an area overlap nothing, and are the same if their corners are.
+    return np.where(union > 0, shared / np.maximum(union, 1e-30), np.isclose(first[:, None], second).all(-1))

@@ -20,7 +20,7 @@ from enginetune.api.spec import Goal
 from enginetune.tuning.measure.statistics import ratio, typical
 
 K = TypeVar("K")
-Call = Callable[[], object]
+TimedCall = Callable[[], object]
 
 BLOCK_SECONDS = 0.02
 MIN_BLOCKS = 5
@@ -41,7 +41,7 @@ _LOOK_SECONDS = 0.012  # Longer than a tick of the clock that counts other threa
 class Workload:
     """The calls to time."""
 
-    calls: Callable[[], AbstractContextManager[Sequence[Call]]]
+    calls: Callable[[], AbstractContextManager[Sequence[TimedCall]]]
     """Opens one call for each thread."""
     rows: int
     """The number of samples in a call."""
@@ -239,7 +239,7 @@ def _leaving_quiet() -> Iterator[None]:
         _repeat(os.sched_yield, _LOOK_SECONDS)  # A core that has slept comes back slower, or in another place.
 
 
-def _run_together(calls: Sequence[Call], seconds: float, settle: float) -> list[list[float]]:
+def _run_together(calls: Sequence[TimedCall], seconds: float, settle: float) -> list[list[float]]:
     """Returns the seconds of each timed call, for each thread. All threads stay busy while any is timed."""
     if len(calls) == 1:
         if settle:
@@ -247,7 +247,7 @@ def _run_together(calls: Sequence[Call], seconds: float, settle: float) -> list[
         return [_repeat(calls[0], seconds)]
     start, finished = threading.Barrier(len(calls)), []
 
-    def work(call: Call) -> list[float]:
+    def work(call: TimedCall) -> list[float]:
         try:
             start.wait()
             _repeat(call, settle)
@@ -262,7 +262,7 @@ def _run_together(calls: Sequence[Call], seconds: float, settle: float) -> list[
         return list(pool.map(work, calls))
 
 
-def _repeat(call: Call, seconds: float) -> list[float]:
+def _repeat(call: TimedCall, seconds: float) -> list[float]:
     latencies = []
     now = time.perf_counter()
     end = now + seconds

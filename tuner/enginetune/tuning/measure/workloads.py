@@ -12,7 +12,7 @@ from enginetune.runtime.engine import Engine, Inspector
 from enginetune.runtime.rows import count_rows
 from enginetune.runtime.sequence import Steps
 from enginetune.tuning.measure.mix import inputs_at
-from enginetune.tuning.measure.timing import Call, Workload
+from enginetune.tuning.measure.timing import TimedCall, Workload
 
 
 def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
@@ -26,12 +26,12 @@ def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
         return Workload(lambda: nullcontext(calls), rows)
     batches = Inspector(engine).as_run(inputs)
 
-    def repeated(run: Call) -> Call:
+    def repeated(run: TimedCall) -> TimedCall:
         """A lane holds one batch, which stands for each of those that a large call is split into."""
         return run if len(batches) == 1 else lambda: [run() for _ in batches]
 
     @contextmanager
-    def resident_calls() -> Iterator[Sequence[Call]]:
+    def resident_calls() -> Iterator[Sequence[TimedCall]]:
         with ExitStack() as stack:
             yield [repeated(stack.enter_context(engine.resident(batches[0])).run) for _ in range(engine.concurrency)]
 
@@ -39,7 +39,7 @@ def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
 
 
 @contextmanager
-def _steps(engine: Engine, inputs: Arrays) -> Iterator[Sequence[Call]]:
+def _steps(engine: Engine, inputs: Arrays) -> Iterator[Sequence[TimedCall]]:
     """The same step of a sequence again and again, since its callers copy no state."""
     given = {name: array for name, array in inputs.items() if name not in engine.rules.state}
 

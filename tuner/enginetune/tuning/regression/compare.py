@@ -18,7 +18,7 @@ from enginetune.runtime.stored import LocalEngine
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.measure.timing import MIN_ROUNDS
 from enginetune.tuning.regression.inputs import Calls, Probes
-from enginetune.tuning.regression.side_by_side import SPARE_TIME, ComparisonRequest, Outcome, run_both
+from enginetune.tuning.regression.side_by_side import SPARE_TIME, ComparisonRequest, ComparisonResult, run_both
 
 _LOADING_SECONDS = 300
 _MAX_CAUSE_LENGTH = 120
@@ -103,7 +103,9 @@ def layer_changes(before: StoredEngine, after: StoredEngine) -> list[LayerChange
     return sorted(changes, key=lambda change: -abs(change.change_ms))
 
 
-def _run_side_by_side(before: LocalEngine, after: LocalEngine, calls: Calls, seconds: float, probes: Probes) -> Outcome:
+def _run_side_by_side(
+    before: LocalEngine, after: LocalEngine, calls: Calls, seconds: float, probes: Probes
+) -> ComparisonResult:
     def inputs(call: Arrays) -> Arrays:
         return {spec.name: np.asarray(call[spec.name]) for spec in after.record.signature.inputs}
 

@@ -55,7 +55,7 @@ class ComparisonRequest:
     """The callables that may be its task's metric."""
 
 
-class Outcome(Record):
+class ComparisonResult(Record):
     """The answer of that process: the times at each shape, and how the answers differ."""
 
     shapes: list[ShapeChange] = []
@@ -64,7 +64,7 @@ class Outcome(Record):
     task: TaskAccuracy | None = None
 
 
-def run_both(request: ComparisonRequest) -> Outcome:
+def run_both(request: ComparisonRequest) -> ComparisonResult:
     """Compares the answers and the times of two engines. Raises ChildFailure if either fails."""
     task_metrics.functions.update(request.functions)
     record = request.after.record
@@ -112,16 +112,16 @@ def _times(before: Engine, after: Engine, request: ComparisonRequest) -> list[Sh
     return list(filter(None, changes))
 
 
-def _answers(before: Engine, after: Engine, request: ComparisonRequest) -> Outcome:
+def _answers(before: Engine, after: Engine, request: ComparisonRequest) -> ComparisonResult:
     answered = []
     for number, call in enumerate(request.probes):
         with suppress(InvalidInputsError):
             answered.append((number, call, before.run(call), after.run(call)))
     if not answered:
-        return Outcome()
+        return ComparisonResult()
     (numbers, calls, old, new), specs = zip(*answered, strict=True), after.signature.outputs
     problems = [*degenerations(calls, old, new, specs, real=request.real)]
-    outcome = Outcome(outputs=output_changes(old, new, specs), problems=problems)
+    outcome = ComparisonResult(outputs=output_changes(old, new, specs), problems=problems)
     if not (task := request.task):
         return outcome
     labels = [request.labels[number] for number in numbers]

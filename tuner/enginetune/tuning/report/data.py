@@ -1,12 +1,21 @@
-"""The data that a report is made from."""
+"""The data that a report is made from, and the software that its run was measured with."""
 
+import platform
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
 
+import enginetune
 from enginetune.api.engine import StoredEngine
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.protocol import Problem
 from enginetune.api.spec import TuningJob
+from enginetune.backends.registry import backend, backend_names
 from enginetune.tuning.search.trial import Trial
+
+_DRIVER = Path("/proc/driver/nvidia/version")
 
 
 @dataclass(frozen=True)
@@ -38,3 +47,18 @@ class ReportData:
             if same and figures and figures.precision is engine.precision:
                 return trial
         return None
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"enginetune": enginetune.__version__}
+    packages: list[str] = []
+    for name in backend_names():
+        with suppress(Exception):  # A plug-in that does not import is no reason to withhold a report.
+            packages += backend(name).packages
+    for package in (*packages, "onnx"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    with suppress(OSError):
+        if found := re.search(r"\s(\d{3}\.[\d.]+)\s", _DRIVER.read_text()):
+            versions["NVIDIA driver"] = found[1]
+    return versions | {"Python": platform.python_version(), "System": platform.platform(terse=True)}

@@ -12,7 +12,7 @@ from enginetune.api.units import format_bytes
 from enginetune.backends.registry import backend
 from enginetune.tuning.report import numbers, plots, reproduce, verdict
 from enginetune.tuning.report.data import ReportData
-from enginetune.tuning.report.grid import precision_grid
+from enginetune.tuning.report.plots import precision_grid
 from enginetune.tuning.search.trial import Outcome, ranked
 
 

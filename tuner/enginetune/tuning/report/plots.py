@@ -1,6 +1,10 @@
-"""The two plots, as shapes placed in percent of their frame, so that text keeps its size at any width."""
+"""Lays out the report's two plots, and its grid of precisions by batch sizes.
 
-from collections.abc import Callable
+Shapes are placed in percent of their frame, so that text keeps its size at any width.
+"""
+
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,12 +14,53 @@ from enginetune.backends.registry import BASELINE
 from enginetune.tuning.measure.timing import Timing
 from enginetune.tuning.report.data import ReportData
 from enginetune.tuning.report.numbers import number, tick
-from enginetune.tuning.report.scale import Scale, fitting, linear
-from enginetune.tuning.search.tradeoffs import pareto_front
-from enginetune.tuning.search.trial import Outcome, Trial
+from enginetune.tuning.search.trial import Outcome, Trial, cost_of, is_accurate, pareto_front
 
 # From the left and from the top.
 Place = tuple[float, float]
+
+# Beyond this ratio of the largest value to the smallest, the small ones would be a smear on a linear axis.
+_LOGARITHMIC_FROM = 12
+_MAX_TICKS = 6
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A linear or logarithmic axis."""
+
+    ticks: tuple[float, ...]
+    """The values of the ticks. The first and the last are the ends of the axis."""
+    logarithmic: bool = False
+
+    def share(self, value: float) -> float:
+        """Returns a value's position, from 0 at the first tick to 1 at the last."""
+        low, high = self.ticks[0], self.ticks[-1]
+        if self.logarithmic:
+            return math.log(max(value, low) / low) / math.log(high / low)
+        return (value - low) / (high - low)
+
+
+def linear(values: Iterable[float]) -> Scale:
+    """Returns a scale that starts at zero, so that lengths compare as the values do."""
+    top = 1.02 * max(values, default=0) or 1
+    power = 10 ** math.floor(math.log10(top / (_MAX_TICKS - 1)))
+    step = next(factor * power for factor in (1, 2, 2.5, 5, 10, 20) if factor * power * (_MAX_TICKS - 1) >= top)
+    return Scale(tuple(index * step for index in range(math.ceil(top / step) + 1)))
+
+
+def fitting(values: Iterable[float]) -> Scale:
+    positive = [value for value in values if value > 0]
+    if not positive or max(positive) < _LOGARITHMIC_FROM * min(positive):
+        return linear(positive)
+    low, high = min(positive) / 1.02, max(positive) * 1.02
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    for factors in ((1, 2, 5), (1, 3)):
+        rounds = [factor * 10.0**power for power in range(first - 1, last + 2) for factor in factors]
+        start, end = max(r for r in rounds if r <= low), min(r for r in rounds if r >= high)
+        if len(ticks := tuple(r for r in rounds if start <= r <= end)) <= _MAX_TICKS + 1:
+            return Scale(ticks, logarithmic=True)
+    step = math.ceil((last - first) / _MAX_TICKS)
+    return Scale(tuple(10.0**power for power in range(first, last + step, step)), logarithmic=True)
 
 
 @dataclass(frozen=True)
@@ -30,7 +75,7 @@ class Dot:
 
 
 @dataclass(frozen=True)
-class Axis:
+class PlotAxis:
     """An axis of a plot."""
 
     title: str
@@ -49,8 +94,8 @@ class Rule:
 class Plot:
     """The shapes of one plot."""
 
-    x: Axis
-    y: Axis
+    x: PlotAxis
+    y: PlotAxis
     dots: list[Dot]
     line: list[tuple[Place, Place]]
     baseline: Rule | None = None
@@ -155,9 +200,9 @@ def _dots(data: ReportData, place: Callable[[Trial, Timing], Place]) -> list[Dot
     return sorted(dots, key=lambda dot: dot.winner)  # Drawn last, so that nothing covers it.
 
 
-def _axis(title: str, scale: Scale, position: Callable[[Scale, float], float]) -> Axis:
+def _axis(title: str, scale: Scale, position: Callable[[Scale, float], float]) -> PlotAxis:
     ticks = [(position(scale, value), tick(value)) for value in scale.ticks]
-    return Axis(f"{title} (log scale)" if scale.logarithmic else title, ticks)
+    return PlotAxis(f"{title} (log scale)" if scale.logarithmic else title, ticks)
 
 
 def _across(scale: Scale, value: float) -> float:
@@ -166,3 +211,52 @@ def _across(scale: Scale, value: float) -> float:
 
 def _down(scale: Scale, value: float) -> float:
     return round(100 - 100 * scale.share(value), 2)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One precision at one batch size."""
+
+    text: str
+    remark: str = ""
+    share: float | None = None
+    """The cell's figure over the largest in the grid, or None if it has no figure."""
+    best: bool = False
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The table of precisions by batch sizes."""
+
+    batch_sizes: list[int]
+    rows: dict[Precision, list[Cell]]
+
+
+def precision_grid(data: ReportData) -> Grid | None:
+    spec = data.job.spec
+    goal = spec.objective.goal
+    # A trial within every limit speaks for its cell before a faster one that is not.
+    order = sorted(
+        data.trials, key=lambda t: (t.outcome is not Outcome.COMPLETED, not is_accurate(t, spec), cost_of(t))
+    )
+    chosen: dict[tuple[Precision, int], Trial] = {}
+    for trial in order:
+        chosen.setdefault(((trial.evaluation or trial.candidate).precision, trial.candidate.batch_size), trial)
+    shown = [headline(t.evaluation.timing, goal) for t in chosen.values() if t.evaluation and is_accurate(t, spec)]
+    if not any(trial.evaluation for trial in order):
+        return None
+
+    def cell(trial: Trial | None) -> Cell:
+        if trial is None:
+            return Cell("not tried")
+        if trial.evaluation is None:
+            return Cell("failed")
+        if not is_accurate(trial, spec):
+            return Cell("not accurate enough")
+        figure, within = headline(trial.evaluation.timing, goal), trial.outcome is Outcome.COMPLETED
+        text = f"{number(figure)} ms" if goal is Goal.LATENCY else f"{number(figure)}/s"
+        return Cell(text, "" if within else "over a limit", figure / (max(shown) or 1), within and trial is order[0])
+
+    sizes = sorted({size for _, size in chosen})
+    tried = [precision for precision in Precision if any((precision, size) in chosen for size in sizes)]
+    return Grid(sizes, {precision: [cell(chosen.get((precision, size))) for size in sizes] for precision in tried})

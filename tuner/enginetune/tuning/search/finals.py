@@ -29,7 +29,6 @@ from enginetune.tuning.search.finalists import (
 )
 from enginetune.tuning.search.loop import Listener
 from enginetune.tuning.search.space import Space
-from enginetune.tuning.search.tradeoffs import trade_off
 from enginetune.tuning.search.trial import (
     SAFE,
     Outcome,
@@ -39,6 +38,7 @@ from enginetune.tuning.search.trial import (
     is_accurate,
     ranked,
     resource_violation,
+    trade_off,
     worst_violation,
 )
 

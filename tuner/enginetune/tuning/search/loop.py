@@ -21,14 +21,13 @@ from enginetune.tuning.measure.messages import (
     BUILDING,
     Evaluate,
     Evaluation,
+    EvaluatorRequest,
     Repair,
     Repaired,
-    Request,
     Rewrite,
     Rewritten,
 )
-from enginetune.tuning.search.budget import Clock
-from enginetune.tuning.search.costs import Costs
+from enginetune.tuning.search.budget import Clock, Costs
 from enginetune.tuning.search.finalists import FINALISTS, finals_cost
 from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.proposer import PROPOSALS, Proposer
@@ -72,7 +71,7 @@ class Stop:
 class Executor(Protocol):
     """The process that answers the search's requests."""
 
-    def ask(self, request: Request, answer: type[R], timeout: float) -> R: ...
+    def ask(self, request: EvaluatorRequest, answer: type[R], timeout: float) -> R: ...
 
 
 class Listener(Protocol):
@@ -84,7 +83,7 @@ class Listener(Protocol):
 
 
 @dataclass
-class Search:
+class SearchLoop:
     """One worker's search loop."""
 
     spec: TuningJobSpec

@@ -14,7 +14,7 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 from enginetune.api.spec import Goal, Precision, SamplerName
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.search.bisection import Bisection
-from enginetune.tuning.search.costs import Costs
+from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.opening import ApplyRepair, Opening
 from enginetune.tuning.search.params import choices_in, frozen, params_of
 from enginetune.tuning.search.profiler import Evidence

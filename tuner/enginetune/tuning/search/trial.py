@@ -1,14 +1,16 @@
-"""A finished trial, and how its figures are judged against a job's limits."""
+"""A finished trial, its verdict under a job's limits, and the trade-offs among trials."""
 
 import math
 from dataclasses import dataclass
 from enum import StrEnum
 
 from enginetune.api.base import Record
-from enginetune.api.spec import Goal, TuningJobSpec
+from enginetune.api.engine import TradeOff
+from enginetune.api.spec import Goal, Precision, TuningJobSpec
 from enginetune.api.units import format_bytes
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.measure.messages import Confirmation, Evaluation
+from enginetune.tuning.measure.timing import Timing
 
 ACCURACY = "accuracy"
 SAFE = 0.75
@@ -131,3 +133,38 @@ def ranked(trials: list[Trial]) -> list[Trial]:
 
 def is_safe(trial: Trial) -> bool:
     return trial.outcome is Outcome.COMPLETED and max(trial.limits.values(), default=0) <= SAFE
+
+
+def pareto_front(trials: list[Trial], spec: TuningJobSpec) -> list[TradeOff]:
+    """Lists the accurate trials that no other beats in both p99 latency and throughput, from the lowest latency up."""
+    front: list[TradeOff] = []
+    for point in sorted(_accurate(trials, spec), key=lambda point: (point.latency_ms.p99, -point.throughput)):
+        if not front or point.throughput > front[-1].throughput:
+            front.append(point)
+    return front
+
+
+def precision_by_batch(trials: list[Trial], spec: TuningJobSpec) -> list[TradeOff]:
+    cells: dict[tuple[int, int], TradeOff] = {}
+    for point in _accurate(sorted(trials, key=cost_of), spec):
+        cells.setdefault((list(Precision).index(point.precision), point.batch_size), point)
+    return [cells[cell] for cell in sorted(cells)]
+
+
+def trade_off(trial: Trial, timing: Timing) -> TradeOff:
+    assert trial.evaluation
+    return TradeOff(
+        trial=trial.number,
+        backend=trial.candidate.backend,
+        precision=trial.evaluation.precision,
+        batch_size=trial.candidate.batch_size,
+        concurrency=trial.candidate.concurrency,
+        latency_ms=timing.latency_ms,
+        throughput=timing.throughput,
+    )
+
+
+def _accurate(trials: list[Trial], spec: TuningJobSpec) -> list[TradeOff]:
+    return [
+        trade_off(trial, trial.evaluation.timing) for trial in trials if trial.evaluation and is_accurate(trial, spec)
+    ]
