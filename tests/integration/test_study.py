@@ -1,5 +1,7 @@
 """Studies as Optuna and its dashboard see them, and what a finished search advises."""
 
+import copy
+import json
 import shutil
 
 import httpx
@@ -21,7 +23,10 @@ from enginetune.model.prepare import prepare_model
 from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store
 from enginetune.tuning.measure.work import count_work
-from tests.builders import quick_job, spec
+from enginetune.tuning.observer import Observer
+from enginetune.tuning.search.hints import leave_hint
+from tests import engines
+from tests.builders import candidate, quick_job, spec, timing, tuning_context
 from tests.damage import DAMAGES
 from tests.engines import FORMAT_1
 from tests.models import write_model
@@ -112,6 +117,53 @@ def test_damaged_trials_of_an_engine_are_not_exported(tmp_path, damage):
     DAMAGES[damage](store, key)
     with pytest.raises(InvalidEngineError, match=r"trials\.jsonl"):
         export("spam", store.folder, tmp_path / "study.log")
+
+
+DELETED = {"fuse_relu": "1", "spare_wide_kernels": "1", "absorb_biases": "1"}
+
+
+class StopAfterTheBaseline(Observer):
+    def trial(self, trial):
+        raise KeyboardInterrupt
+
+
+def add_trials_with_deleted_options(store):
+    """Adds what 0.2.0 left on a GPU: a trial that beats all others, unfinished ones, a profile and a no-op option."""
+    (first,) = store.glob("jobs/*/*/*/studies/*/00000000.json")
+    storage = JournalStorage(ObjectJournal(Store(str(first.parent.parent)), first.parent.name))
+    study, old = optuna.load_study(study_name="search", storage=storage), candidate(**DELETED).to_wire()
+    (baseline,) = study.trials
+    unfinished = {name: baseline.user_attrs[name] for name in ("worker", "run")} | {"candidate": old, "space": "old"}
+    attempt = copy.deepcopy(baseline.user_attrs["attempt"])
+    attempt["evaluation"]["timing"] = timing(1e-6).to_wire()
+    states = optuna.trial.TrialState
+    study.add_trial(optuna.trial.create_trial(value=1e-6, user_attrs=unfinished | {"attempt": attempt}))
+    study.add_trial(optuna.trial.create_trial(state=states.FAIL, user_attrs=unfinished | {"withdrawn": "interrupted"}))
+    study.add_trial(optuna.trial.create_trial(state=states.RUNNING, user_attrs=unfinished))
+    study.set_user_attr("profile onnxruntime", {"candidate": old, "suspects": ["convolution"], "heavy": []})
+    study.set_user_attr("idle onnxruntime fp32 absorb_biases", ["onnxruntime", "fp32", "absorb_biases"])
+
+
+def test_a_study_a_hint_and_a_current_engine_with_deleted_options_lend_no_timing_to_another_program(tmp_path):
+    store, search = tmp_path / "store", {"backends": ["onnxruntime"], "precisions": ["fp32"]}
+    job = quick_job(write_model("control_cnn", tmp_path), search=search)
+    with pytest.raises(KeyboardInterrupt):
+        enginetune.tune(job, output=store, observer=StopAfterTheBaseline())
+    add_trials_with_deleted_options(store)
+    current, hinted = {"enable_mem_pattern": "0"}, {"graph_optimization_level": "basic"}
+    engines.publish(store, "old", options=current | DELETED, model={"name": "control_cnn", "digest": "sha256:old"})
+    leave_hint(Store(str(store)), tuning_context("control_cnn", tmp_path), candidate(**hinted, **DELETED))
+
+    (study,) = export("test", store, tmp_path / "study.log")
+    assert study.best_trial.params["onnxruntime.fuse_relu"] == "1"
+
+    best = enginetune.tune(job, output=store).best
+    folder = store / "engines/default" / best.engine
+    trials = [json.loads(line) for line in (folder / "trials.jsonl").read_text().splitlines()]
+    assert [trial["candidate"]["options"] for trial in trials] == [{}, current, hinted]
+    assert all(trial["evaluation"]["timing"]["latencyMs"]["p50"] > 1e-6 for trial in trials)
+    assert best.options in ({}, current, hinted)
+    assert "<svg" in (folder / "report.html").read_text()
 
 
 def test_a_wrong_name_or_a_file_in_the_way_is_refused(tuned, tmp_path):
