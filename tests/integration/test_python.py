@@ -38,7 +38,7 @@ def test_validate_describes_the_model(tmp_path):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({}, r"set dims\['seq'\] to one number or to \(min, opt, max\), or give samples=\.$"),
+        ({}, r"set dims\['seq'\] to one number or to a range, as in dims=\{'seq': \{'min': 16, .*Or give samples=\.$"),
         ({"trails": 3}, "no keyword trails; did you mean trials"),
         ({"max_latency": 10}, "^max_latency=: '10' is not a duration"),
         ({"dims": 16}, "^dims: needs a dict"),

@@ -193,5 +193,5 @@ def test_the_advice_and_the_report_place_the_winner_against_the_devices_floor(tu
 
 def test_a_budget_that_fits_only_the_baseline_is_not_a_win_for_the_defaults(tmp_path):
     target = enginetune.tune(quick_job(write_model("control_cnn", tmp_path), 1), output=tmp_path / "store").targets[0]
-    assert target.advice[0].startswith("Nothing but the untuned model was tried. Raise budget.trials by at least")
+    assert target.advice[0].startswith("Nothing but the untuned model was tried. Raise spec.budget.trials by at least")
     assert "nothing else was tried" in verdict(target.best, target.trials.total)

@@ -38,7 +38,7 @@ def test_a_level_5_build_that_outlasts_the_budget_leaves_its_timings_and_the_lev
     assert 0 < given[0] < 300
     assert result.best.backend == "tensorrt"
     assert "builder_optimization_level" not in result.best.options
-    assert "Raise budget.time" in result.advice[0]
+    assert "Raise spec.budget.time" in result.advice[0]
     kept = {path.name.partition("-")[0]: path.read_text() for path in tmp_path.glob("store/caches/tensorrt-*/*")}
     assert "Conv" in kept["level3"]
     assert "Conv" in kept["level5"]

@@ -22,7 +22,7 @@ def verdict(*pairs, repeatable=True, **limits):
 def test_the_error_is_that_of_the_worst_sample_not_the_mean():
     excess, text = verdict(*[(RIGHT, RIGHT)] * 99, ([[3, 0.1, 4]], RIGHT))
     assert excess == pytest.approx(2)
-    assert text == "output 'y' has a relative error of 0.02; accuracy.maxRelativeError is 0.01"
+    assert text == "output 'y' has a relative error of 0.02; spec.accuracy.maxRelativeError is 0.01"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import pytest
 import typer.main
 
 from enginetune.cli.app import build_app
-from enginetune.cli.python.settings import Wording
 from tests import public_names
 from tests.engines import enginetune
 
@@ -54,16 +53,6 @@ def test_the_help_of_tune_imports_neither_numpy_nor_onnx():
 def test_errors_name_flags_to_someone_who_gave_flags(tmp_path, flags, message):
     answer = enginetune("tune", "model.onnx", "--store", tmp_path, "--target=cpu", *flags)
     assert (answer.status, answer.err.splitlines()[-1][: 7 + len(message)]) == (2, f"Error: {message}")
-
-
-def test_with_a_job_file_only_the_overridden_fields_become_flags():
-    wording = Wording.of({("budget", "time"): "1s"}, has_job_file=True, as_flags=True)
-    assert wording("Raise spec.budget.time, or budget.trials.") == "Raise --time, or budget.trials."
-
-
-def test_a_users_own_text_is_left_alone():
-    text = "Cannot read /data/inputs.samples.npz or 'budget.time', nor search.seeds."
-    assert Wording.of({}, has_job_file=False, as_flags=True)(text) == text
 
 
 @pytest.mark.parametrize("command", ["catalog resolve nope", "catalog show nope", "compare a b", "export triton a b"])

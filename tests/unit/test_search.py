@@ -114,7 +114,7 @@ def test_failures_of_a_broken_machine_are_forgotten(rig):
 
 def test_changed_limits_judge_the_stored_figures_again(rig):
     strict = rig.trials(switches(1), faster_with("o0"), fields={"objective": {"maxLatency": "1ms"}})
-    assert [trial.reason for trial in strict] == ["p99 latency is 1.1 ms; objective.maxLatency is 1ms", None]
+    assert [trial.reason for trial in strict] == ["p99 latency is 1.1 ms; spec.objective.maxLatency is 1ms", None]
     loose = rig.trials(switches(1), run="later")
     assert [trial.outcome for trial in loose] == ["completed"] * 2
     assert len(rig.measured) == 2

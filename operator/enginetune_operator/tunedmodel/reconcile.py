@@ -6,7 +6,7 @@ from enginetune.api.engine import Hold
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.protocol import Problem
 from enginetune.api.spec import Promotion, Target
-from enginetune.api.tunedmodel import GpuType, TunedModelSpec, TunedModelStatus, TunedTarget
+from enginetune.api.tunedmodel import GpuType, TunedModelSpec, TunedModelStatus, TunedTarget, in_template
 from enginetune.api.units import to_seconds
 from enginetune.api.validation import parse_job
 from enginetune.catalog.rules.admission import hold_note
@@ -31,7 +31,7 @@ def reconcile(observed: Observed, settings: Settings) -> Decision:
     try:
         spec = _parsed(observed)
     except InvalidSpecError as error:
-        problem = Problem.of(error.reason, str(error).replace("spec.", "spec.template."))
+        problem = Problem.of(error.reason, in_template(str(error)))
         return _decision(observed, [], observed.status, problem, stalled=True, rechecks=[])
     template, model = spec.template, spec.template.model.name or ""
     actions: list[Action] = []

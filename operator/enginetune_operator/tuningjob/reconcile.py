@@ -3,9 +3,11 @@
 It remembers nothing between calls, so a repeated, late or missed event and a restart all come out the same.
 """
 
+from enginetune.api import labels
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.protocol import Problem
 from enginetune.api.status import Phase, PrepareStatus, TargetStatus, TuningJobStatus
+from enginetune.api.tunedmodel import in_template
 from enginetune.api.validation import parse_job
 from enginetune_operator.kube.clock import to_moment
 from enginetune_operator.settings import Settings
@@ -85,14 +87,18 @@ def _advance_all(
     engines |= {r.engine_name: r.engine for step in steps if (r := step.report) and r.engine_name and r.engine}
     status = TuningJobStatus(
         model=model,
-        prepare=PrepareStatus(phase=first.phase, run=prepare.run, **_explanation(first)),
+        prepare=PrepareStatus(phase=first.phase, run=prepare.run, **_explanation(first, observed)),
         targets=with_images_compared(targets, statuses, engines),
     )
     return [action for step in (first, *steps) for action in step.actions], status
 
 
-def _explanation(step: Step) -> dict[str, str | None]:
-    return dict(step.problem) if step.problem else {"reason": None, "message": None}
+def _explanation(step: Step, observed: Observed) -> dict[str, str | None]:
+    """Returns the reason and the message of a step. A TunedModel's job can be changed only through its template."""
+    if not (problem := step.problem):
+        return {"reason": None, "message": None}
+    has_template = labels.TUNED_MODEL_UID in observed.metadata.get("labels", {})
+    return {"reason": problem.reason, "message": in_template(problem.message) if has_template else problem.message}
 
 
 def _target_status(stage: Stage, step: Step, recorded: TargetStatus | None, observed: Observed) -> TargetStatus:
@@ -107,7 +113,7 @@ def _target_status(stage: Stage, step: Step, recorded: TargetStatus | None, obse
         seen += [progress.target for pod in pods if (progress := observed.progress.get(pod.name))]
         latest = max([*filter(None, seen), status], key=lambda entry: entry.trials.total)
         status = status.replace(trials=latest.trials, best_so_far=latest.best_so_far)
-    return status.replace(name=stage.target.name, run=stage.run, phase=step.phase, **_explanation(step))
+    return status.replace(name=stage.target.name, run=stage.run, phase=step.phase, **_explanation(step, observed))
 
 
 def _seconds_to_live(status: TuningJobStatus, observed: Observed) -> int | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.placement import Lifecycle, Placement
 from enginetune.api.redact import redact
 from enginetune.api.spec import DeviceKind, Promotion, Target, TuningJob
@@ -94,7 +95,7 @@ def claims_of(job: TuningJob) -> list[str]:
         if source and source.uri.startswith("pvc://"):
             if not (match := _CLAIM_URI.match(source.uri)):
                 raise InvalidSpecError(
-                    f"spec.{path}.uri: needs the form pvc://CLAIM/PATH, but is {redact(source.uri)}."
+                    spec_field(path, "uri") + f": needs the form pvc://CLAIM/PATH, but is {redact(source.uri)}."
                 )
             claims.add(match[1])
     return sorted(claims)

@@ -6,7 +6,7 @@ from enginetune.api.errors import InvalidSpecError
 from enginetune.api.identity import derived_identity
 from enginetune.api.signature import Signature
 from enginetune.catalog.rules.compatibility import breaking_changes
-from enginetune.cli.python.jobs import job_from
+from enginetune.cli.python.tuning import LocalJob
 from enginetune.runtime.stored import catalog_spec
 from tests.engines import record
 
@@ -44,14 +44,14 @@ def test_a_derived_name_skips_versions_and_dates(uri, name, version):
 
 
 def test_a_bare_models_job_is_named_after_the_model():
-    assert job_from("fraud/v1/model.onnx", None, {}).metadata.name == "fraud"
-    assert job_from("x.onnx", None, {("model", "name"): "Re.Ranker"}).metadata.name == "re-ranker"
+    assert LocalJob.of("fraud/v1/model.onnx", None, {}).job.metadata.name == "fraud"
+    assert LocalJob.of("x.onnx", None, {"model_name": "Re.Ranker"}).job.metadata.name == "re-ranker"
 
 
 @pytest.mark.parametrize(("field", "value"), [("name", "a/b"), ("name", "a@1"), ("name", ""), ("version", 1.10)])
 def test_a_name_that_commands_could_not_take_is_refused(field, value):
     with pytest.raises(InvalidSpecError, match=f"model.{field}"):
-        job_from({"spec": {"model": {"uri": "m.onnx", field: value}}}, None, {})
+        LocalJob.of({"spec": {"model": {"uri": "m.onnx", field: value}}}, None, {})
 
 
 def tensor(name, *shape, dtype="float32", batch_axis=0):

@@ -76,7 +76,7 @@ def test_calibration_on_synthetic_data_has_to_be_asked_for(network):
 
     assert calibrated(job()) == [False] * 2
     assert calibrated(asking) == [True] * 2
-    assert "name fp8 in search.precisions" in branch(synthetic, asking, GPU, "tensorrt")[1][0]
+    assert "name fp8 in spec.search.precisions" in branch(synthetic, asking, GPU, "tensorrt")[1][0]
 
 
 def test_the_first_try_suits_the_model(network, prepare):

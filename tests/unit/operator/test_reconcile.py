@@ -1,6 +1,7 @@
 import pytest
 
 from enginetune.api import labels
+from enginetune.api.messages import spec_field
 from enginetune.api.protocol import Problem, Progress, Report
 from enginetune.api.status import Phase, TargetStatus, TrialCounts
 from enginetune_operator.tuningjob.actions import Delete
@@ -37,6 +38,18 @@ def test_a_bad_model_takes_no_gpu():
     world.end(*world.start_pods(), 2, failure("InvalidModel"))
     world.reconcile()
     assert (truths(world), world.condition("Stalled").reason, len(world.jobs)) == ({"Stalled"}, "InvalidModel", 1)
+
+
+@pytest.mark.parametrize(("marks", "root"), [({}, "spec"), ({labels.TUNED_MODEL_UID: "uid"}, "spec.template")])
+def test_a_pods_failure_names_the_field_where_its_user_can_change_it(marks, root):
+    job = tuning_job()
+    job["metadata"]["labels"] = marks
+    world = World(job)
+    world.reconcile()
+    problem = Problem.of("InvalidSpec", "spec.onnx has an open axis. Set " + spec_field("inputs.dims", "n") + ".")
+    world.end(*world.start_pods(), 2, Report(problem=problem))
+    world.reconcile()
+    assert world.condition("Ready").message == f"spec.onnx has an open axis. Set {root}.inputs.dims.n."
 
 
 def test_a_failure_stands_until_retry_is_raised():

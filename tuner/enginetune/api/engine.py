@@ -17,6 +17,7 @@ from enginetune.api.figures import (
     Speedup,
     TaskAccuracy,
 )
+from enginetune.api.messages import RecordWithMentions, Text
 from enginetune.api.signature import Signature
 from enginetune.api.spec import BackendName, DimRange, Goal, Io, Precision
 
@@ -219,7 +220,7 @@ class Contribution(Record):
     """The error without it, if the other settings cannot run then."""
 
 
-class StoredEngine(EngineDescription):
+class StoredEngine(EngineDescription, RecordWithMentions):
     """The content of engine.json. It is written last, so a folder that has it is whole."""
 
     format_version: Literal[1] = 1
@@ -242,8 +243,8 @@ class StoredEngine(EngineDescription):
     """The slowest first."""
     default_builds: list[TradeOff] = []
     """What each back end that has a builder gives without tuning, as raced in the finals."""
-    advice: list[str] = []
+    advice: list[Text] = []
     """What a looser limit or a longer budget would buy, and how far it is from what the device can do."""
-    notes: list[str] = []
+    notes: list[Text] = []
     files: dict[str, str]
     """The digest of each file, by its path in the folder."""

@@ -1,9 +1,12 @@
 """One hierarchy of errors gives both the exit status of a command and the reason of a condition.
 
-A message says what is wrong, where, and what to do about it.
+A message says what is wrong, where, and what to do about it. It names a field with `spec_field` or `argument`
+of enginetune.api.messages, never as plain text.
 """
 
 from typing import ClassVar
+
+from enginetune.api.messages import dotted, mentions_in
 
 
 class EnginetuneError(Exception):
@@ -13,6 +16,11 @@ class EnginetuneError(Exception):
     exit_status: ClassVar[int] = 1
     # Whether the same work can succeed later with nothing changed by the user.
     transient: ClassVar[bool] = False
+
+    @property
+    def fields(self) -> list[str]:
+        """The fields and arguments that the message names, such as "spec.budget.trials"."""
+        return list(dict.fromkeys(dotted(mention.path) for mention in mentions_in(str(self))))
 
 
 class BadInputError(EnginetuneError):

@@ -13,6 +13,7 @@ from enginetune.api.base import Record
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import EngineSpec
 from enginetune.api.errors import EnginetuneError
+from enginetune.api.messages import RecordWithMentions, Text
 from enginetune.api.redact import redact
 from enginetune.api.spec import TuningJob
 from enginetune.api.status import MAX_KEPT_NODES, Best, ModelStatus, TargetOutcome, TargetStatus, brief
@@ -57,11 +58,11 @@ class Request(Record):
         return text.replace("$", r"\u0024")
 
 
-class Problem(Record):
+class Problem(RecordWithMentions):
     """The reason why a job or a pod has failed or is waiting."""
 
     reason: str
-    message: str
+    message: Text
 
     @classmethod
     def of(cls, reason: str, message: str) -> Self:
@@ -70,7 +71,7 @@ class Problem(Record):
         if len(text) > MAX_MESSAGE_LENGTH:
             # The fix comes last, so the middle goes.
             half = MAX_MESSAGE_LENGTH // 2 - 3
-            text = f"{text[:half]} ... {text[-half:]}"
+            text = text[:half] + " ... " + text[-half:]
         return cls(reason=str(reason)[:_MAX_REASON_LENGTH], message=text)
 
     @classmethod

@@ -7,6 +7,7 @@ from enginetune.api.base import Record
 from enginetune.api.engine import Comparison, EngineSpec, Hold, Result
 from enginetune.api.errors import EngineNotFoundError
 from enginetune.api.figures import DataKind, Performance
+from enginetune.api.messages import Text
 
 # These keep a status small whatever the model and the number of trials.
 MAX_KEPT_NODES = 8
@@ -34,7 +35,7 @@ class Condition(Record):
     """Whether it holds."""
     reason: str
     """The cause, in one word."""
-    message: str = ""
+    message: Text = ""
     """The cause and the fix, in a sentence."""
     last_transition_time: str
     """When the status last changed."""
@@ -72,7 +73,7 @@ class ModelStatus(Record):
     """A digest of the shapes and the values that the model is tuned on."""
     data: DataKind | None = None
     """samples if the job gave real inputs, else synthetic."""
-    notes: list[str] = []
+    notes: list[Text] = []
     """What was found or changed on the way."""
     stored: StoreCheck | None = None
 
@@ -126,7 +127,7 @@ class TargetStatus(Record):
     """How far this target is."""
     reason: str | None = None
     """Why it failed or waits, in one word."""
-    message: str | None = None
+    message: Text | None = None
     """The cause and the fix, in a sentence."""
     trials: TrialCounts = TrialCounts()
     best_so_far: Leader | None = None
@@ -139,9 +140,9 @@ class TargetStatus(Record):
     not-compared, superseded or rolled-back."""
     reused_from: str | None = None
     """The identical job that had published the engine, if nothing was tuned."""
-    advice: list[str] | None = None
+    advice: list[Text] | None = None
     """What a longer budget or a looser limit would buy, and how far the engine is from what the device can do."""
-    notes: list[str] = []
+    notes: list[Text] = []
     """What was left out of the search and why, and other things worth knowing."""
     run: str | None = None
     """A digest of the part of the spec that this entry is about. In a cluster, the target's pods have it as a label."""
@@ -154,7 +155,7 @@ class PrepareStatus(Record):
     """The phase of the pod."""
     reason: str | None = None
     """Why it failed or waits, in one word."""
-    message: str | None = None
+    message: Text | None = None
     """The cause and the fix, in a sentence."""
     run: str
     """A digest of the spec that this entry is about. The pod has it as a label."""

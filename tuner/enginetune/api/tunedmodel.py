@@ -5,6 +5,7 @@ from pydantic import Field
 from enginetune.api.base import Record
 from enginetune.api.engine import EngineSpec
 from enginetune.api.figures import Speedup
+from enginetune.api.messages import rendered, spec_field
 from enginetune.api.spec import TuningJobSpec
 from enginetune.api.status import Condition
 from enginetune.api.units import Duration
@@ -81,3 +82,8 @@ class TunedModelStatus(Record):
     targets: list[TunedTarget] = []
     """One entry for each target, including GPU types that no node has just now."""
     weights: WeightsCheck | None = None
+
+
+def in_template(text: str) -> str:
+    """Returns a message about a job, with each field named by its place in a TunedModel."""
+    return rendered(text, lambda m: spec_field("template", *m.path[1:], example=m.example) if m.is_of_job else None)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import dotted, joined, spec_field
 from enginetune.api.redact import redact
 from enginetune.api.spec import TuningJob
 
@@ -58,7 +59,7 @@ def parse_job(document: Mapping[str, Any]) -> TuningJob:
         problems = list(dict.fromkeys(_problem(detail) for detail in error.errors()))
     if (hidden := len(problems) - _MOST_PROBLEMS_SHOWN) > 0:
         problems[_MOST_PROBLEMS_SHOWN:] = [f"... and {hidden} more."]
-    raise InvalidSpecError(redact("\n".join(problems)))
+    raise InvalidSpecError(redact(joined("\n", problems)))
 
 
 def _without_nulls(value: Any) -> Any:
@@ -72,27 +73,28 @@ def _problem(detail: ErrorDetails) -> str:
     location, kind = [part for part in detail["loc"] if part != "[key]"], detail["type"]
     if location[:3] == ["spec", "inputs", "values"] and len(location) > 4:
         # Each member of the union complains under a name of its own.
-        return f"{_path(location[:4])}: needs a number, true, false or a flat list of those."
+        return _path(location[:4]) + ": needs a number, true, false or a flat list of those."
     path, given = _path(location), redact(repr(detail["input"]))[:80]
     if kind == "extra_forbidden":
-        return f"{path}: unknown field; {_advice_on_field(location)}"
+        return path + ": unknown field; " + _advice_on_field(location)
     if kind == "missing":
-        return f"{path}: is required."
+        return path + ": is required."
     if kind == "value_error":
-        return f"{path}: {detail['msg'].removeprefix('Value error, ')}."
+        return path + f": {detail['msg'].removeprefix('Value error, ')}."
     if kind == "string_pattern_mismatch":
         form = (
-            _FORMS.get(_path(location[-2:]))
+            _FORMS.get(dotted(location[-2:]))
             or _FORMS.get(str(location[-1]))
             or f"text that matches {detail['ctx']['pattern']}"
         )
-        return f"{path}: needs {form}, but has {given}."
+        return path + f": needs {form}, but has {given}."
     wanted = _WANTED.get(kind) or detail["msg"].split(", unable")[0].replace("Input should", "should")
-    return f"{path}: {wanted}, but has {given}."
+    return path + f": {wanted}, but has {given}."
 
 
 def _path(location: Sequence[int | str]) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in location).removeprefix(".")
+    names = [redact(name) if isinstance(name, str) else name for name in location]
+    return spec_field("", *names[1:]) if names[:1] == ["spec"] else dotted(names)
 
 
 def _advice_on_field(location: Sequence[int | str]) -> str:
@@ -103,7 +105,7 @@ def _advice_on_field(location: Sequence[int | str]) -> str:
             fields = _fields(fields[str(part)])
     name = str(location[-1])
     if not nearest(name, fields) and (homes := [path for path in _paths(TuningJob) if path.endswith(f".{name}")]):
-        return f"it belongs at {' or '.join(homes)}."
+        return "it belongs at " + joined(" or ", (_path(home.split(".")) for home in homes)) + "."
     return suggestion(name, fields)
 
 

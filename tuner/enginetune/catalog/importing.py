@@ -9,6 +9,7 @@ from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import ENGINE_FILE, Comparison, StoredEngine
 from enginetune.api.errors import BadInputError, EnginetuneError
+from enginetune.api.messages import argument
 from enginetune.api.redact import redact
 from enginetune.api.spec import DNS_LABEL, ModelSource
 from enginetune.catalog.base import Catalog, engine_prefix
@@ -77,14 +78,14 @@ class Import:
         except ValidationError as error:
             field = error.errors()[0]["loc"][0]
             raise BadInputError(
-                f"model_{field}: give up to 63 letters, digits, dots, dashes and underscores."
+                argument(f"model_{field}") + ": give up to 63 letters, digits, dots, dashes and underscores."
             ) from None
         source = record.source.replace(
             namespace=self.namespace or record.source.namespace, target=self.target or record.source.target
         )
         for keyword, value in (("namespace", source.namespace), ("target", source.target)):
             if not (re.fullmatch(DNS_LABEL, value) and len(value) <= _NAME_LENGTH):
-                raise BadInputError(f"{keyword}: give a short name of lower-case letters, digits and dashes.")
+                raise BadInputError(argument(keyword) + ": give a short name of lower-case letters, digits and dashes.")
         model = record.model.replace(
             name=self.model_name or record.model.name, version=self.model_version or record.model.version
         )
@@ -113,7 +114,9 @@ class Import:
         for uri in (self.into, in_place, neighbour and store_of(neighbour), *self.catalog.stores()):
             if uri:
                 return uri.rstrip("/")
-        raise BadInputError("into: name the store that is to hold the engine's files, such as s3://BUCKET.")
+        raise BadInputError(
+            argument("into") + ": name the store that is to hold the engine's files, such as s3://BUCKET."
+        )
 
     def _write(self, store: Store, prefix: str, engine: LocalEngine, content: bytes) -> None:
         if store.get(f"{prefix}/{ENGINE_FILE}") not in (None, content):

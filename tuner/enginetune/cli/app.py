@@ -12,7 +12,7 @@ import enginetune
 from enginetune import logs
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.extras import tuner_installed
-from enginetune.api.redact import redact
+from enginetune.cli.flags import message_of
 from enginetune.cli.help import examples
 from enginetune.cli.python.console import err
 
@@ -39,7 +39,7 @@ def run() -> None:
     try:
         build_app(*sys.argv[1:2])(prog_name="enginetune")
     except EnginetuneError as error:
-        err.print(Text.assemble(("Error: ", "bold red"), redact(str(error))), soft_wrap=True)
+        err.print(Text.assemble(("Error: ", "bold red"), message_of(error)), soft_wrap=True)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -24,7 +24,7 @@ from enginetune.cli.flags import (
     Runtimes,
     StoreFlag,
     TargetName,
-    errors_for_flags,
+    errors_as_json,
     print_json,
 )
 from enginetune.cli.help import add_command, add_group
@@ -62,7 +62,7 @@ def list_engines(
 
     With --stale --runtime, see what an upgrade would leave unloadable.
     """
-    with errors_for_flags(as_json):
+    with errors_as_json(as_json):
         if runtime and not stale:
             raise BadInputError("--runtime goes with --stale.")
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
@@ -96,7 +96,7 @@ def show(
     context: Context = None,
 ) -> None:
     """Show what is known of one engine."""
-    with errors_for_flags(as_json):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         if catalog.is_location(engine):
             entry, currents = entry_at(engine), None
@@ -124,7 +124,7 @@ def resolve(
 
     --device and --runtime describe another machine.
     """
-    with errors_for_flags(as_json):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         entry = catalog.resolve(model, flags.platform(device, runtime))
     if as_json:

@@ -17,7 +17,7 @@ from enginetune.cli.flags import (
     Namespace,
     StoreFlag,
     TargetName,
-    errors_for_flags,
+    errors_as_json,
     flag,
     print_json,
 )
@@ -58,7 +58,7 @@ def promote(
     A model stands for its newest engine, if that has passed the regression check. An engine or a version that you name
     is promoted whatever the check said. A second roll-back in a row changes nothing.
     """
-    with errors_for_flags(as_json):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         earlier = catalog.list()
         chosen = catalog.promote(choice, rollback=rollback, unpin=unpin)
@@ -93,7 +93,7 @@ def prune(
     Current and pinned engines stay, with those to roll back to or that wait for a decision, and every file
     that enginetune did not write.
     """
-    with errors_for_flags(as_json, "idle", "sweep"):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace)
         removals, problems = catalog.prune(model, keep=keep, idle=idle or "24h", sweep=sweep or (), dry_run=dry_run)
     if as_json:
@@ -119,7 +119,7 @@ def delete(
 
     If it was current, the one before it takes over.
     """
-    with errors_for_flags(as_json):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         removals = catalog.delete(choice, force=force)
     if as_json:

@@ -20,7 +20,7 @@ from enginetune.cli.flags import (
     Runtimes,
     StoreFlag,
     TargetName,
-    errors_for_flags,
+    errors_as_json,
     flag,
     print_json,
 )
@@ -53,7 +53,7 @@ def pull(
 
     For a model, that is the engine which `resolve` names. Run it again to continue a copy that was cut short.
     """
-    with errors_for_flags(as_json):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         engine = catalog.pull(choice, folder, flags.platform(device, runtime))
     if as_json:
@@ -81,7 +81,7 @@ def push(
 
     It becomes an image with the files under /models, which pull, load and serve take, and a pod can mount.
     """
-    with errors_for_flags(as_json, "base"):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         pushed = catalog.push(choice, uri, base=base, architecture=architecture)
     if as_json:
@@ -109,7 +109,7 @@ def import_engine(
 
     It is copied to the catalog's store, and becomes current if it passes the regression check on this machine.
     """
-    with errors_for_flags(as_json, "model_name", "model_version", "into", "namespace", "target"):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         entry = catalog.import_engine(
             engine,

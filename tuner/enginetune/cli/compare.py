@@ -9,7 +9,7 @@ from enginetune.api.errors import IncompatibleEngineError, InconclusiveError, Re
 from enginetune.api.spec import Goal
 from enginetune.catalog.rules.regression import regression_note
 from enginetune.cli import flags
-from enginetune.cli.flags import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_for_flags, flag, print_json
+from enginetune.cli.flags import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_as_json, flag, print_json
 from enginetune.cli.help import add_command
 from enginetune.cli.listing import described, print_rows
 from enginetune.cli.python.console import out
@@ -51,7 +51,7 @@ def compare(
     """
     from enginetune.cli.python import comparing
 
-    with errors_for_flags(as_json, "time", "tolerance"):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         result = comparing.compare(
             first, second, catalog=catalog, samples=samples, time=time, tolerance=tolerance, recorded=recorded

@@ -40,7 +40,7 @@ def doctor(
     """Check the driver, the store and every back end on this machine."""
     from enginetune.tuning.doctor.diagnose import diagnose
 
-    with flags.errors_for_flags(as_json):
+    with flags.errors_as_json(as_json):
         diagnosis = diagnose(device, store or _store_of_pod(), backend, timeout, (lambda _: None) if as_json else _show)
     if as_json:
         flags.print_json(diagnosis.to_wire())

@@ -10,7 +10,7 @@ import enginetune
 from enginetune.api.base import Choice
 from enginetune.api.units import format_bytes
 from enginetune.cli import flags
-from enginetune.cli.flags import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_for_flags, flag, print_json
+from enginetune.cli.flags import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_as_json, flag, print_json
 from enginetune.cli.help import add_command, add_group
 from enginetune.cli.python.console import err, out
 
@@ -56,7 +56,7 @@ def triton(
     from enginetune.catalog.export.repository import export
 
     python = backend is TritonBackend.PYTHON
-    with errors_for_flags(as_json):
+    with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         exported = export([catalog.fetch(engine) for engine in engines], repository, name, force=force, python=python)
     for warning in exported.warnings:

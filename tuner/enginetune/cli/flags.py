@@ -10,6 +10,7 @@ import typer
 
 from enginetune.api.errors import BadInputError, EnginetuneError
 from enginetune.api.figures import DeviceInfo
+from enginetune.api.messages import rendered
 from enginetune.api.redact import redact
 from enginetune.api.spec import BackendName, DeviceKind
 
@@ -76,15 +77,17 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
+def message_of(error: EnginetuneError) -> str:
+    """Returns an error's message without secrets, and with each argument of a function named by its flag."""
+    return redact(rendered(str(error), lambda m: None if m.is_of_job else f"--{m.path[0]}".replace("_", "-")))
+
+
 @contextmanager
-def errors_for_flags(as_json: bool, *keywords: str) -> Iterator[None]:
-    """Names the flag in an error about one of these keywords. With --json, prints the error as JSON too."""
+def errors_as_json(as_json: bool) -> Iterator[None]:
+    """Prints an error as JSON too, if --json was given."""
     try:
         yield
     except EnginetuneError as error:
-        keyword, _, rest = str(error).partition(":")
-        if keyword in keywords:
-            error.args = (f"--{keyword.replace('_', '-')}:{rest}",)
         if as_json:
-            print_json({"error": {"reason": error.reason, "message": redact(str(error))}})
+            print_json({"error": {"reason": error.reason, "message": message_of(error)}})
         raise

@@ -74,7 +74,7 @@ def tune(
     if as_json:
         print_json(status.to_wire())
     else:
-        print_summary(status, local_job.wording)
+        print_summary(status)
         out.print(_report_command(local_job.job, output), soft_wrap=True)
 
 
@@ -84,12 +84,11 @@ def validate(source: Source, job: Job = None, exact: Exact = False, as_json: Jso
     A cluster does the same before it takes a GPU. Flags override the job file.
     """
     with _failure_shown(as_json):
-        local_job = _local_job(source, job, exact, flags)
-        found = local_job.validate()
+        found = _local_job(source, job, exact, flags).validate()
     if as_json:
         print_json(TuningJobStatus(model=found.model).to_wire())
     else:
-        out.print(local_job.wording(str(found)), soft_wrap=True)
+        out.print(str(found), soft_wrap=True)
 
 
 def _parameter(setting: Setting) -> inspect.Parameter:

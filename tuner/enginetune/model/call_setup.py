@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import onnx
 
 from enginetune.api.errors import BadInputError, InvalidModelError, InvalidSamplesError, InvalidSpecError
+from enginetune.api.messages import joined, spec_field
 from enginetune.api.spec import DimRange, Goal, TuningJobSpec
 from enginetune.model.inputs import axes, ties
 from enginetune.model.inputs.declared import declared_inputs, given_dims, shape_unranked_inputs
@@ -155,7 +156,7 @@ class CallSetupFinder:
         try:
             feed, dims = self._feed(None)
         except InvalidSpecError as error:
-            raise InvalidSpecError(f"{finding}\n{error}") from None
+            raise InvalidSpecError(f"{finding}\n" + str(error)) from None
         return self._started(feed, dims)
 
     def _feed(self, batch: str | None) -> tuple[Feed, dict[str, DimRange]]:
@@ -230,9 +231,9 @@ def _ask_for_unknown_values(feed: Feed) -> None:
     supplied = {*feed.values, *(feed.samples[0] if feed.samples else ())}
     questions = [
         f"No safe value can be derived for the input {axes.describe(spec)}: {feed.meanings[spec.name].reason}. "
-        f"Set spec.inputs.values.{spec.name}, or give it in spec.inputs.samples."
+        "Set " + spec_field("inputs.values", spec.name) + ", or give it in " + spec_field("inputs.samples") + "."
         for spec in feed.inputs
         if spec.name not in supplied and feed.meanings[spec.name].kind is Kind.UNKNOWN
     ]
     if questions:
-        raise InvalidSpecError("\n".join(questions))
+        raise InvalidSpecError(joined("\n", questions))

@@ -202,5 +202,5 @@ def _write_task(
     except BadInputError as error:
         if spec.accuracy.task:
             raise
-        return None, [f"The samples' labels are not used. {error}"]
+        return None, ["The samples' labels are not used. " + str(error)]
     return task.replace(max_drop=None if task.max_drop is None else 0.0), []

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.units import format_bytes
 from enginetune.api.validation import suggestion
@@ -65,7 +66,7 @@ def largest_batch(signature: Signature, setup: CallSetup, largest: Example, aske
     fitting = min(limits.MAX_TENSOR_BYTES // max(row_bytes, 1), _MAX_BATCH)
     if (wanted := max(asked, default=1)) > fitting:
         raise InvalidSpecError(
-            f"spec.search.batchSizes: at batch {wanted}, the tensor {name} would take "
+            spec_field("search.batchSizes") + f": at batch {wanted}, the tensor {name} would take "
             f"{format_bytes(wanted * row_bytes)}, and the limit is {format_bytes(limits.MAX_TENSOR_BYTES)}. "
             f"The largest batch that fits is {fitting}."
         )
@@ -121,20 +122,20 @@ def settle_state(given: Mapping[str, str], signature: Signature) -> dict[str, st
     inputs, outputs = ({spec.name: spec for spec in specs} for specs in (signature.inputs, signature.outputs))
     found = {}
     for pattern, source in given.items():
-        field = f"spec.inputs.state.{pattern}"
+        field = spec_field("inputs.state", pattern)
         start, star, end = pattern.partition("*")
         matcher = re.compile(f"{re.escape(start)}({'.*' if star else ''}){re.escape(end)}")
         if not (matches := list(filter(None, map(matcher.fullmatch, inputs)))):
-            raise InvalidSpecError(f"{field}: the model has no such input; {suggestion(pattern, inputs)}")
+            raise InvalidSpecError(field + f": the model has no such input; {suggestion(pattern, inputs)}")
         for match in matches:
             fed, name = inputs[match[0]], source.replace("*", match[1], 1) if star else source
             if name not in outputs:
-                raise InvalidSpecError(f"{field}: the model has no output {name}; {suggestion(name, outputs)}")
+                raise InvalidSpecError(field + f": the model has no output {name}; {suggestion(name, outputs)}")
             pairs = zip(fed.shape, (output := outputs[name]).shape, strict=False)
             is_unlike = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
             if is_unlike or (fed.dtype, len(fed.shape)) != (output.dtype, len(output.shape)):
                 raise InvalidSpecError(
-                    f"{field}: the output {describe(output)} cannot feed the input {describe(fed)}. "
+                    field + f": the output {describe(output)} cannot feed the input {describe(fed)}. "
                     "Name an output of the same type and shape."
                 )
             found[fed.name] = name

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from enginetune.api.accuracy import AccuracyLimits
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature
 from enginetune.api.spec import Goal, TuningJobSpec
 from enginetune.model.call_setup import CallSetup
@@ -36,17 +37,23 @@ def batch_notes(spec: TuningJobSpec, signature: Signature, setup: CallSetup) -> 
         None,
     )
     if ranged:
-        dim, why = setup.dims[ranged], setup.why_pinned or f"spec.inputs.dims.{ranged} gives it a range"
-        note = f"Calls of {dim.min} to {dim.max} rows run as they are given, and speed is measured at {size}: {why}."
-        note += f" spec.inputs.dims.{ranged} sets another range." if setup.why_pinned else ""
+        dim, why = setup.dims[ranged], setup.why_pinned or spec_field("inputs.dims", ranged) + " gives it a range"
+        note = (
+            f"Calls of {dim.min} to {dim.max} rows run as they are given, and speed is measured at {size}: " + why + "."
+        )
+        note += " " + spec_field("inputs.dims", ranged) + " sets another range." if setup.why_pinned else ""
     elif setup.why_pinned:
         note = f"Tuned at batch {size} only: {setup.why_pinned}."
     elif name := next((name for name in spec.inputs.dims if is_named_batch(name)), None):
-        note = f"Tuned at batch {size} only: spec.inputs.dims.{name} sets it. Remove that to search batch sizes."
+        note = (
+            f"Tuned at batch {size} only: "
+            + spec_field("inputs.dims", name)
+            + " sets it. Remove that to search batch sizes."
+        )
     else:
         note = f"Tuned at batch {size} only: the model has no dynamic batch axis. Export it with one to tune others."
     if others := [other for other in spec.search.batch_sizes or [] if other != size]:
-        note += f" Left out of spec.search.batchSizes: {', '.join(map(str, others))}."
+        note += " Left out of " + spec_field("search.batchSizes") + f": {', '.join(map(str, others))}."
     elif spec.objective.goal is Goal.THROUGHPUT:
         note += " Throughput cannot gain from larger batches."
     yield note
@@ -58,7 +65,11 @@ def data_notes(setup: CallSetup) -> Iterator[str]:
     if assumed := [
         name for name, meaning in feed.meanings.items() if meaning.kind is Kind.SETTING and name not in supplied
     ]:
-        yield f"Tuned and checked with {' and '.join(assumed)} set to 1. Give your own in spec.inputs.values."
+        yield (
+            f"Tuned and checked with {' and '.join(assumed)} set to 1. Give your own in "
+            + spec_field("inputs.values")
+            + "."
+        )
     if not feed.samples:
         return
     if len(feed.pool(Purpose.HOLDOUT)) < 3:
@@ -69,16 +80,25 @@ def data_notes(setup: CallSetup) -> Iterator[str]:
             yield f"The input {spec.name} has no batch axis, so one sample's value of it serves a whole batch."
     if outside := sum(not setup.serves(sample) for sample in feed.samples):
         yield (
-            f"{outside} of the {len(feed.samples)} samples are outside spec.inputs.dims, and were checked only as "
-            "copies that are cropped or repeated to fit."
+            f"{outside} of the {len(feed.samples)} samples are outside "
+            + spec_field("inputs.dims")
+            + ", and were checked only as copies that are cropped or repeated to fit."
         )
 
 
 def axis_notes(setup: CallSetup, frozen: Sequence[str]) -> Iterator[str]:
     for name in setup.untied:
-        yield f"Axes of one name may differ, so one is now {name}. spec.inputs.dims.{name} gives it its own range."
+        yield (
+            f"Axes of one name may differ, so one is now {name}. "
+            + spec_field("inputs.dims", name)
+            + " gives it its own range."
+        )
     for name in frozen:
-        yield f"The input {name} is frozen at its default. To pass it in each call, set spec.inputs.values.{name}."
+        yield (
+            f"The input {name} is frozen at its default. To pass it in each call, set "
+            + spec_field("inputs.values", name)
+            + "."
+        )
 
 
 def limit_notes(limits: AccuracyLimits, signature: Signature) -> Iterator[str]:
@@ -86,8 +106,9 @@ def limit_notes(limits: AccuracyLimits, signature: Signature) -> Iterator[str]:
     others = [s.name for s in signature.outputs if s.name not in (*class_scores(signature.outputs), *named)]
     if limits.min_top1_agreement is not None and others:
         yield (
-            f"spec.accuracy.minTop1Agreement is not applied to {', '.join(others[:8])}, which holds no scores of "
-            "classes. Name an output in spec.accuracy.outputs to apply it."
+            spec_field("accuracy.minTop1Agreement")
+            + f" is not applied to {', '.join(others[:8])}, which holds no scores of "
+            "classes. Name an output in " + spec_field("accuracy.outputs") + " to apply it."
         )
 
 
@@ -106,5 +127,5 @@ def graph_notes(facts: ModelFacts, flow: Flow, varying: set[str]) -> Iterator[st
     elif facts.no_precision_risk:
         yield (
             f"The data cannot tell a right engine from a wrong one: {facts.no_precision_risk}. "
-            "No reduced precision is tried. Give real inputs that vary in spec.inputs.samples."
+            "No reduced precision is tried. Give real inputs that vary in " + spec_field("inputs.samples") + "."
         )

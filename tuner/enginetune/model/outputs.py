@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import TensorSpec
 from enginetune.api.validation import suggestion
 
@@ -25,11 +26,15 @@ def class_scores(outputs: Sequence[TensorSpec]) -> list[str]:
 
 
 def check_output_names(limits: AccuracyLimits, outputs: Sequence[str]) -> None:
-    named = {f"spec.accuracy.outputs.{name}": name for name in limits.outputs}
+    named = {spec_field("accuracy.outputs", name): name for name in limits.outputs}
     if task := limits.task:
-        named |= {f"spec.accuracy.task.{key}": name for key in ("output", "scores") if (name := getattr(task, key))}
+        named |= {
+            spec_field("accuracy.task", key): name for key in ("output", "scores") if (name := getattr(task, key))
+        }
     for field, name in named.items():
         if name not in outputs:
-            raise InvalidSpecError(f"{field}: the model has no output {name!r}; {suggestion(name, outputs)}")
+            raise InvalidSpecError(field + f": the model has no output {name!r}; {suggestion(name, outputs)}")
     if not any(limits.for_output(name).check for name in outputs):
-        raise InvalidSpecError("spec.accuracy.outputs: no output is left to check. Keep those that you read.")
+        raise InvalidSpecError(
+            spec_field("accuracy.outputs") + ": no output is left to check. Keep those that you read."
+        )

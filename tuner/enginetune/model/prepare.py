@@ -11,6 +11,7 @@ from pathlib import Path
 
 from enginetune.api import errors
 from enginetune.api.extras import tuner_installed
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import TuningJobSpec
 from enginetune.child import ChildFailure, FailureKind, remove_if_orphaned, run_in_child
 from enginetune.model.loading.recognize import is_exported_program, refuse_other_kinds
@@ -29,17 +30,16 @@ def prepare_model(spec: TuningJobSpec, folder: Path) -> PreparedModel:
             refuse_other_kinds(path, str(path))
     with tempfile.TemporaryDirectory(prefix="enginetune-prepare-") as scratch:
         try:
-            run_in_child(partial(_examine, spec, folder, Path(scratch)), variables=_QUIET)
+            return run_in_child(partial(_examine, spec, folder, Path(scratch)), variables=_QUIET)
         except ChildFailure as failure:
             raise _explained(failure) from None
-    return PreparedModel.open(folder)
 
 
-def _examine(spec: TuningJobSpec, folder: Path, scratch: Path) -> None:
+def _examine(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedModel:
     remove_if_orphaned(scratch)
     with tuner_installed():
         from enginetune.model.examine import examine_model
-    examine_model(spec, folder, scratch)
+    return examine_model(spec, folder, scratch)
 
 
 def _explained(failure: ChildFailure) -> errors.EnginetuneError:
@@ -48,16 +48,18 @@ def _explained(failure: ChildFailure) -> errors.EnginetuneError:
     if failure.signal is signal.SIGKILL:
         return errors.EnginetuneError(
             "Preparing the model was killed, most likely for lack of memory. Allow three times the size of "
-            "its weights plus 1 GiB, or lower spec.inputs.dims."
+            "its weights plus 1 GiB, or lower " + spec_field("inputs.dims") + "."
         )
     if failure.out_of_memory:
         return errors.InvalidSpecError(
-            "Memory ran out while the model was prepared. Lower spec.inputs.dims, or allow more."
+            "Memory ran out while the model was prepared. Lower " + spec_field("inputs.dims") + ", or allow more."
         )
     if failure.signal in _CRASHES:
         return errors.InvalidModelError(
             f"The model crashed ONNX or its runtime ({failure.signal.name}). Check it with "
-            "onnx.checker.check_model, and check spec.inputs.values and the samples, such as for a divisor of zero."
+            "onnx.checker.check_model, and check "
+            + spec_field("inputs.values")
+            + " and the samples, such as for a divisor of zero."
         )
     if failure.kind is FailureKind.CRASH:
         return errors.EnginetuneError(f"Preparing the model {failure}. Run it again.")

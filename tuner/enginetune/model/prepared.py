@@ -14,6 +14,7 @@ from enginetune.api.accuracy import Task
 from enginetune.api.base import Record
 from enginetune.api.calls import CallRules
 from enginetune.api.figures import DataKind
+from enginetune.api.messages import Text
 from enginetune.api.signature import Signature
 from enginetune.api.spec import Traffic
 
@@ -101,7 +102,7 @@ class ModelInfo(Record):
     """The shapes that have examples: opt, and min and max where they differ from it."""
     max_batch: int | None = None
     """The largest batch whose tensors stay within the limits on size, if the model has a batch_dim."""
-    notes: list[str] = []
+    notes: list[Text] = []
     resized: bool | None = None
     """True if no sample has a tuned size."""
     task: Task | None = None

@@ -6,6 +6,7 @@ import numpy as np
 
 from enginetune.api.accuracy import Metric, Task
 from enginetune.api.errors import InvalidSamplesError, InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature
 from enginetune.model.inputs.axes import describe
 from enginetune.model.inputs.samples import LABEL
@@ -22,12 +23,17 @@ def settle_task(task: Task, signature: Signature, extras: Extras) -> Task:
     """Returns the task with its output named."""
     samples = extras.setup.feed.samples
     if not samples:
-        raise InvalidSpecError("spec.accuracy.task is scored on real inputs. Give spec.inputs.samples.")
+        raise InvalidSpecError(
+            spec_field("accuracy.task") + " is scored on real inputs. Give " + spec_field("inputs.samples") + "."
+        )
     if task.metric in (Metric.ACCURACY, Metric.REGRESSION) and LABEL not in samples[0]:
         raise InvalidSamplesError(
             f"The metric {task.metric} needs labels, and the samples have none. Add a column, key or array called "
-            "label, or name yours in spec.accuracy.task.labels. Images take theirs from folders. Without labels, set "
-            "spec.accuracy.task.metric to ranking, retrieval or detection."
+            "label, or name yours in "
+            + spec_field("accuracy.task.labels")
+            + ". Images take theirs from folders. Without labels, set "
+            + spec_field("accuracy.task.metric")
+            + " to ranking, retrieval or detection."
         )
     specs = {spec.name: spec for spec in signature.outputs}
     likely = list(specs)
@@ -36,13 +42,17 @@ def settle_task(task: Task, signature: Signature, extras: Extras) -> Task:
     elif task.metric is Metric.DETECTION and len(specs) > 1:
         likely = [name for name in specs if "box" in name.lower()]
     if not (task.output or len(likely) == 1):
-        raise InvalidSpecError(f"Name the output to score in spec.accuracy.task.output: one of {', '.join(specs)}.")
+        raise InvalidSpecError(
+            "Name the output to score in " + spec_field("accuracy.task.output") + f": one of {', '.join(specs)}."
+        )
     task = task.replace(output=task.output or likely[0])
     if task.metric is Metric.DETECTION:
         width = extras.setup.first.outputs[str(task.output)].shape[-1:]
         if width not in ((4,), (5,), (6,)) or (width == (4,) and len(specs) > 1 and not task.scores):
             raise InvalidSpecError(
-                "Detection needs boxes of four values with their scores in spec.accuracy.task.scores, or of four "
+                "Detection needs boxes of four values with their scores in "
+                + spec_field("accuracy.task.scores")
+                + ", or of four "
                 f"values, a score and perhaps a class, and has {describe(specs[str(task.output)])}. For another form, "
                 "pass a function as the metric in Python."
             )
@@ -60,7 +70,9 @@ def task_examples(task: Task, extras: Extras, purpose: Purpose) -> list[Example]
             break
     if len(examples) < _FEWEST_EXAMPLES:
         raise InvalidSamplesError(
-            "Too few samples are within spec.inputs.dims to score the task. Give at least 12, or widen the ranges."
+            "Too few samples are within "
+            + spec_field("inputs.dims")
+            + " to score the task. Give at least 12, or widen the ranges."
         )
     return examples
 
@@ -78,12 +90,12 @@ def _check_labels(task: Task, example: Example) -> None:
     if output.size // classes % labels.size or (labels.ndim == 1 and output.size // classes > len(output)):
         raise InvalidSamplesError(
             f"Labels of the shape {list(labels.shape)} do not fit the output {task.output} {list(output.shape)}. "
-            "Check spec.accuracy.task.output and spec.accuracy.task.metric."
+            "Check " + spec_field("accuracy.task.output") + " and " + spec_field("accuracy.task.metric") + "."
         )
     if task.metric is Metric.ACCURACY and output.dtype.kind == "f":
         wrong = labels[(labels != np.round(labels)) | (labels >= max(classes, 2))]
         if wrong.size:
             raise InvalidSamplesError(
                 f"The label {wrong.flat[0]:g} is not among the classes of the output {task.output}, which are 0 to "
-                f"{max(classes, 2) - 1}. Correct it, or set spec.accuracy.task.metric to regression."
+                f"{max(classes, 2) - 1}. Correct it, or set " + spec_field("accuracy.task.metric") + " to regression."
             )

@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature
 from enginetune.api.spec import Traffic
 from enginetune.model.call_setup import CallSetup
@@ -44,21 +46,23 @@ def _sampled(setup: CallSetup) -> list[Traffic]:
 
 
 def _checked(number: int, call: Traffic, setup: CallSetup, signature: Signature) -> Traffic:
-    field, rows, dims = f"spec.inputs.traffic[{number}]", call.rows, dict(call.dims)
+    field, rows, dims = partial(spec_field, "inputs.traffic", number), call.rows, dict(call.dims)
     if signature.batch_dim in dims:
-        raise InvalidSpecError(f"{field}.dims.{signature.batch_dim}: that axis is the batch. Give it as rows.")
+        raise InvalidSpecError(field("dims", signature.batch_dim) + ": that axis is the batch. Give it as rows.")
     if rows and not signature.batch_dim:
         if setup.feed.batch in setup.dims:  # Calls are run as they come, so their rows are a size like any other.
             dims[str(setup.feed.batch)] = rows
         elif rows != signature.fixed_batch:
-            raise InvalidSpecError(f"{field}.rows: the model takes {signature.fixed_batch} in each call. Leave it out.")
+            raise InvalidSpecError(
+                field("rows") + f": the model takes {signature.fixed_batch} in each call. Leave it out."
+            )
         rows = None
     sizes = _with_sums(setup.sizes(ShapePoint.OPT) | dims, setup)
     for name, size in sizes.items():
         if not (served := setup.dims[name]).min <= size <= served.max:
             raise InvalidSpecError(
-                f"{field}: {name} is {size}, but the engine is to serve {served.min} to {served.max}. "
-                f"Change that entry, or widen spec.inputs.dims.{name}."
+                field() + f": {name} is {size}, but the engine is to serve {served.min} to {served.max}. "
+                "Change that entry, or widen " + spec_field("inputs.dims", name) + "."
             )
     return Traffic(rows=rows, dims=sizes, share=call.share)
 

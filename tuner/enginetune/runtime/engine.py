@@ -13,6 +13,7 @@ import numpy as np
 from enginetune.api.calls import CallRules, Size
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import InvalidInputsError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.options.candidate import Candidate
@@ -121,7 +122,9 @@ class Engine:
         in every call, such as an encoder's output.
         """
         if not self.rules.state:
-            raise InvalidInputsError("This engine has no state to keep. Tune the model again with inputs.state.")
+            raise InvalidInputsError(
+                "This engine has no state to keep. Tune the model again with " + spec_field("inputs.state") + "."
+            )
         steps = Steps(self._step, self.signature, self.rules.state)
         if state:
             arrays = self._checker.convert(state)
@@ -159,7 +162,9 @@ class Engine:
         from enginetune.runtime.refit.weights import DeviceRefitter, checked, refit_on_host
 
         if not self._weight_map:
-            raise InvalidInputsError("This engine has fixed weights. Tune the model again with spec.refit.")
+            raise InvalidInputsError(
+                "This engine has fixed weights. Tune the model again with " + spec_field("refit") + "."
+            )
         fitting = checked(weights, self._weight_map, self.device)
         with self._exclusive, ExitStack() as taken:
             lanes = [taken.enter_context(self._lane()) for _ in range(self.concurrency)]

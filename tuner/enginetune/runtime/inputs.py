@@ -7,6 +7,7 @@ import numpy as np
 
 from enginetune.api.calls import Size
 from enginetune.api.errors import InvalidInputsError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.model.inputs.axes import terms_of
 from enginetune.model.prepared import Array, Arrays
@@ -91,7 +92,7 @@ class InputChecker:
             served = f"{tuned.min} only" if tuned.is_fixed else f"{tuned.min} to {tuned.max}"
             raise InvalidInputsError(
                 f"{axis} is {size} in input {name!r}, but this engine was tuned for {served}. "
-                f"Keep within that, or tune again with a wider inputs.dims.{axis}."
+                "Keep within that, or tune again with a wider " + spec_field("inputs.dims", axis) + "."
             )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from enginetune.api.errors import InvalidInputsError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.model.prepared import Array, Arrays
 from enginetune.runtime.inputs import as_type
@@ -53,7 +54,7 @@ class Steps:
                 if dim and dim.min and not dim.is_fixed:
                     raise InvalidInputsError(
                         f"The first call has no {spec.name!r}, and this engine needs {axis} to be at least {dim.min}. "
-                        f"Pass it, or tune again with a min of 0 in inputs.dims.{axis}."
+                        "Pass it, or tune again with a min of 0 in " + spec_field("inputs.dims", axis) + "."
                     )
                 sizes[axis] = dim.min if dim else 1
         return np.zeros([sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape], spec.dtype)

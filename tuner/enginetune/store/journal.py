@@ -11,6 +11,7 @@ from typing import Any
 from optuna.storages.journal import BaseJournalBackend
 
 from enginetune.api.errors import DamagedStateError
+from enginetune.api.messages import spec_field
 from enginetune.api.redact import redact
 from enginetune.store import layout
 from enginetune.store.objects import Store, bytes_digest
@@ -79,7 +80,7 @@ class ObjectJournal(BaseJournalBackend):
         return DamagedStateError(
             f"The study's journal entry {redact(self._store.uri_of(self._next_key()))} is {state}. To keep the trials "
             "before it, stop the job, delete that entry and those with higher numbers, and run the job again. "
-            "To start a new study instead, raise --rerun (spec.rerun)."
+            "To start a new study instead, raise " + spec_field("rerun") + "."
         )
 
     def _next_key(self) -> str:

@@ -31,7 +31,7 @@ def decide(finals: Finals, stop: Stop, profiler: Profiler | None) -> Findings:
         advice.distance_from_floor(built, figures.timing, *floor) if floor else None,
     ]
     notes = [
-        f"The search ended because {stop.reason}",
+        "The search ended because " + stop.reason.value,
         _range_of_gains(traffic),
         unsteady,
         *finals.notes,

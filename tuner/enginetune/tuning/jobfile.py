@@ -44,7 +44,7 @@ def read_jobs(path: Path) -> list[TuningJob]:
             jobs.append(_anchored(parse_job(_named(document, path)), path.absolute().parent))
         except InvalidSpecError as error:
             which = f"Job {number} of {path}" if len(documents) > 1 else str(path)
-            raise InvalidSpecError(f"{which} is not a valid TuningJob:\n{error}") from None
+            raise InvalidSpecError(f"{which} is not a valid TuningJob:\n" + str(error)) from None
     return jobs
 
 

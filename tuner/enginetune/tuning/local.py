@@ -135,7 +135,7 @@ def _choose_targets(job: TuningJob, name: str | None) -> tuple[list[Target], lis
         except (DeviceUnavailableError, BackendUnavailableError) as error:
             errors.append(error)
             if job.spec.targets or Path("/dev/nvidiactl").exists():
-                notes.append(f"Target {target.name} skipped: {error}")
+                notes.append(f"Target {target.name} skipped: " + str(error))
             continue
         if target.device in chosen:
             notes.append(f"Target {target.name} skipped: it would use the same device as {chosen[target.device].name}")

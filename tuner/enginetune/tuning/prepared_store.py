@@ -5,6 +5,7 @@ from pathlib import Path
 
 from enginetune.api.base import Record, fingerprint
 from enginetune.api.errors import EnginetuneError
+from enginetune.api.messages import spec_field
 from enginetune.catalog.ownership import MODEL_MARK, JobLinks, ModelMark, links_key, model_prefix
 from enginetune.model.prepared import (
     CALLS_FILE,
@@ -27,7 +28,7 @@ _DERIVED = {
     for purpose in Purpose
     for extra in (Extra.EDGES, Extra.BRANCHES, Extra.FINITE, Extra.NEIGHBOURS, Extra.TRAFFIC)
 } | {CALLS_FILE}
-_AGAIN = "Raise spec.retry, or run the command again."
+_AGAIN = "Raise " + spec_field("retry") + ", or run the command again."
 
 
 class _Pointer(Record):

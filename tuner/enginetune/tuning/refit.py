@@ -11,6 +11,7 @@ import safetensors.numpy
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import BadInputError, InvalidInputsError, LimitsNotMetError
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import Inputs, ModelSource, SamplesSource, TuningJobSpec
 from enginetune.model.prepare import prepare_model
 from enginetune.model.prepared import Purpose
@@ -30,7 +31,9 @@ def refit_stored(
     """The new engine is a folder in `parent`. It appears only once it has loaded and, if it can be, been checked."""
     weight_map = WeightMap.read(engine.folder)
     if weight_map is None:
-        raise InvalidInputsError(f"{engine.record.name} has fixed weights. Tune the model again with spec.refit.")
+        raise InvalidInputsError(
+            f"{engine.record.name} has fixed weights. Tune the model again with " + spec_field("refit") + "."
+        )
     earlier = engine.folder / WEIGHTS_FILE
     arrays = {
         weight.name: np.ascontiguousarray(value, weight.dtype)

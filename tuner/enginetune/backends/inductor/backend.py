@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Backend
 from enginetune.backends.context import TuningContext
@@ -64,8 +65,8 @@ class Inductor(Backend):
 
         if context.spec.budget.seconds < _SHORTEST_BUDGET_SECONDS and not context.spec.search.backends:
             raise BackendUnavailableError(
-                f"Compiling needs a budget.time of {_SHORTEST_BUDGET_SECONDS}s. "
-                "Give more, or name it in search.backends."
+                "Compiling needs a " + spec_field("budget.time") + f" of {_SHORTEST_BUDGET_SECONDS}s. "
+                "Give more, or name it in " + spec_field("search.backends") + "."
             )
         self.toolchain(context.device)
         if reason := why_not_lowered(context.model):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import DeviceKind, Goal, Precision
 from enginetune.backends.context import TuningContext
 
@@ -62,7 +63,10 @@ def calibration(precision: Precision, announces: str) -> Condition:
         if context.model.info.data != "synthetic" or precision in (context.spec.search.precisions or []):
             return None
         return (
-            f"it would be calibrated on synthetic data. Give inputs.samples, or name {precision} in search.precisions"
+            "it would be calibrated on synthetic data. Give "
+            + spec_field("inputs.samples")
+            + f", or name {precision} in "
+            + spec_field("search.precisions")
         )
 
     return Condition("samples", why_not, announces)

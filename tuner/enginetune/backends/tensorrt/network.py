@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from enginetune.api.errors import CandidateError
+from enginetune.api.messages import spec_field
 from enginetune.backends.tensorrt import library
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure, plain
@@ -37,7 +38,7 @@ class Network:
         if refused := [name for name in sorted(names) if not self.definition.mark_weights_refittable(name)]:
             raise CandidateError(
                 f"TensorRT cannot refit {_first_few(refused, ', ')}: its parser keeps no weights of that name. "
-                "Leave them out of spec.refit."
+                "Leave them out of " + spec_field("refit") + "."
             )
 
     def _describe(self, error: trt.ParserError) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from enginetune.api.errors import CandidateError
+from enginetune.api.messages import spec_field
 from enginetune.backends.tensorrt.folder import Originals
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure
@@ -34,7 +35,7 @@ class Refitter:
             if lacking := [name for name in missing if name in supplied or name not in self._originals.names]:
                 raise CandidateError(
                     f"TensorRT merged these weights with {lacking[0]!r}, and needs that to refit them. "
-                    "Add it to spec.refit and tune again."
+                    "Add it to " + spec_field("refit") + " and tune again."
                 )
             for name in missing:
                 self._set(name, self._given[name] if name in self._given else self._originals.read(name))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from enginetune.api.base import Record
 from enginetune.api.errors import BackendUnavailableError, CandidateError, InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName
 from enginetune.backends.context import TuningContext
 from enginetune.backends.tensorrt import library, options
@@ -31,12 +32,14 @@ def check_job(context: TuningContext) -> None:
             option.default
         }:
             raise BackendUnavailableError(
-                f"{library.TITLE} does not support {option.name}. Leave it out of spec.search.options.tensorrt."
+                f"{library.TITLE} does not support {option.name}. Leave it out of "
+                + spec_field("search.options", "tensorrt")
+                + "."
             )
     knobs = survey_of(context).knobs
     for route in named.get(options.BUILD_ROUTE.name, []):
         if problem := problem_with(route, knobs):
-            raise InvalidSpecError(f"spec.search.options.tensorrt.{options.BUILD_ROUTE.name}: {problem}")
+            raise InvalidSpecError(spec_field("search.options", "tensorrt", options.BUILD_ROUTE.name) + f": {problem}")
 
 
 def survey_of(context: TuningContext) -> Survey:

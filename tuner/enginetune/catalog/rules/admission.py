@@ -4,6 +4,7 @@ from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry, PromotionState, Slot
 from enginetune.api.engine import CheckResult, Comparison, EngineSpec, Hold
 from enginetune.api.identity import is_earlier
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import Target, TuningJobSpec
 from enginetune.catalog.rules.regression import by_records, not_compared, why_unrelated
 from enginetune.catalog.rules.succession import current_of, is_past, next_revision, retired_in, weights_key
@@ -71,7 +72,7 @@ def hold_note(name: str, standing: PromotionState) -> str:
 
 
 def reuse_note(job: str) -> str:
-    return f"Reused from the identical job {job}. Raise spec.rerun to tune it again"
+    return f"Reused from the identical job {job}. Raise " + spec_field("rerun") + " to tune it again"
 
 
 def work_key(spec: TuningJobSpec, target: Target, *context: object, job: str = "") -> str:

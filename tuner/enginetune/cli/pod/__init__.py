@@ -40,7 +40,7 @@ def prepare(
     port: _Port = protocol.METRICS_PORT,
 ) -> None:
     """Fetch and check the model, and put it in the store."""
-    raise typer.Exit(run_in_pod(lambda request, _: _prepare_model(request, scratch), report, address, port))
+    raise typer.Exit(run_in_pod(lambda request, _: prepare_model(request, scratch), report, address, port))
 
 
 @app.command()
@@ -53,7 +53,7 @@ def tune(
     """Take part in the search of one target. Worker 0 also runs the finals and publishes."""
     worker = worker_number()
     raise typer.Exit(
-        run_in_pod(lambda request, state: _tune_as_worker(request, scratch, worker, state), report, address, port)
+        run_in_pod(lambda request, state: tune_as_worker(request, scratch, worker, state), report, address, port)
     )
 
 
@@ -61,7 +61,7 @@ def register(commands: typer.Typer) -> None:
     commands.add_typer(app, name="pod", hidden=True)
 
 
-def _prepare_model(request: Request, scratch: Path) -> Report:
+def prepare_model(request: Request, scratch: Path) -> Report:
     from enginetune.catalog.files import check_store
     from enginetune.tuning.prepare import prepare
 
@@ -70,7 +70,7 @@ def _prepare_model(request: Request, scratch: Path) -> Report:
     return Report(model=model.replace(stored=check_store(run.store, run.job.metadata.namespace, model.digest)))
 
 
-def _tune_as_worker(request: Request, scratch: Path, worker: int, state: PodState) -> Report:
+def tune_as_worker(request: Request, scratch: Path, worker: int, state: PodState) -> Report:
     from enginetune.tuning.observer import Observer
     from enginetune.tuning.target import tune_target
 

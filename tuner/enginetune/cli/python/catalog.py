@@ -11,6 +11,7 @@ from pathlib import Path
 
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
+from enginetune.api.messages import argument
 from enginetune.api.spec import DNS_LABEL
 from enginetune.api.units import to_seconds
 from enginetune.catalog import base
@@ -56,7 +57,7 @@ class Catalog:
         self.place = Place(os.fspath(store) if store else None, cluster, kubeconfig, context)
         self._namespace, self._target = namespace, target
         if namespace and not re.fullmatch(DNS_LABEL, namespace):
-            raise BadInputError("namespace: give a short name of lower-case letters, digits and dashes.")
+            raise BadInputError(argument("namespace") + ": give a short name of lower-case letters, digits and dashes.")
 
     def __str__(self) -> str:
         return str(self._opened)
@@ -137,7 +138,9 @@ class Catalog:
 
         fetched, catalog = fetch(os.fspath(engine)), self.place.open(create=True)
         if into and isinstance(catalog, StoreCatalog):
-            raise BadInputError("into: only a cluster's catalog has other stores. Name it as the store instead.")
+            raise BadInputError(
+                argument("into") + ": only a cluster's catalog has other stores. Name it as the store instead."
+            )
         where = (self._namespace, self._target, model_name, model_version)
         return Import(catalog, *where, promote, absolute(samples) if samples else None, into).run(fetched, str(engine))
 
@@ -171,14 +174,14 @@ class Catalog:
         try:
             untouched = timedelta(seconds=to_seconds(idle))
         except (ValueError, OverflowError) as error:
-            raise BadInputError(f"idle: {error}.") from None
+            raise BadInputError(argument("idle") + f": {error}.") from None
         if model and not self.list(model):
             logger.warning("%s", base.unknown(model, self.list(), self._opened, by_name=False))
         if keep < 0:
-            raise BadInputError("keep: give a number of zero or more.")
+            raise BadInputError(argument("keep") + ": give a number of zero or more.")
         if sweep and isinstance(self._opened, StoreCatalog):
             raise BadInputError(
-                "sweep: only a cluster's catalog has other stores. Name the bucket as the store instead."
+                argument("sweep") + ": only a cluster's catalog has other stores. Name the bucket as the store instead."
             )
         return Pruning(self._opened, self._namespace, model, keep, untouched, dry_run, tuple(sweep), self._target).run()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from enginetune.api.engine import CheckResult, Comparison, StoredEngine
 from enginetune.api.errors import BadInputError
+from enginetune.api.messages import argument
 from enginetune.api.units import to_seconds
 from enginetune.catalog.rules.regression import by_records, regression_note
 from enginetune.cli.python.catalog import Catalog
@@ -59,9 +60,9 @@ def compare(
     try:
         seconds = to_seconds(str(time))
     except ValueError as error:
-        raise BadInputError(f"time: {error}.") from None
+        raise BadInputError(argument("time") + f": {error}.") from None
     if tolerance is not None and not tolerance >= 0:
-        raise BadInputError("tolerance: give a percentage of zero or more.")
+        raise BadInputError(argument("tolerance") + ": give a percentage of zero or more.")
     share = None if tolerance is None else tolerance / 100
     first, second = ((catalog or Catalog()).fetch(engine) for engine in (before, after))
     old, new = first.record, second.record

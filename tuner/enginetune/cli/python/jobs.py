@@ -58,8 +58,8 @@ def overrides_of(keywords: Mapping[str, Any], samples_folder: Path) -> dict[Fiel
     return found
 
 
-def job_from(source: Source, name: str | None, overrides: Mapping[FieldPath, Any]) -> TuningJob:
-    """Returns the job with the overrides applied. `name` chooses among the jobs of a file, or else names the job."""
+def document_of(source: Source, name: str | None, overrides: Mapping[FieldPath, Any]) -> dict[str, Any]:
+    """Returns a job's content with the overrides applied. `name` chooses among a file's jobs, or else names the job."""
     document: dict[str, Any]
     model_name = _as_job_name(str(overrides.get(("model", "name")) or ""))
     if isinstance(source, TuningJob):
@@ -75,7 +75,7 @@ def job_from(source: Source, name: str | None, overrides: Mapping[FieldPath, Any
         for parent in parents:
             section = section.setdefault(parent, {})
         section[last] = value
-    return parse_job(document)
+    return document
 
 
 def is_model(source: Source) -> bool:

@@ -68,17 +68,17 @@ class TerminalProgress(Observer):
         self._bar.update(self._task, completed=status.trials.total)
 
 
-def print_summary(status: TuningJobStatus, wording: Callable[[str], str] = str) -> None:
+def print_summary(status: TuningJobStatus) -> None:
     for target in status.targets:
         out.print()
         if target.best:
             _print_result(target, target.best)
         else:
-            out.print(f"{target.name}: {wording(str(target.message))}", style="red", soft_wrap=True)
+            out.print(f"{target.name}: {target.message}", style="red", soft_wrap=True)
         for sentence in target.advice or []:
-            out.print(f"{wording(sentence)}.", soft_wrap=True)
+            out.print(f"{sentence}.", soft_wrap=True)
         for note in [*(status.model.notes if status.model else []), *target.notes]:
-            out.print(f"Note: {wording(note)}", style="dim", soft_wrap=True)
+            out.print(f"Note: {note}", style="dim", soft_wrap=True)
         if target.best:
             out.print(f"\nengine = enginetune.load({target.best.uri!r})", soft_wrap=True)
 

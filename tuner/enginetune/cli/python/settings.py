@@ -2,16 +2,19 @@
 
 import inspect
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from enginetune.api.base import Record
 from enginetune.api.errors import EnginetuneError
+from enginetune.api.messages import Mention, Message, dotted, rendered
 from enginetune.api.settings import FieldPath, Setting
 from enginetune.api.spec import SETTINGS
+
+T = TypeVar("T")
 
 
 def absolute(uri: str | os.PathLike[str]) -> str:
@@ -28,51 +31,54 @@ def add_parameters(function: Any, parameters: Iterable[inspect.Parameter]) -> No
 
 @dataclass(frozen=True)
 class Wording:
-    """Puts the flag or the keyword that a user would give in place of each field that a message names."""
+    """Names each field of a message by the flag or the keyword that its reader would give."""
 
-    settings: tuple[Setting, ...]
     as_flags: bool
+    overridden: Collection[FieldPath] | None = None
+    """The values that the user gave on top of a job file, whose other fields keep their names. None without a file."""
 
-    @classmethod
-    def of(cls, overrides: Mapping[FieldPath, object], *, has_job_file: bool, as_flags: bool) -> "Wording":
-        """With a job file, messages keep the names of its fields, except for the fields that were overridden."""
-        chosen = (s for s in SETTINGS if not has_job_file or any(path[: len(s.path)] == s.path for path in overrides))
-        return cls(tuple(chosen), as_flags)
-
-    def __call__(self, text: str) -> str:
-        for setting in self.settings:
-            # A message may name the record, such as spec.refit, whose one field the setting gives.
-            record, _, last = setting.field.rpartition(".")
-            shortest, rest = (record, rf"(\.{last})?") if last in ("uri", "weights") else (setting.field, "")
-            name = re.escape(shortest) + rest
-            # Without "spec.", a name of one word could be plain English.
-            start = r"(spec\.)?" if "." in shortest else r"spec\."
-            key = r"(\.(?P<key>[^\s:,]*[^\s:,.]))?" if setting.keys else r"(\[\d+\])?"
-            text = re.sub(rf"(?<![\w./'\"-]){start}{name}{key}(?![\w]|\.\w)", self._namer(setting), text)
-        return (
-            text.replace("{min, opt, max}", "MIN:OPT:MAX, as in --dim NAME=128" if self.as_flags else "(min, opt, max)")
-            if self._has_dims
-            else text
-        )
+    def __call__(self, value: T) -> T:
+        """Returns a copy of a message, or of a record or a list with messages at any depth."""
+        found: Any = value
+        if isinstance(value, Record):
+            found = value.replace(**{name: self(item) for name, item in value})
+        elif isinstance(value, list):
+            found = [self(item) for item in value]
+        elif isinstance(value, Message):
+            found = rendered(value, self._name)
+        return cast(T, found)
 
     @contextmanager
     def applied_to_errors(self) -> Iterator[None]:
         try:
             yield
         except EnginetuneError as error:
-            error.args = (self(str(error)),)
+            error.args = tuple(map(self, error.args))
             raise
 
-    @property
-    def _has_dims(self) -> bool:
-        return any(setting.keyword == "dims" for setting in self.settings)
+    def _name(self, mention: Mention) -> str | None:
+        path = mention.path[1:]
+        setting = next((setting for setting in SETTINGS if _gives(setting, path)), None)
+        if not (mention.is_of_job and setting):
+            return None
+        keys = path[len(setting.path) :]
+        whole = (*setting.path, *keys)
+        if self.overridden is not None and not any(
+            given[: len(whole)] == whole[: len(given)] for given in self.overridden
+        ):
+            return None
+        if (value := mention.example) is not None:
+            for key in reversed(keys):
+                value = {key: value}
+            return " ".join(setting.arguments(value)) if self.as_flags else f"{setting.keyword}={value!r}"
+        if self.as_flags:
+            # The items of a list have no index on the command line, and those of --traffic no level for their dims.
+            names = keys if setting.keys else [key for key in keys if isinstance(key, str)][-1:]
+            return f"{setting.flag} {dotted(names)}".rstrip()
+        return setting.keyword + ("".join(f"[{key!r}]" for key in keys) or "=")
 
-    def _namer(self, setting: Setting) -> Callable[[re.Match[str]], str]:
-        def name(found: re.Match[str]) -> str:
-            key = found.groupdict().get("key")
-            if self.as_flags:
-                return f"{setting.flag} {key}" if key else setting.flag
-            keys = key.split(".", len(setting.keys) - 1) if key else []
-            return setting.keyword + ("".join(f"[{part!r}]" for part in keys) or "=")
 
-        return name
+def _gives(setting: Setting, path: tuple[str | int, ...]) -> bool:
+    """Returns true if the setting gives the field, or is the main field of the record, as `uri` is of the samples."""
+    is_main = setting.path[-1] in ("uri", "weights")
+    return path[: len(setting.path)] == setting.path or (is_main and path == setting.path[:-1])

@@ -13,8 +13,9 @@ from typing import Any, Self, TypeVar
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import SETTINGS, TuningJob
 from enginetune.api.status import ModelStatus, TuningJobStatus
+from enginetune.api.validation import parse_job
 from enginetune.catalog.locate import DEFAULT_OUTPUT
-from enginetune.cli.python.jobs import Source, is_model, job_from, overrides_of
+from enginetune.cli.python.jobs import Source, document_of, is_model, overrides_of
 from enginetune.cli.python.progress import TerminalProgress
 from enginetune.cli.python.settings import Wording, add_parameters
 from enginetune.tuning import local
@@ -65,9 +66,10 @@ class LocalJob:
     ) -> Self:
         """Applies the keywords to the source. Samples that are given as values are saved below `folder`."""
         overrides = overrides_of(keywords, folder / "samples")
-        wording = Wording.of(overrides, has_job_file=not is_model(source), as_flags=as_flags)
+        wording = Wording(as_flags, None if is_model(source) else overrides.keys())
+        document = document_of(source, name, overrides)
         with wording.applied_to_errors():
-            return cls(job_from(source, name, overrides), wording)
+            return cls(parse_job(document), wording)
 
     def tune(
         self, output: str | os.PathLike[str], target: str | None, observer: Observer | None = None
@@ -75,7 +77,7 @@ class LocalJob:
         """Tunes the job. Without an observer, its progress goes to standard error."""
         shown = nullcontext(observer) if observer else TerminalProgress(self.job.spec.budget.trials, self.wording)
         with self.wording.applied_to_errors(), shown as follower:
-            return local.tune(self.job, output=output, target=target, observer=follower)
+            return self.wording(local.tune(self.job, output=output, target=target, observer=follower))
 
     def validate(self) -> Validation:
         with (
@@ -83,7 +85,7 @@ class LocalJob:
             tempfile.TemporaryDirectory() as folder,
             local.open_run(self.job, Path(folder)) as run,
         ):
-            model = prepare(run)
+            model = self.wording(prepare(run))
             return Validation(self.job, model, fetch_prepared(run, prepared_identity(run)).info.signature)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import joined, spec_field
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DimRange, Traffic
 from enginetune.api.units import format_bytes
@@ -82,10 +83,12 @@ def resolve_dims(
             dims[name] = DimRange(min=min(sizes), opt=usual or 1, max=max(sizes) or 1)
     if missing := [name for name in names if name not in dims and name not in sums]:
         users = dict.fromkeys(next(describe(spec) for spec in inputs if name in spec.shape) for name in missing)
+        unsized = joined(" and ", (spec_field("inputs.dims", name) for name in missing))
+        example = spec_field("inputs.dims", missing[0], example={"min": 16, "opt": 128, "max": 256})
         raise InvalidSpecError(
             f"The size of a dynamic axis decides what is fastest, so it is never guessed. For {', '.join(users)}, "
-            f"set {' and '.join(f'spec.inputs.dims.{name}' for name in missing)} to one number or to "
-            "{min, opt, max}, or give spec.inputs.samples."
+            "set " + unsized + " to one number or to a range, as in " + example + ". "
+            "Or give " + spec_field("inputs.samples") + "."
         )
     dims |= {name: sum_of(terms, dims) for name, terms in sums.items()}
     return {name: dims[name] for name in names}
@@ -105,7 +108,7 @@ def check_tensor_sizes(inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -
             raise InvalidSpecError(
                 f"The input {describe(spec)} would take {format_bytes(min(size, 2**80))} at the shape {list(shape)}, "
                 f"and the limit for a tensor is {format_bytes(limits.MAX_TENSOR_BYTES)}. "
-                "Lower spec.inputs.dims or spec.search.batchSizes."
+                "Lower " + spec_field("inputs.dims") + " or " + spec_field("search.batchSizes") + "."
             )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from enginetune.api.errors import InvalidModelError, InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DimRange, Inputs, InputValue
 from enginetune.api.validation import suggestion
@@ -46,7 +47,9 @@ def shape_unranked_inputs(
             continue
         array = np.asarray(values[value.name]) if value.name in values else arrays.get(value.name, arrays.get("arr_0"))
         if array is None:
-            raise InvalidSpecError(f"The input {value.name} declares no shape. Give it in spec.inputs.samples.")
+            raise InvalidSpecError(
+                f"The input {value.name} declares no shape. Give it in " + spec_field("inputs.samples") + "."
+            )
         tensor.shape.SetInParent()
         for index in range(array.ndim):
             tensor.shape.dim.add(dim_param=f"{value.name}_dim{index}")
@@ -55,17 +58,17 @@ def shape_unranked_inputs(
 def given_dims(inputs: Sequence[TensorSpec], job: Inputs) -> dict[str, DimRange]:
     """Returns the job's dims, and those that the length of a list of fixed values settles."""
     shapes, names, dims = {spec.name: spec.shape for spec in inputs}, axis_names(inputs), dict(job.dims)
-    fields = {name: f"traffic[{n}].dims" for n, call in enumerate(job.traffic or ()) for name in call.dims}
-    for name, field in (fields | dict.fromkeys(dims, "dims")).items():
+    fields = {name: ("traffic", n, "dims") for n, call in enumerate(job.traffic or ()) for name in call.dims}
+    for name, path in {**fields, **dict.fromkeys(dims, ("dims",))}.items():
         if name not in names:
             raise InvalidSpecError(
-                f"spec.inputs.{field}.{name}: the model has no such dynamic axis; {suggestion(name, names)} "
+                spec_field("inputs", *path, name) + f": the model has no such dynamic axis; {suggestion(name, names)} "
                 f"Its inputs are {', '.join(map(describe, inputs[:16]))}."
             )
     for name, value in job.values.items():
         if name not in shapes:
             raise InvalidSpecError(
-                f"spec.inputs.values.{name}: the model has no such input; {suggestion(name, shapes)}"
+                spec_field("inputs.values", name) + f": the model has no such input; {suggestion(name, shapes)}"
             )
         last = shapes[name][-1] if shapes[name] else None
         if isinstance(value, list) and value and isinstance(last, str) and not is_named_batch(last):

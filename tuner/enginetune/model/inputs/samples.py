@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginetune.api.errors import InvalidSamplesError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DimRange
 from enginetune.api.validation import suggestion
@@ -50,7 +51,7 @@ class SampleMatcher:
 
     def _error(self, problem: str) -> InvalidSamplesError:
         return InvalidSamplesError(
-            f"{problem}\nThe model expects {', '.join(map(describe, self.inputs[:16]))}. "
+            problem + f"\nThe model expects {', '.join(map(describe, self.inputs[:16]))}. "
             "Give one array for each input, whose first axis counts the samples."
         )
 
@@ -69,7 +70,9 @@ class SampleMatcher:
             raise self._error(f"The samples have no array for {', '.join(missing)}. They hold {have or 'none'}.{hint}")
         used = {name: arrays[name] for name in names if name in arrays and name not in self.fixed}
         if not used:
-            raise self._error("The samples have no array for an input that spec.inputs.values leaves open.")
+            raise self._error(
+                "The samples have no array for an input that " + spec_field("inputs.values") + " leaves open."
+            )
         return used
 
     def _unstack(self, arrays: Arrays, labels: Array | None) -> list[Arrays]:

@@ -7,6 +7,7 @@ from enum import Enum, auto
 import numpy as np
 
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import InputValue
 from enginetune.model.inputs.axes import describe, shape_at
@@ -68,13 +69,15 @@ def fixed_value(spec: TensorSpec, value: InputValue, sizes: Mapping[str, int]) -
     shape, given = shape_at(spec, sizes), np.asarray(value)
     converted = convert(given, spec.dtype)
     if converted is None:
-        raise InvalidSpecError(f"spec.inputs.values.{spec.name}: {value} does not fit the type of {describe(spec)}.")
+        raise InvalidSpecError(
+            spec_field("inputs.values", spec.name) + f": {value} does not fit the type of {describe(spec)}."
+        )
     if converted.size == math.prod(shape):
         return converted.reshape(shape)
     if converted.size == 1 or converted.shape == shape[-1:]:
         return np.array(np.broadcast_to(converted, shape), order="C")
     raise InvalidSpecError(
-        f"spec.inputs.values.{spec.name}: {given.size} values do not fit {describe(spec)}. "
+        spec_field("inputs.values", spec.name) + f": {given.size} values do not fit {describe(spec)}. "
         "Give one value, or one for each place on its last axis."
     )
 

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from enginetune.api.errors import InvalidModelError, SourceNotFoundError
 from enginetune.api.extras import installed
 from enginetune.api.identity import derived_identity
+from enginetune.api.messages import spec_field
 from enginetune.api.validation import nearest
 from enginetune.model.loading.recognize import is_exported_program, refuse_other_kinds
 from enginetune.model.loading.tidy import all_nodes
@@ -80,7 +81,7 @@ def fetch_model(source: Source, pin: str | None, scratch: Path) -> ModelFile:
     digest = file_digest(local)
     if pin and digest.removeprefix("sha256:") != pin.removeprefix("sha256:").lower():
         raise InvalidModelError(
-            f"{source.show(path)} has the digest {digest}, but spec.model.sha256 is {pin}. "
+            f"{source.show(path)} has the digest {digest}, but " + spec_field("model.sha256") + f" is {pin}. "
             "The file is damaged or has changed: fetch it again, or update the pin."
         )
     file = ModelFile(source, path, local, digest)
@@ -115,8 +116,8 @@ def not_found(source: Source, field: str) -> SourceNotFoundError:
     except SourceNotFoundError:
         beside = []
     match = nearest(source.path.name, beside)
-    advice = f"Did you mean {match}?" if match else f"Check {field}."
-    return SourceNotFoundError(f"{source.show(source.path)} does not exist, or is an empty folder. {advice}")
+    advice = f"Did you mean {match}?" if match else "Check " + field + "."
+    return SourceNotFoundError(f"{source.show(source.path)} does not exist, or is an empty folder. " + advice)
 
 
 def _has_text_names(model: onnx.ModelProto) -> bool:
@@ -130,7 +131,7 @@ def _has_text_names(model: onnx.ModelProto) -> bool:
 def _only_model(source: Source) -> PurePosixPath:
     folder = source.path
     if not (files := [path.relative_to(folder) for path in source.files(folder)]):
-        raise not_found(source, "spec.model.uri")
+        raise not_found(source, spec_field("model.uri"))
     # Hidden files include the ._model.onnx that macOS leaves beside each file.
     visible = [path for path in files if not any(part.startswith(".") for part in path.parts)]
     models = [path for path in visible if path.suffix.lower() == ".onnx"]

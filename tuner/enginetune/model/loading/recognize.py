@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from enginetune.api.errors import InvalidModelError
+from enginetune.api.messages import spec_field
 
 _EXPORT = "Export the model to ONNX with torch.onnx.export, or name a torch.export archive or a checkpoint's folder"
 _UNPACK = "Unpack it, and name the file inside"
@@ -30,7 +31,7 @@ _KINDS = [
     (rb".{4}ORTM", "a model in ONNX Runtime's .ort format", "Give the ONNX model that it was made from"),
     (rb".{4}TFL3", "a TensorFlow Lite model", "Convert it with tf2onnx"),
     (rb"\x89HDF", "an HDF5 file, such as a Keras model", "Convert it with tf2onnx"),
-    (rb"\x93NUMPY", "a NumPy array", "Name it in spec.inputs.samples.uri if it holds samples"),
+    (rb"\x93NUMPY", "a NumPy array", "Name it in " + spec_field("inputs.samples.uri") + " if it holds samples"),
     (rb"\xff\xd8\xff|\x89PNG|RIFF", "an image or a recording", "Check the URI"),
     (rb"[^\0-\x08\x0e-\x1f]+\Z", "a text file", "Check the URI"),
 ]
@@ -55,4 +56,4 @@ def is_exported_program(file: Path) -> bool:
 
 def refuse_other_kinds(file: Path, shown: str) -> None:
     if kind := recognize(file):
-        raise InvalidModelError(f"{shown} is {kind[0]}, not an ONNX model. {kind[1]}.")
+        raise InvalidModelError(f"{shown} is {kind[0]}, not an ONNX model. " + kind[1] + ".")

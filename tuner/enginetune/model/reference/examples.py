@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from enginetune.api.errors import BadInputError, InvalidSamplesError, InvalidSpecError
+from enginetune.api.messages import joined, spec_field
 from enginetune.api.units import format_bytes
 from enginetune.model import limits
 from enginetune.model.inputs.axes import shape_at
@@ -110,7 +111,7 @@ def _compute(reference: Reference, feed: Feed, purpose: Purpose, sizes: Mapping[
             if output.nbytes > limits.MAX_TENSOR_BYTES:
                 raise InvalidSpecError(
                     f"The output {name} takes {format_bytes(output.nbytes)}{_at(sizes)}, and the limit for a tensor "
-                    f"is {format_bytes(limits.MAX_TENSOR_BYTES)}. Lower spec.inputs.dims."
+                    f"is {format_bytes(limits.MAX_TENSOR_BYTES)}. Lower " + spec_field("inputs.dims") + "."
                 )
         if with_nan := [name for name, output in outputs.items() if np.isnan(output).any()]:
             spoilt = with_nan[0]
@@ -119,26 +120,30 @@ def _compute(reference: Reference, feed: Feed, purpose: Purpose, sizes: Mapping[
         if len(examples) == count:
             break
     if not examples:
-        data, advice = ("the samples", "Check") if feed.samples else ("synthetic data", "Give real inputs in")
+        data, verb = ("the samples", "Check") if feed.samples else ("synthetic data", "Give real inputs in")
         raise InvalidSamplesError(
             f"On {data}{_at(sizes)}, the original model's output {spoilt} holds NaN, so no engine could be checked "
-            f"against it. {advice} spec.inputs.samples, and check spec.inputs.values."
+            f"against it. {verb} " + spec_field("inputs.samples") + ", and check " + spec_field("inputs.values") + "."
         )
     return examples
 
 
 def _does_not_run(cause: str, feed: Feed, sizes: Mapping[str, int]) -> BadInputError:
-    fields = ["spec.inputs.dims"] if set(sizes) - {feed.batch} else []
+    fields = [spec_field("inputs.dims")] if set(sizes) - {feed.batch} else []
     if settings := [
         name for name, meaning in feed.meanings.items() if meaning.kind is Kind.SETTING or name in feed.values
     ]:
-        fields.append(f"spec.inputs.values ({', '.join(settings[:8])})")
+        fields.append(spec_field("inputs.values") + f" ({', '.join(settings[:8])})")
     if feed.samples:
-        advice = f"Check {' and '.join(['the samples', *fields])}"
-        return InvalidSamplesError(f"The original model fails on the samples{_at(sizes)}: {cause}. {advice}.")
-    advice = f"Check {' and '.join(fields)}, or give" if fields else "Give"
+        advice = "Check " + joined(" and ", ["the samples", *fields])
+        return InvalidSamplesError(f"The original model fails on the samples{_at(sizes)}: {cause}. " + advice + ".")
+    advice = "Check " + joined(" and ", fields) + ", or give" if fields else "Give"
     return InvalidSpecError(
-        f"The original model fails on synthetic data{_at(sizes)}: {cause}. {advice} real inputs in spec.inputs.samples."
+        f"The original model fails on synthetic data{_at(sizes)}: {cause}. "
+        + advice
+        + " real inputs in "
+        + spec_field("inputs.samples")
+        + "."
     )
 
 

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
 
 from enginetune.api.errors import InvalidSamplesError
+from enginetune.api.messages import spec_field
 from enginetune.api.units import format_bytes
 from enginetune.model import limits
 from enginetune.model.inputs.samples import MOST_SAMPLES
@@ -30,11 +31,10 @@ _FORMATS = (
     "test_data_set_N/input_N.pb files"
 )
 _PICKLED = "pickled data, which can run code and is never loaded. Save plain arrays of one shape with numpy.savez"
+_SAMPLES_FIELD = spec_field("inputs.samples.uri")
 
 
-def read_sample_files(
-    source: Source, names: list[str], field: str = "spec.inputs.samples.uri"
-) -> Arrays | list[Arrays]:
+def read_sample_files(source: Source, names: list[str], field: str = _SAMPLES_FIELD) -> Arrays | list[Arrays]:
     """Returns one array of all samples for each input, or a list of whole calls. `names` are the model's inputs."""
     shown, size = source.show(source.path), 0
     try:
@@ -79,8 +79,8 @@ def _read_arrays(file: Path, shown: str) -> Arrays:
         return {name: array.astype("float32") if array.dtype.kind == "V" else array for name, array in arrays.items()}
     if re.match(rb"\x80[\x02-\x05]", start):
         raise InvalidSamplesError(f"{shown} holds {_PICKLED}.")
-    what, fix = recognize(file) or ("of an unknown format", "Check spec.inputs.samples.uri")
-    raise InvalidSamplesError(f"{shown} is {what}. {fix}. {_FORMATS}.")
+    what, fix = recognize(file) or ("of an unknown format", "Check " + spec_field("inputs.samples.uri"))
+    raise InvalidSamplesError(f"{shown} is {what}. " + fix + f". {_FORMATS}.")
 
 
 def _read_npz(file: Path, shown: str) -> Arrays:

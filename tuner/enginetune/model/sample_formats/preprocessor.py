@@ -10,6 +10,7 @@ from typing import Any
 
 from enginetune.api.errors import InvalidSamplesError, SourceNotFoundError
 from enginetune.api.extras import installed
+from enginetune.api.messages import spec_field
 from enginetune.model.sources import Source, gather
 
 _CONFIG = "config.json"
@@ -74,7 +75,7 @@ class Preprocessor:
                     ) from None
         raise InvalidSamplesError(
             f"These samples need the model's {what}, and {self.source.show(self.folders[0])} has no {needed[0]}. "
-            "Name the repository or the folder that has it in spec.inputs.preprocessor.uri."
+            "Name the repository or the folder that has it in " + spec_field("inputs.preprocessor.uri") + "."
         )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from enginetune.api.errors import InvalidSamplesError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DimRange
 from enginetune.api.validation import suggestion
@@ -79,13 +80,18 @@ class SampleReader:
         columns = table.text_columns(self.columns, key)
         calls, notes = text_calls([table.column(name) for name in columns], self.inputs, self.dims, self.preprocessor)
         if len(table.columns) > len(columns) + bool(key):
-            notes.append(f"The text was read from {' and '.join(columns)}. spec.inputs.samples.columns names others.")
+            notes.append(
+                f"The text was read from {' and '.join(columns)}. "
+                + spec_field("inputs.samples.columns")
+                + " names others."
+            )
         return self._labelled(calls, labels, notes)
 
     def _label_key(self, keys: Sequence[str]) -> str | None:
         if self.labels and self.labels not in keys:
             raise InvalidSamplesError(
-                f"spec.accuracy.task.labels: the samples have no {self.labels!r}; {suggestion(self.labels, keys)}"
+                spec_field("accuracy.task.labels")
+                + f": the samples have no {self.labels!r}; {suggestion(self.labels, keys)}"
             )
         inputs = {spec.name for spec in self.inputs}
         return self.labels or next(
@@ -108,6 +114,6 @@ class SampleReader:
 def _stacked(rows: Sequence[Array]) -> Array:
     if len({row.shape for row in rows}) > 1:
         raise InvalidSamplesError(
-            "The model has a fixed batch, so its samples need one size. Set that in spec.inputs.dims."
+            "The model has a fixed batch, so its samples need one size. Set that in " + spec_field("inputs.dims") + "."
         )
     return np.concatenate(rows)

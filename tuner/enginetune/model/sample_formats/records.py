@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from enginetune.api.errors import InvalidSamplesError
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import TensorSpec
 from enginetune.api.validation import suggestion
 from enginetune.model.prepared import Arrays
@@ -53,7 +54,8 @@ class Table:
         """Returns the columns that hold text: one for texts, and two for pairs."""
         for name in (name for name in asked if name not in self.columns):
             raise InvalidSamplesError(
-                f"spec.inputs.samples.columns: {self.shown} has no {name!r}; {suggestion(name, self.columns)}"
+                spec_field("inputs.samples.columns")
+                + f": {self.shown} has no {name!r}; {suggestion(name, self.columns)}"
             )
         worded = [name for name in self.columns if name != labels and self._has_words(name)]
         spelled = {name.lower(): name for name in worded}
@@ -63,7 +65,8 @@ class Table:
         raise InvalidSamplesError(
             f"It is not clear where {self.shown} has its text. Its first line names "
             f"{', '.join(map(repr, self.columns[:12]))}. Name one of them, or two for pairs, in "
-            "spec.inputs.samples.columns. Numbers go under the names of the model's inputs."
+            + spec_field("inputs.samples.columns")
+            + ". Numbers go under the names of the model's inputs."
         )
 
     def arrays(self, inputs: Sequence[TensorSpec]) -> list[Arrays]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import Refit, TuningJobSpec
 from enginetune.api.validation import suggestion
 from enginetune.model.prepared import MODEL_FILE
@@ -28,7 +29,9 @@ def chosen_weights(refit: Refit, model: Path) -> list[str]:
         # Exporters often number the weights, and keep the layers' names on the nodes.
         read = {name for node in graph.node if _matches(node.name, pattern) for name in node.input}
         if not (matches := {name for name in names if _matches(name, pattern)} or read.intersection(names)):
-            raise InvalidSpecError(f"spec.refit.weights: no weight matches {pattern!r}; {suggestion(pattern, names)}")
+            raise InvalidSpecError(
+                spec_field("refit.weights") + f": no weight matches {pattern!r}; {suggestion(pattern, names)}"
+            )
         chosen |= matches
     return [name for name in names if name in chosen]
 

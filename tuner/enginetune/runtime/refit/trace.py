@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
@@ -29,7 +30,7 @@ from enginetune.model.prepared import (
 from enginetune.runtime.refit.weight_map import Slot, Weight, WeightMap
 from enginetune.runtime.refit.weights import onnx_weights
 
-_ADVICE = "so it could not be refitted; name fewer weights in spec.refit.weights to allow this"
+_ADVICE = "so it could not be refitted; name fewer weights in " + spec_field("refit.weights") + " to allow this"
 _CHANGE = 0.1
 _EXAMPLES = 3
 
@@ -69,7 +70,7 @@ def _write_examples(model: PreparedModel, folder: Path) -> None:
 def trace(perturbed_weights: Arrays, graph: Path, perturbed_graph: Path) -> WeightMap:
     ours, theirs = onnx_weights(graph), onnx_weights(perturbed_graph)
     if _nodes(graph) != _nodes(perturbed_graph) or ours.keys() != theirs.keys():
-        raise CandidateError(f"the rewritten graph depends on the values of a refittable weight, {_ADVICE}")
+        raise CandidateError("the rewritten graph depends on the values of a refittable weight, " + _ADVICE)
     slots: dict[str, list[Slot]] = {name: [] for name in perturbed_weights}
     for name, changed in theirs.items():
         if changed.tobytes() == ours[name].tobytes():
@@ -77,7 +78,7 @@ def trace(perturbed_weights: Arrays, graph: Path, perturbed_graph: Path) -> Weig
         likeliest_first = sorted(perturbed_weights, key=lambda source: not name.startswith(source))
         source = next((source for source in likeliest_first if _is_cast_of(changed, perturbed_weights[source])), None)
         if source is None:
-            raise CandidateError(f"a rewrite computed {name} from a refittable weight, {_ADVICE}")
+            raise CandidateError(f"a rewrite computed {name} from a refittable weight, " + _ADVICE)
         slots[source].append(Slot(name=name, dtype=changed.dtype.name, shape=changed.shape))
     return WeightMap(
         weights=[

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import BadInputError
+from enginetune.api.messages import argument
 from enginetune.store.objects import bytes_digest, file_digest
 from enginetune.store.oci.image import ENGINE_DIGEST, FOLDER
 from enginetune.store.oci.registry import MANIFEST, Registry
@@ -96,7 +97,9 @@ def _copy_base(base: Registry, registry: Registry, architecture: str) -> tuple[D
         if {"os": "linux", "architecture": architecture}.items() <= each.get("platform", {}).items():
             manifest = json.loads(base.manifest(each["digest"]) or "{}")
     if "layers" not in manifest:
-        raise BadInputError(f"base: {base.repository} has no image of that tag for linux/{architecture}.")
+        raise BadInputError(
+            argument("base") + f": {base.repository} has no image of that tag for linux/{architecture}."
+        )
     layers = []
     for layer in manifest["layers"]:
         if not registry.has_blob(layer["digest"]):

@@ -8,6 +8,7 @@ import numpy as np
 from enginetune.api.accuracy import AccuracyLimits, OutputLimits
 from enginetune.api.base import Record
 from enginetune.api.figures import Accuracy, DataKind, OutputAccuracy, TaskAccuracy
+from enginetune.api.messages import spec_field
 from enginetune.model.prepared import Array
 from enginetune.model.reference.distance import dot, norm
 from enginetune.model.reference.scales import Scales
@@ -38,7 +39,8 @@ class AccuracyReport(Record):
                 found += _against(output, own, limits.outputs.get(output.name))
         if self.task and limits.task and (most := limits.task.max_drop) is not None:
             # The small term lets a drop that equals the limit pass rounding, and keeps the ratio finite.
-            found.append((self.task.drop / (most + 1e-9), f"it has {self.task}; accuracy.task.maxDrop is {most:g}"))
+            text = f"it has {self.task}; " + spec_field("accuracy.task.maxDrop") + f" is {most:g}"
+            found.append((self.task.drop / (most + 1e-9), text))
         return max(found)
 
     def doubts(self, limits: AccuracyLimits) -> list[str]:
@@ -47,24 +49,24 @@ class AccuracyReport(Record):
         if task is None or most is None or task.high <= most:
             return []
         return [
-            f"{task.samples} unseen samples are too few to vouch for accuracy.task.maxDrop of {most:g}: the drop is "
-            f"{task.drop:.2g} on them, and could be {task.high:.2g}. Give more samples"
+            f"{task.samples} unseen samples are too few to vouch for "
+            + spec_field("accuracy.task.maxDrop")
+            + f" of {most:g}: the drop is {task.drop:.2g} on them, and could be {task.high:.2g}. Give more samples"
         ]
 
 
 def _against(output: OutputAccuracy, limits: OutputLimits, own: OutputLimits | None) -> list[tuple[float, str]]:
     def named(field: str) -> str:
         is_own = own is not None and field in own.to_wire()
-        return f"accuracy.outputs.{output.name}.{field}" if is_own else f"accuracy.{field}"
+        return spec_field("accuracy.outputs", output.name, field) if is_own else spec_field("accuracy", field)
 
     where = f"output {output.name!r}"
     if output.problem:
         return [(math.inf, f"{where} {output.problem}")]
     error, found = output.relative_error, []
     if limit := limits.max_relative_error:
-        found.append(
-            (error / limit, f"{where} has a relative error of {error:.3g}; {named('maxRelativeError')} is {limit:g}")
-        )
+        text = f"{where} has a relative error of {error:.3g}; " + named("maxRelativeError") + f" is {limit:g}"
+        found.append((error / limit, text))
     for label, field, value, floor in (
         ("a cosine", "minCosine", output.cosine, limits.min_cosine),
         ("a top-1 agreement", "minTop1Agreement", output.top1_agreement, limits.min_top1_agreement),
@@ -72,7 +74,7 @@ def _against(output: OutputAccuracy, limits: OutputLimits, own: OutputLimits | N
         if value is not None and floor is not None:
             # The small term lets a floor of exactly 1 pass rounding noise, and keeps the ratio finite.
             ratio = (1 - value) / (1 - floor + 1e-9)
-            found.append((ratio, f"{where} has {label} of {value:.6g}; {named(field)} is {floor:g}"))
+            found.append((ratio, f"{where} has {label} of {value:.6g}; " + named(field) + f" is {floor:g}"))
     return found
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from enginetune.api.accuracy import Metric, Task
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.figures import TaskAccuracy
+from enginetune.api.messages import spec_field
 from enginetune.model.prepared import Array
 
 _RESAMPLES = 400
@@ -100,7 +101,9 @@ def _scorer(
 
 def _users(task: Task, answers: Answers, labels: Sequence[Array]) -> Callable[[Array], float]:
     if task.function not in functions:
-        raise InvalidSpecError("spec.accuracy.task: a function can be a metric only in enginetune.tune(metric=...).")
+        raise InvalidSpecError(
+            spec_field("accuracy.task") + ": a function can be a metric only in enginetune.tune(metric=...)."
+        )
     function = cloudpickle.loads(base64.b64decode(functions[task.function]))
 
     def taken(arrays: Sequence[Array], chosen: Array) -> Any:

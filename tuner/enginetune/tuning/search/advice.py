@@ -3,6 +3,7 @@
 import math
 
 from enginetune.api.calls import SizeResult
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.measure.messages import Rates, Work
@@ -21,21 +22,21 @@ def longer_budget(stop: Stop, trials: list[Trial], space: Space) -> str | None:
     left_out = stop.left_out
     match stop.reason:
         case StopReason.OUT_OF_TIME:
-            limit, amount = "budget.time", _duration(sum(left_out.values()))
+            limit, amount = spec_field("budget.time"), _duration(sum(left_out.values()))
         case StopReason.OUT_OF_TRIALS:
-            limit, amount = "budget.trials", str(len(left_out))
+            limit, amount = spec_field("budget.trials"), str(len(left_out))
         case _:
             return None
-    more = f"Raise {limit}" + (f" by at least {amount}" if left_out else "")
+    more = "Raise " + limit + (f" by at least {amount}" if left_out else "")
     if all(space.is_baseline(trial.candidate) for trial in trials):
-        return f"Nothing but the untuned model was tried. {more}"
+        return "Nothing but the untuned model was tried. " + more
     if left_out:
         first = next(iter(left_out))
         count = "1 likely configuration was" if len(left_out) == 1 else f"{len(left_out)} likely configurations were"
-        return f"{count} not tried, such as {first.backend} in {first.precision} at batch {first.batch_size}. {more}"
+        return f"{count} not tried, such as {first.backend} in {first.precision} at batch {first.batch_size}. " + more
     best, earlier = ranked(trials)[:1], ranked(trials[: len(trials) * 2 // 3])[:1]
     if best and earlier and (gain := cost_of(earlier[0]) / cost_of(best[0])) >= _NOTABLY:
-        return f"The last third of the trials still gained {gain:.1f}x. {more}"
+        return f"The last third of the trials still gained {gain:.1f}x. " + more
     return None
 
 
@@ -47,7 +48,7 @@ def looser_limit(trials: list[Trial], winner: Trial | None) -> str | None:
     if (gain := cost_of(winner) / cost_of(fastest)) < _NOTABLY:
         return None
     what = f"{fastest.candidate.backend} in {fastest.candidate.precision}"
-    return f"A looser limit would buy about {gain:.1f}x, with {what} (trial {fastest.number}): {fastest.reason}"
+    return f"A looser limit would buy about {gain:.1f}x, with {what} (trial {fastest.number}): " + str(fastest.reason)
 
 
 def slower_sizes(traffic: list[SizeResult]) -> str | None:
@@ -57,7 +58,7 @@ def slower_sizes(traffic: list[SizeResult]) -> str | None:
     worst = losses[min(losses)]
     return (
         f"At {worst.size} it has only {min(losses):.2f}x the untuned model's speed. "
-        "If such calls matter, give them a larger share in inputs.traffic"
+        "If such calls matter, give them a larger share in " + spec_field("inputs.traffic")
     )
 
 

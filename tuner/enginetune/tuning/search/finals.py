@@ -9,6 +9,7 @@ from pathlib import Path
 from enginetune.api.engine import TradeOff
 from enginetune.api.errors import EnginetuneError, LimitsNotMetError, OutOfMemoryError
 from enginetune.api.figures import Speedup
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
@@ -193,7 +194,7 @@ class Finals:
         violation = worst_violation(figures, self.context.spec)
         trial = next((trial for trial in self.trials if trial.candidate == candidate), None)
         if violation.excess > 1:
-            self.notes.append(f"Dropped in the finals, as {violation.text}: {candidate}")
+            self.notes.append("Dropped in the finals, as " + violation.text + f": {candidate}")
             self._violations.append((violation, candidate))
             if figures.accuracy.worst(self.context.spec.accuracy)[0] > 1:
                 self._inexact.add(_arithmetic(candidate))
@@ -243,7 +244,9 @@ class Finals:
             return ""
         return (
             "The model comes quantized, so a runtime that merely sums in another order can round a value to the next "
-            "step, and the layers after it spread that. Tune its fp32 original, or judge it by accuracy.task. "
+            "step, and the layers after it spread that. Tune its fp32 original, or judge it by "
+            + spec_field("accuracy.task")
+            + ". "
         )
 
     def _failure(self) -> EnginetuneError:
@@ -256,16 +259,19 @@ class Finals:
             violation, candidate = min(violations, key=lambda pair: pair[0])
             return LimitsNotMetError(
                 f"None of {len(self.trials)} configurations met the limits. The nearest miss was {candidate}: "
-                f"{violation.text}. {self._why_untuned_differs()}Loosen that limit, or widen the search or its budget."
+                + violation.text
+                + ". "
+                + self._why_untuned_differs()
+                + "Loosen that limit, or widen the search or its budget."
             )
         failed = [trial for trial in self.trials if trial.outcome is Outcome.FAILED]
         if failed and failed[0].out_of_memory:
             return OutOfMemoryError(
                 f"Nothing could be run: {failed[0].candidate} {failed[0].reason}. "
-                "Raise the target's resources.limits.memory, or lower spec.search.batchSizes."
+                "Raise the target's resources.limits.memory, or lower " + spec_field("search.batchSizes") + "."
             )
         cause = self.notes[-1] if self.notes else f"{failed[0].candidate}: {failed[0].reason}" if failed else ""
-        return EnginetuneError(f"No configuration could be run on {self.context.device.name}. {cause}")
+        return EnginetuneError(f"No configuration could be run on {self.context.device.name}. " + cause)
 
 
 def _arithmetic(candidate: Candidate) -> tuple[object, ...]:

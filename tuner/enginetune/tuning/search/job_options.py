@@ -1,6 +1,7 @@
 """Checks and parses the back ends and the options that a job names."""
 
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, TuningJobSpec
 from enginetune.api.validation import suggestion
 from enginetune.backends.options.option import Option, Stage
@@ -17,7 +18,7 @@ def check_options(spec: TuningJobSpec) -> None:
     for field, names in (("backends", spec.search.backends or []), ("options", spec.search.options)):
         if unknown := [name for name in names if name not in known]:
             raise InvalidSpecError(
-                f"spec.search.{field}: no back end is named {unknown[0]}; {suggestion(unknown[0], known)}"
+                spec_field("search", field) + f": no back end is named {unknown[0]}; {suggestion(unknown[0], known)}"
             )
     for name in spec.search.options:
         named_values(spec, name)
@@ -29,12 +30,12 @@ def named_values(spec: TuningJobSpec, name: BackendName) -> dict[str, tuple[str,
     for option, values in spec.search.options.get(name, {}).items():
         if (option, values) == (OTHER_OPTIONS, [DEFAULT]):
             continue
-        where, declared = f"spec.search.options.{name}.{option}", _declared(name, option)
+        where, declared = spec_field("search.options", name, option), _declared(name, option)
         if declared is None:
-            raise InvalidSpecError(f"{where}: no such option; {suggestion(option, backend(name).options)}")
+            raise InvalidSpecError(where + f": no such option; {suggestion(option, backend(name).options)}")
         parsed = {value: declared.takes.parse(value) for value in values}
         if wrong := [value for value in values if parsed[value] is None]:
-            raise InvalidSpecError(f"{where}: {wrong[0]!r} cannot be right, as it takes {declared.takes.description}.")
+            raise InvalidSpecError(where + f": {wrong[0]!r} cannot be right, as it takes {declared.takes.description}.")
         found[option] = tuple(dict.fromkeys(filter(None, parsed.values())))
     return found
 

@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 from typing import Protocol, TypeVar
 
 from enginetune.api.base import Record
 from enginetune.api.errors import EnginetuneError
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import TuningJobSpec
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
@@ -49,11 +50,11 @@ _FAILURE_LIMIT = 6
 _SHARE_FOR_PROFILE, _SHARE_FOR_STOPPING = 0.25, 0.03
 
 
-class StopReason(StrEnum):
+class StopReason(Enum):
     """The reason why a search ended. A value completes the sentence "The search ended because"."""
 
-    OUT_OF_TRIALS = "budget.trials was reached"
-    OUT_OF_TIME = "budget.time was reached"
+    OUT_OF_TRIALS = spec_field("budget.trials") + " was reached"
+    OUT_OF_TIME = spec_field("budget.time") + " was reached"
     NO_MORE_GAINS = "the gains had ended"
     EXHAUSTED = "every configuration was tried"
     NOTHING_RUNS = "no configuration could be run"

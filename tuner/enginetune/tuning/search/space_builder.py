@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from enginetune.api.errors import BackendUnavailableError, InvalidSpecError, UnsupportedGpuError
 from enginetune.api.figures import DeviceInfo
+from enginetune.api.messages import joined, spec_field
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.base import Backend
 from enginetune.backends.context import TuningContext
@@ -44,8 +45,8 @@ def check_device(device: DeviceInfo, named: Collection[BackendName] | None) -> s
             reasons[name] = str(error)
         else:
             return reasons[BASELINE]
-    which = "in spec.search.backends" if named else "that is installed"
-    raise UnsupportedGpuError(f"No back end {which} supports {device.name}. {' '.join(reasons.values())}")
+    which = "in " + spec_field("search.backends") if named else "that is installed"
+    raise UnsupportedGpuError("No back end " + which + f" supports {device.name}. {' '.join(reasons.values())}")
 
 
 def build_space(context: TuningContext) -> Space:
@@ -57,13 +58,15 @@ def build_space(context: TuningContext) -> Space:
             check_usable(backend(name), context)
             usable.append(name)
         except BackendUnavailableError as error:
-            unavailable[name] = f"{name} skipped: {error}"
+            unavailable[name] = f"{name} skipped: " + str(error)
     workarounds = not any(backend(name).fuses for name in usable)
     builders = {name: BranchBuilder(context, backend(name), workarounds) for name in usable}
     branches = {name: builder.branch() for name, builder in builders.items()}
     if not branches:
         kind = UnsupportedGpuError if why_not_usual else BackendUnavailableError
-        raise kind(f"No back end in spec.search.backends can run here. {'; '.join(unavailable.values())}")
+        raise kind(
+            "No back end in " + spec_field("search.backends") + " can run here. " + joined("; ", unavailable.values())
+        )
 
     offered = {precision for branch in branches.values() for precision in branch.precisions}
     notes = [note for name in branches for note in builders[name].notes_beside(offered)]
@@ -71,8 +74,10 @@ def build_space(context: TuningContext) -> Space:
     if missing := [precision for precision in search.precisions or [] if precision not in offered]:
         problem = f"{', '.join(missing)} cannot be used for this model on {device.name}"
         if not offered:
-            reasons = " ".join(f"{note}." for note in dict.fromkeys(notes))
-            raise InvalidSpecError(f"spec.search.precisions: {problem}. Add fp32, or leave the list out. {reasons}")
+            reasons = joined(" ", (note + "." for note in dict.fromkeys(notes)))
+            raise InvalidSpecError(
+                spec_field("search.precisions") + f": {problem}. Add fp32, or leave the list out. " + reasons
+            )
         notes.append(problem)
 
     baseline = min(usable, key=backend_names().index) if why_not_usual else BASELINE
@@ -107,7 +112,9 @@ def check_usable(runtime: Backend, context: TuningContext) -> None:
     """Raises BackendUnavailableError if the back end cannot take the device, the job or the model."""
     _version(runtime, context.device)
     if context.spec.refit and not runtime.refits:
-        raise BackendUnavailableError(f"{runtime.title} cannot take new weights, which spec.refit asks for.")
+        raise BackendUnavailableError(
+            f"{runtime.title} cannot take new weights, which " + spec_field("refit") + " asks for."
+        )
     runtime.check(context)
 
 
@@ -132,7 +139,7 @@ class BranchBuilder:
                 reasons[option.name] = reason
             elif axis := self._axis(option, named.get(option.name)):
                 axes[option.name] = axis
-        self.notes += [f"{name} ignored: {reasons[name]}" for name in named if name not in axes]
+        self.notes += [f"{name} ignored: " + reasons[name] for name in named if name not in axes]
         if self._against_refit:
             skipped = ", ".join(self._against_refit)
             self.notes.append(f"{skipped} skipped: they compute new weights, which a refit could not follow")
@@ -145,7 +152,7 @@ class BranchBuilder:
     def notes_beside(self, offered: Collection[Precision]) -> list[str]:
         """Returns the notes. A note that skips a precision which another back end offers names this back end."""
         ambiguous = {note for precision, note in self._skipped.items() if precision in offered}
-        return [f"{self.runtime.title}: {note}" if note in ambiguous else note for note in self.notes]
+        return [f"{self.runtime.title}: " + note if note in ambiguous else note for note in self.notes]
 
     def _precisions(self) -> list[Precision]:
         named, found = self.context.spec.search.precisions or [], []
@@ -158,7 +165,7 @@ class BranchBuilder:
             if unmet := first_unmet(support.requires, self.context):
                 # Nobody expects bf16 of an old GPU, so that needs a note only for a job that asked.
                 if unmet[0].announces or precision in named:
-                    self._skipped[precision] = f"{precision} skipped: {unmet[1]}"
+                    self._skipped[precision] = f"{precision} skipped: " + unmet[1]
                     self.notes.append(self._skipped[precision])
             elif self.context.spec.refit and precision in _QUANTIZED:
                 self._against_refit.append(precision)
@@ -191,8 +198,8 @@ class BranchBuilder:
         if option.limited_by and (reason := option.limited_by.why_not(context)):
             self._announce(option.limited_by, reason)
             if wrong := [value for value in named or () if value not in searched]:
-                where = f"spec.search.options.{self.runtime.name}.{option.name}"
-                raise InvalidSpecError(f"{where}: {wrong[0]!r} is not offered, as {reason}.")
+                where = spec_field("search.options", self.runtime.name, option.name)
+                raise InvalidSpecError(where + f": {wrong[0]!r} is not offered, as " + reason + ".")
         return Axis(
             option,
             values=tuple(dict.fromkeys([option.default, *searched])),
@@ -204,7 +211,7 @@ class BranchBuilder:
 
     def _announce(self, unmet: Condition, reason: str) -> None:
         if unmet.announces:
-            self.notes.append(f"{unmet.announces} skipped: {reason}")
+            self.notes.append(f"{unmet.announces} skipped: " + reason)
 
 
 def _why_no_reduction(context: TuningContext) -> str | None:

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from enginetune.api.base import Record
 from enginetune.api.engine import TradeOff
+from enginetune.api.messages import Text, spec_field
 from enginetune.api.spec import Goal, Precision, TuningJobSpec
 from enginetune.api.units import format_bytes
 from enginetune.backends.options.candidate import Candidate
@@ -53,7 +54,7 @@ class Trial(Attempt):
     worker: int
     candidate: Candidate
     outcome: Outcome
-    reason: str | None = None
+    reason: Text | None = None
     """The reason why the trial was rejected or failed."""
     cost: float | None = None
     """The figure that the search minimizes: milliseconds a call for latency, or milliseconds a sample for throughput.
@@ -86,13 +87,19 @@ def _resources(figures: Evaluation | Confirmation, spec: TuningJobSpec) -> dict[
     found, objective = {}, spec.objective
     if latency := objective.max_latency_ms:
         p99 = figures.timing.p99
-        text = f"p99 latency is {p99:g} ms; objective.maxLatency is {objective.max_latency}"
+        text = f"p99 latency is {p99:g} ms; " + spec_field("objective.maxLatency") + f" is {objective.max_latency}"
         found["objective.maxLatency"] = Violation(p99 / latency, text)
     if memory := objective.max_memory_bytes:
-        text = f"takes {format_bytes(figures.memory_bytes)}; objective.maxMemory is {objective.max_memory}"
+        text = (
+            f"takes {format_bytes(figures.memory_bytes)}; "
+            + spec_field("objective.maxMemory")
+            + f" is {objective.max_memory}"
+        )
         found["objective.maxMemory"] = Violation(figures.memory_bytes / memory, text)
     if figures.refit and spec.refit and (limit := spec.refit.max_time_ms):
-        text = f"a refit takes {figures.refit.time_ms:g} ms; refit.maxTime is {spec.refit.max_time}"
+        text = (
+            f"a refit takes {figures.refit.time_ms:g} ms; " + spec_field("refit.maxTime") + f" is {spec.refit.max_time}"
+        )
         found["refit.maxTime"] = Violation(figures.refit.time_ms / limit, text)
     return found
 
