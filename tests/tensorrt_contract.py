@@ -11,7 +11,7 @@ import pytest
 from enginetune.api.errors import CandidateError, InvalidInputsError
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
-from enginetune.backends.options.shared import CUDA_GRAPH, PROFILE
+from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.backends.registry import backend
 from enginetune.backends.sessions import Profiling, Refitting
 from enginetune.device.cuda import Buffer
@@ -30,8 +30,8 @@ from tests.models import Net, batch_norms, passthrough, tensor
 TENSORRT = backend("tensorrt")
 
 
-def open_runner(context, batch_size=4, refittable=(), fixed_shapes=True, **options):
-    chosen = candidate("fp32", batch_size, backend="tensorrt", **options)
+def open_runner(context, batch_size=4, refittable=(), fixed_shapes=True, is_profiled=False, **options):
+    chosen = candidate("fp32", batch_size, backend="tensorrt", **options).replace(is_profiled=is_profiled)
     folder = TENSORRT.build(context, Graph(context.model.path, chosen.precision), chosen, refittable)
     load = functools.partial(TENSORRT.load_device, folder, chosen)
     return CudaRunner(load, capture=CUDA_GRAPH.is_set_in(options), fixed_shapes=fixed_shapes)
@@ -173,7 +173,7 @@ class SessionContract:
         assert_close(answer(runner, images(4, seed=1)), original(cnn.model.path, images(4, seed=1)))
 
     def test_layers_are_timed_on_request(self, cnn):
-        runner = open_runner(cnn, **{PROFILE: "1"})
+        runner = open_runner(cnn, is_profiled=True)
         answer(runner, images(4))
         assert isinstance(runner.session, Profiling)
         layers = runner.session.layer_times()

@@ -48,7 +48,7 @@ class Backend(ABC):
     fuses: bool = False
     """Whether it generates fused kernels, so that the other back ends' workarounds are searched only if named."""
     drafts: bool = False
-    """Whether it can run a graph without building it, for a candidate that has the option DRAFT."""
+    """Whether it can run a graph without building it, for a candidate that is a draft."""
     build_seconds: float = 180
     """How long a build may take before it counts as hung."""
 

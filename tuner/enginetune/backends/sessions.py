@@ -47,7 +47,7 @@ class Overlapping(Protocol):
 
 @runtime_checkable
 class Profiling(Protocol):
-    """An optional capability of a session that was loaded with PROFILE."""
+    """An optional capability of a session that was loaded for a profiled candidate."""
 
     def layer_times(self) -> list[LayerTime]:
         """The typical time of each layer in the runs so far."""

@@ -15,7 +15,6 @@ from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
 from enginetune.backends.inductor.manifest import FILES
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import DRAFT
 from enginetune.backends.sessions import DeviceSession, HostSession
 from enginetune.device import host
 from enginetune.graph.recipe import Graph
@@ -75,7 +74,7 @@ class Inductor(Backend):
     def build(
         self, context: TuningContext, graph: Graph, candidate: Candidate, refittable: Collection[str] = ()
     ) -> Path:
-        if DRAFT in candidate.options:
+        if candidate.is_draft:
             return graph.path.parent
         # Before the compiler is imported, which would choose a folder that outlives the job.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(context.folder / "inductor"))

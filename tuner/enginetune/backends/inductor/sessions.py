@@ -15,7 +15,6 @@ from enginetune.backends.inductor.executable import Executable, Runnable
 from enginetune.backends.inductor.library import gpu_settings
 from enginetune.backends.inductor.tensors import from_array, from_device, to_array, to_device
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import DRAFT
 from enginetune.device.tensor import DeviceTensor
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.model.prepared import Arrays
@@ -24,7 +23,7 @@ from enginetune.model.prepared import Arrays
 class _Session:
     def __init__(self, folder: Path, candidate: Candidate, device: torch.device, callers: int) -> None:
         self._program: Runnable
-        if DRAFT in candidate.options:
+        if candidate.is_draft:
             import onnx_ir as ir
 
             from enginetune.backends.inductor.draft import Draft

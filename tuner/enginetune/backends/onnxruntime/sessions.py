@@ -23,7 +23,7 @@ from enginetune.backends.onnxruntime.options import (
 )
 from enginetune.backends.onnxruntime.profile import read_trace
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import CUDA_GRAPH, PROFILE
+from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays
 
@@ -64,7 +64,7 @@ class _Session:
     def __init__(
         self, path: Path, candidate: Candidate, options: onnxruntime.SessionOptions, providers: list[Any]
     ) -> None:
-        if candidate.options.get(PROFILE) == "1":
+        if candidate.is_profiled:
             self._traces = tempfile.TemporaryDirectory()
             options.enable_profiling, options.profile_file_prefix = True, f"{self._traces.name}/trace"
         self._session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=0)

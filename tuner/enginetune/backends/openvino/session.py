@@ -14,7 +14,6 @@ from enginetune.api.figures import LayerTime
 from enginetune.backends.openvino import options
 from enginetune.backends.openvino.library import DEVICE, TYPES, core, ov
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import PROFILE
 from enginetune.backends.options.values import SWITCH
 from enginetune.model.prepared import Arrays
 
@@ -25,7 +24,7 @@ class Session:
     def __init__(self, path: Path, candidate: Candidate) -> None:
         # Left alone, OpenVINO computes in bf16 wherever the CPU has it. With f32 it follows a repaired graph's types.
         arithmetic = ov.Type.f32 if candidate.keep else TYPES.get(candidate.precision, ov.Type.f32)
-        self._profiles = candidate.options.get(PROFILE) == "1"
+        self._profiles = candidate.is_profiled
         settings = {"INFERENCE_PRECISION_HINT": arithmetic, "PERF_COUNT": self._profiles}
         model = core().read_model(path)
         self._compiled = core().compile_model(model, DEVICE, settings | _properties(candidate))

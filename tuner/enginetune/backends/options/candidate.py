@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Self
 
+from pydantic import Field
+
 from enginetune.api.base import Record, fingerprint
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.shared import STREAMS
@@ -19,6 +21,10 @@ class Candidate(Record):
     """Those of the rewrites and of the back end that differ from their defaults."""
     keep: tuple[str, ...] = ()
     """Nodes kept in higher precision."""
+    is_draft: bool = Field(default=False, exclude=True)
+    """True if only the answers matter, so that a back end with drafts need not compile. This is never stored."""
+    is_profiled: bool = Field(default=False, exclude=True)
+    """True if its sessions have to record the time of each layer. This is never stored."""
 
     @property
     def key(self) -> str:

@@ -22,11 +22,6 @@ from enginetune.backends.options.values import whole_number
 _CACHED_BYTES = 16 * 2**20
 _MANY_VALUES = 2_000_000  # About a millisecond of copying.
 
-PROFILE = "profile"
-"""Not an option of the search: a session that is loaded with this at "1" records what its layers take."""
-DRAFT = "draft"
-"""Not an option of the search: a candidate with this only has to give the right answers, and is not compiled."""
-
 
 def has_axis_to_pin(context: TuningContext) -> bool:
     signature = context.model.info.signature

@@ -10,7 +10,7 @@ import numpy as np
 from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import CUDA_GRAPH, PROFILE
+from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.backends.tensorrt import options
 from enginetune.backends.tensorrt.context import Context, Output, Shape
 from enginetune.backends.tensorrt.folder import Originals, is_refittable
@@ -35,7 +35,7 @@ class Session:
         ]
         self._plan, self._stream = plan, stream
         self._captured = CUDA_GRAPH.is_set_in(candidate.options)
-        self._clock = LayerClock() if candidate.options.get(PROFILE) == "1" else None
+        self._clock = LayerClock() if candidate.is_profiled else None
         self._scratch = cuda.DeviceMemory(plan.engine.device_memory_size_v2)
         self._outputs = {name: Output(dtype) for name, dtype in plan.outputs.items()}
         # One for each profile, since a switch makes the next run slow.

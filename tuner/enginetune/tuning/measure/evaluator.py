@@ -13,7 +13,7 @@ from enginetune.api.figures import Latency, RefitFigures
 from enginetune.api.spec import DeviceKind, Io
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import CUDA_GRAPH, DRAFT, PROFILE, STREAMS
+from enginetune.backends.options.shared import CUDA_GRAPH, STREAMS
 from enginetune.backends.registry import backend
 from enginetune.backends.rewriting.repair import repair
 from enginetune.backends.sessions import Profiling
@@ -118,8 +118,7 @@ class Evaluator:
     def repair(self, request: messages.Repair) -> messages.Repaired:
         candidate = request.candidate.replace(concurrency=1)
         if backend(candidate.backend).drafts and not self._builder.refit:
-            plain = candidate.without((CUDA_GRAPH.name, STREAMS.name))
-            candidate = plain.replace(options=plain.options | {DRAFT: "1"})
+            candidate = candidate.without((CUDA_GRAPH.name, STREAMS.name)).replace(is_draft=True)
 
         def excess(recipe: Recipe) -> float:
             try:
@@ -206,7 +205,7 @@ class Evaluator:
         # A replayed graph hides its layers from the runtime.
         options = build.candidate.without((CUDA_GRAPH.name, STREAMS.name)).options
         rows = build.candidate.rows_per_run
-        plain = build.candidate.replace(options=options | {PROFILE: "1"}, batch_size=rows, concurrency=1)
+        plain = build.candidate.replace(options=options, batch_size=rows, concurrency=1, is_profiled=True)
         inputs = self._search_check.batches(ShapePoint.OPT, rows)[0].inputs
         with self._quiet(), self._builder.open(Build(build.folder, plain), Use.PROFILE) as engine:
             for _ in range(_PROFILED_RUNS):
