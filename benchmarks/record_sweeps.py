@@ -115,7 +115,7 @@ class Recording:
                 result = child.ask(Evaluate(candidate=candidate, seconds=0.1), Evaluation, TIMEOUT)
                 row |= {"ms": result.timing.latency_ms.p50, "error": result.accuracy.outputs[0].relative_error}
                 row["build"] = round(result.rewrite_seconds + result.build_seconds - result.load_seconds, 2)
-                row["seconds"] = round(result.load_seconds + result.gate_seconds + result.measure_seconds, 2)
+                row["seconds"] = round(result.load_seconds + result.check_seconds + result.measure_seconds, 2)
             except ChildFailure as failure:
                 row |= {"failure": str(failure)[:200], "seconds": round(time.monotonic() - started, 2)}
             self.rows[candidate] = row

@@ -22,7 +22,7 @@ from enginetune.cli.python.progress import verdict
 from enginetune.model.prepare import prepare_model
 from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store
-from enginetune.tuning.measure.work import count_work
+from enginetune.tuning.measure.floor import count_operations
 from enginetune.tuning.observer import Observer
 from enginetune.tuning.search.hints import leave_hint
 from tests import engines
@@ -179,7 +179,7 @@ def test_a_wrong_name_or_a_file_in_the_way_is_refused(tuned, tmp_path):
 
 def test_the_work_of_a_call_is_counted_by_kind_of_layer(tmp_path):
     (tmp_path / "prepared").mkdir()
-    work = count_work(prepare_model(spec(write_wide_model(tmp_path / "wide.onnx")), tmp_path / "prepared"), 4)
+    work = count_operations(prepare_model(spec(write_wide_model(tmp_path / "wide.onnx")), tmp_path / "prepared"), 4)
     assert work.operations == {"convolution": 2 * 4 * 2048 * 27, "MatMul": 2 * 4 * 512 * 2048}
     assert work.weights == 8 * 27 + 2048 * 512
 

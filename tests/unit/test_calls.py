@@ -8,7 +8,7 @@ from enginetune.api.errors import InvalidSpecError
 from enginetune.api.spec import DimRange
 from enginetune.model.examine import examine_model
 from enginetune.model.prepared import Purpose
-from enginetune.tuning.measure.mix import inputs_at, mix_for
+from enginetune.tuning.measure.workloads import inputs_at, mix_for
 from tests import traps
 from tests.builders import spec
 from tests.models import tensor, write_model

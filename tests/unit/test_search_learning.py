@@ -10,7 +10,7 @@ from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.layers import LayerKind
 from enginetune.backends.options.option import Stage
 from enginetune.child import ChildFailure
-from enginetune.tuning.measure.messages import BUILDING, Work
+from enginetune.tuning.measure.messages import BUILDING, OperationCount
 from enginetune.tuning.search import advice
 from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.budget import Costs
@@ -147,7 +147,7 @@ def layers(*times):
 )
 def test_a_kind_of_layer_is_suspect_if_its_work_does_not_explain_its_time(profile, share_of_work, suspects):
     amounts = {CONVOLUTION: int(1000 * share_of_work), MATMUL: int(1000 * (1 - share_of_work))}
-    assert read_profile(candidate(), profile, Work(operations=amounts, values=amounts)).suspects == suspects
+    assert read_profile(candidate(), profile, OperationCount(operations=amounts, values=amounts)).suspects == suspects
 
 
 def test_a_slow_layers_options_are_dropped_first_and_the_next_precision_starts_without_them(rig):
@@ -160,7 +160,7 @@ def test_a_slow_layers_options_are_dropped_first_and_the_next_precision_starts_w
         return evaluation(ms + 4 * ("nhwc" in chosen.options), 0.001 * (chosen.precision != "tf32"))
 
     def examine(trial, *_):
-        work = Work(operations={CONVOLUTION: 1, MATMUL: 99}, values={CONVOLUTION: 1, MATMUL: 99})
+        work = OperationCount(operations={CONVOLUTION: 1, MATMUL: 99}, values={CONVOLUTION: 1, MATMUL: 99})
         return read_profile(trial.candidate, layers(("Conv", 4, 1), ("MatMul", 0.05, 72)), work)
 
     rig.trials(space, script, trials=4, examine=examine)

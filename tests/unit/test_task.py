@@ -150,8 +150,8 @@ class TestPrepared:
         right = check.check((lambda inputs: original(model.path, inputs), rows)).task
         wrong = check.check((lambda inputs: {"y": -original(model.path, inputs)["y"]}, rows)).task
         assert (right.original, right.value, right.high, right.samples, wrong.value) == (1, 1, 0, 136, 0)
-        seen = [*model.extras(Purpose.SEARCH, "task"), *model.examples(Purpose.CALIBRATION)]
-        unseen = model.extras(Purpose.HOLDOUT, "task")
+        seen = [*model.examples_of(Purpose.SEARCH, "task"), *model.examples(Purpose.CALIBRATION)]
+        unseen = model.examples_of(Purpose.HOLDOUT, "task")
         assert not {e.inputs["x"].tobytes() for e in seen} & {e.inputs["x"].tobytes() for e in unseen}
 
     @pytest.mark.parametrize(

@@ -44,15 +44,15 @@ def test_turning_an_option_on_changes_the_graph(models, cache, name, option, val
             needs = {o.name: v for o, v in resolve(option.needs, TuningContext(model, job, device, cache)).items()}
             off = rewrite(model, recipe(precision, device=device, **needs), cache, name)
             on = rewrite(model, recipe(precision, device=device, **needs, **{option.name: value}), cache, name)
-            assert (content(on) == content(off)) == (option.name in on.idle)
-            changed.append(option.name not in on.idle)
+            assert (content(on) == content(off)) == (option.name in on.ineffective)
+            changed.append(option.name not in on.ineffective)
     assert any(changed)
 
 
 def test_options_that_find_nothing_to_do_leave_the_original_graph(prepare, cache):
     model = prepare("control_cnn")
     graph = rewrite(model, recipe(fuse_transformer=1, pack_projections=1), cache)
-    assert (graph.path, graph.idle) == (model.path, ("fuse_transformer", "pack_projections"))
+    assert (graph.path, graph.ineffective) == (model.path, ("fuse_transformer", "pack_projections"))
 
 
 def test_recipes_share_the_phases_that_they_have_in_common(models, cache):

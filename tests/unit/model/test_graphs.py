@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from enginetune.api.errors import InvalidModelError, InvalidSamplesError, InvalidSpecError
 from enginetune.model import limits
 from enginetune.model.prepare import prepare_model
-from enginetune.model.prepared import Extra, Purpose
+from enginetune.model.prepared import ExampleKind, Purpose
 from enginetune.store.objects import file_digest
 from tests.models import Net, merged_decoder, mlp, tensor, two_stage_decoder
 
@@ -225,4 +225,6 @@ def test_outputs_have_no_fixed_shapes_if_a_flag_picks_a_branch_with_others(prepa
     assert prepared.info.signature.data_dependent_shapes is differ
     assert not prepared.info.facts.no_precision_risk
     for purpose in (Purpose.SEARCH, Purpose.HOLDOUT):
-        assert [each.inputs["cached"].tolist() for each in prepared.extras(purpose, Extra.BRANCHES)] == [[False]]
+        assert [each.inputs["cached"].tolist() for each in prepared.examples_of(purpose, ExampleKind.BRANCHES)] == [
+            [False]
+        ]

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from enginetune.api.errors import InvalidSamplesError, SourceNotFoundError
 from enginetune.model import limits
-from enginetune.model.prepared import Extra, Purpose, ShapePoint
+from enginetune.model.prepared import ExampleKind, Purpose, ShapePoint
 from tests.models import cnn, mlp
 
 ROWS = np.random.default_rng(0).integers(-99, 99, (12, 64)).astype("float32") / 64
@@ -75,7 +75,10 @@ def test_ranges_are_read_from_samples_of_several_lengths(prepare):
     folder = write_test_data(prepare.folder(), [tokens(4, length) for length in (5, 9, 30)], named=True)
     prepared = prepare("token_ids", samples=folder)
     assert prepared.info.signature.dims["seq"].to_wire() == {"min": 1, "opt": 9, "max": 30}
-    own = [*prepared.extras(Purpose.SEARCH, Extra.OWN_SIZES), *prepared.extras(Purpose.HOLDOUT, Extra.OWN_SIZES)]
+    own = [
+        *prepared.examples_of(Purpose.SEARCH, ExampleKind.OWN_SIZES),
+        *prepared.examples_of(Purpose.HOLDOUT, ExampleKind.OWN_SIZES),
+    ]
     assert {example.inputs["input_ids"].shape[1] for example in own} == {5, 30}
     assert prepared.examples(Purpose.SEARCH, ShapePoint.MAX)[0].inputs["input_ids"].dtype == "int64"
 
@@ -86,7 +89,7 @@ def test_samples_are_cropped_and_repeated_to_the_jobs_range(prepare):
     assert rows_of(prepared, name="input_ids") == sorted(samples["input_ids"][:, :4].tolist())
     [longest] = prepared.examples(Purpose.SEARCH, ShapePoint.MAX)[0].inputs["input_ids"].tolist()
     assert longest in np.tile(samples["input_ids"], 2).tolist()
-    assert prepared.extras(Purpose.SEARCH, Extra.OWN_SIZES)[0].inputs["input_ids"].shape == (1, 6)
+    assert prepared.examples_of(Purpose.SEARCH, ExampleKind.OWN_SIZES)[0].inputs["input_ids"].shape == (1, 6)
     assert (prepared.info.notes, prepared.info.resized) == ([], None)
 
 

@@ -15,14 +15,14 @@ from enginetune.api.engine import ENGINE_FILE
 from enginetune.api.protocol import TENANTS_FOLDER
 from enginetune.backends.registry import backend_names
 from enginetune.catalog.base import engine_prefix
-from enginetune.model.prepared import Extra, ShapePoint
+from enginetune.model.prepared import ExampleKind, ShapePoint
 from enginetune.runtime.stored import TRIALS_FILE, engine_file_names, parse_record
 from enginetune.store.objects import Listed, Store, bytes_digest
 
 MODEL_MARK = "enginetune-model.json"
 
 _KEY = "[0-9a-f]{16}"
-_EXAMPLE_SETS = "|".join([*ShapePoint, *Extra])
+_EXAMPLE_SETS = "|".join([*ShapePoint, *ExampleKind])
 _ENGINE_FOLDER = re.compile(r"engines/[^/]+/[a-z0-9.-]+-[0-9a-f]{8}(?=/)")
 _JOB_FOLDER = re.compile(r"jobs/[^/]+/[^/]+/(local|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})(?=/)")
 _JOURNAL_ENTRY = re.compile(rf"studies/[a-z0-9-]+-{_KEY}/[0-9]{{8}}\.json")

@@ -26,7 +26,7 @@ from enginetune.model.prepared import (
     MODEL_FILE,
     CallFacts,
     Example,
-    Extra,
+    ExampleKind,
     ModelInfo,
     PreparedModel,
     Purpose,
@@ -34,9 +34,8 @@ from enginetune.model.prepared import (
     write_examples,
 )
 from enginetune.model.reference import call_probes
-from enginetune.model.reference.branches import other_branches
 from enginetune.model.reference.examples import make_examples, why_uninformative
-from enginetune.model.reference.extras import Extras
+from enginetune.model.reference.further_examples import FurtherExamples, other_branches
 from enginetune.model.reference.session import Reference
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 from enginetune.model.sample_formats.reading import SampleReader, Samples
@@ -75,16 +74,16 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
     for point in points:
         write_examples(folder, signature, Purpose.SEARCH, point, examples[point])
     for purpose, point in [*((Purpose.HOLDOUT, point) for point in points), (Purpose.CALIBRATION, ShapePoint.OPT)]:
-        further = make_examples(reference, setup.feed, purpose, point, setup.sizes(point), setup.first)
-        write_examples(folder, signature, purpose, point, further)
-    extras = Extras(reference, setup, flow.hides_with_infinity())
+        made = make_examples(reference, setup.feed, purpose, point, setup.sizes(point), setup.first)
+        write_examples(folder, signature, purpose, point, made)
+    further = FurtherExamples(reference, setup, flow.hides_with_infinity())
     for purpose in (Purpose.SEARCH, Purpose.HOLDOUT):
-        for extra, further in (extras.of(purpose) | {Extra.BRANCHES: branches[purpose]}).items():
-            if further:
-                write_examples(folder, signature, purpose, extra, further)
+        for kind, made in (further.of(purpose) | {ExampleKind.BRANCHES: branches[purpose]}).items():
+            if made:
+                write_examples(folder, signature, purpose, kind, made)
     _write_calls(spec, reference, setup, signature, flow, [group[0] for group in examples.values()], folder)
-    task, task_notes = _write_task(spec, samples, signature, extras, folder)
-    del reference, finder, extras
+    task, task_notes = _write_task(spec, samples, signature, further, folder)
+    del reference, finder, further
 
     if opset.is_older(model, opset.OLDEST_KEPT):
         model = opset.converted_if_faithful(model, [group[0] for group in examples.values()], path, scratch) or model
@@ -167,7 +166,7 @@ def _write_calls(
     try:
         for purpose in (Purpose.SEARCH, Purpose.HOLDOUT) if traffic else ():
             examples = traffic_examples(reference, setup, traffic, purpose)
-            write_examples(folder, signature, purpose, Extra.TRAFFIC, examples)
+            write_examples(folder, signature, purpose, ExampleKind.TRAFFIC, examples)
     except BadInputError:
         if spec.inputs.traffic:
             raise
@@ -188,17 +187,17 @@ def _write_calls(
 
 
 def _write_task(
-    spec: TuningJobSpec, samples: Samples | None, signature: Signature, extras: Extras, folder: Path
+    spec: TuningJobSpec, samples: Samples | None, signature: Signature, further: FurtherExamples, folder: Path
 ) -> tuple[Task | None, list[str]]:
     """Writes the task's examples, and returns it with notes. Labels without a task are scored by accuracy."""
     if not (spec.accuracy.task or (samples and samples.shows_labels)):
         return None, []
     try:
-        task = settle_task(spec.accuracy.task or Task(), signature, extras)
+        task = settle_task(spec.accuracy.task or Task(), signature, further)
         # Without a limit only the winner is scored.
         purposes = [Purpose.HOLDOUT] if task.max_drop is None else [Purpose.SEARCH, Purpose.HOLDOUT]
         for purpose in purposes:
-            write_examples(folder, signature, purpose, Extra.TASK, task_examples(task, extras, purpose))
+            write_examples(folder, signature, purpose, ExampleKind.TASK, task_examples(task, further, purpose))
     except BadInputError as error:
         if spec.accuracy.task:
             raise

@@ -42,8 +42,8 @@ class ShapePoint(StrEnum):
     MAX = "max"
 
 
-class Extra(StrEnum):
-    """A further set of examples, whose shapes may differ. A model has those that apply to it."""
+class ExampleKind(StrEnum):
+    """A kind of example beyond the three shapes. A model has the kinds that apply to it. Shapes may differ."""
 
     OWN_SIZES = "own-sizes"
     """The samples, at the sizes at which they were given."""
@@ -150,10 +150,11 @@ class PreparedModel:
         """Returns at least one example, all with the same input shapes. Calibration has them at opt only."""
         return self._read(purpose, point)
 
-    def extras(self, purpose: Purpose, extra: Extra) -> list[Example]:
-        return self._read(purpose, extra) if examples_file(self.folder, purpose, extra).exists() else []
+    def examples_of(self, purpose: Purpose, kind: ExampleKind) -> list[Example]:
+        """Returns the examples of one kind. The list is empty if that kind does not apply to the model."""
+        return self._read(purpose, kind) if examples_file(self.folder, purpose, kind).exists() else []
 
-    def _read(self, purpose: Purpose, point: ShapePoint | Extra) -> list[Example]:
+    def _read(self, purpose: Purpose, point: ShapePoint | ExampleKind) -> list[Example]:
         signature = self.info.signature
         with np.load(examples_file(self.folder, purpose, point), allow_pickle=False) as stored:
             keys = set(stored.files)
@@ -180,7 +181,7 @@ def arrays_digest(arrays: Arrays) -> bytes:
 
 
 def write_examples(
-    folder: Path, signature: Signature, purpose: Purpose, point: ShapePoint | Extra, examples: list[Example]
+    folder: Path, signature: Signature, purpose: Purpose, point: ShapePoint | ExampleKind, examples: list[Example]
 ) -> None:
     # Keyed by position, since a tensor's name may hold anything.
     arrays: Arrays = {"count": np.array(len(examples))}
@@ -195,5 +196,5 @@ def write_examples(
     np.savez(examples_file(folder, purpose, point), allow_pickle=False, **arrays)
 
 
-def examples_file(folder: Path, purpose: Purpose, point: ShapePoint | Extra) -> Path:
+def examples_file(folder: Path, purpose: Purpose, point: ShapePoint | ExampleKind) -> Path:
     return folder / f"{purpose}-{point}.npz"

@@ -12,16 +12,16 @@ from enginetune.model.inputs.axes import describe
 from enginetune.model.inputs.samples import LABEL
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Example, Purpose
-from enginetune.model.reference.extras import Extras
+from enginetune.model.reference.further_examples import FurtherExamples
 
 _MOST_EXAMPLES = 1000
 _MOST_BYTES = 768 * 2**20
 _FEWEST_EXAMPLES = 2
 
 
-def settle_task(task: Task, signature: Signature, extras: Extras) -> Task:
+def settle_task(task: Task, signature: Signature, further: FurtherExamples) -> Task:
     """Returns the task with its output named."""
-    samples = extras.setup.feed.samples
+    samples = further.setup.feed.samples
     if not samples:
         raise InvalidSpecError(
             spec_field("accuracy.task") + " is scored on real inputs. Give " + spec_field("inputs.samples") + "."
@@ -47,7 +47,7 @@ def settle_task(task: Task, signature: Signature, extras: Extras) -> Task:
         )
     task = task.replace(output=task.output or likely[0])
     if task.metric is Metric.DETECTION:
-        width = extras.setup.first.outputs[str(task.output)].shape[-1:]
+        width = further.setup.first.outputs[str(task.output)].shape[-1:]
         if width not in ((4,), (5,), (6,)) or (width == (4,) and len(specs) > 1 and not task.scores):
             raise InvalidSpecError(
                 "Detection needs boxes of four values with their scores in "
@@ -59,10 +59,10 @@ def settle_task(task: Task, signature: Signature, extras: Extras) -> Task:
     return task
 
 
-def task_examples(task: Task, extras: Extras, purpose: Purpose) -> list[Example]:
+def task_examples(task: Task, further: FurtherExamples, purpose: Purpose) -> list[Example]:
     """Computes the task's examples, which hold only the outputs that are scored."""
     examples, size = [], 0
-    for example in itertools.islice(extras.as_given(extras.setup.feed.scored(purpose), purpose), _MOST_EXAMPLES):
+    for example in itertools.islice(further.as_given(further.setup.feed.scored(purpose), purpose), _MOST_EXAMPLES):
         outputs = {name: example.outputs[name] for name in (task.output, task.scores) if name}
         examples.append(Example(example.inputs, outputs, example.labels))
         _check_labels(task, examples[-1])

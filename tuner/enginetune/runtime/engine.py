@@ -19,8 +19,7 @@ from enginetune.api.spec import DeviceKind
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PIN_DIMENSIONS, PREFETCH
 from enginetune.backends.registry import backend
-from enginetune.model.inputs.made_up import ones
-from enginetune.model.inputs.resizing import pad_axis, starts_with_content
+from enginetune.model.inputs.calls import ones, pad_axis, starts_with_content
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
 from enginetune.runtime.inputs import InputChecker, wrong_sum

@@ -1,6 +1,6 @@
 """Warms an engine up on made-up inputs."""
 
-from enginetune.model.inputs.made_up import ones, usual_size
+from enginetune.model.inputs.calls import ones, usual_size
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.engine import Engine
 

@@ -2,7 +2,7 @@
 
 from enginetune.api.calls import SizeResult
 from enginetune.backends.context import TuningContext
-from enginetune.tuning.measure.mix import mix_for
+from enginetune.tuning.measure.workloads import mix_for
 from enginetune.tuning.publish import Findings
 from enginetune.tuning.search import advice
 from enginetune.tuning.search.bisection import Bisection

@@ -8,7 +8,7 @@ from enginetune.api.base import fingerprint
 from enginetune.api.errors import DiskFullError
 from enginetune.api.status import ModelStatus, brief
 from enginetune.model.prepare import prepare_model
-from enginetune.model.prepared import Extra, PreparedModel, Purpose, ShapePoint, arrays_digest
+from enginetune.model.prepared import ExampleKind, PreparedModel, Purpose, ShapePoint, arrays_digest
 from enginetune.runtime.refit.choice import check_refit
 from enginetune.tuning.prepared_store import keep_prepared
 from enginetune.tuning.reporting import failure_reported
@@ -47,8 +47,8 @@ def _inputs_digest(model: PreparedModel) -> str:
     sets = [(purpose, point) for purpose in (Purpose.SEARCH, Purpose.HOLDOUT) for point in model.info.points]
     sets.append((Purpose.CALIBRATION, ShapePoint.OPT))
     digests = [arrays_digest(example.inputs).hex() for chosen in sets for example in model.examples(*chosen)]
-    for extra in (Extra.OWN_SIZES, Extra.TASK):
-        for example in (*model.extras(Purpose.SEARCH, extra), *model.extras(Purpose.HOLDOUT, extra)):
+    for kind in (ExampleKind.OWN_SIZES, ExampleKind.TASK):
+        for example in (*model.examples_of(Purpose.SEARCH, kind), *model.examples_of(Purpose.HOLDOUT, kind)):
             digests.append(
                 arrays_digest(example.inputs | ({} if example.labels is None else {"": example.labels})).hex()
             )

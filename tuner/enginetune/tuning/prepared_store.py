@@ -11,7 +11,7 @@ from enginetune.model.prepared import (
     CALLS_FILE,
     INFO_FILE,
     MODEL_FILE,
-    Extra,
+    ExampleKind,
     ModelInfo,
     PreparedModel,
     Purpose,
@@ -24,9 +24,15 @@ from enginetune.tuning.run import Run
 _MODEL_FOLDER = Path(MODEL_FILE).parent.name
 # These follow from the other examples, so a study that began without them goes on. Its winner has to pass them.
 _DERIVED = {
-    examples_file(Path(), purpose, extra).name
+    examples_file(Path(), purpose, kind).name
     for purpose in Purpose
-    for extra in (Extra.EDGES, Extra.BRANCHES, Extra.FINITE, Extra.NEIGHBOURS, Extra.TRAFFIC)
+    for kind in (
+        ExampleKind.EDGES,
+        ExampleKind.BRANCHES,
+        ExampleKind.FINITE,
+        ExampleKind.NEIGHBOURS,
+        ExampleKind.TRAFFIC,
+    )
 } | {CALLS_FILE}
 _AGAIN = "Raise " + spec_field("retry") + ", or run the command again."
 

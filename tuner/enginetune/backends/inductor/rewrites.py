@@ -17,11 +17,10 @@ from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import Editor, attribute, is_private, made_by, operands, scalar, split_constant
 from enginetune.graph.passes import fusion
-from enginetune.graph.passes.heads import split_heads
-from enginetune.graph.passes.narrow import narrow_io
-from enginetune.graph.passes.pin import pin_dimensions
+from enginetune.graph.passes.fusion import split_heads
+from enginetune.graph.passes.normalize import pin_dimensions
 from enginetune.graph.passes.stem import pool_first, space_to_depth
-from enginetune.graph.precision.half import STANDARD_OPERATORS
+from enginetune.graph.precision.half import STANDARD_OPERATORS, narrow_io
 from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
 from enginetune.graph.stages import PassInput
 

@@ -33,11 +33,9 @@ from enginetune.backends.options.shared import NARROW_IO
 from enginetune.backends.rewriting import precisions as standard
 from enginetune.backends.rewriting.declarations import USUAL_OPSET, Pass, Phase, PrecisionSupport, Rewrites
 from enginetune.graph.ir.edit import CONTRIB
-from enginetune.graph.passes.narrow import narrow_io
-from enginetune.graph.passes.normalize import fold_constants
-from enginetune.graph.passes.pin import pin_dimensions, pin_image_size
+from enginetune.graph.passes.normalize import fold_constants, pin_dimensions, pin_image_size
 from enginetune.graph.passes.stem import pool_first, space_to_depth
-from enginetune.graph.precision.half import MOVING, STANDARD_OPERATORS
+from enginetune.graph.precision.half import MOVING, STANDARD_OPERATORS, narrow_io
 from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
 from enginetune.graph.stages import PassInput
 

@@ -9,7 +9,7 @@ from enginetune.backends.options.conditions import WEIGHTED_LAYERS, Condition, c
 from enginetune.backends.options.shared import PIN_DIMENSIONS
 from enginetune.backends.rewriting.declarations import Pass, Phase, PrecisionSupport, Rewrites
 from enginetune.backends.rewriting.precisions import BF16
-from enginetune.graph.passes.pin import pin_dimensions
+from enginetune.graph.passes.normalize import pin_dimensions
 from enginetune.graph.precision.lowering import StaticQuantizer
 
 

@@ -52,8 +52,8 @@ class Rewriter:
         with as_failed_candidate(recipe):
             effective, stage, changes = self._run(recipe, Phase.SHAPES)
             path = stage.path()
-        idle = tuple(sorted(recipe.options.keys() - effective.options.keys()))
-        return Graph(path, self._built_precision(recipe, changes), idle)
+        ineffective = tuple(sorted(recipe.options.keys() - effective.options.keys()))
+        return Graph(path, self._built_precision(recipe, changes), ineffective)
 
     def lowering(self, recipe: Recipe) -> Lowering | None:
         """The recipe's lowering, for the graph that it would change. Recipe.keep names nodes of that graph."""
@@ -69,7 +69,7 @@ class Rewriter:
         return {o.name: o.value_in(recipe.options) for s in steps for o in s.options if o.is_set_in(recipe.options)}
 
     def _run(self, recipe: Recipe, last: Phase) -> tuple[Recipe, GraphStage, Counter[str]]:
-        """Returns the recipe without its idle options, the graph after the phase `last`, and each step's changes."""
+        """Returns the recipe without ineffective options, the graph after phase `last`, and each step's changes."""
         steps, stage, changes = self._steps(recipe), GraphStage.original(self.model, self.cache), Counter[str]()
         for phase in (phase for phase in Phase if phase <= last):
             if current := [step for step in steps if step.phase is phase]:
@@ -77,8 +77,8 @@ class Rewriter:
                 changes = _changes_in(stage.path())
             promising = [step for step in steps if step.phase > phase or changes[step.name]]
             useful = {option.name for step in promising for option in (*step.options, *step.needs)}
-            if idle := {o.name for o in self.rewrites.options if o.is_set_in(recipe.options)} - useful:
-                rest = {name: value for name, value in recipe.options.items() if name not in idle}
+            if ineffective := {o.name for o in self.rewrites.options if o.is_set_in(recipe.options)} - useful:
+                rest = {name: value for name, value in recipe.options.items() if name not in ineffective}
                 return self._run(recipe.replace(options=rest), last)
         return recipe, stage, changes
 

@@ -9,8 +9,8 @@ from enginetune.backends.options.shared import NARROW_IO, PIN_DIMENSIONS
 from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
 from enginetune.backends.rewriting.precisions import BF16, FP8, FP16, FP32, INT8, TF32
 from enginetune.graph.ir.edit import attribute, operands
-from enginetune.graph.passes.narrow import narrow_io
-from enginetune.graph.passes.pin import pin_dimensions
+from enginetune.graph.passes.normalize import pin_dimensions
+from enginetune.graph.precision.half import narrow_io
 from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
 from enginetune.graph.stages import PassInput
 

@@ -9,7 +9,7 @@ from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.names import name_in_model
 from enginetune.backends.tensorrt.network import Network
 from enginetune.backends.tensorrt.options import PROFILES, SHAPE_HEADROOM
-from enginetune.model.inputs.made_up import usual_size
+from enginetune.model.inputs.calls import usual_size
 from enginetune.model.prepared import PreparedModel, Purpose
 
 Range = tuple[list[int], list[int], list[int]]

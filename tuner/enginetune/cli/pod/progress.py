@@ -67,7 +67,7 @@ class WorkerMetrics(Collector):
         self._trials.labels(*self._key, trial.outcome.value).inc()
         if figures := trial.evaluation:
             self._builds.labels(*self._key).observe(figures.rewrite_seconds + figures.build_seconds)
-            self._measures.labels(*self._key).observe(figures.gate_seconds + figures.measure_seconds)
+            self._measures.labels(*self._key).observe(figures.check_seconds + figures.measure_seconds)
 
     def collect(self) -> Iterator[Metric]:
         if not (best := self._best()):

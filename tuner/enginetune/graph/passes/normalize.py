@@ -1,4 +1,4 @@
-"""Gives one spelling to what exporters write in many ways. Every rewrite begins with this."""
+"""Gives one spelling to what exporters write in many ways, pins axes, and folds what is then constant."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ from enginetune.graph.ir.edit import (
     sole_reader,
     typed,
 )
-from enginetune.graph.ir.fold import fold
+from enginetune.graph.ir.fold import fold, pin
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.patterns.norms import match_layer_norm
 from enginetune.graph.stages import PassInput
@@ -126,4 +126,20 @@ def _fold_batch_norm(editor: Editor, node: ir.Node) -> None:
 def fold_constants(model: ir.Model, given: PassInput) -> int:
     """Tidies up after other passes."""
     fold(model, given.largest)
+    return 0
+
+
+def pin_dimensions(graph: ir.Model, given: PassInput) -> int:
+    """Fixes each axis that has one size, and the batch in the phase that knows it. Returns the axes that it fixed."""
+    signature = given.model.info.signature
+    sizes = {name: dim.min for name, dim in signature.dims.items() if dim.is_fixed}
+    if signature.batch_dim and given.batch_size:
+        sizes[signature.batch_dim] = given.batch_size
+    pin(graph, sizes, given.largest)
+    return len(sizes)
+
+
+def pin_image_size(graph: ir.Model, given: PassInput) -> int:
+    """Prepares for passes that need to know the size of an image."""
+    pin_dimensions(graph, given)
     return 0

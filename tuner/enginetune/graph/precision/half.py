@@ -1,4 +1,4 @@
-"""Converts a graph to fp16 or bf16."""
+"""Converts a graph to fp16 or bf16, and its inputs and outputs to fp16."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import Editor, kind, made_by, operands, subgraphs
+from enginetune.graph.ir.edit import (
+    Editor,
+    attribute,
+    kind,
+    made_by,
+    operands,
+    subgraphs,
+)
+from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
 _LARGEST = {ir.DataType.FLOAT16: 65504.0, ir.DataType.BFLOAT16: 3.389e38}
@@ -139,3 +147,26 @@ def _settled_by_shapes(model: ir.Model) -> set[ir.Node]:
         if node in settled or kind(node) in ("Shape", "Size"):
             sources.add(node)
     return settled
+
+
+def narrow_io(model: ir.Model, _: PassInput) -> int:
+    """Moves the casts at the graph's edges out of it, so that half as many bytes travel to and from the device."""
+    editor, count = Editor(model), 0
+    for value in model.graph.inputs:
+        casts = value.consumers()
+        types = {attribute(cast, "to") if kind(cast) == "Cast" else None for cast in casts}
+        if value.dtype == ir.DataType.FLOAT and types == {ir.DataType.FLOAT16} and not value.is_graph_output():
+            value.type = ir.TensorType(ir.DataType.FLOAT16)
+            for cast in casts:
+                editor.replace(cast.outputs[0], value)
+            count += 1
+    for index, value in enumerate(model.graph.outputs):
+        source = operands(widening)[0] if (widening := made_by(value, "Cast")) else None
+        is_free = source is not None and source.producer() is not None and not source.is_graph_output()
+        if source and is_free and (source.dtype, value.dtype) == (ir.DataType.FLOAT16, ir.DataType.FLOAT):
+            name, value.name = value.name, editor.value(value.name).name
+            source.name, source.shape = name, value.shape
+            model.graph.outputs[index] = source
+            count += 1
+    editor.finish()
+    return count

@@ -1,4 +1,4 @@
-"""The accuracy check: an engine against the original model, through the path that is timed."""
+"""Checks an engine's answers against the original model's, through the path that is timed."""
 
 import functools
 import math
@@ -12,9 +12,9 @@ import numpy as np
 from enginetune.api.accuracy import AccuracyLimits, Metric, Task
 from enginetune.api.calls import Size
 from enginetune.api.figures import TaskAccuracy
-from enginetune.model.inputs.resizing import crop, starts_with_content
+from enginetune.model.inputs.calls import crop, starts_with_content
 from enginetune.model.outputs import class_scores
-from enginetune.model.prepared import Array, Arrays, Example, Extra, PreparedModel, Purpose, ShapePoint
+from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, PreparedModel, Purpose, ShapePoint
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.scales import Scales
 from enginetune.runtime.dispatch import shapes_of, size_of, volume
@@ -36,7 +36,7 @@ class Batch:
 
     inputs: Arrays
     examples: list[Example]
-    """One for each row, or a single one where rows are not independent."""
+    """The example of each row, or a single example where rows are not independent."""
 
 
 class AccuracyCheck:
@@ -49,12 +49,12 @@ class AccuracyCheck:
             point for point in (ShapePoint.MAX, ShapePoint.MIN, ShapePoint.OPT) if point in model.info.points
         ]
         self._examples = {point: model.examples(purpose, point) for point in self.points}
-        self._extras = functools.cache(functools.partial(model.extras, purpose))
+        self._examples_of = functools.cache(functools.partial(model.examples_of, purpose))
         named = [name for name, own in (limits.outputs if limits else {}).items() if own.min_top1_agreement is not None]
         self._has_top1 = {*class_scores(self._info.signature.outputs), *named}
 
     def batches(self, point: ShapePoint, rows: int, at_least: int = 1) -> list[Batch]:
-        """Batches that between them hold every example, and no two of which in a row are the same."""
+        """Returns batches that together hold every example. No batch is the same as the one before it."""
         examples = self._examples[point]
         count = len(examples)
         if not self._info.signature.batch_dim:
@@ -68,10 +68,11 @@ class AccuracyCheck:
     def check(
         self, *runs: tuple[Run, int], threads: int = 1, any_rows: Run | None = None, variants_of: Engine | None = None
     ) -> AccuracyReport:
-        """Compare each way to run the model, at its number of rows, with `threads` calls in flight.
+        """Compares each way to run the model with the original, with `threads` calls in flight.
 
-        Examples of sizes of their own go through `any_rows`, or else the first way, which must then take fewer rows.
-        Each variant of `variants_of` is run too, since each has a CUDA graph of its own.
+        Each way comes with its number of rows. Examples with sizes of their own go through `any_rows`, or else the
+        first way, which must then take fewer rows. Each variant of `variants_of` is run too, since each has a CUDA
+        graph of its own.
         """
         tallies = self._tallies()
         with ThreadPoolExecutor(threads) as pool:
@@ -82,11 +83,13 @@ class AccuracyCheck:
                     answers = list(pool.map(run, [batch.inputs for batch in batches]))
                     self._compare(batches, answers, tallies)
         run, rows = any_rows or runs[0][0], runs[0][1]
-        traffic = [Extra.TRAFFIC] * self._model.calls.is_given
-        for extra in (Extra.EDGES, Extra.BRANCHES, Extra.OWN_SIZES, Extra.FINITE, *traffic):
-            for example, got in self._answered(self._extras(extra), run, 1 if extra is Extra.BRANCHES else rows):
+        traffic = [ExampleKind.TRAFFIC] * self._model.calls.is_given
+        for kind in (ExampleKind.EDGES, ExampleKind.BRANCHES, ExampleKind.OWN_SIZES, ExampleKind.FINITE, *traffic):
+            for example, got in self._answered(
+                self._examples_of(kind), run, 1 if kind is ExampleKind.BRANCHES else rows
+            ):
                 for name, tally in tallies.items():
-                    (tally.add_finite if extra is Extra.FINITE else tally.add)(got[name], example.outputs[name])
+                    (tally.add_finite if kind is ExampleKind.FINITE else tally.add)(got[name], example.outputs[name])
         if variants_of:
             self._check_variants(variants_of, tallies)
         self._check_neighbours(*runs[0], tallies)
@@ -95,7 +98,11 @@ class AccuracyCheck:
 
     @functools.cached_property
     def _scales(self) -> dict[str, Scales]:
-        examples = [*self._examples[ShapePoint.OPT], *self._extras(Extra.EDGES), *self._extras(Extra.OWN_SIZES)]
+        examples = [
+            *self._examples[ShapePoint.OPT],
+            *self._examples_of(ExampleKind.EDGES),
+            *self._examples_of(ExampleKind.OWN_SIZES),
+        ]
         return {s.name: Scales([example.outputs[s.name] for example in examples]) for s in self._info.signature.outputs}
 
     def _tallies(self) -> dict[str, OutputTally]:
@@ -123,7 +130,7 @@ class AccuracyCheck:
             yield example, take_rows(answer, specs, slice(row, row + 1)) if len(batch.examples) > 1 else answer
 
     def _answered(self, examples: Sequence[Example], run: Run, rows: int) -> Iterator[tuple[Example, Arrays]]:
-        """Those of equal shapes share their calls."""
+        """Yields each example with the engine's answer. Examples of equal shapes share their calls."""
         groups = defaultdict(list)
         for example in examples:
             groups[tuple(array.shape for array in example.inputs.values())].append(example)
@@ -142,13 +149,13 @@ class AccuracyCheck:
                 tally.fail("is the same for different inputs")
 
     def _check_variants(self, engine: Engine, tallies: dict[str, OutputTally]) -> None:
-        """Each runs the largest example that it holds, in all its rows."""
+        """Runs each variant on the largest example that it holds, repeated in all its rows."""
         if not engine.rules.variants:
             return
         examples = [
             *(own[0] for own in self._examples.values()),
-            *self._extras(Extra.OWN_SIZES),
-            *self._extras(Extra.TRAFFIC),
+            *self._examples_of(ExampleKind.OWN_SIZES),
+            *self._examples_of(ExampleKind.TRAFFIC),
         ]
         examples = [each for each in examples if starts_with_content(each.inputs, engine.rules.empty_values)]
         sizes = {size_of(self._info.signature, shapes_of(each.inputs)): each for each in reversed(examples)}
@@ -167,7 +174,7 @@ class AccuracyCheck:
                 self._check_replay(engine, variant, tallies)
 
     def _check_replay(self, engine: Engine, variant: Size, tallies: dict[str, OutputTally]) -> None:
-        """No example has this length of cache. So the longest is cut to it, and run with and without the graph."""
+        """Checks a length of cache that no example has, by running a cropped one with and without the CUDA graph."""
         signature, longest = self._info.signature, self._examples[self.points[0]][0]
         whole = self._joined([longest] * (variant.rows if signature.batch_dim else 1)).inputs
         call = crop(whole, signature.inputs, variant.dims)
@@ -178,8 +185,8 @@ class AccuracyCheck:
                 tally.fail(f"changes in the CUDA graph for {variant}")
 
     def _check_neighbours(self, run: Run, rows: int, tallies: dict[str, OutputTally]) -> None:
-        """The second row of a batch gives way to an extreme one. No limit excuses a change in the first."""
-        if rows < 2 or not (neighbours := self._extras(Extra.NEIGHBOURS)):
+        """Checks that an extreme second row leaves a batch's first row alone. No limit excuses a change there."""
+        if rows < 2 or not (neighbours := self._examples_of(ExampleKind.NEIGHBOURS)):
             return
         usual = self.batches(ShapePoint.OPT, rows)[0]
         _, before = next(self._rows_of(usual, run(usual.inputs)))
@@ -196,15 +203,15 @@ class AccuracyCheck:
         exact = all(output.relative_error <= _ROUNDING for output in outputs)
         # It costs many calls, so the search scores only what the score could admit or reject.
         is_needed = self._purpose is Purpose.HOLDOUT or not (exact or task.max_drop is None)
-        if not is_needed or any(output.problem for output in outputs) or not self._extras(Extra.TASK):
+        if not is_needed or any(output.problem for output in outputs) or not self._examples_of(ExampleKind.TASK):
             return None
         return task_metrics.score(task, *self.task_answers(task, run, rows), exact=exact)
 
     def task_answers(
         self, task: Task, run: Run, rows: int
     ) -> tuple[task_metrics.Answers, task_metrics.Answers, list[Array] | None]:
-        """The original's answers to the task's samples, the engine's, and their labels."""
-        pairs = list(self._answered(self._extras(Extra.TASK), run, rows))
+        """Returns the original's answers to the task's samples, the engine's, and their labels."""
+        pairs = list(self._answered(self._examples_of(ExampleKind.TASK), run, rows))
         labels = [label for example, _ in pairs for label in (() if example.labels is None else example.labels)]
 
         def samples(name: str, of_engine: bool) -> list[Array]:
@@ -221,7 +228,7 @@ class AccuracyCheck:
         return sides[0], sides[1], labels or None
 
     def _samples_in(self, output: Array, name: str, example: Example) -> list[Array]:
-        """The part of a call's output that belongs to each of its samples."""
+        """Returns the part of a call's output that belongs to each of its samples."""
         signature = self._info.signature
         spec = next(spec for spec in signature.outputs if spec.name == name)
         if spec.batch_axis is not None:
@@ -232,5 +239,5 @@ class AccuracyCheck:
 
 
 def _has_changed(after: Array, before: Array, tally: OutputTally) -> bool:
-    """Between two runs of one engine. Sums whose order varies differ by less than the engine's own error."""
+    """True if two runs of one engine differ. Sums whose order varies differ by less than the engine's own error."""
     return distance(after, before) > max(_ROUNDING, min(tally.result().relative_error, 0.01))

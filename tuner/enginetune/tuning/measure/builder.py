@@ -65,7 +65,7 @@ class Builder:
         rewriter = rewriter_for(context, candidate)
         recipe = recipe_of(context, candidate).replace(refittable=bool(self.refit) and refittable)
         graph = rewriter.rewrite(recipe)
-        built = candidate.without(graph.idle).replace(precision=graph.precision)
+        built = candidate.without(graph.ineffective).replace(precision=graph.precision)
         if self.refit and refittable:
             weight_map = self.refit.weight_map(rewriter, recipe, graph)
         folder = backend(built.backend).build(context, graph, built, weight_map.slot_names if weight_map else ())

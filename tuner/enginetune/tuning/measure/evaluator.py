@@ -27,11 +27,9 @@ from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Build, Builder, recipe_of, rewriter_for
 from enginetune.tuning.measure.failures import BaselineError, describe_failure, kind_of
-from enginetune.tuning.measure.mix import mix_for
-from enginetune.tuning.measure.peak import peak_rates
+from enginetune.tuning.measure.floor import count_operations, peak_rates
 from enginetune.tuning.measure.variants import Use
-from enginetune.tuning.measure.work import count_work
-from enginetune.tuning.measure.workloads import mixed_workload, timed_path, workload
+from enginetune.tuning.measure.workloads import mix_for, mixed_workload, timed_path, workload
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +46,7 @@ class Evaluator:
         quiet: Callable[[], AbstractContextManager[None]] = nullcontext,
         begin: Callable[[str], None] = lambda _: None,
     ) -> None:
-        """`quiet` is entered around what is measured, and `begin` is told of each step that may crash."""
+        """Makes the evaluator. It measures inside `quiet`, and tells `begin` of each step that may crash."""
         self._begin = begin
         self._reference: tuple[Candidate, timing.Workload | None] | None = None
         self._context = context
@@ -99,7 +97,7 @@ class Evaluator:
             rewrite_seconds=marks[1] - marks[0],
             build_seconds=marks[2] - marks[1],
             load_seconds=marks[2] - built,
-            gate_seconds=marks[3] - marks[2],
+            check_seconds=marks[3] - marks[2],
             measure_seconds=time.monotonic() - timing_started,
             reference_cost=reference_cost,
             notes=notes,
@@ -107,13 +105,8 @@ class Evaluator:
 
     def rewrite(self, request: messages.Rewrite) -> messages.Rewritten:
         started = time.monotonic()
-        idle = self._builder.rewrite(request.candidate).idle
-        return messages.Rewritten(idle=idle, seconds=time.monotonic() - started)
-
-    def compile(self, request: messages.Compile) -> messages.Rewritten:
-        started = time.monotonic()
-        self._builder.build(request.candidate)
-        return messages.Rewritten(seconds=time.monotonic() - started)
+        ineffective = self._builder.rewrite(request.candidate).ineffective
+        return messages.Rewritten(ineffective=ineffective, seconds=time.monotonic() - started)
 
     def repair(self, request: messages.Repair) -> messages.Repaired:
         candidate = request.candidate.replace(concurrency=1)
@@ -154,10 +147,10 @@ class Evaluator:
             timings = timing.race(workloads, self._objective.goal, request.seconds) if workloads else {}
         return messages.RaceResult(timings=timings, problems=problems)
 
-    def export(self, request: messages.Export) -> messages.Exported:
+    def export(self, request: messages.Export) -> messages.ExportResult:
         build = self._builder.build(request.candidate)
         build.copy_to(request.folder)
-        return messages.Exported(built=build.candidate)
+        return messages.ExportResult(built=build.candidate)
 
     def confirm(self, request: messages.Confirm) -> messages.Confirmation:
         check, builder = AccuracyCheck(self._context.model, Purpose.HOLDOUT, self._context.spec.accuracy), self._builder
@@ -227,8 +220,8 @@ class Evaluator:
             return messages.Inspection(state="broken", problem=str(error))
         return messages.Inspection(state="usable", version=version, toolchain=toolchain)
 
-    def count(self, request: messages.Count) -> messages.Work:
-        return count_work(self._context.model, request.batch_size)
+    def count(self, request: messages.Count) -> messages.OperationCount:
+        return count_operations(self._context.model, request.batch_size)
 
     def peak(self, request: messages.Peak) -> messages.Rates:
         with turn_at(self._context.device.kind):
@@ -240,7 +233,7 @@ class Evaluator:
             yield
 
     def _loaded_reference(self, candidate: Candidate | None) -> timing.Workload | None:
-        """It stays loaded from trial to trial. If there is no room for it, that is not the trial's fault."""
+        """Returns the reference, which stays loaded between trials. A failure to load it is not the trial's fault."""
         if candidate is None:
             self._reference = None
         elif self._reference is None or self._reference[0] != candidate:
@@ -255,7 +248,7 @@ class Evaluator:
         return self._reference[1] if self._reference else None
 
     def _open_and_meter(self, build: Build, check: AccuracyCheck, use: Use = Use.TRIAL) -> tuple[Engine, int]:
-        """Loads an engine and calls it at each shape. The bytes that this took hold none of the check's arrays."""
+        """Loads an engine and calls it at each shape. Returns it, and the bytes it took without the check's arrays."""
         calls = [check.batches(point, build.candidate.batch_size)[0].inputs for point in check.points]
         backend(build.candidate.backend).version(self._context.device)  # Its library is not the engine's memory.
         meter = MemoryMeter(self._context.device.kind)

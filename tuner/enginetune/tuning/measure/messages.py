@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from enginetune.api.base import Record
 from enginetune.api.figures import Latency, LayerTime, RefitFigures
 from enginetune.api.spec import BackendName, Precision
@@ -50,8 +52,8 @@ class Evaluation(Record):
     """The time of building, loading and the first call."""
     load_seconds: float = 0
     """The part of that which is paid again when what was built is kept."""
-    gate_seconds: float = 0
-    """The time of the accuracy check. Studies store it under this name."""
+    check_seconds: float = Field(default=0, alias="gateSeconds")
+    """The time of the accuracy check. Studies store it under its alias."""
     measure_seconds: float = 0
     reference_cost: float | None = None
     """The cost of the reference, timed right after it."""
@@ -64,16 +66,10 @@ class Rewrite(EvaluatorRequest):
     candidate: Candidate
 
 
-class Compile(EvaluatorRequest):
-    """A request to put a candidate's build into the cache."""
-
-    candidate: Candidate
-
-
 class Rewritten(Record):
-    """The answer to Rewrite, and to Compile."""
+    """The answer to Rewrite."""
 
-    idle: tuple[str, ...] = ()
+    ineffective: tuple[str, ...] = ()
     """The options that changed nothing."""
     seconds: float = 0
 
@@ -113,7 +109,7 @@ class Export(EvaluatorRequest):
     folder: Path
 
 
-class Exported(Record):
+class ExportResult(Record):
     """The answer to Export."""
 
     built: Candidate
@@ -159,12 +155,12 @@ class Profiled(Record):
 
 
 class Count(EvaluatorRequest):
-    """A request to count the work of one call of the original model."""
+    """A request to count the arithmetic of one call of the original model."""
 
     batch_size: int
 
 
-class Work(Record):
+class OperationCount(Record):
     """The answer to Count. What has no known shape is left out, so these are the least that a call does."""
 
     operations: dict[LayerKind, int] = {}

@@ -45,7 +45,7 @@ class RefitTrial:
     def prove(
         self, engine: Engine, purpose: Purpose, check: Callable[[AccuracyCheck], AccuracyReport]
     ) -> tuple[AccuracyReport, RefitFigures]:
-        """Check the engine with the perturbed model's weights against that model, then give it its own back."""
+        """Checks the engine with the perturbed model's weights against that model, then restores its own weights."""
         weights = self._weights(self._perturbed)
         placed = on_gpu(weights) if engine.device is DeviceKind.CUDA else weights
         engine.refit(placed)

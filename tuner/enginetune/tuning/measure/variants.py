@@ -13,7 +13,7 @@ from enginetune.model.inputs.axes import terms_of
 from enginetune.model.prepared import PreparedModel, ShapePoint
 from enginetune.runtime.dispatch import SHORTEST, volume
 from enginetune.runtime.engine import has_fixed_rows
-from enginetune.tuning.measure.mix import mix_for, size_at
+from enginetune.tuning.measure.workloads import mix_for, size_at
 
 # Each takes a capture at load, on every lane.
 _MOST_STEPS = 96

@@ -1,18 +1,63 @@
-"""The calls that are timed and checked. They are the public methods of a loaded engine, and nothing less."""
+"""Chooses the mix of sizes that a candidate is timed on, and makes those calls through an engine's public methods."""
 
 import functools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
+import numpy as np
+
 from enginetune.api.calls import Size
 from enginetune.api.spec import Io
-from enginetune.model.prepared import Arrays, PreparedModel, Purpose
+from enginetune.model.inputs.calls import usual_size
+from enginetune.model.prepared import Arrays, ExampleKind, PreparedModel, Purpose, ShapePoint
 from enginetune.runtime.engine import Engine, Inspector
-from enginetune.runtime.rows import count_rows
+from enginetune.runtime.rows import count_rows, join_rows
 from enginetune.runtime.sequence import Steps
-from enginetune.tuning.measure.mix import inputs_at
 from enginetune.tuning.measure.timing import TimedCall, Workload
+
+# Without traffic: the share of calls that fill only a smaller batch, and that of the time at each end of the ranges.
+_SMALLER_BATCHES = 0.25
+_EACH_END = 0.1
+
+
+def mix_for(model: PreparedModel, batch_size: int, batch_sizes: Sequence[int]) -> dict[Size, float]:
+    """Returns each size to time, with its share of the calls.
+
+    The first is a full batch at the usual sizes. That and the ends of the ranges are there even if their share is 0.
+    """
+    usual, shares = usual_size(model.info.signature, batch_size), defaultdict[Size, float](float)
+    shares[usual] = 0 if model.calls.traffic else 1
+    for call in model.calls.traffic:
+        shares[Size(rows=call.rows or batch_size, dims=call.dims)] += call.share
+    if not model.calls.is_given:
+        smaller = sorted(rows for rows in batch_sizes if rows < batch_size)
+        for rows in (ends := {*smaller[:1], *smaller[-1:]}):
+            shares[usual.replace(rows=rows)] += _SMALLER_BATCHES / (1 - _SMALLER_BATCHES) / len(ends)
+    fewest = min(size.rows for size in shares)
+    for end in (size_at(model, point, fewest) for point in model.info.points if point is not ShapePoint.OPT):
+        longer = math.prod(end.dims.values()) / math.prod(usual.dims.values())
+        shares[end] += 0 if model.calls.traffic else _EACH_END / max(longer, 1)
+    return {size: share / sum(shares.values()) for size, share in shares.items()}
+
+
+def size_at(model: PreparedModel, point: ShapePoint, rows: int) -> Size:
+    return Size(rows=rows, dims={axis: getattr(dim, point) for axis, dim in model.info.signature.dims.items()})
+
+
+def inputs_at(model: PreparedModel, purpose: Purpose, size: Size) -> Arrays:
+    """Returns the inputs of a call at one size of the mix."""
+    points = [point for point in model.info.points if size_at(model, point, size.rows) == size]
+    if points:
+        examples = model.examples(purpose, points[0])
+    else:
+        pairs = zip(model.calls.traffic, model.examples_of(purpose, ExampleKind.TRAFFIC), strict=True)
+        examples = [example for call, example in pairs if call.dims == size.dims]
+    signature = model.info.signature
+    numbers = np.arange(size.rows if signature.batch_dim else 1) % len(examples)
+    return join_rows([examples[number].inputs for number in numbers], signature.inputs)
 
 
 def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
@@ -27,7 +72,7 @@ def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
     batches = Inspector(engine).as_run(inputs)
 
     def repeated(run: TimedCall) -> TimedCall:
-        """A lane holds one batch, which stands for each of those that a large call is split into."""
+        """Runs a lane's one batch once for each of the batches that a large call is split into."""
         return run if len(batches) == 1 else lambda: [run() for _ in batches]
 
     @contextmanager
@@ -40,7 +85,7 @@ def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
 
 @contextmanager
 def _steps(engine: Engine, inputs: Arrays) -> Iterator[Sequence[TimedCall]]:
-    """The same step of a sequence again and again, since its callers copy no state."""
+    """Yields calls that repeat one step of a sequence, since a sequence's callers copy no state."""
     given = {name: array for name, array in inputs.items() if name not in engine.rules.state}
 
     def again(steps: Steps, state: Arrays) -> object:
@@ -62,7 +107,7 @@ def mixed_workload(
 
 
 def timed_path(engine: Engine, io: Io) -> Callable[[Arrays], Arrays]:
-    """The workload's call, with the way in and out that the accuracy check needs."""
+    """Returns the call that is timed, wrapped to take and give the arrays that the accuracy check needs."""
 
     def run_resident(inputs: Arrays) -> Arrays:
         with engine.resident(inputs) as batch:

@@ -6,7 +6,7 @@ from enginetune.api.calls import SizeResult
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
-from enginetune.tuning.measure.messages import Rates, Work
+from enginetune.tuning.measure.messages import OperationCount, Rates
 from enginetune.tuning.measure.timing import Timing
 from enginetune.tuning.search.loop import Stop, StopReason
 from enginetune.tuning.search.space import Space
@@ -62,14 +62,14 @@ def slower_sizes(traffic: list[SizeResult]) -> str | None:
     )
 
 
-def distance_from_floor(built: Candidate, timing: Timing, work: Work, rates: Rates) -> str:
+def distance_from_floor(built: Candidate, timing: Timing, counted: OperationCount, rates: Rates) -> str:
     """Says how far a call is from the least time that the device allows.
 
     Calls that run side by side share the device, so the time of one is taken from the throughput.
     """
     taken = timing.latency_ms.p50 if built.concurrency == 1 else 1000 * built.batch_size / timing.throughput
-    arithmetic = 1000 * sum(work.operations.values()) / rates.operations
-    memory = 1000 * work.weights * _BYTES.get(built.precision, 4) / rates.memory_bytes
+    arithmetic = 1000 * sum(counted.operations.values()) / rates.operations
+    memory = 1000 * counted.weights * _BYTES.get(built.precision, 4) / rates.memory_bytes
     # A call that beats the memory has its weights in a cache.
     is_read = arithmetic < memory < taken
     ratio = taken / (memory if is_read else arithmetic)

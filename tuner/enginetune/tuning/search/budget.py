@@ -68,7 +68,7 @@ class Clock:
 def start_up_seconds(trials: list[Trial]) -> float:
     """Estimates the start of a process, from the time of a worker's first trial that its stages leave over."""
     overheads = [
-        trial.seconds - (e.rewrite_seconds + e.build_seconds + e.gate_seconds + e.measure_seconds)
+        trial.seconds - (e.rewrite_seconds + e.build_seconds + e.check_seconds + e.measure_seconds)
         for trial in trials
         if (e := trial.evaluation)
     ]
@@ -89,7 +89,7 @@ def race_cost(entrants: list[Trial], trials: list[Trial], seconds: float) -> flo
 
 
 def confirmation_cost(winner: Trial, baseline: Trial, trials: list[Trial], seconds: float) -> float:
-    check = winner.evaluation.gate_seconds if winner.evaluation else 0
+    check = winner.evaluation.check_seconds if winner.evaluation else 0
     if winner is baseline:
         return race_cost([winner], trials, seconds) + 2 * check
     # An engine with CUDA graphs has more variants to capture and to check than its trial had.
@@ -100,7 +100,7 @@ def confirmation_cost(winner: Trial, baseline: Trial, trials: list[Trial], secon
 
 def failure_cost(finalist: Trial) -> float:
     """Estimates the seconds of a confirmation that ends with a failed accuracy check."""
-    return finalist.evaluation.load_seconds + 2 * finalist.evaluation.gate_seconds if finalist.evaluation else 0
+    return finalist.evaluation.load_seconds + 2 * finalist.evaluation.check_seconds if finalist.evaluation else 0
 
 
 class Costs:
@@ -114,7 +114,7 @@ class Costs:
         for trial in trials:
             if figures := trial.evaluation:
                 # The stages leave out the start of a process. A trial that has none recorded is taken whole.
-                rest = figures.gate_seconds + figures.measure_seconds
+                rest = figures.check_seconds + figures.measure_seconds
                 whole = figures.rewrite_seconds + figures.build_seconds + rest
                 if (build := space.build_of(trial.candidate)) not in self._again:
                     self._builds.append((build, max(whole or trial.seconds, _LEAST_SECONDS)))

@@ -7,8 +7,8 @@ from enginetune.api.figures import LayerTime
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.child import ChildFailure
-from enginetune.tuning.measure.messages import Peak, Race, RaceResult, Rates, Work
-from enginetune.tuning.measure.peak import MEASURABLE
+from enginetune.tuning.measure.floor import MEASURABLE
+from enginetune.tuning.measure.messages import OperationCount, Peak, Race, RaceResult, Rates
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock, race_cost, rounds_cost, start_up_seconds
 from enginetune.tuning.search.profiler import Profiler, mention
@@ -53,21 +53,21 @@ class Explainer:
         fits = profiler.seconds(winner, self.trials) <= self._time_left()
         return profiler.layers(winner, self._time_left()) if fits else []
 
-    def floor(self, built: Candidate, profiler: Profiler) -> tuple[Work, Rates] | None:
+    def floor(self, built: Candidate, profiler: Profiler) -> tuple[OperationCount, Rates] | None:
         """Returns the arithmetic of one call, and the device's rates in its precision."""
         if built.precision not in MEASURABLE[self.child.device.kind]:
             return None
         if self._time_left() < start_up_seconds(self.trials) + _FLOOR_SECONDS:
             return None
-        work = profiler.work(built.batch_size, self._time_left())
+        counted = profiler.count(built.batch_size, self._time_left())
         try:
-            rates = any(work.operations.values()) and self.child.ask(
+            rates = any(counted.operations.values()) and self.child.ask(
                 Peak(precision=built.precision), Rates, self._time_left()
             )
         except ChildFailure as failure:
             mention("The device's rates could not be measured", failure)
             return None
-        return (work, rates) if rates else None
+        return (counted, rates) if rates else None
 
     def contributions(self, winner: Trial) -> list[Contribution]:
         others = reversals(winner.candidate, self.space)

@@ -15,7 +15,7 @@ from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import backend
 from enginetune.child import ChildFailure, FailureKind
-from enginetune.tuning.measure.messages import Confirm, Confirmation, Export, Exported, Race, RaceResult
+from enginetune.tuning.measure.messages import Confirm, Confirmation, Export, ExportResult, Race, RaceResult
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock, confirmation_cost
 from enginetune.tuning.search.finalists import (
@@ -186,7 +186,8 @@ class Finals:
         shutil.rmtree(folder, ignore_errors=True)
         is_baseline = self.space.is_baseline(candidate)
         try:
-            built = self.child.ask(Export(candidate=candidate, folder=folder), Exported, self._timeout(candidate)).built
+            request = Export(candidate=candidate, folder=folder)
+            built = self.child.ask(request, ExportResult, self._timeout(candidate)).built
             figures = self._measure(built, folder, None if is_baseline else self._baseline(candidate))
         except ChildFailure as failure:
             self.notes.append(f"Dropped in the finals: {candidate}: {failure}")

@@ -184,8 +184,8 @@ class SearchLoop:
         started, rewritten = time.monotonic(), None
         try:
             rewritten = self._rewrite(claim.candidate, snapshot.space, allowed)
-            if rewritten.idle:
-                self.study.record_ineffective(claim.candidate, rewritten.idle)
+            if rewritten.ineffective:
+                self.study.record_ineffective(claim.candidate, rewritten.ineffective)
                 self.study.withdraw(claim, "some of its options change nothing")
                 return None
             seconds = allowed - (time.monotonic() - started)

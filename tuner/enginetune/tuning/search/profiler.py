@@ -11,7 +11,7 @@ from enginetune.api.spec import DeviceKind
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.layers import LayerKind, layer_kind
 from enginetune.child import ChildFailure
-from enginetune.tuning.measure.messages import Count, Profile, Profiled, Work
+from enginetune.tuning.measure.messages import Count, OperationCount, Profile, Profiled
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import start_up_seconds
 from enginetune.tuning.search.trial import Trial
@@ -24,7 +24,7 @@ SMALL_MODEL_BYTES = 2**20
 
 # Below this share of the time, even a perfect kernel would gain little.
 _WORTHWHILE = 0.2
-# A kind is suspect if its share of the time is this many times its share of the work.
+# A kind is suspect if its share of the time is this many times its share of the operations.
 _UNEXPLAINED = 3
 # So is one that has a layer with this many times the time of the model's average layer.
 _OUTSIZED = 10
@@ -40,7 +40,7 @@ class Evidence(Record):
     """The kinds that take much of the time, for whatever reason."""
 
 
-def read_profile(candidate: Candidate, layers: list[LayerTime], work: Work) -> Evidence:
+def read_profile(candidate: Candidate, layers: list[LayerTime], counted: OperationCount) -> Evidence:
     total = sum(layer.ms for layer in layers)
     times: dict[LayerKind, list[float]] = {}
     for layer in layers:
@@ -49,7 +49,7 @@ def read_profile(candidate: Candidate, layers: list[LayerTime], work: Work) -> E
     heavy = [kind for kind in sorted(times, key=lambda kind: -sum(times[kind])) if sum(times[kind]) >= _WORTHWHILE]
 
     def is_suspect(kind: LayerKind) -> bool:
-        explained = max(_share(work.operations, kind), _share(work.values, kind))
+        explained = max(_share(counted.operations, kind), _share(counted.values, kind))
         is_outsized = max(times[kind]) >= max(_WORTHWHILE, _OUTSIZED / len(layers))
         return is_outsized or sum(times[kind]) > _UNEXPLAINED * explained
 
@@ -66,12 +66,12 @@ class Profiler:
     """Asks the child where a trial's time goes. Nothing depends on a profile, so a failure only leaves it out."""
 
     child: Supervisor
-    _work: dict[int, Work] = field(default_factory=dict)
+    _counts: dict[int, OperationCount] = field(default_factory=dict)
 
     def seconds(self, trial: Trial, trials: list[Trial]) -> float:
         """Estimates the seconds that a profile takes."""
         figures = trial.evaluation
-        # Five calls are profiled, and the other five stand for counting the work.
+        # Five calls are profiled, and the other five stand for counting the operations.
         own = figures.load_seconds + 10 * figures.timing.latency_ms.p50 / 1000 if figures else 0
         return start_up_seconds(trials) + own + 1
 
@@ -85,20 +85,20 @@ class Profiler:
             mention(f"{trial.candidate} could not be profiled", failure)
             return []
 
-    def work(self, batch_size: int, timeout: float) -> Work:
-        if batch_size not in self._work:
+    def count(self, batch_size: int, timeout: float) -> OperationCount:
+        if batch_size not in self._counts:
             try:
-                self._work[batch_size] = self.child.ask(Count(batch_size=batch_size), Work, timeout)
+                self._counts[batch_size] = self.child.ask(Count(batch_size=batch_size), OperationCount, timeout)
             except ChildFailure as failure:
                 mention("The model's arithmetic could not be counted", failure)
-        return self._work.get(batch_size, Work())
+        return self._counts.get(batch_size, OperationCount())
 
     def evidence(self, trial: Trial, trials: list[Trial], seconds: float) -> Evidence | None:
         """Profiles a trial and reads the profile, unless that would take longer than `seconds`."""
         if self.seconds(trial, trials) > seconds:
             return None
-        work = self.work(trial.candidate.rows_per_run, seconds)
-        return read_profile(trial.candidate, self.layers(trial, seconds), work)
+        counted = self.count(trial.candidate.rows_per_run, seconds)
+        return read_profile(trial.candidate, self.layers(trial, seconds), counted)
 
 
 def mention(what: str, failure: ChildFailure) -> None:

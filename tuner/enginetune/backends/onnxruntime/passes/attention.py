@@ -17,7 +17,7 @@ from enginetune.graph.ir.fold import fold
 from enginetune.graph.ir.neutral import MaskKind
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.passes import fusion
-from enginetune.graph.passes.heads import split_heads
+from enginetune.graph.passes.fusion import split_heads
 from enginetune.graph.patterns.attention import Attention
 from enginetune.graph.precision.probe import reduce
 from enginetune.graph.stages import PassInput

@@ -1,4 +1,4 @@
-"""Computes the examples beyond the three shapes: samples at their own sizes, edge cases, and extreme rows."""
+"""Computes the examples beyond the three shapes: samples at their own sizes, edge cases, branches and extreme rows."""
 
 import itertools
 from collections import defaultdict
@@ -10,10 +10,11 @@ import numpy as np
 
 from enginetune.api.errors import InvalidSamplesError
 from enginetune.model.call_setup import CallSetup
+from enginetune.model.inputs.flow import Flow
 from enginetune.model.inputs.meaning import Kind, Meaning
 from enginetune.model.inputs.samples import LABEL
 from enginetune.model.inputs.synthetic import Padding, padded
-from enginetune.model.prepared import Array, Arrays, Example, Extra, Purpose, ShapePoint, arrays_digest
+from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, Purpose, ShapePoint, arrays_digest
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.examples import affordable
 from enginetune.model.reference.session import Reference, RunError
@@ -25,7 +26,7 @@ _FLOAT_ROUNDING = 5e-3
 
 
 @dataclass(frozen=True)
-class Extras:
+class FurtherExamples:
     """Makes the further examples of a model that has been seen to run."""
 
     reference: Reference
@@ -36,18 +37,18 @@ class Extras:
     Behind a finite number, that row's values are an accident of rounding, which no other precision repeats.
     """
 
-    def of(self, purpose: Purpose) -> dict[Extra, list[Example]]:
-        found: dict[Extra, list[Example]] = defaultdict(list)
+    def of(self, purpose: Purpose) -> dict[ExampleKind, list[Example]]:
+        found: dict[ExampleKind, list[Example]] = defaultdict(list)
         for call, is_exact in self._edges(purpose):
             with suppress(RunError):  # The model need not take them.
                 outputs = self.reference.run(call)
                 if not any(np.isnan(output).any() for output in outputs.values()):
-                    found[Extra.EDGES if is_exact else Extra.FINITE].append(Example(call, outputs))
+                    found[ExampleKind.EDGES if is_exact else ExampleKind.FINITE].append(Example(call, outputs))
         usual, feed = self.setup.sizes(ShapePoint.OPT), self.setup.feed
         resized = [s for s in feed.pool(purpose) if feed.first_is_full or feed.sizes_of(s, usual) != usual]
         count = max(2, min(_MOST_OWN[purpose], affordable(self.reference, self.setup.first)))
-        found[Extra.OWN_SIZES] = list(itertools.islice(self.as_given(resized, purpose), count))
-        found[Extra.NEIGHBOURS] = [Example(row, {}) for row in self._neighbours(purpose)]
+        found[ExampleKind.OWN_SIZES] = list(itertools.islice(self.as_given(resized, purpose), count))
+        found[ExampleKind.NEIGHBOURS] = [Example(row, {}) for row in self._neighbours(purpose)]
         return found
 
     def as_given(self, samples: Sequence[Arrays], purpose: Purpose) -> Iterator[Example]:
@@ -145,3 +146,16 @@ def _with_first(array: Array, value: float) -> Array:
     changed = array.copy()
     changed.flat[:1] = value
     return changed
+
+
+def other_branches(reference: Reference, setup: CallSetup, flow: Flow, purpose: Purpose) -> Iterator[Example]:
+    """Yields the usual call with each flag the other way, since a caller may pass another value than the job's."""
+    conditions = {node.input[0] for node in flow.nodes if node.op_type == "If"}
+    usual = setup.feed.call(purpose, 0, setup.sizes(ShapePoint.OPT))
+    for name, value in usual.items():
+        if value.size == 1 and value.dtype.kind == "b" and conditions & flow.reach([name]):
+            call = usual | {name: np.asarray(~value)}
+            with suppress(RunError):  # That branch may need other sizes.
+                outputs = reference.run(call)
+                if not any(np.isnan(output).any() for output in outputs.values()):
+                    yield Example(call, outputs)
