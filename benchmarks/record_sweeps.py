@@ -21,7 +21,7 @@ from enginetune.api.spec import DeviceKind, Precision, TuningJobSpec
 from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.option import Stage
+from enginetune.backends.options.option import OptionStage
 from enginetune.child import ChildFailure
 from enginetune.device.discover import describe
 from enginetune.model.prepare import prepare_model
@@ -61,7 +61,7 @@ def recorded(axis: Axis) -> dict:
         **{name: getattr(axis, name) for name in ("name", "values", "first_guess", "needs", "reuses_build")},
         **{name: getattr(axis.option, name) for name in ("divides_batch", "fragile", "touches", "slows_builds")},
         "precisions": sorted(filter(axis.applies_in, Precision)),
-        "rewrites_graph": axis.option.stage is Stage.GRAPH,
+        "rewrites_graph": axis.option.stage is OptionStage.GRAPH,
     }
 
 

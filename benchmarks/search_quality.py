@@ -12,7 +12,7 @@ from pathlib import Path
 
 from enginetune.api.spec import BackendName, Goal, Precision, SamplerName
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.option import Stage
+from enginetune.backends.options.option import OptionStage
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.space import Axis, Branch, Space
 from enginetune.tuning.search.trial import Attempt, judge
@@ -25,7 +25,11 @@ SEEDS = 50
 
 def recorded_axis(fields: dict) -> Axis:
     stage = (
-        Stage.GRAPH if fields.get("rewrites_graph") else Stage.SESSION if fields.get("reuses_build") else Stage.BUILD
+        OptionStage.GRAPH
+        if fields.get("rewrites_graph")
+        else OptionStage.SESSION
+        if fields.get("reuses_build")
+        else OptionStage.BUILD
     )
     names = ("name", "values", "first_guess", "needs", "divides_batch", "fragile", "touches", "slows_builds")
     given = {name: fields[name] for name in names if name in fields}

@@ -7,6 +7,7 @@ import pytest
 
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.runtime.engine import Engine
 from enginetune.tuning.measure import messages
@@ -64,7 +65,8 @@ class BackendContract:
             context, chosen = build(name, batch_size, concurrency, search={"batchSizes": [batch_size]})
             built = Evaluator(context).export(messages.Export(candidate=chosen, folder=tmp_path / "engine")).built
             rules = rules_for(context, built, Use.SERVICE)
-            engines.append(Engine(tmp_path / "engine", built, context.model.info.signature, self.device, rules=rules))
+            request = LoadRequest(tmp_path / "engine", built)
+            engines.append(Engine(request, context.model.info.signature, self.device, rules=rules))
             return engines[-1], lambda inputs: original(context.spec.model.uri, inputs)
 
         yield load

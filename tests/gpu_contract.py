@@ -51,7 +51,7 @@ class GpuContract(BackendContract):
             assert_close(to_host(answer), expected(call))
 
     def test_outputs_in_pinned_memory_outlive_later_calls_and_the_engine(self, load, monkeypatch):
-        monkeypatch.setattr(transfer, "_LENT_BYTES", 1)
+        monkeypatch.setattr(transfer, "_HANDOVER_BYTES", 1)
         engine, expected = load("control_cnn")
         answers = []
         for seed in range(7):

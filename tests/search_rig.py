@@ -1,7 +1,7 @@
 """The real search loop, study and proposer, around a child whose answers come from a function."""
 
 from enginetune.api.spec import BackendName, Precision
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import Option, OptionStage
 from enginetune.store.objects import Store
 from enginetune.tuning.measure.messages import Repair, Repaired
 from enginetune.tuning.observer import Observer
@@ -14,7 +14,7 @@ from enginetune.tuning.search.study import Study
 from tests.builders import evaluation, tuning_context
 
 
-def axis(name, values, first_guess=None, needs=None, stage=Stage.BUILD, **declared):
+def axis(name, values, first_guess=None, needs=None, stage=OptionStage.BUILD, **declared):
     """An axis of an option that no back end has. `declared` are further fields of that option."""
     return Axis(Option(name, stage, "", default=values[0], **declared), values, first_guess, needs or {})
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import pytest
 
 from enginetune.api.errors import CandidateError, InvalidInputsError
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.backends.registry import backend
@@ -21,6 +23,7 @@ from enginetune.model.prepare import prepare_model
 from enginetune.runtime.cuda.runner import CudaRunner
 from enginetune.runtime.cuda.transfer import upload
 from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.builder import request_for
 from enginetune.tuning.measure.evaluator import Evaluator
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, context_for, original, spec, tuning_context
@@ -30,10 +33,11 @@ from tests.models import Net, batch_norms, passthrough, tensor
 TENSORRT = backend("tensorrt")
 
 
-def open_runner(context, batch_size=4, refittable=(), fixed_shapes=True, is_profiled=False, **options):
-    chosen = candidate("fp32", batch_size, backend="tensorrt", **options).replace(is_profiled=is_profiled)
-    folder = TENSORRT.build(context, Graph(context.model.path, chosen.precision), chosen, refittable)
-    load = functools.partial(TENSORRT.load_device, folder, chosen)
+def open_runner(context, batch_size=4, refittable=(), fixed_shapes=True, profile=False, **options):
+    chosen = candidate("fp32", batch_size, backend="tensorrt", **options)
+    request = request_for(context, Graph(context.model.path, chosen.precision), chosen)
+    folder = TENSORRT.build(replace(request, refittable=refittable))
+    load = functools.partial(TENSORRT.load_device, LoadRequest(folder, chosen, profile=profile))
     return CudaRunner(load, capture=CUDA_GRAPH.is_set_in(options), fixed_shapes=fixed_shapes)
 
 
@@ -173,7 +177,7 @@ class SessionContract:
         assert_close(answer(runner, images(4, seed=1)), original(cnn.model.path, images(4, seed=1)))
 
     def test_layers_are_timed_on_request(self, cnn):
-        runner = open_runner(cnn, is_profiled=True)
+        runner = open_runner(cnn, profile=True)
         answer(runner, images(4))
         assert isinstance(runner.session, Profiling)
         layers = runner.session.layer_times()

@@ -22,8 +22,8 @@ class Faulty(OnnxRuntime):
                 raise BackendUnavailableError(f"https://me:hunter2@host/x refused {os.environ['LICENCE_TOKEN']}")
         return "1.0"
 
-    def load_host(self, folder, candidate):
-        session = super().load_host(folder, candidate)
+    def load_host(self, request):
+        session = super().load_host(request)
         if os.environ["FAULT"] == "stale":
             session.refit = lambda _: None
         return session

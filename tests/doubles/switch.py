@@ -10,7 +10,7 @@ import pytest
 
 from enginetune.backends import tensorrt as package
 from enginetune.backends.onnxruntime.backend import OnnxRuntime
-from enginetune.runtime.cuda import casting
+from enginetune.runtime.cuda import exchange
 from tests.doubles.host_cuda import HostCuda, install
 
 FOLDER = Path(__file__).parent / "stand_in"
@@ -46,7 +46,7 @@ def stand_in_tensorrt(*, on_host=False):
         if on_host:
             install(patch.setattr, HostCuda())
             patch.setattr(OnnxRuntime, "version", lambda *_: "0")  # Every search space asks, for its baseline.
-            patch.setattr(casting, "_baseline_runs_on_gpu", bool)
+            patch.setattr(exchange, "_baseline_runs_on_gpu", bool)
         yield patch
 
 

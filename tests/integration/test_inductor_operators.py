@@ -10,8 +10,8 @@ import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
 
-from enginetune.backends.inductor.draft import Draft
 from enginetune.backends.inductor.operators import OPERATORS
+from enginetune.backends.inductor.program import Draft
 from enginetune.backends.inductor.tensors import UnsupportedError, from_array, to_array
 from enginetune.graph.ir import neutral
 from enginetune.graph.passes.normalize import lift_constants

@@ -10,6 +10,7 @@ import pytest
 import enginetune
 from enginetune.api.errors import BackendUnavailableError, IncompatibleEngineError
 from enginetune.api.spec import DeviceKind, Precision
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.openvino import library
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
@@ -154,7 +155,7 @@ def test_tensors_keep_their_names_whatever_openvino_merges_or_drops(tmp_path):
     inputs = {"unused": np.ones((1, 2), np.float32), "x": np.array([[1, -2, 3, -4]], np.float32)}
     inputs["x"].flags.writeable = False
 
-    session = backend("openvino").load_host(path.rename(tmp_path / "model.onnx").parent, ours())
+    session = backend("openvino").load_host(LoadRequest(path.rename(tmp_path / "model.onnx").parent, ours()))
     expected, got = original(tmp_path / "model.onnx", inputs), session.run(inputs)
     assert list(session.input_types) == ["unused", "x"]
     assert_close({name: got[name] for name in expected}, expected)

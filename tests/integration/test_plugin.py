@@ -14,7 +14,7 @@ import enginetune
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Backend
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import Option, OptionStage
 from enginetune.backends.options.values import one_of
 from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
 from enginetune.backends.rewriting.precisions import FP32
@@ -22,9 +22,9 @@ from enginetune.graph.ir.edit import Editor, made_by
 from tests import engines
 from tests.models import Net, tensor
 
-CANCEL = Option("cancel_negations", Stage.GRAPH, "Drops a negation of a negation", first_guess="1")
-NEVER = Option("drop_softmax", Stage.GRAPH, "Finds nothing to do in this model", first_guess="1")
-PACE = Option("pace", Stage.SESSION, "How long it dawdles", one_of("slow", "brisk"), default="slow")
+CANCEL = Option("cancel_negations", OptionStage.GRAPH, "Drops a negation of a negation", first_guess="1")
+NEVER = Option("drop_softmax", OptionStage.GRAPH, "Finds nothing to do in this model", first_guess="1")
+PACE = Option("pace", OptionStage.SESSION, "How long it dawdles", one_of("slow", "brisk"), default="slow")
 
 
 def cancel_negations(graph, _):
@@ -69,13 +69,14 @@ class Toy(Backend):
     def cpu_flags(self, device):
         return ["abacus"]
 
-    def build(self, context, graph, candidate, refittable=()):
-        (folder := context.folder / "toy" / candidate.key).mkdir(parents=True, exist_ok=True)
-        (folder / "program.json").write_text(json.dumps([node.op_type for node in onnx.load(graph.path).graph.node]))
+    def build(self, request):
+        (folder := request.folder / "toy" / request.candidate.key).mkdir(parents=True, exist_ok=True)
+        nodes = onnx.load(request.graph.path).graph.node
+        (folder / "program.json").write_text(json.dumps([node.op_type for node in nodes]))
         return folder
 
-    def load_host(self, folder, candidate):
-        return ToySession(folder, candidate)
+    def load_host(self, request):
+        return ToySession(request.folder, request.candidate)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
-from enginetune.backends.inductor.draft import Draft
+from enginetune.backends.inductor.program import Draft
 from enginetune.backends.inductor.tensors import from_array, to_array
 from enginetune.device.discover import describe
 from enginetune.model.prepared import Purpose

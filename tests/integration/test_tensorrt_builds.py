@@ -13,11 +13,12 @@ from huggingface_hub import hf_hub_download
 
 from enginetune.api.errors import BackendUnavailableError, CandidateError
 from enginetune.api.spec import Precision
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import backend
 from enginetune.graph.recipe import Graph
 from enginetune.model.prepare import prepare_model
-from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.builder import Builder, request_for
 from enginetune.tuning.search.space_builder import BranchBuilder, check_usable
 from tests.builders import candidate, context_for, spec, tuning_context
 from tests.doubles.switch import unloaded_tensorrt
@@ -75,7 +76,9 @@ def build(context, precision="fp32", batch_size=2, refittable=(), **options):
     chosen = candidate(precision, batch_size, backend="tensorrt", **options)
     graph = Builder(context).rewrite(chosen)
     assert graph.precision == precision
-    return TENSORRT.build(context, graph, chosen, refittable) / "model.plan"
+    return (
+        TENSORRT.build(dataclasses.replace(request_for(context, graph, chosen), refittable=refittable)) / "model.plan"
+    )
 
 
 def alike(*plans):
@@ -248,13 +251,13 @@ def test_a_parser_error_names_the_node_the_operator_and_the_reason(cnn, tmp_path
     model = net.build([tensor("x", [1, 3, 8, 8])], [tensor("smaller", [1, 3, 4, 4])], opset=18)
     onnx.save(model, tmp_path / "resize.onnx")
     with pytest.raises(CandidateError, match=r"(?i)cannot take node smaller \(Resize\): .*antialias"):
-        TENSORRT.build(cnn, Graph(tmp_path / "resize.onnx", Precision.FP32), candidate(backend="tensorrt"))
+        TENSORRT.build(request_for(cnn, Graph(tmp_path / "resize.onnx", Precision.FP32), candidate(backend="tensorrt")))
 
 
 def test_a_file_that_is_no_model_is_an_error(cnn, tmp_path):
     (tmp_path / "noise.onnx").write_bytes(np.random.default_rng(0).bytes(100))
     with pytest.raises(CandidateError, match="TensorRT c"):
-        TENSORRT.build(cnn, Graph(tmp_path / "noise.onnx", Precision.FP32), candidate(backend="tensorrt"))
+        TENSORRT.build(request_for(cnn, Graph(tmp_path / "noise.onnx", Precision.FP32), candidate(backend="tensorrt")))
 
 
 def test_a_failed_build_gives_tensorrts_reason_and_leaves_nothing(tmp_path):
@@ -272,9 +275,9 @@ def test_a_build_stops_at_its_deadline(cnn, monkeypatch):
 
 
 def test_ctrl_c_cancels_a_build(minilm, monkeypatch):
-    progress = importlib.import_module("enginetune.backends.tensorrt.progress")
-    answers, step = [], progress._Monitor.step_complete
-    monkeypatch.setattr(progress._Monitor, "step_complete", lambda *a: answers.append(step(*a)) or answers[-1])
+    builder = importlib.import_module("enginetune.backends.tensorrt.builder")
+    answers, step = [], builder._Monitor.step_complete
+    monkeypatch.setattr(builder._Monitor, "step_complete", lambda *a: answers.append(step(*a)) or answers[-1])
 
     def interrupt(_):
         raise KeyboardInterrupt
@@ -296,4 +299,4 @@ def test_a_damaged_plan_is_an_error(cnn):
     plan = build(cnn)
     plan.write_bytes(plan.read_bytes()[:1000])
     with pytest.raises(CandidateError, match="TensorRT could not load the plan: "):
-        TENSORRT.load_device(plan.parent, candidate(backend="tensorrt"), 0)
+        TENSORRT.load_device(LoadRequest(plan.parent, candidate(backend="tensorrt")), 0)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from enginetune.runtime.pool import LanePool
+from enginetune.runtime.lane import LanePool
 from tests.builders import eventually
 
 

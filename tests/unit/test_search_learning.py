@@ -7,8 +7,7 @@ import pytest
 
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import BackendName, Precision
-from enginetune.backends.options.layers import LayerKind
-from enginetune.backends.options.option import Stage
+from enginetune.backends.options.option import LayerKind, OptionStage
 from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import BUILDING, OperationCount
 from enginetune.tuning.search import advice
@@ -28,7 +27,7 @@ from tests.search_rig import Rig, axis, switches
 CONVOLUTION, MATMUL = LayerKind.CONVOLUTION, LayerKind.MATMUL
 FLOATS = (Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16)
 LEVEL = axis("level", ("3", "5"), first_guess="5", slows_builds={"5": 4})
-GRAPH = axis("graph", ("0", "1"), first_guess="1", stage=Stage.SESSION, fragile=True)
+GRAPH = axis("graph", ("0", "1"), first_guess="1", stage=OptionStage.SESSION, fragile=True)
 
 
 @pytest.fixture

@@ -7,8 +7,7 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from enginetune.backends.inductor.draft import Draft
-from enginetune.backends.inductor.program import Program
+from enginetune.backends.inductor.program import Draft, Program
 from enginetune.backends.inductor.tensors import from_array, to_array
 from tests.models import Net, tensor
 from tests.unit.graph.networks import Encoder, error, images, recipe, residual_network, rewrite, run, sentences

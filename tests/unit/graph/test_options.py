@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from enginetune.backends.context import TuningContext
-from enginetune.backends.options.option import Stage, resolve
+from enginetune.backends.options.option import OptionStage, resolve
 from enginetune.backends.registry import backend, backend_names
 from tests.builders import spec
 from tests.preparing import Preparer
@@ -14,7 +14,7 @@ SETTINGS = [
     (name, option, value)
     for name in backend_names()
     for option in backend(name).options.values()
-    if option.stage is Stage.GRAPH
+    if option.stage is OptionStage.GRAPH
     for value in option.takes.listed
     if value != option.default
 ]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from enginetune.api.signature import Signature, TensorSpec
-from enginetune.serve.batch_queue import BatchQueue, Call, batch_key
+from enginetune.serve.batch_queue import BatchQueue, QueuedCall, batch_key
 
 SIGNATURE = Signature(
     inputs=[
@@ -22,7 +22,7 @@ def key(seq=3, rows=1, temperature=1.0):
 
 def batches(*requests):
     """The places in line of the requests in each batch of up to four rows. A request is its rows and its key."""
-    queue, calls = BatchQueue(4), [Call({}, rows, group, None) for rows, group in requests]
+    queue, calls = BatchQueue(4), [QueuedCall({}, rows, group, None) for rows, group in requests]
     for call in calls:
         queue.put(call)
     queue.close()
@@ -50,7 +50,7 @@ def test_a_batch_is_the_oldest_request_and_those_that_fit_with_it(requests, expe
 
 
 def test_a_withdrawn_request_does_not_run():
-    queue, kept, dropped = BatchQueue(4), Call({}, 1, "a", None), Call({}, 1, "a", None)
+    queue, kept, dropped = BatchQueue(4), QueuedCall({}, 1, "a", None), QueuedCall({}, 1, "a", None)
     queue.put(dropped)
     queue.put(kept)
     queue.withdraw(dropped)

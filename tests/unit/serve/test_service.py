@@ -12,7 +12,7 @@ from enginetune.serve.errors import Failure, RequestError
 from enginetune.serve.follow import Follower
 from enginetune.serve.served import ServedEngine
 from enginetune.serve.service import Service
-from enginetune.serve.settings import Settings
+from enginetune.serve.settings import ServerSettings
 from enginetune.serve.tensors import Tensor
 from tests.engines import record
 
@@ -56,7 +56,7 @@ class Shelf:
 
 @asynccontextmanager
 async def running(shelf, **fields):
-    settings = Settings(**fields)
+    settings = ServerSettings(**fields)
     service = Service(ServedEngine(shelf, shelf.current(), settings))
     follower = Follower(shelf, service, settings)
     try:

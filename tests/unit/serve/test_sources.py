@@ -13,7 +13,7 @@ import enginetune
 from enginetune.api.errors import BadInputError, EngineNotFoundError
 from enginetune.cli.app import build_app
 from enginetune.cli.serve import source_of
-from enginetune.serve.scratch import scratch_folder
+from enginetune.serve.source import scratch_folder
 from tests.engines import assert_original_outputs, publish
 
 EXAMPLES = Path(__file__).parents[3] / "examples/serving"
@@ -49,7 +49,7 @@ def test_a_misspelt_model_gets_a_hint(catalog):
 
 def test_the_folder_of_a_killed_server_is_removed_and_no_other(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    script = "import os, enginetune.serve.scratch as s\nwith s.scratch_folder() as f: f.mkdir(); os._exit(0)"
+    script = "import os, enginetune.serve.source as s\nwith s.scratch_folder() as f: f.mkdir(); os._exit(0)"
     with scratch_folder() as in_use:
         in_use.mkdir()
         (foreign := in_use.parents[1] / "foreign/engine").mkdir(parents=True)

@@ -9,6 +9,7 @@ from enginetune.api.errors import BackendUnavailableError, InvalidSpecError
 from enginetune.api.figures import DeviceInfo
 from enginetune.backends.registry import backend
 from enginetune.graph.recipe import Graph
+from enginetune.tuning.measure.builder import request_for
 from enginetune.tuning.search.space_builder import build_space
 from tests.builders import candidate, tuning_context
 from tests.doubles.switch import stand_in_tensorrt
@@ -30,7 +31,7 @@ def space(model, folder, **options):
 def build(model, folder, **options):
     """Returns the timing files afterwards."""
     context, chosen = tuning_context(model, folder, H100), candidate(backend="tensorrt", **options)
-    TENSORRT.build(context, Graph(context.model.path, chosen.precision), chosen)
+    TENSORRT.build(request_for(context, Graph(context.model.path, chosen.precision), chosen))
     return sorted(context.shared("tensorrt").glob("*"))
 
 

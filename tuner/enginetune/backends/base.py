@@ -1,7 +1,9 @@
 """The declaration of a back end: its options, passes, precisions and files, and how it builds and loads a model."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,9 +17,45 @@ from enginetune.backends.options.option import Option
 from enginetune.backends.sessions import DeviceSession, HostSession
 from enginetune.backends.triton import USE_PYTHON, Translation
 from enginetune.graph.recipe import GRAPH_FILES, Graph
+from enginetune.model.prepared import PreparedModel
 
 if TYPE_CHECKING:
     from enginetune.backends.rewriting.declarations import Rewrites
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildRequest:
+    """All that a back end is given to build one candidate."""
+
+    model: PreparedModel
+    device: DeviceInfo
+    graph: Graph
+    """The model after the candidate's rewrites."""
+    candidate: Candidate
+    folder: Path
+    """A folder for builds, which lasts as long as the search."""
+    shared: Path
+    """A folder for `shared_cache`, whose files reach all workers and later jobs."""
+    refittable: Collection[str] = ()
+    """The names of the graph's weights that a refit may replace."""
+    draft: bool = False
+    """Whether the build only has to give the right answers, and need not be compiled."""
+    seconds: float = math.inf
+    """The time that the budget leaves. A back end that can stop a build raises OutOfTimeError after it."""
+    report: Callable[[str], None] = lambda _: None
+    """Shows how far a long build is."""
+
+
+@dataclass(frozen=True)
+class LoadRequest:
+    """All that a back end is given to load a build."""
+
+    folder: Path
+    candidate: Candidate
+    draft: bool = False
+    """Whether the folder was built as a draft."""
+    profile: bool = False
+    """Whether the session is to record the time of each layer."""
 
 
 class Backend(ABC):
@@ -29,33 +67,31 @@ class Backend(ABC):
 
     name: BackendName
     title: str
-    """Its name in a sentence."""
+    """The back end's name as a sentence spells it."""
     devices: frozenset[DeviceKind]
     opt_in_devices: frozenset[DeviceKind] = frozenset()
-    """Those of its devices on which it is searched only if a job names it."""
+    """The devices on which the back end is searched only if a job names it."""
     packages: tuple[str, ...] = ()
     """The distributions whose versions a report lists."""
     files: tuple[str, ...] = GRAPH_FILES
     """The files that a build may hold, the model first. Loading refuses any of these that was not tested."""
     runtime_options: tuple[Option, ...] = ()
-    """Its options beyond those of its rewrites."""
+    """The back end's options, apart from those of its rewrites."""
     refits: bool = False
-    """Whether it builds engines that take new weights."""
+    """Whether the back end builds engines that take new weights."""
     fixes_batch: bool = False
-    """Whether its builds take only the batch size that they were built for, unless with DYNAMIC_BATCH."""
+    """Whether a build takes only the batch size that it was built for, unless DYNAMIC_BATCH is set."""
     slow_builds: bool = False
-    """Whether a build takes so long that the search first tries all that reuses one."""
-    fuses: bool = False
-    """Whether it generates fused kernels, so that the other back ends' workarounds are searched only if named."""
+    """Whether builds are so slow that the search first tries every candidate that can reuse one."""
     drafts: bool = False
-    """Whether it can run a graph without building it, for a candidate that is a draft."""
+    """Whether the back end can run a graph without compiling it, where a request asks for a draft."""
     build_seconds: float = 180
     """How long a build may take before it counts as hung."""
 
     @property
     @abstractmethod
     def rewrites(self) -> "Rewrites":
-        """Its passes and its precisions."""
+        """The back end's passes and precisions."""
 
     @property
     def options(self) -> dict[str, Option]:
@@ -64,32 +100,30 @@ class Backend(ABC):
 
     @abstractmethod
     def version(self, device: DeviceInfo) -> str:
-        """The installed version. Raises BackendUnavailableError, with the reason, if it cannot use the device.
+        """Returns the installed version, or raises BackendUnavailableError if the runtime cannot use the device.
 
         That is a BackendMissingError if it is not installed, and an UnsupportedGpuError if it has no code for the GPU.
         """
 
     def toolchain(self, device: DeviceInfo) -> dict[str, str]:
-        """What it builds and runs with besides its library, for `enginetune doctor`. It may raise like `version`."""
+        """Returns the tools that the back end needs besides its library. It may raise as `version` does."""
         return {}
 
     def check(self, context: TuningContext) -> None:  # noqa: B027
-        """Raise BackendUnavailableError if it cannot take the model or the job. This comes before any build."""
+        """Raises BackendUnavailableError if the back end cannot take the model or the job. This precedes any build."""
 
-    def build(
-        self, context: TuningContext, graph: Graph, candidate: Candidate, refittable: Collection[str] = ()
-    ) -> Path:
-        """A folder that holds all that loading needs, and nothing else. `refittable` names weights of the graph."""
-        return graph.path.parent
+    def build(self, request: BuildRequest) -> Path:
+        """Returns a folder that holds all that loading needs, and nothing else."""
+        return request.graph.path.parent
 
-    def load_host(self, folder: Path, candidate: Candidate) -> HostSession:
+    def load_host(self, request: LoadRequest) -> HostSession:
         raise BackendUnavailableError(f"{self.title} does not run on a CPU.")
 
-    def load_device(self, folder: Path, candidate: Candidate, stream: int) -> DeviceSession:
+    def load_device(self, request: LoadRequest, stream: int) -> DeviceSession:
         raise BackendUnavailableError(f"{self.title} does not run on a GPU.")
 
     def runs(self, engine: EngineDescription, installed_version: str) -> bool:
-        """Whether the installed version counts as the one that the engine was tuned with."""
+        """Returns whether the installed version counts as the one that the engine was tuned with."""
         return engine.runtime_version.split(".")[:2] == installed_version.split(".")[:2]
 
     def cpu_flags(self, device: DeviceInfo) -> list[str] | None:
@@ -109,13 +143,13 @@ class Backend(ABC):
         )
 
     def caveat(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
-        """A warning for loading the engine on a device that `why_not_on` accepts. It follows the engine's name."""
+        """Returns a warning about a device that `why_not_on` accepts. It follows the engine's name in a sentence."""
         return None
 
     def for_triton(self, engine: EngineDescription) -> Translation:
-        """The engine's settings in the words of Triton's back end of the same name."""
+        """Translates the engine's settings for Triton's back end of the same name."""
         raise BadInputError(f"Triton has no back end for {self.title}. {USE_PYTHON}")
 
     def output_shapes_in_triton(self, folder: Path, engine: EngineDescription) -> dict[str, list[int | None]]:
-        """The shapes that Triton's back end insists on, if not those in the file. None is an axis of any size."""
+        """Returns the shapes that Triton insists on, if not those in the file. None is an axis of any size."""
         return {}

@@ -1,6 +1,5 @@
 """The tuning context, which every part of a search is given."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,8 +22,6 @@ class TuningContext:
     folder: Path
     report: Callable[[str], None] = lambda _: None
     """Shows how far a long build is."""
-    build_seconds: float = math.inf
-    """The time that the budget leaves for a build. A back end that can stop one raises OutOfTimeError after it."""
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:

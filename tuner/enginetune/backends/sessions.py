@@ -23,14 +23,14 @@ class DeviceSession(Protocol):
 
     input_types: Mapping[str, np.dtype[Any]]
     notes: list[str]
-    """What a user should know of how it runs, such as operators left on the CPU."""
+    """What a user should know of how the model runs, such as operators that are left on the CPU."""
 
     def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
         """Queue one run into outputs of the session's own, which last until its next run."""
         ...
 
     def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
-        """A call that queues one run on these tensors. With CUDA_GRAPH on, it must not wait for the stream.
+        """Returns a call that queues one run on these tensors. With CUDA_GRAPH on, it must not wait for the stream.
 
         The engine keeps the call for as long as any graph that was captured from it.
         """
@@ -42,12 +42,12 @@ class Overlapping(Protocol):
     """An optional capability of a session on a GPU, which OVERLAP needs."""
 
     waiting_kernels: Collection[str]
-    """The names of its kernels that touch no memory before `griddepcontrol.wait`."""
+    """The names of the kernels that touch no memory before `griddepcontrol.wait`."""
 
 
 @runtime_checkable
 class Profiling(Protocol):
-    """An optional capability of a session that was loaded for a profiled candidate."""
+    """An optional capability of a session whose request asked for a profile."""
 
     def layer_times(self) -> list[LayerTime]:
         """The typical time of each layer in the runs so far."""

@@ -16,11 +16,11 @@ class Translation:
     """The level of graph optimization."""
     cuda_graphs: bool = False
     model_filename: str | None = None
-    """Where Triton would look for the model under another name."""
+    """The name of the model's file, if Triton would look for another."""
     weights_in_folder: bool = False
     """Whether a model with external weights is a folder that has the model's name."""
     takes_scalars: bool = False
-    """Whether it lets one value stand for a tensor without axes, which Triton's protocol lacks."""
+    """Whether the back end lets one value stand for a tensor without axes, which Triton's protocol lacks."""
     server_flags: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

@@ -20,9 +20,8 @@ from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import out
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import load
-from enginetune.serve.scratch import scratch_folder
-from enginetune.serve.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, Settings
-from enginetune.serve.source import Source
+from enginetune.serve.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, ServerSettings
+from enginetune.serve.source import Source, scratch_folder
 from enginetune.store.connect import local_path
 
 N = TypeVar("N", int, float)
@@ -37,9 +36,9 @@ def serve(
     engine_or_model: Annotated[
         str, typer.Argument(metavar="ENGINE|MODEL", help="An engine's name, folder or URI, or a model's name.")
     ],
-    host: Annotated[str, flag("The address to listen on (default 127.0.0.1).", "ADDRESS")] = Settings.host,
-    http_port: Annotated[int, flag("For HTTP and /metrics (default 8000; 0: any).", "PORT")] = Settings.http_port,
-    grpc_port: Annotated[int, flag("For gRPC (default 8001; 0: any).", "PORT")] = Settings.grpc_port,
+    host: Annotated[str, flag("The address to listen on (default 127.0.0.1).", "ADDRESS")] = ServerSettings.host,
+    http_port: Annotated[int, flag("For HTTP and /metrics (default 8000; 0: any).", "PORT")] = ServerSettings.http_port,
+    grpc_port: Annotated[int, flag("For gRPC (default 8001; 0: any).", "PORT")] = ServerSettings.grpc_port,
     name: Annotated[str | None, flag("The model's name in requests (default: the tuned model's).", "TEXT")] = None,
     follow: Annotated[bool, typer.Option("--follow", help="Swap in each engine that becomes current.")] = False,
     poll_interval: Annotated[str, flag("How often --follow looks (default 10s).", "DURATION")] = "10s",
@@ -70,7 +69,7 @@ def serve(
     if name is not None and (name in ("", ".", "..") or "/" in name or not name.isprintable()):
         raise BadInputError(f"--name: {name!r} cannot be part of a URL's path. Give a name without a slash.")
     poll_seconds = _positive("--poll-interval", _parsed("--poll-interval", poll_interval, to_seconds))
-    settings = Settings(
+    settings = ServerSettings(
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,

@@ -23,7 +23,7 @@ _ONE_GPU_ONLY = 1 << 20
 
 
 def runs_on(architecture: str, capability: tuple[int, int]) -> bool:
-    """Machine code runs on later GPUs of its major version. The driver compiles PTX for any later GPU."""
+    """Returns whether a GPU runs this code. Machine code runs within its major version, and PTX on any later GPU."""
     if not (parts := _NAME.fullmatch(architecture)):
         return False
     built = int(parts[2]), int(parts[3])
@@ -33,7 +33,7 @@ def runs_on(architecture: str, capability: tuple[int, int]) -> bool:
 
 
 def check_code_for(device: DeviceInfo, architectures: Sequence[str], runtime: str) -> None:
-    """Raises UnsupportedGpuError if none of them runs on the GPU. An empty list means that they are not known."""
+    """Raises UnsupportedGpuError if no architecture runs on the GPU. An empty list means that they are not known."""
     if architectures and not any(runs_on(each, device.capability) for each in architectures):
         raise UnsupportedGpuError(
             f"{runtime} has no code for {device.name} (compute capability {device.compute_capability}), only for "
@@ -43,7 +43,7 @@ def check_code_for(device: DeviceInfo, architectures: Sequence[str], runtime: st
 
 @functools.cache
 def architectures_in(library: Path) -> tuple[str, ...]:
-    """Those of the kernels in a shared library, from the oldest. None if it has no kernels that can be read."""
+    """Returns the architectures of a shared library's kernels, oldest first, or none if they cannot be read."""
     try:
         with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             found = {image for start, end in _fatbin_sections(content) for image in _images(content, start, end)}
@@ -64,7 +64,7 @@ def _fatbin_sections(content: mmap.mmap) -> list[tuple[int, int]]:
 
 
 def _images(content: mmap.mmap, place: int, end: int) -> Iterator[tuple[int, str, str]]:
-    """The section holds a fat binary for each source file, and that an image for each architecture."""
+    """Yields the images in a section, which has one for each source file and architecture, in fat binaries."""
     while place < end:
         magic, header, size = _FATBIN.unpack_from(content, place)
         if magic != _FATBIN_MAGIC or not header:

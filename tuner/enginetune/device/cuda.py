@@ -13,7 +13,7 @@ from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array
 
 CAPTURE_LOCK = threading.RLock()
-"""Held while a stream is being captured, since a wait for the whole GPU on any thread would spoil the capture."""
+"""A lock that is held during a capture, which a wait for the whole GPU on any thread would spoil."""
 
 
 class CudaError(RuntimeError):
@@ -109,7 +109,7 @@ class Stream:
         copy(target, source, size, self.handle)
 
     def copy_rows(self, target: int, target_pitch: int, source: int, source_pitch: int, size: int, rows: int) -> None:
-        """Each row has `size` bytes, and starts a pitch after the one before."""
+        """Queue a copy of rows of `size` bytes, each of which starts a pitch after the one before."""
         kind = runtime.cudaMemcpyKind.cudaMemcpyDefault
         checked(runtime.cudaMemcpy2DAsync(target, target_pitch, source, source_pitch, size, rows, kind, self.handle))
 

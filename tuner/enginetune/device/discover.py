@@ -28,7 +28,7 @@ def describe(kind: DeviceKind) -> DeviceInfo:
 
 
 def _advice() -> str:
-    """CUDA gives the same error for a driver that is too old and for none."""
+    """Returns what to do about the driver. CUDA gives the same error for one that is too old and for none."""
     from enginetune.device import cuda
 
     try:

@@ -28,7 +28,7 @@ class MemoryMeter:
             self._has_high_water_mark = self._kind is DeviceKind.CPU
 
     def peak(self) -> int:
-        """On a GPU this is the present use: the runtimes' arenas never shrink, so that is their peak too."""
+        """Returns the most bytes taken. On a GPU that is the present use, since the runtimes' arenas never shrink."""
         peak = self._in_use()
         if self._has_high_water_mark:
             status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())

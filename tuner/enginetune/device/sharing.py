@@ -13,12 +13,12 @@ _ADVICE = "Others' work then enters the timings. Tune on a GPU that is not share
 
 
 def is_mig(device: DeviceInfo) -> bool:
-    """Such an instance has compute and memory of its own. CUDA names it like NVIDIA A100-SXM4-40GB MIG 1g.5gb."""
+    """Returns whether the GPU is a MIG instance, which CUDA names like NVIDIA A100-SXM4-40GB MIG 1g.5gb."""
     return " MIG " in device.name
 
 
 def why_shared(device: DeviceInfo) -> str | None:
-    """A warning if the GPU is shared. Ask before starting any work on it."""
+    """Returns a warning if the GPU is shared. Call it before this process uses the GPU."""
     if cuda.is_under_mps():
         return f"The GPU is shared through MPS. {_ADVICE}"
     if not is_mig(device) and (taken := memory_taken()) is not None and taken > _IDLE_BYTES:
@@ -27,7 +27,7 @@ def why_shared(device: DeviceInfo) -> str | None:
 
 
 def memory_taken() -> int | None:
-    """What all processes hold of the GPU, or None if NVML cannot tell. CUDA's own call would take some itself."""
+    """Returns the bytes that all processes hold, or None if NVML cannot tell. Asking CUDA would take some."""
     try:
         from cuda.bindings import nvml
     except ImportError:  # The first releases for CUDA 13 lack it.

@@ -22,7 +22,7 @@ class DeviceTensor:
     owner: object = field(default=None, repr=False, compare=False)
     """Keeps the memory alive."""
     host: Array | None = field(default=None, repr=False, compare=False)
-    """Its pinned buffer on the host, if it has one. That of an input holds the input's last values from the host."""
+    """The tensor's pinned buffer on the host, if any. That of an input holds its last values from the host."""
 
     @property
     def nbytes(self) -> int:
@@ -51,5 +51,5 @@ def _onnx_type(dtype: np.dtype[Any]) -> int:
 
 @functools.lru_cache(4096)
 def dense_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
-    """In bytes."""
+    """Returns the strides of a contiguous array, in bytes."""
     return tuple(dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

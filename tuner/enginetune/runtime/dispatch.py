@@ -13,14 +13,14 @@ from enginetune.runtime.lane import Cuts
 Shapes = tuple[tuple[int, ...], ...]
 
 SHORTEST = 16
-"""On a GPU, an axis shorter than this takes no less time."""
+"""The length below which an axis takes no less time on a GPU."""
 # Rows are padded by up to twice, or two axes by half each. Beyond that, running without a graph is quicker.
 _MOST_WASTE = 2.25
 
 
 @dataclass(frozen=True)
 class Dispatcher:
-    """A pure function of a call's size."""
+    """Chooses the size that a call runs at, as a pure function of the call's own size."""
 
     rows: int | None = None
     """The only number of rows that the build takes, if it has one."""
@@ -29,7 +29,7 @@ class Dispatcher:
     paddable: Collection[str] = ()
 
     def dispatch(self, call: Size) -> Size:
-        """The smallest variant that holds the call without much waste. Failing that, the call as it is."""
+        """Returns the smallest variant that holds the call without much waste, or else the call's own size."""
         exact = call.replace(rows=self.rows) if self.rows else call
         if exact in self._own_sizes:  # A decoder has hundreds of variants, and comes with a new size in each call.
             return exact
@@ -52,7 +52,7 @@ def shapes_of(inputs: Arrays) -> Shapes:
 
 
 def size_of(signature: Signature, shapes: Shapes) -> Size:
-    """`shapes` are in the order of the signature's inputs."""
+    """Returns the size of a call, from its shapes in the order of the signature's inputs."""
     pairs = (zip(spec.shape, shape, strict=True) for spec, shape in zip(signature.inputs, shapes, strict=True))
     sizes = {axis: size for axes in pairs for axis, size in axes}
     rows = sizes[signature.batch_dim] if signature.batch_dim else signature.fixed_batch
@@ -70,7 +70,7 @@ def cuts_of(outputs: Sequence[TensorSpec], own: Size, padded: Size) -> Cuts:
 
 
 def volume(size: Size) -> int:
-    """Stands for the time that a call takes."""
+    """Returns a rough measure of the time that a call of this size takes."""
     return size.rows * math.prod(max(each, SHORTEST) for each in size.dims.values())
 
 

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -16,6 +15,7 @@ from enginetune.api.errors import InvalidInputsError
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PIN_DIMENSIONS, PREFETCH
 from enginetune.backends.registry import backend
@@ -23,8 +23,7 @@ from enginetune.model.inputs.calls import ones, pad_axis, starts_with_content
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
 from enginetune.runtime.inputs import InputChecker, wrong_sum
-from enginetune.runtime.lane import HostLane, Lane
-from enginetune.runtime.pool import LanePool
+from enginetune.runtime.lane import HostLane, Lane, LanePool
 from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
 from enginetune.runtime.rows import join_rows, take_rows
 from enginetune.runtime.sequence import Steps
@@ -45,15 +44,14 @@ class Engine:
 
     def __init__(
         self,
-        folder: Path,
-        candidate: Candidate,
+        request: LoadRequest,
         signature: Signature,
         device: DeviceKind,
         refit_plan: WeightMap | None = None,
         rules: CallRules | None = None,
         record: StoredEngine | None = None,
     ) -> None:
-        self._record = record
+        folder, candidate, self._record = request.folder, request.candidate, record
         self.rules = rules = rules or CallRules()
         self.signature = signature
         self.batch_size = candidate.batch_size
@@ -73,9 +71,9 @@ class Engine:
             from enginetune.runtime.cuda import exchange
 
             self._exchange = exchange.Exchange(signature, read_on_host={*rules.index_limits, *rules.empty_values})
-            self._lanes = _cuda_lanes(folder, candidate, signature, rules)
+            self._lanes = _cuda_lanes(request, signature, rules)
         else:
-            self._lanes = _host_lanes(folder, candidate, signature)
+            self._lanes = _host_lanes(request, signature)
         self._pool = LanePool(self._lanes)
         self._weight_map = refit_plan or WeightMap.read(folder)
         self._refitter: DeviceRefitter | None = None
@@ -114,7 +112,7 @@ class Engine:
 
     @contextmanager
     def sequence(self, state: Mapping[str, Any] | None = None) -> Iterator[Steps]:
-        """Calls that hand `inputs.state` on from each to the next, such as the steps of a decoder.
+        """Open a series of calls that hand `inputs.state` on from each to the next, such as the steps of a decoder.
 
         Sequences are independent of each other, and take up a lane only during a call. `state` has host arrays by
         the names of their inputs: a state to start from, such as a prompt's cache, and any other input that is the same
@@ -214,7 +212,7 @@ class Engine:
     def _step(
         self, inputs: Mapping[str, Any], outputs: Sequence[str], state: Arrays, kept: Collection[str]
     ) -> tuple[dict[str, Any], Arrays]:
-        """The outputs for the caller, and all as they were computed. On a GPU, those in `kept` stay there."""
+        """Returns the outputs for the caller, and all as they were computed. Those in `kept` stay on a GPU."""
         names, exchange = self._chosen([*outputs, *kept]), self._exchange
         on_gpu = exchange is not None and exchange.has_tensors(inputs)
         answer = self._run(*self._check({**state, **inputs}), names, names if on_gpu else kept)
@@ -319,24 +317,26 @@ def has_fixed_rows(candidate: Candidate) -> bool:
 
 
 def _route(dispatcher: Dispatcher, signature: Signature, shapes: Shapes, *, may_pad: bool) -> tuple[Size, Size] | None:
-    """The size of a call and the size that it runs at, if those differ."""
+    """Returns the size of a call and the size that it runs at, or None if those are equal."""
     own = size_of(signature, shapes)
     target = (dispatcher if may_pad else replace(dispatcher, paddable=())).dispatch(own)
     return None if target == own else (own, target)
 
 
-def _host_lanes(folder: Path, candidate: Candidate, signature: Signature) -> list[Lane]:
-    session = backend(candidate.backend).load_host(folder, candidate)
+def _host_lanes(request: LoadRequest, signature: Signature) -> list[Lane]:
+    candidate = request.candidate
+    session = backend(candidate.backend).load_host(request)
     return [HostLane(session, {spec.name: np.dtype(spec.dtype) for spec in signature.outputs})] * candidate.concurrency
 
 
-def _cuda_lanes(folder: Path, candidate: Candidate, signature: Signature, rules: CallRules) -> list[Lane]:
+def _cuda_lanes(request: LoadRequest, signature: Signature, rules: CallRules) -> list[Lane]:
     from enginetune.runtime.cuda.lane import CudaLane
     from enginetune.runtime.cuda.runner import CudaRunner
 
+    candidate = request.candidate
     runner = functools.partial(
         CudaRunner,
-        functools.partial(backend(candidate.backend).load_device, folder, candidate),
+        functools.partial(backend(candidate.backend).load_device, request),
         capture=CUDA_GRAPH.is_set_in(candidate.options),
         prefetch=PREFETCH.is_set_in(candidate.options),
         overlap=OVERLAP.is_set_in(candidate.options),

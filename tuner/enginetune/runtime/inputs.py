@@ -31,7 +31,7 @@ class InputChecker:
         self._rows: dict[tuple[tuple[int, ...], ...], int | None] = {}
 
     def check(self, given: Mapping[str, Any], on_gpu: Collection[str] = ()) -> tuple[Arrays, int | None]:
-        """The inputs in the model's order and types, and their number of rows if rows are independent.
+        """Returns the inputs in the model's order and types, and their number of rows if rows are independent.
 
         Of those in `on_gpu`, only the shapes are checked.
         """
@@ -53,7 +53,7 @@ class InputChecker:
         return arrays, rows
 
     def convert(self, given: Mapping[str, Any]) -> Arrays:
-        """Some of the inputs, in the model's types. The rest is checked when they are part of a call."""
+        """Returns some of the inputs in the model's types. Their shapes are checked when they are part of a call."""
         if unknown := [name for name in given if name not in self._types]:
             raise InvalidInputsError(f"The input {unknown[0]!r} is unknown. The model takes {', '.join(self._types)}.")
         return {name: as_type(name, value, self._types[name]) for name, value in given.items()}
@@ -101,12 +101,12 @@ def wrong_sum(size: Size) -> str | None:
     for axis, own in size.dims.items():
         terms = terms_of(axis, list(size.dims))
         if terms and own != (total := sum(size.dims[term] if term in size.dims else int(term) for term in terms)):
-            return f"The axis {axis!r} has {own} places, but that sum is {total} in this call. Give it {total}."
+            return f"The axis {axis!r} has size {own}, but that sum is {total} in this call. Give it {total}."
     return None
 
 
 def _check_indices(name: str, array: Array, limit: int) -> None:
-    """A GPU would read something else and answer all the same. As in ONNX, a negative index counts from the end."""
+    """Refuses an index out of range, which a GPU would answer wrongly. A negative one counts from the end."""
     if array.size and not (-limit <= (found := array.min()) and (found := array.max()) < limit):
         raise InvalidInputsError(
             f"Input {name!r} holds {found}, but the table that it indexes has {limit} rows. "

@@ -1,5 +1,8 @@
-"""A lane serves one call at a time. An engine has as many as its concurrency."""
+"""An engine's lanes, each of which serves one call at a time, and the pool that hands them out."""
 
+import queue
+import threading
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -10,7 +13,7 @@ from enginetune.backends.sessions import HostSession
 from enginetune.model.prepared import Arrays
 
 Cuts = Mapping[str, tuple[int | None, ...]]
-"""For an output of a padded call, how many places of each axis are its own. None stands for all."""
+"""The length to which each axis of a padded call's output is cut back. None leaves an axis whole."""
 WHOLE: Cuts = MappingProxyType({})
 
 
@@ -32,12 +35,12 @@ class Lane(Protocol):
         ...
 
     def keep(self, inputs: Arrays) -> Arrays:
-        """Some inputs as a sequence holds its state: on a GPU they are there, in the lane's own types."""
+        """Returns some inputs as a sequence holds its state. A GPU's lane copies them there, in its own types."""
         ...
 
 
 class HostLane:
-    """The CPU needs no buffers or streams, only the casts for a graph with narrower inputs and outputs."""
+    """A lane on the CPU. It needs no buffers or streams, and only casts for a graph with narrower inputs or outputs."""
 
     def __init__(self, session: HostSession, output_types: Mapping[str, np.dtype[Any]]) -> None:
         self._session = session
@@ -46,7 +49,7 @@ class HostLane:
         self.sessions: Sequence[object] = [session]
 
     def prepare(self, inputs: Arrays) -> None:
-        """A session on a CPU keeps nothing for a shape that its first run would not make."""
+        """Does nothing, as a session on a CPU keeps nothing for a shape that its first run would not make."""
 
     def keep(self, inputs: Arrays) -> Arrays:
         return inputs
@@ -56,3 +59,56 @@ class HostLane:
         results = self._session.run({name: inputs[name].astype(dtype, copy=False) for name, dtype in types.items()})
         results |= {name: results[name][tuple(map(slice, cuts[name]))] for name in outputs if name in cuts}
         return {name: results[name].astype(self._output_types[name], copy=False) for name in outputs}
+
+
+class LanePool:
+    """Hands an engine's lanes out in the order in which they are asked for.
+
+    A plain queue would let a thread that calls in a loop take its lane back before any waiter wakes.
+    """
+
+    def __init__(self, lanes: Sequence[Lane]) -> None:
+        self._lock = threading.Lock()
+        self._free = deque(lanes)
+        self._waiters: deque[queue.SimpleQueue[Lane | None]] = deque()
+        self._closed = False
+
+    def take(self) -> Lane:
+        with self._lock:
+            if self._free:
+                return self._free.popleft()
+            turn: queue.SimpleQueue[Lane | None] = queue.SimpleQueue()
+            if self._closed:
+                turn.put(None)
+            else:
+                self._waiters.append(turn)
+        try:
+            lane = turn.get()
+        except BaseException:
+            self._leave(turn)
+            raise
+        if lane is None:
+            raise RuntimeError("This engine is closed. Load it again to use it.")
+        return lane
+
+    def give_back(self, lane: Lane) -> None:
+        with self._lock:
+            if self._waiters:
+                self._waiters.popleft().put(lane)
+            else:
+                self._free.append(lane)
+
+    def close(self) -> None:
+        """Turn every waiter away. The caller has taken all lanes."""
+        with self._lock:
+            self._closed = True
+            while self._waiters:
+                self._waiters.popleft().put(None)
+
+    def _leave(self, turn: queue.SimpleQueue[Lane | None]) -> None:
+        """Removes an interrupted waiter from the queue, and passes on a lane that has just reached it."""
+        with self._lock:
+            if turn in self._waiters:
+                self._waiters.remove(turn)
+        if not turn.empty() and (lane := turn.get()):
+            self.give_back(lane)

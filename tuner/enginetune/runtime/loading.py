@@ -9,6 +9,7 @@ from enginetune.api.engine import EngineDescription, Result
 from enginetune.api.errors import BackendUnavailableError, DeviceUnavailableError, IncompatibleEngineError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
@@ -51,8 +52,8 @@ def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version:
         raise IncompatibleEngineError(f"{record.name} {reason}")
     if caveat := backend(record.backend).caveat(record, describe(record.device.kind)):
         logger.warning("%s %s", record.name, caveat)
-    candidate = candidate_of(record)
-    return Engine(stored.folder, candidate, record.signature, record.device.kind, rules=record.calls, record=record)
+    request = LoadRequest(stored.folder, candidate_of(record))
+    return Engine(request, record.signature, record.device.kind, rules=record.calls, record=record)
 
 
 def candidate_of(result: Result) -> Candidate:

@@ -13,7 +13,7 @@ def count_rows(arrays: Arrays, specs: Sequence[TensorSpec]) -> int:
 
 
 def take_rows(arrays: Arrays, specs: Sequence[TensorSpec], rows: slice | Array) -> Arrays:
-    """Some rows of every batched tensor, and the other tensors whole."""
+    """Returns some rows of every batched tensor, and the other tensors whole."""
     return {
         spec.name: arrays[spec.name]
         if spec.batch_axis is None

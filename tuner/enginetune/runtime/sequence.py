@@ -12,7 +12,7 @@ from enginetune.model.prepared import Array, Arrays
 from enginetune.runtime.inputs import as_type
 
 Step = Callable[[Mapping[str, Any], Sequence[str], Arrays, Collection[str]], tuple[dict[str, Any], Arrays]]
-"""Takes inputs, the outputs to give the caller, a state, and the outputs to keep. Returns those two sets of outputs."""
+"""A call from inputs, the outputs to return, a state and the outputs to keep, to those two sets of outputs."""
 
 
 class Steps:
@@ -23,7 +23,7 @@ class Steps:
         self._kept = dict.fromkeys(feeds.values())
         self._others = [spec.name for spec in signature.outputs if spec.name not in self._kept]
         self.state: Arrays = {}
-        """What the next call gets, by the names of its inputs. On a GPU it is there, in the tuned graph's types."""
+        """The inputs that the next call is given, by name. On a GPU they are there, in the tuned graph's types."""
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Returns the chosen outputs, by default all but the state. A call that fails leaves the state as it was.

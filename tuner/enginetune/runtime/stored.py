@@ -40,7 +40,7 @@ class Origin:
 
     uri: str
     store: Repository | None = None
-    """Absent for a folder on this machine."""
+    """The store that holds the folder, or None for a folder on this machine."""
 
     @classmethod
     def at(cls, uri: str) -> "Origin":
@@ -117,7 +117,7 @@ def engine_file_names() -> set[str]:
 
 
 def _loaded_by_name(record: StoredEngine) -> list[str]:
-    """Loading finds these by their names, so each must be one that was tested."""
+    """Returns the files that loading finds by their names, each of which must be one that was tested."""
     try:
         return [*backend(record.backend).files, WEIGHT_MAP_FILE, WEIGHTS_FILE]
     except BackendUnavailableError:  # It can be copied here, but not loaded.

@@ -11,7 +11,7 @@ from enginetune.model.prepared import Arrays
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class QueuedCall:
     """A request whose inputs have been checked."""
 
     inputs: Arrays
@@ -28,7 +28,7 @@ def can_batch(signature: Signature) -> bool:
 
 
 def batch_key(inputs: Arrays, signature: Signature) -> Hashable:
-    """All that the requests in a batch must agree on: the other axes, and the values of inputs without rows."""
+    """Returns what the requests in a batch must agree on: the other axes, and the values of inputs without rows."""
     key: list[Hashable] = []
     for spec in signature.inputs:
         array, axis = inputs[spec.name], spec.batch_axis
@@ -43,10 +43,10 @@ class BatchQueue:
         self._batch_size = batch_size
         self._delay_seconds = delay_seconds
         self._changed = threading.Condition(threading.Lock())
-        self._calls: dict[Call, None] = {}
+        self._calls: dict[QueuedCall, None] = {}
         self._closed = False
 
-    def put(self, call: Call) -> None:
+    def put(self, call: QueuedCall) -> None:
         """Add a call. An idle thread takes it only after `wake`."""
         with self._changed:
             self._calls[call] = None
@@ -55,12 +55,12 @@ class BatchQueue:
         with self._changed:
             self._changed.notify()
 
-    def withdraw(self, call: Call) -> None:
+    def withdraw(self, call: QueuedCall) -> None:
         """Drop a call, if it still waits."""
         with self._changed:
             self._calls.pop(call, None)
 
-    def take(self) -> list[Call]:
+    def take(self) -> list[QueuedCall]:
         """Wait for the next batch. It is empty once the queue is closed and has no calls left."""
         with self._changed:
             while self._calls or not self._closed:
@@ -89,7 +89,7 @@ class BatchQueue:
             self._closed = True
             self._changed.notify_all()
 
-    def _oldest_batch(self) -> tuple[list[Call], bool]:
+    def _oldest_batch(self) -> tuple[list[QueuedCall], bool]:
         calls = iter(self._calls)
         first = next(calls)
         batch, room, overflows = [first], self._batch_size - first.rows, False

@@ -8,10 +8,10 @@ import time
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.rows import run_joined
-from enginetune.serve.batch_queue import BatchQueue, Call, batch_key, can_batch
+from enginetune.serve.batch_queue import BatchQueue, QueuedCall, batch_key, can_batch
 from enginetune.serve.errors import Failure, RequestError
 from enginetune.serve.metrics import Metrics
-from enginetune.serve.settings import Settings
+from enginetune.serve.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Batcher:
     `probe` is an input on which the engine is known to run. After a failure it tells a bad request from a bad engine.
     """
 
-    def __init__(self, engine: Engine, probe: Arrays | None, settings: Settings, metrics: Metrics) -> None:
+    def __init__(self, engine: Engine, probe: Arrays | None, settings: ServerSettings, metrics: Metrics) -> None:
         self.is_broken = False
         """Whether the engine last failed even on the probe, as it does after an error that is fatal to a GPU."""
         self._engine = engine
@@ -44,7 +44,7 @@ class Batcher:
         signature = self._engine.signature
         key = batch_key(inputs, signature) if self._batches else None
         loop = asyncio.get_running_loop()
-        call = Call(inputs, rows or signature.fixed_batch, key, loop.create_future())
+        call = QueuedCall(inputs, rows or signature.fixed_batch, key, loop.create_future())
         self._queue.put(call)
         # Only after the other requests that have been read, or an idle lane would take each of them alone.
         loop.call_soon(self._queue.wake)
@@ -70,8 +70,8 @@ class Batcher:
                 self._metrics.queue_seconds.observe(started - call.arrived)
             batch[0].answer.get_loop().call_soon_threadsafe(_deliver, batch, self._results(batch))
 
-    def _results(self, batch: list[Call]) -> list[Arrays | RequestError]:
-        """A batch that fails is halved, until the calls at fault are alone."""
+    def _results(self, batch: list[QueuedCall]) -> list[Arrays | RequestError]:
+        """Runs a batch. One that fails is halved, until the calls at fault are alone."""
         try:
             return [*self._run_together(batch)]
         except Exception as error:
@@ -80,7 +80,7 @@ class Batcher:
         half = len(batch) // 2
         return self._results(batch[:half]) + self._results(batch[half:])
 
-    def _run_together(self, batch: list[Call]) -> list[Arrays]:
+    def _run_together(self, batch: list[QueuedCall]) -> list[Arrays]:
         started = time.perf_counter()
         answers = run_joined(self._engine.run, self._engine.signature, [call.inputs for call in batch])
         self.is_broken = False
@@ -102,7 +102,7 @@ class Batcher:
         return RequestError(f"The engine failed: {cause}", Failure.INTERNAL)
 
 
-def _deliver(batch: list[Call], results: list[Arrays | RequestError]) -> None:
+def _deliver(batch: list[QueuedCall], results: list[Arrays | RequestError]) -> None:
     for call, result in zip(batch, results, strict=True):
         if call.answer.cancelled():
             continue

@@ -23,5 +23,5 @@ class RequestError(Exception):
 
 
 def quoted(text: str) -> str:
-    """A sender's text for a message. It is cut short, since gRPC carries messages in a header of limited size."""
+    """Quotes a sender's text for a message. It is cut short, since gRPC carries messages in a small header."""
     return repr(text if len(text) <= 100 else f"{text[:100]}...")

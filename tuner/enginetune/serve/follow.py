@@ -12,7 +12,7 @@ from typing import TypeVar
 from enginetune.api.errors import EnginetuneError
 from enginetune.serve.served import ServedEngine
 from enginetune.serve.service import Service
-from enginetune.serve.settings import Settings
+from enginetune.serve.settings import ServerSettings
 from enginetune.serve.source import Source
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Follower:
     """Polls a source, and swaps in each engine that it names. It owns the engines, of which at most two are loaded."""
 
-    def __init__(self, source: Source, service: Service, settings: Settings) -> None:
+    def __init__(self, source: Source, service: Service, settings: ServerSettings) -> None:
         self._source = source
         self._service = service
         self._settings = settings
@@ -40,7 +40,7 @@ class Follower:
             await self.poll()
 
     async def poll(self) -> None:
-        """Look once. Whatever fails, the engine that serves goes on."""
+        """Ask the source once. Whatever fails, the engine that serves goes on."""
         metrics = self._service.metrics
         try:
             digest = await self._in_thread(self._source.current)

@@ -54,13 +54,13 @@ class Request:
     id: str | None
     inputs: list[Tensor]
     outputs: dict[str, bool]
-    """The outputs that it names, and for each whether it wants bytes. Naming none asks for all."""
+    """The outputs that the request names, and for each whether it wants bytes. Naming none asks for all."""
     wants_bytes: bool
-    """The choice for outputs that it does not name."""
+    """Whether the request wants bytes for the outputs that it does not name."""
 
 
 def decode(body: bytes, json_length: str | None) -> Request:
-    """`json_length` is the value of the header that says where the JSON ends."""
+    """Parses a request's body. `json_length` is the value of the header that says where the JSON ends."""
     end = len(body) if json_length is None else _json_end(json_length, len(body))
     document = _parse(body[:end].removeprefix(BOM_UTF8), has_header=json_length is not None)
     inputs, rest = [], memoryview(body)[end:]

@@ -11,13 +11,13 @@ from enginetune.api.errors import BadInputError
 from enginetune.serve.grpc_api import GrpcApi
 from enginetune.serve.http_api import HttpApi
 from enginetune.serve.service import Service
-from enginetune.serve.settings import Settings
+from enginetune.serve.settings import ServerSettings
 
 _BACKLOG = 1024
 _MAX_GRPC_BYTES = 2**31 - 1
 
 
-def check_ports(settings: Settings) -> None:
+def check_ports(settings: ServerSettings) -> None:
     """Fail now, and not after an engine has been downloaded and loaded."""
     if settings.http_port and settings.http_port == settings.grpc_port:
         raise BadInputError(f"--http-port and --grpc-port are both {settings.http_port}. Give each a port of its own.")
@@ -25,7 +25,7 @@ def check_ports(settings: Settings) -> None:
     _bind(settings.host, settings.grpc_port, "--grpc-port").close()
 
 
-async def listen_http(service: Service, settings: Settings) -> tuple[web.AppRunner, str]:
+async def listen_http(service: Service, settings: ServerSettings) -> tuple[web.AppRunner, str]:
     listener = _bind(settings.host, settings.http_port, "--http-port")
     application = HttpApi(service, settings.max_request_bytes).application()
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
@@ -34,7 +34,7 @@ async def listen_http(service: Service, settings: Settings) -> tuple[web.AppRunn
     return runner, _address(*listener.getsockname()[:2])
 
 
-async def listen_grpc(service: Service, settings: Settings) -> tuple[grpc.aio.Server, str]:
+async def listen_grpc(service: Service, settings: ServerSettings) -> tuple[grpc.aio.Server, str]:
     # gRPC does not say why it cannot bind, and would listen on every address of a name.
     with _bind(settings.host, settings.grpc_port, "--grpc-port") as trial:
         host = trial.getsockname()[0]

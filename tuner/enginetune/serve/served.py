@@ -11,7 +11,7 @@ from enginetune.runtime.inputs import InputChecker
 from enginetune.serve.batcher import Batcher
 from enginetune.serve.errors import Failure, RequestError, quoted
 from enginetune.serve.metrics import Metrics
-from enginetune.serve.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, Settings
+from enginetune.serve.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, ServerSettings
 from enginetune.serve.source import Source
 from enginetune.serve.tensors import DATATYPES, Tensor, to_array
 from enginetune.serve.warm_up import warm_up
@@ -33,7 +33,9 @@ class ServedEngine:
     The first one of a server settles the model's name and the metrics, which each later one takes from `replaces`.
     """
 
-    def __init__(self, source: Source, digest: str, settings: Settings, replaces: "ServedEngine | None" = None) -> None:
+    def __init__(
+        self, source: Source, digest: str, settings: ServerSettings, replaces: "ServedEngine | None" = None
+    ) -> None:
         with ExitStack() as stack:
             engine = stack.enter_context(source.load(digest))
             self.digest, self.record, self.signature = digest, engine.record, engine.signature

@@ -15,7 +15,7 @@ from enginetune.serve.follow import Follower
 from enginetune.serve.listeners import check_ports, listen_grpc, listen_http
 from enginetune.serve.served import ServedEngine
 from enginetune.serve.service import Service
-from enginetune.serve.settings import Settings
+from enginetune.serve.settings import ServerSettings
 from enginetune.serve.source import Source
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _CLOSE_SECONDS = 3
 _SWITCH_SECONDS = 0.001
 
 
-def serve(source: Source, settings: Settings, announce: Callable[[str], None]) -> None:
+def serve(source: Source, settings: ServerSettings, announce: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT, then answer the requests that were accepted. Call it on the main thread.
 
     It ends the process itself if a thread is stuck in a runtime or a download, since nothing can interrupt those.
@@ -38,7 +38,7 @@ def serve(source: Source, settings: Settings, announce: Callable[[str], None]) -
         uvloop.run(_run(source, engine, settings, announce))
 
 
-async def _run(source: Source, engine: ServedEngine, settings: Settings, announce: Callable[[str], None]) -> None:
+async def _run(source: Source, engine: ServedEngine, settings: ServerSettings, announce: Callable[[str], None]) -> None:
     service, stopping = Service(engine), asyncio.Event()
 
     def stop() -> None:

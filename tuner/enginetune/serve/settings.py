@@ -7,8 +7,8 @@ DEFAULT_MAX_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class Settings:
-    """Where a server listens, what it accepts, and how it batches."""
+class ServerSettings:
+    """The settings of a server: where it listens, what it accepts, and how it batches."""
 
     host: str = "127.0.0.1"
     http_port: int = 8000

@@ -1,9 +1,19 @@
-"""The interface through which a server finds its engines."""
+"""The interface through which a server finds its engines, and the folders into which it downloads them."""
 
-from contextlib import AbstractContextManager
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Protocol
 
+import filelock
+
+from enginetune.api.errors import BadInputError
 from enginetune.runtime.engine import Engine
+
+_LOCK = "enginetune-serve.lock"
 
 
 class Source(Protocol):
@@ -16,3 +26,30 @@ class Source(Protocol):
     def load(self, digest: str) -> AbstractContextManager[Engine]:
         """Load the engine that `current` last named. Leaving the block closes it, and removes any download."""
         ...
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yields the path for a download, which is removed afterwards. Also removes the downloads of killed servers."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "enginetune" / "serve"
+    folder = root / uuid.uuid4().hex
+    with ExitStack() as stack:
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            # Servers share the root, and none may sweep it while another has a folder that is not yet locked.
+            with filelock.FileLock(root / _LOCK):
+                _remove_abandoned(root)
+                folder.mkdir()
+                stack.enter_context(filelock.FileLock(folder / _LOCK, thread_local=False))
+        except OSError as error:
+            raise BadInputError(
+                f"Cannot write {root}: {error.strerror}. Set XDG_CACHE_HOME to a folder with room that you may write."
+            ) from None
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder / "engine"
+
+
+def _remove_abandoned(root: Path) -> None:
+    for lock in root.glob(f"*/{_LOCK}"):
+        with suppress(OSError), filelock.FileLock(lock, timeout=0):  # A timeout is an OSError.
+            shutil.rmtree(lock.parent)

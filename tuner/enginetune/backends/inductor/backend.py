@@ -1,7 +1,6 @@
 """PyTorch's Inductor as a back end. Whatever needs PyTorch is imported on first use."""
 
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,14 +9,12 @@ from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend
+from enginetune.backends.base import Backend, BuildRequest, LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
 from enginetune.backends.inductor.manifest import FILES
-from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.sessions import DeviceSession, HostSession
 from enginetune.device import host
-from enginetune.graph.recipe import Graph
 
 if TYPE_CHECKING:
     from enginetune.backends.rewriting.declarations import Rewrites
@@ -27,7 +24,7 @@ _SHORTEST_BUDGET_SECONDS = 90
 
 
 class Inductor(Backend):
-    """Compiles a graph ahead of time. An engine holds native code and its weights."""
+    """PyTorch's Inductor, which compiles a graph ahead of time. An engine holds native code and its weights."""
 
     name = BackendName("inductor")
     title = "Inductor"
@@ -39,7 +36,6 @@ class Inductor(Backend):
     refits = True
     fixes_batch = True
     slow_builds = True
-    fuses = True
     drafts = True
     build_seconds = 1200
 
@@ -60,7 +56,7 @@ class Inductor(Backend):
         return toolchain(device.kind)
 
     def check(self, context: TuningContext) -> None:
-        from enginetune.backends.inductor.coverage import why_not_lowered
+        from enginetune.backends.inductor.program import why_not_lowered
 
         if context.spec.budget.seconds < _SHORTEST_BUDGET_SECONDS and not context.spec.search.backends:
             raise BackendUnavailableError(
@@ -71,29 +67,27 @@ class Inductor(Backend):
         if reason := why_not_lowered(context.model):
             raise BackendUnavailableError(reason)
 
-    def build(
-        self, context: TuningContext, graph: Graph, candidate: Candidate, refittable: Collection[str] = ()
-    ) -> Path:
-        if candidate.is_draft:
-            return graph.path.parent
+    def build(self, request: BuildRequest) -> Path:
+        if request.draft:
+            return request.graph.path.parent
         # Before the compiler is imported, which would choose a folder that outlives the job.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(context.folder / "inductor"))
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(request.folder / "inductor"))
         from enginetune.backends.inductor.build import build
 
-        return build(context, graph, candidate, refittable, context.shared(self.name))
+        return build(request)
 
-    def load_host(self, folder: Path, candidate: Candidate) -> HostSession:
+    def load_host(self, request: LoadRequest) -> HostSession:
         from enginetune.backends.inductor.sessions import CpuSession
 
-        return CpuSession(folder, candidate)
+        return CpuSession(request)
 
-    def load_device(self, folder: Path, candidate: Candidate, stream: int) -> DeviceSession:
+    def load_device(self, request: LoadRequest, stream: int) -> DeviceSession:
         from enginetune.backends.inductor.sessions import CudaSession
 
-        return CudaSession(folder, candidate, stream)
+        return CudaSession(request, stream)
 
     def cpu_flags(self, device: DeviceInfo) -> list[str] | None:
-        """A program for a CPU may use every instruction set of the CPU that compiled it."""
+        """Returns all flags of the CPU, as a program may use every instruction set of the CPU that compiled it."""
         return host.cpu_flags() if device.kind is DeviceKind.CPU else None
 
     def why_not_on(self, engine: EngineDescription, device: DeviceInfo) -> str | None:

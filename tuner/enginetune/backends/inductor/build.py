@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ from enginetune.api.base import fingerprint
 from enginetune.api.errors import CandidateError
 from enginetune.api.spec import Precision
 from enginetune.backends import shared_cache
-from enginetune.backends.context import TuningContext
+from enginetune.backends.base import BuildRequest
 from enginetune.backends.inductor import compiler
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.fused.attention import READS_CACHE
@@ -28,11 +28,9 @@ from enginetune.backends.inductor.program import Program
 from enginetune.backends.inductor.scope import Scope
 from enginetune.backends.inductor.tensors import from_array, torch_type, type_name
 from enginetune.backends.inductor.weights import Weights
-from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import DYNAMIC_BATCH
 from enginetune.device.host import cpu_flags
 from enginetune.graph.cache import StepCache
-from enginetune.graph.recipe import Graph
 from enginetune.model.prepared import Purpose, ShapePoint
 
 # Before it, several operators had other meanings.
@@ -41,23 +39,22 @@ _OLDEST_OPSET = 13
 _MOST_PROGRAMS = 64
 
 
-def build(
-    context: TuningContext, graph: Graph, candidate: Candidate, refittable: Collection[str], shared: Path
-) -> Path:
+def build(request: BuildRequest) -> Path:
+    candidate, refittable = request.candidate, sorted(request.refittable)
     options = {
         option.name: option.value_in(candidate.options) for option in BUILD if option.is_set_in(candidate.options)
     }
-    key = fingerprint(str(graph.path), candidate.precision, candidate.rows_per_run, options, sorted(refittable))
+    key = fingerprint(str(request.graph.path), candidate.precision, candidate.rows_per_run, options, refittable)
 
     def write(folder: Path) -> None:
-        with torch.no_grad(), _on_device(context, candidate):
-            _Build(context, graph, candidate, refittable, shared).write(folder)
+        with torch.no_grad(), _on_device(request):
+            _Build(request).write(folder)
 
-    return StepCache(context.folder / "programs", context.model.info.facts.weight_bytes).get(key, write)
+    return StepCache(request.folder / "programs", request.model.info.facts.weight_bytes).get(key, write)
 
 
-def _ranges(context: TuningContext, candidate: Candidate) -> dict[str, tuple[int, int]]:
-    signature = context.model.info.signature
+def _ranges(request: BuildRequest) -> dict[str, tuple[int, int]]:
+    signature, candidate = request.model.info.signature, request.candidate
     ranges = {name: (dim.min, dim.max) for name, dim in signature.dims.items() if not dim.is_fixed}
     if signature.batch_dim and candidate.rows_per_run > 1 and DYNAMIC_BATCH.is_set_in(candidate.options):
         ranges[signature.batch_dim] = (1, candidate.rows_per_run)
@@ -65,14 +62,14 @@ def _ranges(context: TuningContext, candidate: Candidate) -> dict[str, tuple[int
 
 
 @contextlib.contextmanager
-def _on_device(context: TuningContext, candidate: Candidate) -> Iterator[None]:
-    if context.device.kind != "cuda":
+def _on_device(request: BuildRequest) -> Iterator[None]:
+    if request.device.kind != "cuda":
         yield
         return
     with (
         # The tracer reads this older switch, and raises if it differs from the newer.
-        torch.backends.cudnn.flags(enabled=True, allow_tf32=candidate.precision is not Precision.FP32),
-        gpu_settings(candidate.precision, fixed_shapes=not _ranges(context, candidate)),
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=request.candidate.precision is not Precision.FP32),
+        gpu_settings(request.candidate.precision, fixed_shapes=not _ranges(request)),
         torch.cuda.stream(torch.cuda.Stream()),  # The default stream cannot be captured, which timing a kernel needs.
     ):
         yield
@@ -80,28 +77,26 @@ def _on_device(context: TuningContext, candidate: Candidate) -> Iterator[None]:
 
 
 class _Build:
-    def __init__(
-        self, context: TuningContext, graph: Graph, candidate: Candidate, refittable: Collection[str], shared: Path
-    ) -> None:
-        model = ir.load(graph.path)
+    def __init__(self, request: BuildRequest) -> None:
+        model = ir.load(request.graph.path)
         if model.opset_imports.get("", _OLDEST_OPSET) < _OLDEST_OPSET:
             raise CandidateError(
                 f"Inductor needs operator set {_OLDEST_OPSET}, and ONNX could not raise the model to it"
             )
-        self._context, self._candidate, self._refittable, self._shared = context, candidate, refittable, shared
-        self._device = torch.device(context.device.kind.value)
-        self._program = Program(model, candidate.options)
-        known = _merged_choices(shared_cache.read(shared, "choices", ".json").values())
+        self._request, self._candidate = request, request.candidate
+        self._device = torch.device(request.device.kind.value)
+        self._program = Program(model, request.candidate.options)
+        known = _merged_choices(shared_cache.read(request.shared, "choices", ".json").values())
         self._choices = Choices(known, measures=self._device.type == "cuda")
 
     def write(self, folder: Path) -> None:
-        inputs, ranges = self._example(), _ranges(self._context, self._candidate)
+        inputs, ranges = self._example(), _ranges(self._request)
         if self._choices.measures:
-            self._context.report("Timing the kernels of each layer")
+            self._request.report("Timing the kernels of each layer")
             AsyncCompile.wakeup()  # Its workers take seconds to start, and until then it compiles one kernel at a time.
             self._program.run(self._scope(Weights(self._device)), inputs)
             self._choices.measures = False
-            _share_choices(self._shared, self._choices.by_shape)
+            _share_choices(self._request.shared, self._choices.by_shape)
         # Again, since the kernels that lost have asked for weights too.
         scope = self._scope(weights := Weights(self._device))
         outputs = self._program.run(scope, inputs)
@@ -112,7 +107,7 @@ class _Build:
             fixed_shapes=not ranges,
             fills_outputs=fills,
             tensors=weights.write(folder / WEIGHTS_FILE),
-            placements=weights.placements(self._refittable),
+            placements=weights.placements(self._request.refittable),
             steps=[(str(step.node.name), step.node.op_type) for step in self._program.steps],
         )
         (folder / MANIFEST_FILE).write_text(manifest.to_json())
@@ -128,9 +123,9 @@ class _Build:
             return ()
 
         targets = [torch.empty(output.shape, dtype=output.dtype, device=self._device) for output in outputs if fills]
-        specs = {spec.name: spec for spec in self._context.model.info.signature.inputs}
+        specs = {spec.name: spec for spec in self._request.model.info.signature.inputs}
         axes = [specs[str(value.name)].shape for value in self._program.inputs]
-        self._context.report("Compiling")
+        self._request.report("Compiling")
         traced = compiler.trace(forward, [*inputs, *weights.tensors.values(), *targets], axes, ranges)
         settings = compiler.settings(self._candidate.options, self._device, reads_cache=READS_CACHE in scope.shared)
         flags = cpu_flags() if self._device.type == "cpu" else []  # CPUs of one name share a cache, and may differ.
@@ -138,14 +133,14 @@ class _Build:
         write = functools.partial(
             compiler.compile_to, traced=traced, chosen=settings, on_gpu=self._device.type == "cuda"
         )
-        _fetch_program(self._shared, key, folder / PROGRAM_FILE, write)
+        _fetch_program(self._request.shared, key, folder / PROGRAM_FILE, write)
 
     def _scope(self, weights: Weights) -> Scope:
-        return Scope(self._device, weights, self._choices, self._candidate.options, self._refittable)
+        return Scope(self._device, weights, self._choices, self._candidate.options, self._request.refittable)
 
     def _example(self) -> list[Tensor]:
-        """One batch of real inputs. The tracer would take an axis of one element for fixed."""
-        model = self._context.model
+        """Returns one batch of real inputs. It avoids axes of one element, which the tracer would take for fixed."""
+        model = self._request.model
         is_small = any(dim.opt < 2 and not dim.is_fixed for dim in model.info.signature.dims.values())
         arrays = model.examples(Purpose.SEARCH, ShapePoint.MAX if is_small else ShapePoint.OPT)[0].inputs
         axes = {spec.name: spec.batch_axis for spec in model.info.signature.inputs if model.info.signature.batch_dim}

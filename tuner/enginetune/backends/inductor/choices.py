@@ -40,7 +40,7 @@ class Choices:
         describe: Callable[[], str],
         trial: Callable[[K], tuple[Callable[[], object], Tensor]],
     ) -> K:
-        """One of the kernels, whose names are `family` or `family:variant`. The first has to work for every shape.
+        """Returns the best of the kernels, whose names are `family` or `family:variant`. The first must fit any shape.
 
         Those of the wanted family come before all others. `trial` gives a call to time, and the layer's result.
         """
@@ -53,7 +53,7 @@ class Choices:
 
 
 def described(*parts: object) -> str:
-    """Text that is equal for layers on which kernels take equal times."""
+    """Returns a key that is equal for layers on which kernels take equal times."""
     return " ".join(
         f"{part.dtype}{tuple(part.shape)}{part.stride()}" if isinstance(part, Tensor) else str(part) for part in parts
     )
@@ -84,7 +84,7 @@ def _ranked(
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """The shortest of several replays of a CUDA graph, which neither Python nor other work on the GPU lengthens."""
+    """Times a call as the shortest of several replays of a CUDA graph, which leaves out Python and other load."""
     graph, marks = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
     call()
     graph.capture_begin(capture_error_mode="thread_local")

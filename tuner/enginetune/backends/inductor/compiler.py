@@ -34,7 +34,7 @@ def trace(
     axes: Sequence[Sequence[int | str]],
     ranges: Mapping[str, tuple[int, int]],
 ) -> ExportedProgram:
-    """`axes` names those of the first arguments, and `ranges` has the names whose sizes vary."""
+    """Exports a function. `axes` names the axes of its first arguments, and `ranges` those whose sizes vary."""
     dims = {name: Dim(f"axis{i}", min=low, max=high) for i, (name, (low, high)) in enumerate(ranges.items())}
     varying = [{i: dims[name] for i, name in enumerate(names) if name in dims} for names in axes]
     with _tracing(is_ranged=bool(ranges)):
@@ -47,7 +47,7 @@ def trace(
 
 
 def identity(traced: ExportedProgram) -> str:
-    """Equal for programs that compile to the same code, whatever their weights hold."""
+    """Returns a digest that is equal for programs that compile to the same code, whatever their weights hold."""
     lines = [
         (node.format_node(), node.meta.get("custom"), _outline(node.meta["val"]) if node.op == "placeholder" else None)
         for node in traced.graph.nodes

@@ -24,7 +24,7 @@ def marker(steps: Collection[int]) -> str:
 
 
 def layer_times(run: Callable[[], object], steps: Sequence[tuple[str, str]], *, on_gpu: bool) -> list[LayerTime]:
-    """`run` returns when the device is done."""
+    """Returns the median time of each step. `run` has to wait until the device is done."""
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as recording:
         for _ in range(_RUNS):
             run()

@@ -34,7 +34,7 @@ def version(device: DeviceInfo) -> str:
 
 
 def toolchain(device: DeviceKind) -> dict[str, str]:
-    """What a build needs, and loading does not. Raises BackendUnavailableError if a part is missing."""
+    """Returns the tools that a build needs and loading does not. Raises BackendUnavailableError if one is missing."""
     if not (compiler := shutil.which(wanted := os.environ.get("CXX", "g++"))):
         raise BackendUnavailableError(f"Inductor needs the C++ compiler {wanted}. Install it, or set CXX.")
     if device is not DeviceKind.CUDA:
@@ -48,7 +48,7 @@ def toolchain(device: DeviceKind) -> dict[str, str]:
 
 @contextlib.contextmanager
 def gpu_settings(precision: Precision, *, fixed_shapes: bool) -> Iterator[None]:
-    """cuBLAS and cuDNN read these from PyTorch at each launch. They are the whole process's, so they are put back."""
+    """Sets PyTorch's switches for cuBLAS and cuDNN. They apply to the whole process, so they are put back."""
     arithmetic = "ieee" if precision is Precision.FP32 else "tf32"
     wanted = [
         (torch.backends.cuda.matmul, "fp32_precision", arithmetic),

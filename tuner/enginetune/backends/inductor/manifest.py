@@ -16,7 +16,7 @@ class Port(Record):
     name: str
     dtype: str
     shape: list[int]
-    """At the usual sizes."""
+    """The shape at the usual sizes."""
 
 
 class StoredTensor(Record):
@@ -27,12 +27,12 @@ class StoredTensor(Record):
     shape: list[int]
 
 
-class Placement(Record):
-    """A place that holds one of the graph's weights: part of a stored tensor."""
+class WeightPlacement(Record):
+    """The part of a stored tensor that holds one of the graph's weights."""
 
     tensor: int
     start: int
-    """Along the tensor's first axis."""
+    """The index at which the weight begins, along the tensor's first axis."""
     order: list[int]
     """The weight's axes as the tensor has them."""
 
@@ -44,9 +44,9 @@ class Manifest(Record):
     outputs: list[Port]
     fixed_shapes: bool
     fills_outputs: bool
-    """Whether it writes into tensors that it is given. If not, it returns its own."""
+    """Whether the program writes into tensors that it is given. If not, it returns its own."""
     tensors: list[StoredTensor]
-    placements: dict[str, list[Placement]]
-    """By the name of each refittable weight."""
+    placements: dict[str, list[WeightPlacement]]
+    """The copies of each refittable weight, by its name."""
     steps: list[tuple[str, str]]
     """The name and the operator of the node behind each step, for layer times."""

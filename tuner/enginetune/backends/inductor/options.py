@@ -2,8 +2,7 @@
 
 from enginetune.api.spec import Precision
 from enginetune.backends.options.conditions import CONVOLUTION, GPU, MATMULS, condition, has_operator
-from enginetune.backends.options.layers import LayerKind
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import LayerKind, Option, OptionStage
 from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PREFETCH, STREAMS
 from enginetune.backends.options.values import one_of
 
@@ -16,7 +15,7 @@ ATTENTION = condition("a Softmax or an Attention", lambda context: has_operator(
 
 LAYOUT = Option(
     "layout",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "The order of an image's axes in memory",
     takes=one_of("channels_last", "channels_first"),
     default="channels_last",
@@ -26,7 +25,7 @@ LAYOUT = Option(
 )
 CONVOLUTION_KERNEL = Option(
     "convolution_kernel",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "The kernel of each convolution that it suits. `cudnn_fused` includes the bias, a residual and a ReLU, and "
     "`cublas` takes 1x1 and patch convolutions as MatMuls",
     takes=one_of(MEASURED, "cudnn", "cudnn_fused", "cublas", "triton"),
@@ -39,7 +38,7 @@ CONVOLUTION_KERNEL = Option(
 )
 MATMUL_KERNEL = Option(
     "matmul_kernel",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "The kernel of each MatMul with weights that it suits. `cublaslt` and `triton` include the activation, and "
     "compute GELU in its tanh form",
     takes=one_of(MEASURED, "cublas", "cublaslt", "triton"),
@@ -51,7 +50,7 @@ MATMUL_KERNEL = Option(
 )
 ATTENTION_KERNEL = Option(
     "attention_kernel",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "The kernel of each attention that it suits",
     takes=one_of(MEASURED, "cudnn", "flash", "efficient", "triton"),
     default=MEASURED,
@@ -62,14 +61,14 @@ ATTENTION_KERNEL = Option(
 )
 PACK_MATMULS = Option(
     "pack_matmuls",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "Computes MatMuls that read the same tensor, such as query, key and value, as one",
     default="1",
     requires=(_MATMUL,),
 )
 AUTOTUNE = Option(
     "autotune",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "How hard Inductor searches: among a few launch settings for each of its kernels, step by step from the best of "
     "them, or among its own MatMuls and convolutions too, which takes minutes",
     takes=one_of("quick", "descent", "max"),

@@ -3,14 +3,16 @@
 import contextlib
 import contextvars
 import functools
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
 import sympy
+import torch
 from torch._higher_order_ops import triton_kernel_wrap
-from torch._inductor import cpp_builder
+from torch._inductor import config, cpp_builder
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CodeCacheFuture
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
@@ -22,16 +24,18 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from enginetune.backends.inductor.layer_times import marker
+from enginetune.backends.inductor.manifest import WAITING_KERNELS
 from enginetune.backends.inductor.program import STEP
-from enginetune.backends.inductor.waits import define_waiting_kernel
 from enginetune.device.host import usable_cores
 
 _TIMED_LAUNCHES = 20
+_OLDEST_CAPABILITY = (9, 0)
+_OPENING = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
 
 
 @contextlib.contextmanager
 def patched(*, on_gpu: bool) -> Iterator[None]:
-    """Each replacement is given what it replaces. A later PyTorch that lacks one of these compiles without it."""
+    """Applies the patches, each of which is given the function that it replaces. One without a target is skipped."""
     patches: list[tuple[object, str, Callable[..., object]]] = [
         (Scheduler, "enter_context", _mark_steps),
         (SymPyValueRangeAnalysis, "pow_by_natural", _bound_power),
@@ -43,7 +47,7 @@ def patched(*, on_gpu: bool) -> Iterator[None]:
             (cpp_builder, "_get_optimization_cflags", _for_any_cpu),
             (AsyncCompile, "_wait_futures", _load_side_by_side),
             (InductorBenchmarker, "benchmark_gpu", _time_briefly),
-            (PythonWrapperCodegen, "define_kernel", define_waiting_kernel),
+            (PythonWrapperCodegen, "define_kernel", _add_wait),
             (triton_kernel_wrap, "identify_mutated_tensors", _writes_result),
         ]
     with contextlib.ExitStack() as stack:
@@ -69,12 +73,12 @@ def _mark_steps(usual: Any, scheduler: Scheduler, node: BaseSchedulerNode) -> No
 
 
 def _bound_power(usual: Any, base: Any, exponent: Any) -> Any:
-    """PyTorch 2.13 divides one symbolic stride by another, and then fails to bound the quotient."""
+    """Leaves a negative power unbounded. PyTorch 2.13 fails to bound a quotient of two symbolic strides."""
     return ValueRanges.unknown() if ValueRanges.wrap(exponent).upper < 0 else usual(base, exponent)
 
 
 def _allow_one(usual: Any, check: AssertScalar, wrapper: CppWrapperCpu) -> None:
-    """The compiler asks whether a size is 1 to see if it can ignore a stride, and would hold calls to its answer.
+    """Drops the assertion that a size is not 1, which the compiler makes after asking whether a stride matters.
 
     Code that keeps the stride is right for 1 too, and the accuracy check runs the smallest sizes.
     """
@@ -83,7 +87,7 @@ def _allow_one(usual: Any, check: AssertScalar, wrapper: CppWrapperCpu) -> None:
 
 
 def _skip_input_checks(_: Any, wrapper: CppWrapperCpu) -> None:
-    """With weights as inputs, these checks are four fifths of the C++. The engine checks what a caller gives."""
+    """Drops the checks of the inputs, which are four fifths of the C++. The engine checks what a caller gives."""
     wrapper.prefix.writeline("static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}")
 
 
@@ -93,7 +97,7 @@ def _for_any_cpu(usual: Any, *arguments: Any, **keywords: Any) -> tuple[list[str
 
 
 def _load_side_by_side(_: Any, __: AsyncCompile, scope: dict[str, Any]) -> None:
-    """Loading a Triton kernel runs a C compiler, which for a large model takes a minute in all."""
+    """Loads Triton kernels in parallel. Each runs a C compiler, which for a large model takes a minute in all."""
     with ThreadPoolExecutor(usable_cores()) as pool:
         loading = {
             name: pool.submit(contextvars.copy_context().run, kernel.result)
@@ -108,5 +112,19 @@ def _time_briefly(usual: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _writes_result(*_: Any) -> list[str]:
-    """Each of our Triton kernels writes its `result` alone. To find that out, it would be half compiled many times."""
+    """Declares that our Triton kernels write only `result`, which PyTorch would half compile them to find out."""
     return ["result"]
+
+
+def _add_wait(usual: Any, wrapper: Any, kernel_name: str, kernel_body: str, *rest: Any, **more: Any) -> Any:
+    """Makes each Triton kernel begin by waiting for the kernel before it, so that their launches can overlap.
+
+    The wait costs nothing where they do not. The program's metadata names the kernels that have it.
+    """
+    defined = re.match(r"async_compile\.triton\('(\w+)'", kernel_body.lstrip())
+    header = defined and re.search(rf"^def {defined[1]}\([^#]*?\):( *#.*)?\n", kernel_body, re.MULTILINE)
+    if defined and header and torch.cuda.get_device_capability() >= _OLDEST_CAPABILITY:
+        kernel_body = kernel_body[: header.end()] + _OPENING + kernel_body[header.end() :]
+        metadata = config.aot_inductor.metadata
+        metadata[WAITING_KERNELS] = f"{metadata.get(WAITING_KERNELS, '')} {defined[1]}"
+    return usual(wrapper, kernel_name, kernel_body, *rest, **more)

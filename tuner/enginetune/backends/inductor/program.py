@@ -1,24 +1,32 @@
 """A graph as a list of steps in ATen. Run on real tensors it computes the model, and traced it is what is compiled."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
+import numpy as np
 import onnx_ir as ir
+import torch
 from torch import Tensor
 from torch.fx import traceback
 
+from enginetune.backends.inductor.choices import Choices
+from enginetune.backends.inductor.executable import copied_into
 from enginetune.backends.inductor.fused.attention import AttentionStep
 from enginetune.backends.inductor.fused.layers import Layer, match_layer
 from enginetune.backends.inductor.fused.steps import LayerStep, packing_key
 from enginetune.backends.inductor.operators import OPERATORS
 from enginetune.backends.inductor.options import PACK_MATMULS
-from enginetune.backends.inductor.scope import Call, Result, Scope
+from enginetune.backends.inductor.scope import NodeCall, Result, Scope
 from enginetune.backends.inductor.sizes import computed_sizes
 from enginetune.backends.inductor.tensors import UnsupportedError
+from enginetune.backends.inductor.weights import Weights
+from enginetune.backends.rewriting.declarations import USUAL_OPSET
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import kind, operands
 from enginetune.graph.ir.shapes import Shapes
+from enginetune.graph.passes.normalize import normalize
+from enginetune.model.prepared import PreparedModel
 
 STEP = "enginetune_step"
 """The annotation that gives each traced operation the number of its step."""
@@ -28,7 +36,7 @@ class Step(Protocol):
     """One node, or several that one kernel computes."""
 
     node: ir.Node
-    """The node after which it is named."""
+    """The node after which the step is named."""
     reads: list[ir.Value]
     writes: list[ir.Value]
 
@@ -46,7 +54,7 @@ class NodeStep:
             return [sizes]
         if kind(self.node) not in OPERATORS:
             raise UnsupportedError("the operator is not supported")
-        call = Call(scope, self.node, self._opset)
+        call = NodeCall(scope, self.node, self._opset)
         results = OPERATORS[kind(self.node)](call)
         call.finish()
         return results if isinstance(results, tuple | list) else [results]  # type: ignore[list-item]
@@ -93,11 +101,49 @@ def _steps(model: ir.Model, *, packs: bool) -> list[Step]:
             groups[packing_key(layer) if packs else node].insert(0, layer)
             covered.update(layer.nodes)
     # A residual is ready only at a layer's last node. Packed layers have none, and run when the first is needed.
-    places = {group[0].nodes[-1 if len(group) == 1 else 0]: LayerStep(group, opset) for group in groups.values()}
+    by_node = {group[0].nodes[-1 if len(group) == 1 else 0]: LayerStep(group, opset) for group in groups.values()}
     steps: list[Step] = []
     for node in model.graph:
-        if node in places:
-            steps.append(places[node])
+        if node in by_node:
+            steps.append(by_node[node])
         elif node not in covered:
             steps.append(AttentionStep(shapes, node) if kind(node) == neutral.ATTENTION else NodeStep(node, opset))
     return steps
+
+
+def why_not_lowered(model: PreparedModel) -> str | None:
+    """Returns why the model's operators cannot be lowered, or None. The first trial checks attributes and types."""
+    signature = model.info.signature
+    if signature.data_dependent_shapes:
+        return "Inductor needs shapes that do not depend on the data, and that of an output does."
+    if not model.info.facts.operators.keys() - OPERATORS.keys() - {"Constant"}:
+        return None
+    # Functions are inlined, old operators are replaced, and much is folded away.
+    graph = ir.load(model.path)
+    normalize(graph, USUAL_OPSET, {name: dim.max for name, dim in signature.dims.items()})
+    lacking = {kind(node): node.name for node in reversed(graph.graph) if kind(node) not in OPERATORS}
+    named = ", ".join(f"{operator} (node {name})" for operator, name in sorted(lacking.items()))
+    return f"Inductor has no lowering for {named}." if lacking else None
+
+
+class Draft:
+    """A program that runs uncompiled, for the many graphs that a repair tries.
+
+    A draft rounds after every node, and a compiled program after every kernel. So a draft's error is the larger.
+    """
+
+    fixed_shapes = False
+    waiting_kernels: Collection[str] = ()
+
+    def __init__(self, model: ir.Model, options: Mapping[str, str], device: torch.device) -> None:
+        self._program, self._options, self._device = Program(model, options), options, device
+        self._weights = Weights(device)
+        self.input_types: Mapping[str, str] = {
+            str(value.name): np.dtype(value.dtype.numpy()).name for value in self._program.inputs if value.dtype
+        }
+        self.output_names: Sequence[str] = [str(value.name) for value in self._program.outputs]
+
+    @torch.no_grad()
+    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
+        scope = Scope(self._device, self._weights, Choices(), self._options)
+        return copied_into(outputs, self._program.run(scope, inputs))

@@ -20,7 +20,7 @@ Result: TypeAlias = Tensor | Array
 
 @dataclass
 class Scope:
-    """What a program has computed so far, and what it computes with."""
+    """The results that a program has computed so far, and the weights and options that it computes with."""
 
     device: torch.device
     weights: Weights
@@ -29,7 +29,7 @@ class Scope:
     refittable: Collection[str] = ()
     results: dict[ir.Value, Result] = field(default_factory=dict)
     shared: dict[object, Any] = field(default_factory=dict)
-    """What several steps need and one has worked out, such as attention's mask."""
+    """Values that one step has computed and others need too, such as attention's mask."""
 
     def known(self, value: ir.Value) -> Array | None:
         if value.const_value is not None:
@@ -51,14 +51,14 @@ class Scope:
         return torch.stack(parts).reshape(array.shape)
 
     def arranged(self, values: Sequence[ir.Value], order: tuple[int, ...], padding: int = 0) -> Tensor:
-        """Constants are arranged once, ahead of time. Anything else is arranged in each run."""
+        """Permutes and joins tensors. Constants are arranged once, ahead of time, and anything else in each run."""
         arrangement = Arrangement(tuple(values), order, padding)
         if all(value.const_value is not None for value in values):
             return self.weights.get(arrangement)
         return arrangement.applied([self.tensor(value) for value in values])
 
 
-class Call:
+class NodeCall:
     """A node as its operator's function sees it. It notes what is read, so that nothing is ignored in silence."""
 
     def __init__(self, scope: Scope, node: ir.Node, opset: int) -> None:
@@ -81,7 +81,7 @@ class Call:
         return [self[index] for index in range(len(self.node.inputs))]
 
     def numbers(self, index: int, default: Any = None) -> Any:
-        """An input that has to be known without the data, as a flat list."""
+        """Returns an input as a flat list. Its values must not depend on the data."""
         if (value := self.value(index)) is None:
             return default
         if (array := self.scope.known(value)) is None:
@@ -93,7 +93,7 @@ class Call:
         return self.node.attributes[name].value if name in self.node.attributes else default
 
     def axes(self, index: int = 1) -> list[int] | None:
-        """Operators have moved their axes from an attribute to an input, each in its own version."""
+        """Returns the node's axes, which are an attribute in older operator sets and an input in newer ones."""
         given = self.numbers(index, self.attribute("axes"))
         return None if given is None else list(given)
 
@@ -102,11 +102,11 @@ class Call:
         return torch_type(np.dtype(ir.DataType(number).numpy())) if number else default
 
     def ignore(self, *names: str) -> None:
-        """For attributes that cannot change the result."""
+        """Accepts attributes that cannot change the result."""
         self._unread.difference_update(names)
 
     def expect(self, **values: object) -> None:
-        """For attributes of which one value is supported: their default."""
+        """Raises UnsupportedError unless these attributes have the given values, which are their defaults."""
         for name, value in values.items():
             if (given := self.attribute(name, value)) != value:
                 raise UnsupportedError(f"{name}={given} is not supported")

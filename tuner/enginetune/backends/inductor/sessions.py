@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  It gives NumPy the names of bf16 and fp8.
@@ -11,26 +10,26 @@ import torch
 from torch import Tensor
 
 from enginetune.api.figures import LayerTime
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.inductor.executable import Executable, Runnable
 from enginetune.backends.inductor.library import gpu_settings
 from enginetune.backends.inductor.tensors import from_array, from_device, to_array, to_device
-from enginetune.backends.options.candidate import Candidate
 from enginetune.device.tensor import DeviceTensor
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.model.prepared import Arrays
 
 
 class _Session:
-    def __init__(self, folder: Path, candidate: Candidate, device: torch.device, callers: int) -> None:
+    def __init__(self, request: LoadRequest, device: torch.device, callers: int) -> None:
         self._program: Runnable
-        if candidate.is_draft:
+        if request.draft:
             import onnx_ir as ir
 
-            from enginetune.backends.inductor.draft import Draft
+            from enginetune.backends.inductor.program import Draft
 
-            self._program = Draft(ir.load(folder / MODEL_FILE), candidate.options, device)
+            self._program = Draft(ir.load(request.folder / MODEL_FILE), request.candidate.options, device)
         else:
-            self._program = Executable(folder, device, callers)
+            self._program = Executable(request.folder, device, callers)
         self.input_types: Mapping[str, np.dtype[Any]] = {n: np.dtype(t) for n, t in self._program.input_types.items()}
         self._last_inputs: Sequence[Tensor] = ()
 
@@ -48,8 +47,8 @@ class _Session:
 class CpuSession(_Session):
     """A program on the CPU, with a runner for each call in flight."""
 
-    def __init__(self, folder: Path, candidate: Candidate) -> None:
-        super().__init__(folder, candidate, torch.device("cpu"), candidate.concurrency)
+    def __init__(self, request: LoadRequest) -> None:
+        super().__init__(request, torch.device("cpu"), request.candidate.concurrency)
 
     def run(self, inputs: Arrays) -> Arrays:
         self._last_inputs = tensors = [from_array(inputs[name]) for name in self.input_types]
@@ -67,13 +66,13 @@ class CudaSession(_Session):
 
     reads_weights_in_place = True
 
-    def __init__(self, folder: Path, candidate: Candidate, stream: int) -> None:
+    def __init__(self, request: LoadRequest, stream: int) -> None:
         self.notes: list[str] = []
-        self._precision, self._stream = candidate.precision, torch.cuda.ExternalStream(stream)
+        self._precision, self._stream = request.candidate.precision, torch.cuda.ExternalStream(stream)
         # PyTorch does not know of the engine's CUDA graphs, and could give away memory that they still point at.
         self._pool = torch.cuda.MemPool()
         with torch.cuda.stream(self._stream), torch.cuda.use_mem_pool(self._pool):
-            super().__init__(folder, candidate, torch.device("cuda"), 1)
+            super().__init__(request, torch.device("cuda"), 1)
         self.waiting_kernels = self._program.waiting_kernels
 
     def __del__(self) -> None:

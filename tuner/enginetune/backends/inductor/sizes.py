@@ -33,7 +33,7 @@ def _comparison(holds: Callable[[Any, Any], Any], fails: Callable[[Any, Any], An
 
 
 def _divide(first: Any, second: Any) -> Any:
-    """ONNX rounds towards zero, and Python down."""
+    """Divides towards zero as ONNX does, where Python would round down."""
     if statically_known_true(first < 0) or statically_known_true(second < 0):
         raise ValueError("not a size")
     return first // second
@@ -59,7 +59,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = SIZE_ARITHMETIC | {
 
 
 def computed_sizes(scope: Scope, node: ir.Node) -> Array | None:
-    """The node's output, if it is arithmetic on sizes. Any other node, and what this cannot do, works on tensors."""
+    """Returns the node's output if it is arithmetic on sizes, or None if it has to be computed on tensors."""
     if kind(node) not in _ARITHMETIC or all(value.const_value is not None for value in operands(node)):
         return None
     arrays = [None if value is None else scope.known(value) for value in node.inputs]

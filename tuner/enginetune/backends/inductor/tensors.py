@@ -36,7 +36,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def from_array(array: Array) -> Tensor:
-    """A contiguous copy. It goes by way of bytes, as PyTorch does not know NumPy's bf16 and fp8."""
+    """Returns a contiguous copy. It goes by way of bytes, as PyTorch does not know NumPy's bf16 and fp8."""
     dtype = torch_type(array.dtype)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype)
@@ -65,5 +65,5 @@ def to_device(tensor: Tensor) -> DeviceTensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """A 16-bit tensor in fp32, for sums. Inside a fused kernel that costs nothing."""
+    """Returns a 16-bit tensor in fp32, for sums. Inside a fused kernel that costs nothing."""
     return tensor.float() if tensor.dtype in HALVES else tensor

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from enginetune.backends.inductor.manifest import Placement, StoredTensor
+from enginetune.backends.inductor.manifest import StoredTensor, WeightPlacement
 from enginetune.backends.inductor.tensors import from_array, to_array, type_name
 
 _ALIGNMENT = 256
@@ -27,7 +27,7 @@ class Arrangement:
     sources: tuple[ir.Value, ...]
     order: tuple[int, ...]
     padding: int = 0
-    """Zeros at the end of the last axis."""
+    """The number of zeros at the end of the last axis."""
 
     def applied(self, tensors: Sequence[Tensor]) -> Tensor:
         parts = [tensor.permute(self.order) for tensor in tensors]
@@ -51,7 +51,7 @@ class Weights:
         return self.tensors[arrangement]
 
     def write(self, path: Path) -> list[StoredTensor]:
-        """In the order of their use, which is the order in which they are prefetched."""
+        """Writes the tensors in the order of their use, which is the order in which they are prefetched."""
         stored = []
         with path.open("wb") as file:
             for tensor in self.tensors.values():
@@ -60,12 +60,12 @@ class Weights:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
         return stored
 
-    def placements(self, names: Collection[str]) -> dict[str, list[Placement]]:
-        found: dict[str, list[Placement]] = defaultdict(list)
+    def placements(self, names: Collection[str]) -> dict[str, list[WeightPlacement]]:
+        found: dict[str, list[WeightPlacement]] = defaultdict(list)
         for index, arrangement in enumerate(self.tensors):
             start = 0
             for value in arrangement.sources:
-                found[str(value.name)].append(Placement(tensor=index, start=start, order=list(arrangement.order)))
+                found[str(value.name)].append(WeightPlacement(tensor=index, start=start, order=list(arrangement.order)))
                 start += _content(value).shape.numpy()[arrangement.order[0]] if arrangement.order else 0
         return {name: found[name] for name in names}
 

@@ -1,6 +1,5 @@
 """ONNX Runtime as a back end."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,16 +9,14 @@ from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend
-from enginetune.backends.context import TuningContext
+from enginetune.backends.base import Backend, BuildRequest, LoadRequest
 from enginetune.backends.onnxruntime import options
 from enginetune.backends.onnxruntime.sessions import CUDA, CpuSession, CudaSession
 from enginetune.backends.onnxruntime.triton import output_shapes, translate
-from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.sessions import DeviceSession, HostSession
 from enginetune.backends.triton import Translation
 from enginetune.device.architectures import architectures_in, check_code_for
-from enginetune.graph.recipe import MODEL_FILE, Graph
+from enginetune.graph.recipe import MODEL_FILE
 
 if TYPE_CHECKING:
     from enginetune.backends.rewriting.declarations import Rewrites
@@ -58,19 +55,17 @@ class OnnxRuntime(Backend):
         known = architectures_in(_CUDA_PROVIDER) if device.kind is DeviceKind.CUDA else ()
         return {"architectures": ", ".join(known)} if known else {}
 
-    def build(
-        self, context: TuningContext, graph: Graph, candidate: Candidate, refittable: Collection[str] = ()
-    ) -> Path:
+    def build(self, request: BuildRequest) -> Path:
         from enginetune.backends.onnxruntime.refit import with_overridable
 
         # Its optimizer runs on load. A graph saved after that would be tied to this very CPU or GPU.
-        return with_overridable(context, graph.path, refittable) if refittable else graph.path.parent
+        return with_overridable(request) if request.refittable else super().build(request)
 
-    def load_host(self, folder: Path, candidate: Candidate) -> HostSession:
-        return CpuSession(folder / MODEL_FILE, candidate)
+    def load_host(self, request: LoadRequest) -> HostSession:
+        return CpuSession(request)
 
-    def load_device(self, folder: Path, candidate: Candidate, stream: int) -> DeviceSession:
-        return CudaSession(folder / MODEL_FILE, candidate, stream)
+    def load_device(self, request: LoadRequest, stream: int) -> DeviceSession:
+        return CudaSession(request, stream)
 
     def for_triton(self, engine: EngineDescription) -> Translation:
         return translate(engine)

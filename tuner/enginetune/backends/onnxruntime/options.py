@@ -6,8 +6,7 @@ from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.rewrite_options import FUSE_TRANSFORMER
 from enginetune.backends.options.conditions import CPU, GPU, MEMORY_LIMIT, Condition, condition, has_operator, is_on_gpu
-from enginetune.backends.options.layers import LayerKind
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import LayerKind, Option, OptionStage
 from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, STREAMS, thread_counts
 from enginetune.backends.options.values import SWITCH, Values, one_of, whole_number
 
@@ -28,11 +27,11 @@ _CUDNN = (GPU, _CONVOLUTIONS)
 def _unsearched(
     name: str, summary: str, default: str = "0", takes: Values = SWITCH, requires: tuple[Condition, ...] = ()
 ) -> Option:
-    return Option(name, Stage.SESSION, summary, takes, default, requires, searched_with=None)
+    return Option(name, OptionStage.SESSION, summary, takes, default, requires, searched_with=None)
 
 
 def _threads_beside_callers(counts: tuple[str, ...], calls: int) -> str:
-    """Each caller works too, beside the pool that they share. So the pool gets only the cores that they leave."""
+    """Returns a size for the thread pool that leaves a core to each caller, since callers compute too."""
     room = max(1, max(map(int, counts)) - calls + 1)
     return str(max(int(count) for count in counts if int(count) <= room))
 
@@ -44,7 +43,7 @@ def _needs_for_attention(context: TuningContext) -> Mapping[Option, str]:
 
 LEVEL = Option(
     "graph_optimization_level",
-    Stage.SESSION,
+    OptionStage.SESSION,
     "Which of its own rewrites ONNX Runtime applies",
     takes=one_of("all", "extended", "basic", "disabled"),
     default="all",
@@ -56,7 +55,7 @@ EXECUTION_MODE = _unsearched(
 ATTRIBUTES = (
     Option(
         "intra_op_num_threads",
-        Stage.SESSION,
+        OptionStage.SESSION,
         "The threads that share one operator. 0 counts the machine's cores, and ignores a container's limit",
         takes=_THREADS,
         searched_with=(CPU,),
@@ -66,10 +65,18 @@ ATTRIBUTES = (
     ),
     LEVEL,
     Option(
-        "enable_mem_pattern", Stage.SESSION, "Reuses the last call's memory layout", default="1", searched_with=(CPU,)
+        "enable_mem_pattern",
+        OptionStage.SESSION,
+        "Reuses the last call's memory layout",
+        default="1",
+        searched_with=(CPU,),
     ),
     Option(
-        "enable_cpu_mem_arena", Stage.SESSION, "Keeps freed host memory", default="1", searched_with=(CPU, MEMORY_LIMIT)
+        "enable_cpu_mem_arena",
+        OptionStage.SESSION,
+        "Keeps freed host memory",
+        default="1",
+        searched_with=(CPU, MEMORY_LIMIT),
     ),
     EXECUTION_MODE,
     _unsearched("inter_op_num_threads", "The threads that run branches side by side", takes=_THREADS),
@@ -78,7 +85,7 @@ ATTRIBUTES = (
 
 EXACT_INT8 = Option(
     "session.x64quantprecision",
-    Stage.SESSION,
+    OptionStage.SESSION,
     "Keeps int8 sums from saturating on a CPU without VNNI",
     requires=(CPU,),
     precisions=frozenset({Precision.INT8}),
@@ -86,12 +93,16 @@ EXACT_INT8 = Option(
 )
 CONFIG_ENTRIES = (
     Option(
-        "session.intra_op.allow_spinning", Stage.SESSION, "Lets idle threads spin", default="1", searched_with=(CPU,)
+        "session.intra_op.allow_spinning",
+        OptionStage.SESSION,
+        "Lets idle threads spin",
+        default="1",
+        searched_with=(CPU,),
     ),
     EXACT_INT8,
     Option(
         "ep.cuda.enable_gemm_auto_tune",
-        Stage.SESSION,
+        OptionStage.SESSION,
         "Picks MatMul kernels by timing them",
         requires=(GPU,),
         searched_with=(condition("a MatMul", lambda context: has_operator(context, "MatMul")),),
@@ -108,12 +119,12 @@ CONFIG_ENTRIES = (
     _unsearched("session.qdqisint8allowed", "Keeps signed int8 activations", "default", SWITCH.or_default()),
     _unsearched("session.use_device_allocator_for_initializers", "Keeps weights out of the memory arena"),
 )
-"""A closed list, because ONNX Runtime accepts a misspelt entry in silence, and some entries name files to write."""
+"""The entries that a job may set. ONNX Runtime ignores a misspelt one, and some others name files to write."""
 
 PROVIDER_OPTIONS = (
     Option(
         "prefer_nhwc",
-        Stage.SESSION,
+        OptionStage.SESSION,
         "Keeps channels last, as tensor cores want them",
         requires=_CUDNN,
         first_guess="1",
@@ -121,7 +132,7 @@ PROVIDER_OPTIONS = (
     ),
     Option(
         "fuse_conv_bias",
-        Stage.SESSION,
+        OptionStage.SESSION,
         "Adds the bias inside each convolution's kernel",
         requires=_CUDNN,
         first_guess="1",
@@ -129,7 +140,7 @@ PROVIDER_OPTIONS = (
     ),
     Option(
         "cudnn_conv_algo_search",
-        Stage.SESSION,
+        OptionStage.SESSION,
         "How cuDNN picks a kernel for each convolution",
         takes=one_of("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
         default="EXHAUSTIVE",
@@ -140,7 +151,7 @@ PROVIDER_OPTIONS = (
     ),
     Option(
         "cudnn_conv_use_max_workspace",
-        Stage.SESSION,
+        OptionStage.SESSION,
         "Lets cuDNN use more memory for faster kernels",
         default="1",
         requires=_CUDNN,
@@ -148,7 +159,7 @@ PROVIDER_OPTIONS = (
     ),
     Option(
         "sdpa_kernel",
-        Stage.SESSION,
+        OptionStage.SESSION,
         "Which attention kernel runs: 0 its own choice, 1 flash, 2 efficient, 4 TensorRT's, 8 cuDNN's, 16 unfused",
         takes=whole_number(0, 2**16),
         requires=(GPU,),
@@ -158,7 +169,7 @@ PROVIDER_OPTIONS = (
     ),
     Option(
         "arena_extend_strategy",
-        Stage.SESSION,
+        OptionStage.SESSION,
         "How the GPU's memory arena grows",
         takes=one_of("kNextPowerOfTwo", "kSameAsRequested"),
         default="kNextPowerOfTwo",
@@ -178,5 +189,5 @@ ALL = (*ATTRIBUTES, *CONFIG_ENTRIES, CUDA_GRAPH, PREFETCH, *PROVIDER_OPTIONS, ST
 
 
 def chosen(group: tuple[Option, ...], options: Mapping[str, str]) -> dict[str, str]:
-    """Those of a candidate's options that belong to one group."""
+    """Returns the candidate's options that belong to one group."""
     return {option.name: options[option.name] for option in group if option.name in options}

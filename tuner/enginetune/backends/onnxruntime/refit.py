@@ -1,21 +1,21 @@
 """Makes weights refittable in ONNX Runtime. A weight that is also an input is never folded, and can be overridden."""
 
 import shutil
-from collections.abc import Collection
 from pathlib import Path
 
 import onnx
 from onnx import helper
 
 from enginetune.api.base import fingerprint
-from enginetune.backends.context import TuningContext
+from enginetune.backends.base import BuildRequest
 from enginetune.graph.cache import StepCache
 
 _FIRST_IR_WITH_OVERRIDES = 4
 
 
-def with_overridable(context: TuningContext, path: Path, names: Collection[str]) -> Path:
-    """A copy of the model's folder, in which the named weights are inputs too."""
+def with_overridable(request: BuildRequest) -> Path:
+    """Returns a copy of the graph's folder, in which the refittable weights are inputs too."""
+    path, names = request.graph.path, request.refittable
 
     def write(folder: Path) -> None:
         shutil.copytree(path.parent, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
@@ -26,5 +26,5 @@ def with_overridable(context: TuningContext, path: Path, names: Collection[str])
                 model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         (folder / path.name).write_bytes(model.SerializeToString())
 
-    cache = StepCache(context.folder / "overridable", context.model.info.facts.weight_bytes)
+    cache = StepCache(request.folder / "overridable", request.model.info.facts.weight_bytes)
     return cache.get(fingerprint("overridable", str(path), sorted(names)), write)

@@ -17,7 +17,7 @@ from enginetune.backends.options.conditions import (
     is_on_gpu,
     runs_in_bulk,
 )
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import Option, OptionStage
 from enginetune.backends.options.shared import PIN_DIMENSIONS, has_axis_to_pin
 from enginetune.backends.options.values import one_of
 
@@ -38,7 +38,7 @@ def may_have_attention(context: TuningContext) -> bool:
 
 
 def _pinned_if_dynamic(context: TuningContext) -> Mapping[Option, str]:
-    """Reshaping the stem needs the size of an image, so dynamic axes have to be pinned."""
+    """Requires that dynamic axes are pinned, since reshaping the stem needs the size of an image."""
     return {PIN: "1"} if has_axis_to_pin(context) else {}
 
 
@@ -54,7 +54,7 @@ def _likeliest_quantization(context: TuningContext) -> str:
 PIN = replace(PIN_DIMENSIONS, first_guess=lambda c: "1" if is_on_gpu(c) or may_have_attention(c) else None)
 FUSE_TRANSFORMER = Option(
     "fuse_transformer",
-    Stage.GRAPH,
+    OptionStage.GRAPH,
     "Fuses attention, layer norm and GELU",
     requires=(condition("a Softmax and a MatMul", may_have_attention),),
     first_guess="1",
@@ -62,7 +62,7 @@ FUSE_TRANSFORMER = Option(
 )
 PACK_PROJECTIONS = Option(
     "pack_projections",
-    Stage.GRAPH,
+    OptionStage.GRAPH,
     "Computes query, key and value in one MatMul",
     # On a GPU, packing saves a kernel, which is what small batches wait for, and costs a pass over memory.
     first_guess=lambda context: None if is_on_gpu(context) and runs_in_bulk(context) else "1",
@@ -74,7 +74,7 @@ PACK_PROJECTIONS = Option(
 RESHAPE_STEM = replace(shared.RESHAPE_STEM, needs=_pinned_if_dynamic)
 QUANTIZATION = Option(
     "quantization",
-    Stage.GRAPH,
+    OptionStage.GRAPH,
     "Where the scales of int8 activations come from",
     takes=one_of(*(method.value for method in Quantization)),
     default=Quantization.DYNAMIC.value,

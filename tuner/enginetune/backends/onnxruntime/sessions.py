@@ -1,8 +1,10 @@
 """ONNX Runtime's sessions, behind the interfaces that the engine calls."""
 
 import functools
+import json
+import statistics
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import onnxruntime
 from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import Precision
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.onnxruntime.options import (
     ATTRIBUTES,
     CONFIG_ENTRIES,
@@ -21,10 +24,9 @@ from enginetune.backends.onnxruntime.options import (
     PROVIDER_OPTIONS,
     chosen,
 )
-from enginetune.backends.onnxruntime.profile import read_trace
-from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.device.tensor import DeviceTensor
+from enginetune.graph.recipe import MODEL_FILE
 from enginetune.model.prepared import Arrays
 
 CUDA = "CUDAExecutionProvider"
@@ -43,6 +45,7 @@ _ENUMERATIONS: dict[str, dict[str, object]] = {
         "parallel": onnxruntime.ExecutionMode.ORT_PARALLEL,
     },
 }
+_TRACE_SUFFIX = "_kernel_time"
 
 
 def session_options(options: Mapping[str, str]) -> onnxruntime.SessionOptions:
@@ -61,13 +64,12 @@ def _dtype(onnx_type: str) -> np.dtype[Any]:
 
 
 class _Session:
-    def __init__(
-        self, path: Path, candidate: Candidate, options: onnxruntime.SessionOptions, providers: list[Any]
-    ) -> None:
-        if candidate.is_profiled:
+    def __init__(self, request: LoadRequest, options: onnxruntime.SessionOptions, providers: list[Any]) -> None:
+        if request.profile:
             self._traces = tempfile.TemporaryDirectory()
             options.enable_profiling, options.profile_file_prefix = True, f"{self._traces.name}/trace"
-        self._session = onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
+        path = str(request.folder / MODEL_FILE)
+        self._session = onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=0)
         self._session.disable_fallback()
         self._weights: dict[str, Any] = {}
         self.input_types: Mapping[str, np.dtype[Any]] = {i.name: _dtype(i.type) for i in self._session.get_inputs()}
@@ -78,14 +80,14 @@ class _Session:
 
     def layer_times(self) -> list[LayerTime]:
         with self._traces:
-            return read_trace(Path(self._session.end_profiling()))
+            return _read_trace(Path(self._session.end_profiling()))
 
 
 class CpuSession(_Session):
     """A session on the CPU provider."""
 
-    def __init__(self, path: Path, candidate: Candidate) -> None:
-        super().__init__(path, candidate, session_options(candidate.options), [CPU])
+    def __init__(self, request: LoadRequest) -> None:
+        super().__init__(request, session_options(request.candidate.options), [CPU])
         self._names = list(self._output_types)
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -97,15 +99,16 @@ class CudaSession(_Session):
 
     reads_weights_in_place = True
 
-    def __init__(self, path: Path, candidate: Candidate, stream: int) -> None:
+    def __init__(self, request: LoadRequest, stream: int) -> None:
         _find_cuda_libraries()
+        candidate = request.candidate
         options = session_options(candidate.options)
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         provider = chosen((*PROVIDER_OPTIONS, CUDA_GRAPH), candidate.options) | {
             "user_compute_stream": str(stream),
             "use_tf32": "0" if candidate.precision is Precision.FP32 else "1",
         }
-        super().__init__(path, candidate, options, [(CUDA, provider), CPU])
+        super().__init__(request, options, [(CUDA, provider), CPU])
         self.notes = self._check_placement()
         self._run_options = onnxruntime.RunOptions()
         if CUDA_GRAPH.is_set_in(candidate.options):
@@ -137,7 +140,7 @@ class CudaSession(_Session):
         return binding
 
     def _check_placement(self) -> list[str]:
-        """ONNX Runtime falls back to the CPU without raising, for the whole model or for single nodes."""
+        """Refuses a model or a heavy node that silently fell back to the CPU, and returns a note on light ones."""
         if CUDA not in self._session.get_providers():
             raise CandidateError(
                 "ONNX Runtime fell back to the CPU, because its CUDA provider did not load. "
@@ -159,3 +162,12 @@ class CudaSession(_Session):
 @functools.cache
 def _find_cuda_libraries() -> None:
     onnxruntime.preload_dlls()
+
+
+def _read_trace(path: Path) -> list[LayerTime]:
+    """Returns each node's median time. On a GPU that is only its launch, unless CUDA_LAUNCH_BLOCKING is set."""
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for event in json.loads(path.read_text()):
+        if event.get("cat") == "Node" and event["name"].endswith(_TRACE_SUFFIX):
+            times[event["name"].removesuffix(_TRACE_SUFFIX), event["args"].get("op_name", "")].append(event["dur"])
+    return [LayerTime(name=name, operator=kind, ms=statistics.median(us) / 1000) for (name, kind), us in times.items()]

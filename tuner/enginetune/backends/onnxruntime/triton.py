@@ -33,7 +33,7 @@ _CONSEQUENCES = {
 
 
 def translate(engine: EngineDescription) -> Translation:
-    """The options of the rewrites need no words: they are in the file."""
+    """Translates the session's options. Those of the rewrites have already acted on the file."""
     result = Translation(weights_in_folder=True, takes_scalars=True)
     provider = options.chosen(options.PROVIDER_OPTIONS, engine.options)
     others = (*options.ATTRIBUTES, *options.CONFIG_ENTRIES, CUDA_GRAPH, PREFETCH)
@@ -52,7 +52,7 @@ def translate(engine: EngineDescription) -> Translation:
 
 
 def output_shapes(model: Path, engine: EngineDescription) -> dict[str, list[int | None]]:
-    """A session infers more of them than the file says, and the more as its optimizer folds more constants."""
+    """Returns the shapes that a session infers. They tell more than the file, as its optimizer folds constants."""
     settings = session_options(options.chosen((options.LEVEL,), engine.options))
     try:
         session = onnxruntime.InferenceSession(str(model), settings, providers=[CPU])

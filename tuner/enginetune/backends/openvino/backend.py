@@ -1,14 +1,12 @@
 """OpenVINO as a back end. Whatever needs the library is imported on first use."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from enginetune.api.engine import EngineDescription
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind, Precision
-from enginetune.backends.base import Backend
+from enginetune.backends.base import Backend, LoadRequest
 from enginetune.backends.openvino import options
-from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.sessions import HostSession
 from enginetune.backends.triton import Translation
 from enginetune.graph.recipe import MODEL_FILE
@@ -39,10 +37,10 @@ class OpenVino(Backend):
 
         return VERSION
 
-    def load_host(self, folder: Path, candidate: Candidate) -> HostSession:
+    def load_host(self, request: LoadRequest) -> HostSession:
         from enginetune.backends.openvino.session import Session
 
-        return Session(folder / MODEL_FILE, candidate)
+        return Session(request)
 
     def why_not_on(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
         if engine.precision not in (Precision.BF16, Precision.FP16):

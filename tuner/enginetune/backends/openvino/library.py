@@ -28,5 +28,5 @@ def core() -> ov.Core:
 
 
 def has_instructions_for(precision: Precision) -> bool:
-    """Without them OpenVINO emulates the type or ignores the request, and either would be reported wrongly."""
+    """Returns whether the CPU computes in this precision. If not, OpenVINO would emulate or ignore it."""
     return precision.upper() in core().get_property(DEVICE, "OPTIMIZATION_CAPABILITIES")

@@ -2,13 +2,13 @@
 
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.conditions import condition
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import Option, OptionStage
 from enginetune.backends.options.shared import thread_counts
 from enginetune.backends.options.values import DEFAULT, SWITCH, one_of, whole_number
 
 
 def _stream_counts(context: TuningContext) -> tuple[str, ...]:
-    """A stream beyond the calls in flight would only keep cores from the others."""
+    """Returns numbers of streams up to the calls in flight. A further one would only keep cores from the others."""
     return tuple(str(calls) for calls in context.concurrency if calls > 1)
 
 
@@ -20,7 +20,7 @@ _PARALLEL_CALLS = condition("several calls in flight", _stream_counts)
 
 HINT = Option(
     "performance_hint",
-    Stage.SESSION,
+    OptionStage.SESSION,
     "Whether OpenVINO arranges its threads for one call at a time or for many",
     takes=one_of("LATENCY", "THROUGHPUT"),
     default="LATENCY",
@@ -28,7 +28,7 @@ HINT = Option(
 )
 STREAMS = Option(
     "num_streams",
-    Stage.SESSION,
+    OptionStage.SESSION,
     "How many calls run side by side, each on its share of the threads",
     takes=whole_number(1, 1024).or_default(),
     default=DEFAULT,
@@ -38,7 +38,7 @@ STREAMS = Option(
 )
 THREADS = Option(
     "inference_num_threads",
-    Stage.SESSION,
+    OptionStage.SESSION,
     "The threads of all streams together. 0 leaves that to OpenVINO",
     takes=whole_number(0, 4096),
     searched_values=thread_counts,
@@ -46,14 +46,14 @@ THREADS = Option(
 )
 HYPER_THREADING = Option(
     "enable_hyper_threading",
-    Stage.SESSION,
+    OptionStage.SESSION,
     "Uses both threads of a core. For latency OpenVINO uses one",
     takes=SWITCH.or_default(),
     default=DEFAULT,
     first_guess="1",
 )
 PINNING = Option(
-    "enable_cpu_pinning", Stage.SESSION, "Ties each thread to a core", takes=SWITCH.or_default(), default=DEFAULT
+    "enable_cpu_pinning", OptionStage.SESSION, "Ties each thread to a core", takes=SWITCH.or_default(), default=DEFAULT
 )
 
 ALL = (HINT, STREAMS, THREADS, HYPER_THREADING, PINNING)

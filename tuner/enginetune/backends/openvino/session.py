@@ -4,29 +4,30 @@ import queue
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.openvino import options
 from enginetune.backends.openvino.library import DEVICE, TYPES, core, ov
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.values import SWITCH
+from enginetune.graph.recipe import MODEL_FILE
 from enginetune.model.prepared import Arrays
 
 
 class Session:
     """A compiled model, with one infer request for each call in flight."""
 
-    def __init__(self, path: Path, candidate: Candidate) -> None:
+    def __init__(self, request: LoadRequest) -> None:
+        candidate, self._profiles = request.candidate, request.profile
         # Left alone, OpenVINO computes in bf16 wherever the CPU has it. With f32 it follows a repaired graph's types.
         arithmetic = ov.Type.f32 if candidate.keep else TYPES.get(candidate.precision, ov.Type.f32)
-        self._profiles = candidate.is_profiled
         settings = {"INFERENCE_PRECISION_HINT": arithmetic, "PERF_COUNT": self._profiles}
-        model = core().read_model(path)
+        model = core().read_model(request.folder / MODEL_FILE)
         self._compiled = core().compile_model(model, DEVICE, settings | _properties(candidate))
         if (used := self._compiled.get_property("INFERENCE_PRECISION_HINT")) != arithmetic:
             raise CandidateError(f"OpenVINO would compute in {used.get_type_name()}, not in {candidate.precision}")

@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Self
 
-from pydantic import Field
-
 from enginetune.api.base import Record, fingerprint
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.shared import STREAMS
@@ -18,13 +16,9 @@ class Candidate(Record):
     batch_size: int
     concurrency: int = 1
     options: dict[str, str] = {}
-    """Those of the rewrites and of the back end that differ from their defaults."""
+    """The options of the rewrites and of the back end that differ from their defaults."""
     keep: tuple[str, ...] = ()
     """Nodes kept in higher precision."""
-    is_draft: bool = Field(default=False, exclude=True)
-    """True if only the answers matter, so that a back end with drafts need not compile. This is never stored."""
-    is_profiled: bool = Field(default=False, exclude=True)
-    """True if its sessions have to record the time of each layer. This is never stored."""
 
     @property
     def key(self) -> str:
@@ -36,11 +30,11 @@ class Candidate(Record):
 
     @property
     def rows_per_run(self) -> int:
-        """A batch is shared out among the streams, so the graph sees this many rows at a time."""
+        """The rows that the graph sees at a time, since a batch is shared out among the streams."""
         return self.batch_size // self.streams
 
     def without(self, names: Collection[str]) -> Self:
-        """The same with these options at their defaults."""
+        """Returns a copy of the candidate with these options at their defaults."""
         return self.replace(options={name: value for name, value in self.options.items() if name not in names})
 
     def __hash__(self) -> int:

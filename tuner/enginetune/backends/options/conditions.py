@@ -17,11 +17,11 @@ class Condition:
     """A test of the tuning context, in words for the manual and for a job's notes."""
 
     text: str
-    """When it holds, as in "a GPU"."""
+    """The condition in words, as in "a GPU"."""
     why_not: Callable[[TuningContext], str | None]
-    """Why it does not hold, or None if it does."""
+    """Returns why the condition does not hold, or None if it does."""
     announces: str | None = None
-    """What a note calls the skipped thing. Without this, only a job that names the thing hears why it is skipped."""
+    """The name by which a note reports what was skipped. Without it, only a job that asks for that is told why."""
 
 
 def condition(text: str, holds: Callable[[TuningContext], object], announces: str | None = None) -> Condition:
@@ -57,7 +57,7 @@ def compute_capability(major: int, minor: int) -> Condition:
 
 
 def calibration(precision: Precision, announces: str) -> Condition:
-    """Synthetic data says little about real ranges, so a job has to ask for scales that are fixed from it."""
+    """Returns a condition that needs real samples, unless the job names the precision: made-up ranges say little."""
 
     def why_not(context: TuningContext) -> str | None:
         if context.model.info.data != "synthetic" or precision in (context.spec.search.precisions or []):

@@ -1,5 +1,6 @@
-"""The declaration of an option."""
+"""The declaration of an option, and the kinds of layer that one can act on."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,7 +9,6 @@ from typing import TypeAlias, TypeVar
 from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.conditions import Condition
-from enginetune.backends.options.layers import LayerKind
 from enginetune.backends.options.values import SWITCH, Values
 
 T = TypeVar("T")
@@ -16,17 +16,37 @@ Varying: TypeAlias = T | Callable[[TuningContext], T]
 """A value, or a function that gives it for a model, a device and a job."""
 
 
-class Stage(StrEnum):
+class LayerKind(StrEnum):
+    """A kind of layer that does much arithmetic."""
+
+    ATTENTION = "attention"
+    CONVOLUTION = "convolution"
+    MATMUL = "MatMul"
+
+
+# Each runtime has its own names, and adds words such as Fused or Nhwc to them.
+_NAMES = {
+    LayerKind.ATTENTION: re.compile("attention|softmax|mha", re.IGNORECASE),
+    LayerKind.CONVOLUTION: re.compile("conv(?!ert)", re.IGNORECASE),
+    LayerKind.MATMUL: re.compile("matmul|gemm|fullyconnected|matrixmultiply", re.IGNORECASE),
+}
+
+
+def layer_kind(operator: str) -> LayerKind | None:
+    return next((kind for kind, names in _NAMES.items() if names.search(operator)), None)
+
+
+class OptionStage(StrEnum):
     """The stage at which an option acts. A change of it redoes that stage and the later ones."""
 
     GRAPH = "graph"
-    """While the ONNX graph is rewritten."""
+    """The option acts while the ONNX graph is rewritten."""
     BUILD = "build"
-    """While the back end compiles the graph."""
+    """The option acts while the back end compiles the graph."""
     SESSION = "session"
-    """When the back end loads what it built."""
+    """The option acts when the back end loads what it built."""
     LANE = "lane"
-    """In the engine's own streams and CUDA graphs, around the session."""
+    """The option acts in the engine's own streams and CUDA graphs, around the session."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,47 +54,45 @@ class Option:
     """One setting of a back end or of its rewrites, which a job may name and the search may vary."""
 
     name: str
-    stage: Stage
+    stage: OptionStage
     summary: str
-    """What it does, for the report and the manual."""
+    """What the option does, for the report and the manual."""
     takes: Values = SWITCH
     default: str = "0"
     requires: tuple[Condition, ...] = ()
-    """Where these do not hold it can have no effect, and is ignored even if a job names it."""
+    """The conditions without which the option has no effect. It is then ignored, even if a job names it."""
     searched_with: tuple[Condition, ...] | None = ()
-    """Where these hold too, it is searched without being named. None: it is tried only if a job names it."""
+    """The further conditions under which it is searched by default. With None, a job has to name it."""
     searched_values: Varying[tuple[str, ...]] = ()
-    """What is searched, if not every listed value."""
+    """The values that are searched, if not all that are listed."""
     first_guess: Varying[str | None] = None
     """The value that an expert would try first, if that is not the default."""
     precisions: frozenset[Precision] | None = None
-    """The precisions at which it has an effect, if not all."""
+    """The precisions at which the option has an effect, if not all."""
     needs: Varying[Mapping["Option", str]] = field(default_factory=dict)
-    """Values of options that the back end lists earlier, without which it has no effect."""
+    """The values that options listed earlier must have for this one to have an effect."""
     divides_batch: bool = False
-    """Whether its value is a number that must divide the batch size."""
+    """Whether the value is a number that must divide the batch size."""
     for_parallel_calls: Callable[[tuple[str, ...], int], str] | None = None
     """Picks among the searched values for a number of calls in flight, which have to share the cores."""
     fragile: bool = False
-    """Whether models often fail with it, so that a first guess that fails is tried again without it."""
+    """Whether models often fail with the option, so that a first guess that fails is tried again without it."""
     touches: LayerKind | None = None
     """The kind of layer whose kernels it changes. It is tried early if a profile shows that those are slow."""
     slows_builds: Mapping[str, float] = field(default_factory=dict)
-    """For some values, about how many times longer a build takes, until trials tell. Those wait for the quick ones."""
+    """An estimate of how many times longer a build takes with some values. Quicker builds are tried first."""
     computes_weights: bool = False
-    """Whether it derives new weights from the model's, which a refit could not follow."""
+    """Whether the option derives new weights from the model's, which a refit could not follow."""
     mends_quantized_models: bool = False
-    """Whether it can make a model that comes quantized give the right answers, whichever precision is asked for."""
-    is_workaround: bool = False
-    """Whether it makes up for a fused kernel that the runtime lacks. Beside a back end that fuses, it has never won."""
+    """Whether the option can correct the answers of a model that comes quantized, in any precision."""
     limited_by: Condition | None = None
-    """Where this does not hold, `searched_values` leaves some out, and a job cannot name those either."""
+    """The condition without which `searched_values` leaves some values out. A job cannot name those either."""
 
     def value_in(self, options: Mapping[str, str]) -> str:
         return options.get(self.name, self.default)
 
     def is_set_in(self, options: Mapping[str, str]) -> bool:
-        """Whether it differs from its default. A switch counts only in its parsed spelling."""
+        """Returns whether the option differs from its default. A switch counts only in its parsed spelling."""
         value = self.value_in(options)
         return value != self.default and (self.takes is not SWITCH or value in SWITCH.listed)
 

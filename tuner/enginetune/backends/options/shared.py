@@ -14,8 +14,7 @@ from enginetune.backends.options.conditions import (
     is_on_gpu,
     runs_in_bulk,
 )
-from enginetune.backends.options.layers import LayerKind
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import LayerKind, Option, OptionStage
 from enginetune.backends.options.values import whole_number
 
 # Weights up to this size stay in a recent GPU's cache from call to call.
@@ -29,7 +28,7 @@ def has_axis_to_pin(context: TuningContext) -> bool:
 
 
 def thread_counts(context: TuningContext) -> tuple[str, ...]:
-    """All, half, a quarter and one of the usable cores."""
+    """Returns the numbers of threads to try: all, half, a quarter and one of the usable cores."""
     cores = context.device.cores or 1
     return tuple(map(str, sorted({1, max(1, cores // 4), max(1, cores // 2), cores}, reverse=True)))
 
@@ -51,7 +50,7 @@ def _has_smaller_calls(context: TuningContext) -> bool:
 
 
 def _expects_any_size(context: TuningContext) -> bool:
-    """Where an axis varies already, the compiler has little left to gain from a fixed batch."""
+    """Returns whether to guess a dynamic batch. Where an axis varies already, a fixed batch gains little."""
     is_ranged = not all(dim.is_fixed for dim in context.model.info.signature.dims.values())
     return _has_smaller_calls(context) or (is_ranged and len(context.batch_sizes) > 1)
 
@@ -68,14 +67,14 @@ def _copies_are_slow(context: TuningContext) -> bool:
 
 PIN_DIMENSIONS = Option(
     "pin_dimensions",
-    Stage.GRAPH,
+    OptionStage.GRAPH,
     "Fixes the batch size and each axis that has one size, so that shape arithmetic folds away",
     requires=(condition("an axis to fix", lambda context: has_axis_to_pin(context) or has_operator(context, "Shape")),),
     first_guess=lambda context: "1" if is_on_gpu(context) else None,
 )
 DYNAMIC_BATCH = Option(
     "dynamic_batch",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "Compiles for any number of rows up to the batch size, so that a smaller call is not padded to a full batch",
     requires=(
         condition("batches of several rows", lambda c: c.model.info.signature.batch_dim and max(c.batch_sizes) > 1),
@@ -86,7 +85,7 @@ DYNAMIC_BATCH = Option(
 )
 NARROW_IO = Option(
     "narrow_io",
-    Stage.GRAPH,
+    OptionStage.GRAPH,
     "Copies inputs and outputs as fp16",
     requires=(GPU, condition("an fp32 input or output", _has_fp32_tensor)),
     # With host arrays the cast falls to the CPU, which takes longer than the smaller copy saves.
@@ -95,7 +94,7 @@ NARROW_IO = Option(
 )
 RESHAPE_STEM = Option(
     "reshape_stem",
-    Stage.GRAPH,
+    OptionStage.GRAPH,
     "Reads blocks of pixels as channels in the first convolution",
     requires=(GPU, CONVOLUTION),
     first_guess="1",
@@ -105,7 +104,7 @@ RESHAPE_STEM = Option(
 )
 CUDA_GRAPH = Option(
     "enable_cuda_graph",
-    Stage.LANE,
+    OptionStage.LANE,
     "Launches all kernels of a call as one CUDA graph",
     requires=(GPU, CAPTURABLE),
     first_guess="1",
@@ -113,7 +112,7 @@ CUDA_GRAPH = Option(
 )
 PREFETCH = Option(
     "prefetch_weights",
-    Stage.LANE,
+    OptionStage.LANE,
     "Brings the next layers' weights into the GPU's cache while earlier ones run",
     requires=(GPU, condition("over 16 MiB of weights", lambda c: c.model.info.facts.weight_bytes > _CACHED_BYTES)),
     first_guess=lambda context: None if runs_in_bulk(context) else "1",
@@ -121,7 +120,7 @@ PREFETCH = Option(
 )
 OVERLAP = Option(
     "overlap_launches",
-    Stage.LANE,
+    OptionStage.LANE,
     "Starts each of the compiler's kernels while the kernel before it ends",
     requires=(GPU, compute_capability(9, 0)),
     first_guess="1",
@@ -129,7 +128,7 @@ OVERLAP = Option(
 )
 STREAMS = Option(
     "batch_streams",
-    Stage.LANE,
+    OptionStage.LANE,
     "Splits a batch over streams, so that copies overlap with compute",
     takes=whole_number(1, 16),
     default="1",

@@ -15,7 +15,7 @@ class Values:
     """A set of values. All are text, as they are in a stored engine."""
 
     description: str
-    """Continues "it takes"."""
+    """The set in words, which continue "it takes"."""
     parse: Callable[[str], str | None]
     """Gives the one spelling of a value, or None for one outside the set."""
     listed: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ class Values:
 
 
 def one_of(*words: str) -> Values:
-    """A few words, in any case. They are searched in this order."""
+    """Returns a set of a few words, which are accepted in upper or lower case and searched in this order."""
     spellings = {word.lower(): word for word in words}
     return Values(f"one of {', '.join(sorted(words))}", lambda text: spellings.get(text.lower()), words)
 

@@ -13,7 +13,7 @@ from enginetune.graph.precision.lowering import Lowering
 from enginetune.graph.stages import PassInput
 
 USUAL_OPSET = 17
-"""The first with LayerNormalization."""
+"""The first operator set that has LayerNormalization."""
 
 
 class Phase(IntEnum):
@@ -24,7 +24,7 @@ class Phase(IntEnum):
     CALIBRATED = 2
     """Rewrites that measure the graph of the first phase."""
     PRECISION = 3
-    """After the graph has been lowered to the recipe's precision."""
+    """Rewrites of the graph that has been lowered to the recipe's precision."""
     SHAPES = 4
     """The only phase that knows the batch size."""
 
@@ -34,12 +34,12 @@ class Pass:
     """One rewrite of a graph."""
 
     run: Callable[[ir.Model, PassInput], int]
-    """Changes the graph in place, and returns in how many places. One that only prepares for others returns 0."""
+    """Changes the graph in place, and returns the number of changes. A pass that only prepares for others returns 0."""
     phase: Phase
     options: tuple[Option, ...] = ()
-    """It runs if any of these is set, and its changes count for them. With none, it always runs."""
+    """The pass runs if any of these options is set, or always if there are none. Its changes count for them."""
     needs: tuple[Option, ...] = ()
-    """It runs only if all of these are set too. Its changes count for them as well."""
+    """The pass runs only if all of these options are set too. Its changes count for them as well."""
     device: DeviceKind | None = None
     precision: Precision | None = None
 
@@ -55,12 +55,12 @@ class PrecisionSupport:
     precision: Precision
     requires: tuple[Condition, ...] = ()
     lowering: Callable[[PassInput], Lowering] | None = None
-    """Without one the graph stays in fp32, and the precision is a switch of the runtime."""
+    """Converts a graph to the precision. Without it the graph stays in fp32, and the runtime has a switch."""
     options: tuple[Option, ...] = ()
-    """Those that the lowering reads."""
+    """The options that the lowering reads."""
     opset: int = USUAL_OPSET
     enforced: bool = False
-    """Whether the runtime computes in it even where the model's own types are 16 bits wide."""
+    """Whether the runtime computes in this precision even where the model's own types are 16 bits wide."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Rewrites:
 
     @property
     def options(self) -> tuple[Option, ...]:
-        """Those of the passes and of the lowerings. An option comes after those that its pass needs."""
+        """The options of the passes and of the lowerings. An option comes after those that its pass needs."""
         of_passes = [option for each in self.passes for option in (*each.needs, *each.options)]
         return tuple(dict.fromkeys([*of_passes, *(option for each in self.precisions for option in each.options)]))
 

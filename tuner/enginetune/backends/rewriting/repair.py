@@ -87,7 +87,7 @@ class _Tries:
 
 
 def _shortest_prefix(tries: _Tries, certain: list[str], ranked: list[str]) -> list[str] | None:
-    """Doubles, then bisects. The last node is never kept, as that would leave nothing in the lower precision."""
+    """Finds how many ranked nodes to keep, by doubling and then bisecting. At least one node is always lowered."""
     failing, passing, most = 0, 1, len(ranked) - 1
     while passing <= most and not tries.passes(certain + ranked[:passing]):
         failing, passing = passing, max(passing + 1, min(2 * passing, most))
@@ -113,7 +113,7 @@ def _shrink(tries: _Tries, keep: list[str], doubtful: list[str]) -> None:
 
 
 def _costs(graph: ir.Model, nodes: list[ir.Node]) -> dict[str, int]:
-    """Roughly the multiplications of each MatMul or convolution, for one row."""
+    """Estimates the multiplications of each MatMul or convolution, for one row."""
     shapes, costs = Shapes(graph), {}
     for node in nodes:
         pixels = (shapes.of(node.outputs[0]) or ())[2:] if node.op_type == "Conv" else ()

@@ -48,7 +48,7 @@ class Rewriter:
     cache: Path
 
     def rewrite(self, recipe: Recipe) -> Graph:
-        """Raises CandidateError if the recipe cannot be built."""
+        """Returns the graph for a recipe, or raises CandidateError if it cannot be built."""
         with as_failed_candidate(recipe):
             effective, stage, changes = self._run(recipe, Phase.SHAPES)
             path = stage.path()
@@ -64,7 +64,7 @@ class Rewriter:
         return support.lowering(self._input(recipe, stage, support.options, Phase.PRECISION))
 
     def options_before_lowering(self, recipe: Recipe) -> dict[str, str]:
-        """Those of the recipe's options that decide the names and the errors of the nodes that are lowered."""
+        """Returns the recipe's options that decide the names and the errors of the nodes that are lowered."""
         steps = [step for step in self._steps(recipe) if step.phase < Phase.PRECISION or step.name == _LOWERING]
         return {o.name: o.value_in(recipe.options) for s in steps for o in s.options if o.is_set_in(recipe.options)}
 

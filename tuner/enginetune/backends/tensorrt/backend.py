@@ -1,6 +1,6 @@
 """TensorRT as a back end. Whatever needs the library is imported on first use."""
 
-from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,13 +8,11 @@ from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError, BadInputError, UnsupportedGpuError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend
+from enginetune.backends.base import Backend, BuildRequest, LoadRequest
 from enginetune.backends.context import TuningContext
-from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.sessions import DeviceSession
 from enginetune.backends.tensorrt import options
 from enginetune.backends.triton import Translation
-from enginetune.graph.recipe import Graph
 
 if TYPE_CHECKING:
     from enginetune.backends.rewriting.declarations import Rewrites
@@ -57,21 +55,18 @@ class TensorRt(Backend):
 
         check_job(context)
 
-    def build(
-        self, context: TuningContext, graph: Graph, candidate: Candidate, refittable: Collection[str] = ()
-    ) -> Path:
+    def build(self, request: BuildRequest) -> Path:
         from enginetune.backends.tensorrt.builder import build
 
-        seconds = min(_SHARE_FOR_BUILDING * self.build_seconds, context.build_seconds)
-        return build(context, graph, candidate, refittable, seconds)
+        return build(replace(request, seconds=min(_SHARE_FOR_BUILDING * self.build_seconds, request.seconds)))
 
-    def load_device(self, folder: Path, candidate: Candidate, stream: int) -> DeviceSession:
+    def load_device(self, request: LoadRequest, stream: int) -> DeviceSession:
         from enginetune.backends.tensorrt.session import open_session
 
-        return open_session(folder, candidate, stream)
+        return open_session(request, stream)
 
     def runs(self, engine: EngineDescription, installed_version: str) -> bool:
-        """A plan needs the very release that built it. A version-compatible one takes any later one too."""
+        """Accepts only the release that built the plan, or any later one if the plan is version-compatible."""
         if installed_version == engine.runtime_version:
             return True
         built, installed = _numbers(engine.runtime_version), _numbers(installed_version)
@@ -88,7 +83,7 @@ class TensorRt(Backend):
         )
 
     def caveat(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
-        """RTX compiles its kernels on the GPU that it runs on, so its plans are for all of one compute capability."""
+        """Warns of another model of GPU. RTX is exempt, as it compiles its kernels on the GPU that it runs on."""
         is_portable = options.HARDWARE_COMPATIBILITY.is_set_in(engine.options) or not _numbers(engine.runtime_version)
         if is_portable or device.name == engine.device.name:
             return None
@@ -98,7 +93,7 @@ class TensorRt(Backend):
         )
 
     def for_triton(self, engine: EngineDescription) -> Translation:
-        """The builder's options need no words: they are in the plan."""
+        """Translates the settings for running the plan. The builder's options have already acted on it."""
         if not _numbers(engine.runtime_version):
             raise BadInputError(f"Triton has no back end for {engine.runtime_version}. Tune with TensorRT itself.")
         result = Translation(cuda_graphs=options.CUDA_GRAPH.is_set_in(engine.options))
@@ -110,5 +105,5 @@ class TensorRt(Backend):
 
 
 def _numbers(version: str) -> tuple[int, ...]:
-    """Nothing for RTX, whose plans never cross releases."""
+    """Returns the parts of a version, or none for RTX, whose plans never run on another release."""
     return tuple(int(part) for part in version.split(".") if part.isdecimal()) if version[:1].isdecimal() else ()

@@ -18,7 +18,11 @@ from enginetune.graph.stages import save
 
 @contextmanager
 def with_named_statistics(graph: Path, refittable: Collection[str], scratch: Path) -> Iterator[Path]:
-    """The graph, or a copy in which the refittable weights reach each BatchNormalization through a Cast."""
+    """Yields the graph, or a copy in which refittable weights reach each BatchNormalization through a Cast.
+
+    Given four constants, the parser merges them into a scale and a bias under names of its own. Given tensors, it
+    computes the same with layers, and each constant keeps its name.
+    """
     model = ir.load(graph) if refittable else None
     if model is None or not _cast_statistics(model, refittable):
         yield graph

@@ -1,26 +1,27 @@
-"""Builds a plan from a graph, once for each set of options that change it."""
+"""Builds a plan from a graph, once for each set of options. A build shows its progress, and can be stopped."""
 
-from collections.abc import Collection, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import SupportsInt
 
 from enginetune.api.base import fingerprint
-from enginetune.api.errors import CandidateError
-from enginetune.api.spec import BackendName, Precision
+from enginetune.api.errors import CandidateError, OutOfTimeError
+from enginetune.api.spec import Precision
 from enginetune.api.units import to_bytes
 from enginetune.backends import shared_cache
-from enginetune.backends.context import TuningContext
-from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.base import BuildRequest
 from enginetune.backends.tensorrt import library, options
 from enginetune.backends.tensorrt.backend import PLAN_FILE
 from enginetune.backends.tensorrt.batch_norms import with_named_statistics
-from enginetune.backends.tensorrt.folder import save_originals
 from enginetune.backends.tensorrt.library import trt
+from enginetune.backends.tensorrt.log import LOG, failure
 from enginetune.backends.tensorrt.network import Network
-from enginetune.backends.tensorrt.progress import run_build
+from enginetune.backends.tensorrt.refit import save_originals
 from enginetune.backends.tensorrt.shapes import optimization_profiles
 from enginetune.graph.cache import StepCache
-from enginetune.graph.recipe import Graph
 
 _TACTIC_SOURCES = {
     "none": 0,
@@ -36,25 +37,25 @@ _HARDWARE = {
     "same_compute_capability": trt.HardwareCompatibilityLevel.SAME_COMPUTE_CAPABILITY,
     "ampere_plus": trt.HardwareCompatibilityLevel.AMPERE_PLUS,
 }
+_REPORT_SECONDS = 0.5
 
 
-def build(
-    context: TuningContext, graph: Graph, candidate: Candidate, refittable: Collection[str], seconds: float
-) -> Path:
-    """Two builds of one graph can choose other kernels, so the plan is kept: what is published is what was timed."""
+def build(request: BuildRequest) -> Path:
+    """Returns the folder of a plan. It is cached, as a second build could choose other kernels than those timed."""
+    graph, candidate, refittable = request.graph, request.candidate, request.refittable
     chosen = options.for_build(candidate.options)
     if ignored := sorted(chosen.keys() & library.IGNORED):
         raise CandidateError(f"{library.TITLE} does not support {', '.join(ignored)}")
     tf32, rows = candidate.precision is not Precision.FP32, candidate.rows_per_run
 
     def write(folder: Path) -> None:
-        with with_named_statistics(graph.path, refittable, context.folder) as path:
+        with with_named_statistics(graph.path, refittable, request.folder) as path:
             build_from(Network(path), folder)
 
     def build_from(network: Network, folder: Path) -> None:
         config = configure(network, chosen, tf32=tf32)
-        library.aim(config, context.device)
-        for profile in optimization_profiles(network, context.model, candidate):
+        library.aim(config, request.device)
+        for profile in optimization_profiles(network, request.model, candidate):
             config.add_optimization_profile(profile)
         if refittable:
             config.set_flag(trt.BuilderFlag.REFIT_INDIVIDUAL)
@@ -62,20 +63,20 @@ def build(
             save_originals(graph.path, refittable, folder)
         # The cache also holds compiled code, which must not stand in for that of another build route.
         shares = library.HAS_TIMING_CACHE and options.BUILD_ROUTE.name not in chosen
-        shared, level = context.shared(BackendName.TENSORRT), int(options.LEVEL.value_in(chosen))
-        with timing_cache(config, shared, level, options.for_tactics(chosen)) if shares else nullcontext():
-            plan = run_build(network, config, context.report, seconds)
+        level = int(options.LEVEL.value_in(chosen))
+        with timing_cache(config, request.shared, level, options.for_tactics(chosen)) if shares else nullcontext():
+            plan = run_build(network, config, request.report, request.seconds)
         (folder / PLAN_FILE).write_bytes(memoryview(plan))
 
     # A rewritten graph's path is named after all that decides its content.
-    source = (context.model.info, str(graph.path))
-    key = fingerprint(source, context.device, library.VERSION, tf32, rows, chosen, sorted(refittable))
+    source = (request.model.info, str(graph.path))
+    key = fingerprint(source, request.device, library.VERSION, tf32, rows, chosen, sorted(refittable))
     # Twice the room that graphs get: a plan takes minutes to make again.
-    return StepCache(context.folder / "plans", 2 * context.model.info.facts.weight_bytes).get(key, write)
+    return StepCache(request.folder / "plans", 2 * request.model.info.facts.weight_bytes).get(key, write)
 
 
 def configure(network: Network, chosen: Mapping[str, str], *, tf32: bool) -> trt.IBuilderConfig:
-    """`chosen` has the options that differ from TensorRT's defaults."""
+    """Returns the builder's configuration. `chosen` has the options that differ from TensorRT's defaults."""
     config = network.builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Records the kind of each layer.
     if not tf32:
@@ -125,3 +126,51 @@ def timing_cache(
         yield
     finally:  # What a failed or stopped build has timed is as good as any.
         shared_cache.write(folder, kind, ".timing", bytes(memoryview(merged.serialize())), replaces=sources)
+
+
+class _Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+    def __init__(self, seconds: float) -> None:
+        trt.IProgressMonitor.__init__(self)
+        self.deadline = time.monotonic() + seconds
+        self.stopped = False
+        self._phases: dict[str, tuple[int, int]] = {}
+
+    def __str__(self) -> str:
+        phases = [f"{name} {done}/{steps}" for name, (done, steps) in self._phases.copy().items()]
+        return f"TensorRT: {', '.join(phases[:2]) or 'building'}"
+
+    def phase_start(self, phase_name: str, parent_phase: str, num_steps: SupportsInt) -> None:
+        self._phases[phase_name] = (0, int(num_steps))
+
+    def step_complete(self, phase_name: str, step: SupportsInt) -> bool:
+        if phase_name in self._phases:
+            self._phases[phase_name] = (int(step) + 1, self._phases[phase_name][1])
+        self.stopped = time.monotonic() >= self.deadline
+        return not self.stopped
+
+    def phase_finish(self, phase_name: str) -> None:
+        self._phases.pop(phase_name, None)
+
+
+def run_build(
+    network: Network, config: trt.IBuilderConfig, report: Callable[[str], None], seconds: float
+) -> trt.IHostMemory:
+    """Returns the plan. Ctrl-C, or any error from `report`, stops the build at its next step and is raised."""
+    config.progress_monitor = monitor = _Monitor(seconds)
+    LOG.errors.clear()
+    # On a thread of its own, because TensorRT swallows what is raised in its callbacks, KeyboardInterrupt included.
+    with ThreadPoolExecutor(1, thread_name_prefix="enginetune-build") as pool:
+        try:
+            build, shown = pool.submit(network.builder.build_serialized_network, network.definition, config), ""
+            while not shown or not wait([build], _REPORT_SECONDS).done:
+                if (progress := str(monitor)) != shown:
+                    report(shown := progress)
+        except BaseException:
+            monitor.deadline = 0
+            raise
+    plan = build.result()
+    if plan is not None:
+        return plan
+    if monitor.stopped:
+        raise OutOfTimeError(f"TensorRT's build was stopped at its limit of {seconds:.0f} s")
+    raise failure("build the model")

@@ -47,7 +47,7 @@ class Context:
     def __init__(
         self, plan: Plan, scratch: DeviceMemory, stream: int, profiler: trt.IProfiler | None = None, profile: int = 0
     ) -> None:
-        """Contexts on one stream never run at once, so they can share their scratch memory."""
+        """Creates the context. Contexts on one stream never run at once, so they can share their scratch memory."""
         self._context = plan.new_context()
         if profile and not self._context.set_optimization_profile_async(profile, stream):
             raise failure(f"switch to optimization profile {profile}")

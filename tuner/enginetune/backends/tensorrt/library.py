@@ -78,12 +78,12 @@ def why_unsupported(device: DeviceInfo) -> str | None:
 
 
 def create_network(builder: trt.Builder) -> trt.INetworkDefinition:
-    """A network that computes in the graph's own types. Only 10 has another kind."""
+    """Returns a network that computes in the graph's own types. Only TensorRT 10 has another kind."""
     return builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
 
 
 def aim(config: trt.IBuilderConfig, device: DeviceInfo) -> None:
-    """TensorRT builds for the GPU that it runs on. RTX would build for all that it supports."""
+    """Makes RTX build for this GPU alone, as TensorRT does, and not for all GPUs that it supports."""
     if _IS_RTX:
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.__members__[_rtx_name(device)], 0)
@@ -99,7 +99,7 @@ def set_build_route(config: trt.IBuilderConfig, route: str) -> None:
 
 
 def load_lean_runtime() -> None:
-    """A version-compatible plan embeds it. The builder finds a copy from pip only once that has been imported."""
+    """Imports the runtime that a version-compatible plan embeds. The builder finds pip's copy only after that."""
     with suppress(ImportError):
         importlib.import_module("tensorrt_lean_libs")
 

@@ -32,7 +32,7 @@ trt.init_libnvinfer_plugins(LOG, "")
 
 
 def failure(what: str) -> RuntimeFailedError:
-    """The error for a call that has just failed."""
+    """Returns the error for a call that has just failed."""
     reasons = dict.fromkeys(plain(message) for message in list(LOG.errors))
     LOG.errors.clear()
     # The last one is the call's own. Those before it may hold the cause, and a long text is cut at its end.
@@ -40,5 +40,5 @@ def failure(what: str) -> RuntimeFailedError:
 
 
 def plain(message: str) -> str:
-    """Without the places in TensorRT's own source."""
+    """Returns one of TensorRT's messages without its error code and its locations in TensorRT's source."""
     return " ".join(_SOURCE_LOCATION.sub("", message).split())

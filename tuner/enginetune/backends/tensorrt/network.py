@@ -53,3 +53,8 @@ class Network:
 def _first_few(items: list[str], separator: str) -> str:
     rest = len(items) - _NAMED_AT_MOST
     return separator.join(items[:_NAMED_AT_MOST]) + (f"{separator}and {rest} more" if rest > 0 else "")
+
+
+def name_in_model(name: str, outputs: Collection[str]) -> str:
+    """Returns the model's name for an input. The parser puts two underscores before one that is an output too."""
+    return name[2:] if name.startswith("__") and name[2:] in outputs else name

@@ -7,8 +7,7 @@ from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options import shared
 from enginetune.backends.options.conditions import Condition, compute_capability, condition, has_operator
-from enginetune.backends.options.layers import LayerKind
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import LayerKind, Option, OptionStage
 from enginetune.backends.options.values import DEFAULT, SIZE, matching, one_of, whole_number
 
 
@@ -19,8 +18,7 @@ def _is_pruned(context: TuningContext) -> bool:
 
 
 def _routes(context: TuningContext) -> tuple[str, ...]:
-    from enginetune.backends.tensorrt.routes import worth_trying
-    from enginetune.backends.tensorrt.survey import survey_of
+    from enginetune.backends.tensorrt.survey import survey_of, worth_trying
 
     return (DEFAULT, *worth_trying(survey_of(context).knobs, context.model.info.facts.operators))
 
@@ -47,7 +45,7 @@ _NOT_RTX = condition("not TensorRT-RTX", _is_full_tensorrt)
 
 LEVEL = Option(
     "builder_optimization_level",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "How long the builder searches for kernels",
     takes=one_of("3", "5", "4", "2", "1", "0"),
     default="3",
@@ -58,7 +56,7 @@ LEVEL = Option(
 )
 WORKSPACE = Option(
     "workspace",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "The most scratch memory that a kernel may take",
     takes=SIZE.or_default(),
     default=DEFAULT,
@@ -66,7 +64,7 @@ WORKSPACE = Option(
 )
 TILING = Option(
     "tiling_optimization_level",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "How long the builder searches for tilings that stay in the cache",
     takes=one_of("none", "fast", "moderate", "full"),
     default="none",
@@ -75,7 +73,7 @@ TILING = Option(
 )
 AUX_STREAMS = Option(
     "max_aux_streams",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "How many further streams may run branches side by side",
     takes=whole_number(0, 99).or_default(),
     default=DEFAULT,
@@ -84,7 +82,7 @@ AUX_STREAMS = Option(
 )
 TACTIC_SOURCES = Option(
     "tactic_sources",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "Which optional families of convolution kernels the builder tries",
     takes=one_of(DEFAULT, "none", "edge_mask_convolutions", "jit_convolutions"),
     default=DEFAULT,
@@ -93,7 +91,7 @@ TACTIC_SOURCES = Option(
 )
 SPARSITY = Option(
     "sparse_weights",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "Uses sparse tensor cores",
     searched_with=(_NOT_RTX, compute_capability(8, 0), condition("weights pruned to 2:4", _is_pruned)),
     first_guess="1",
@@ -101,7 +99,7 @@ SPARSITY = Option(
 )
 BUILD_ROUTE = Option(
     "build_route",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "Settings of the compiler inside TensorRT",
     takes=matching(r"-[\w:.-]+=[\w.-]+( -[\w:.-]+=[\w.-]+)*", "settings like -knob=value").or_default(),
     default=DEFAULT,
@@ -110,7 +108,7 @@ BUILD_ROUTE = Option(
 )
 PROFILES = Option(
     "optimization_profiles",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "For how many sizes of the traffic, at most, the builder chooses kernels",
     takes=whole_number(1, 16),
     default="1",
@@ -121,11 +119,11 @@ PROFILES = Option(
     slows_builds={"4": 4},
 )
 VERSION_COMPATIBLE = Option(
-    "version_compatible", Stage.BUILD, "Lets later releases of TensorRT load the plan", searched_with=None
+    "version_compatible", OptionStage.BUILD, "Lets later releases of TensorRT load the plan", searched_with=None
 )
 HARDWARE_COMPATIBILITY = Option(
     "hardware_compatibility_level",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "Lets other GPUs load the plan",
     takes=one_of("none", "same_compute_capability", "ampere_plus"),
     default="none",
@@ -133,7 +131,7 @@ HARDWARE_COMPATIBILITY = Option(
 )
 SHAPE_HEADROOM = Option(
     "shape_input_headroom",
-    Stage.BUILD,
+    OptionStage.BUILD,
     "By what factor an input that decides shapes may differ from the examples",
     takes=whole_number(1, 9999),
     default="4",
@@ -154,11 +152,11 @@ ALL = (
 
 
 def for_build(options: Mapping[str, str]) -> dict[str, str]:
-    """Those of a candidate's options that make a plan differ from the default one."""
-    return {o.name: options[o.name] for o in ALL if o.stage is Stage.BUILD and o.is_set_in(options)}
+    """Returns the candidate's options that make a plan differ from the default one."""
+    return {o.name: options[o.name] for o in ALL if o.stage is OptionStage.BUILD and o.is_set_in(options)}
 
 
 def for_tactics(options: Mapping[str, str]) -> dict[str, str]:
-    """Those of a candidate's options, besides the level, that change which kernels the builder may choose."""
+    """Returns the candidate's options, besides the level, that change which kernels the builder may choose."""
     deciding = (WORKSPACE, TILING, TACTIC_SOURCES, SPARSITY, VERSION_COMPATIBLE, HARDWARE_COMPATIBILITY)
     return {o.name: options[o.name] for o in deciding if o.is_set_in(options)}

@@ -1,7 +1,9 @@
-"""A plan, loaded onto the GPU."""
+"""A plan that is loaded onto the GPU, and its optimization profiles."""
 
 import json
+import math
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,8 @@ from enginetune.backends.tensorrt import library
 from enginetune.backends.tensorrt.backend import PLAN_FILE
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure
-from enginetune.backends.tensorrt.names import name_in_model
-from enginetune.backends.tensorrt.profiles import Profiles
+from enginetune.backends.tensorrt.network import name_in_model
+from enginetune.device.tensor import DeviceTensor
 
 NUMPY_TYPES: dict[trt.DataType, np.dtype[Any]] = {
     trt.DataType.BF16: np.dtype(ml_dtypes.bfloat16),
@@ -33,7 +35,7 @@ class Plan:
     """A deserialized plan, with the types of its inputs and outputs."""
 
     def __init__(self, folder: Path, *, brings_runtime: bool) -> None:
-        """`brings_runtime` allows the plan to run the host code in it, which a version-compatible one needs."""
+        """Loads the plan. `brings_runtime` allows it to run its own host code, which a version-compatible one needs."""
         LOG.errors.clear()
         self._runtime = trt.Runtime(LOG)
         if brings_runtime:
@@ -59,7 +61,7 @@ class Plan:
         self.profiles = Profiles(self.engine, on_gpu)
 
     def new_context(self) -> trt.IExecutionContext:
-        """A context without scratch memory."""
+        """Returns a context without scratch memory."""
         context = self.engine.create_execution_context(self._config)
         if context is None:
             raise failure("create an execution context")
@@ -93,8 +95,36 @@ _loaded: weakref.WeakValueDictionary[object, Plan] = weakref.WeakValueDictionary
 
 
 def shared_plan(folder: Path, *, brings_runtime: bool) -> Plan:
-    """The sessions of all streams use one copy of the weights."""
+    """Returns the loaded plan of a folder, so that the sessions of all streams use one copy of the weights."""
     file = (folder / PLAN_FILE).stat()
     key = (folder, file.st_ino, file.st_mtime_ns, brings_runtime)
     plan = _loaded[key] = _loaded.get(key) or Plan(folder, brings_runtime=brings_runtime)
     return plan
+
+
+class Profiles:
+    """A plan's optimization profiles. All begin at the same sizes, and the first takes every call."""
+
+    def __init__(self, engine: trt.ICudaEngine, names: Mapping[str, str]) -> None:
+        """Reads the profiles. `names` has the plan's own name for each input that has a shape."""
+        self.count: int = engine.num_optimization_profiles
+        self._names = list(names)
+        # For each profile, the opt and the max of every axis of every input.
+        self._axes: list[list[tuple[int, int]]] = []
+        for index in range(self.count if self.count > 1 else 0):
+            ranges = (engine.get_tensor_profile_shape(name, index) for name in names.values())
+            self._axes.append([pair for _, opt, most in ranges for pair in zip(opt, most, strict=True)])
+
+    def pick(self, inputs: Mapping[str, DeviceTensor]) -> int:
+        """Returns the profile that holds the call and whose kernels were chosen for the most similar sizes."""
+        if self.count == 1:
+            return 0
+        sizes = [size for name in self._names for size in inputs[name].shape]
+
+        def distance(index: int) -> float:
+            return sum(
+                abs(math.log((size + 1) / (opt + 1))) if size <= most else math.inf
+                for size, (opt, most) in zip(sizes, self._axes[index], strict=True)
+            )
+
+        return min(range(self.count), key=distance)

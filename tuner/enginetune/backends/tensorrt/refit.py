@@ -1,18 +1,53 @@
-"""Replaces weights in a loaded plan."""
+"""Saves the first values of a plan's refittable weights beside it, and replaces weights in the loaded plan."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
+import safetensors
+import safetensors.numpy
 
 from enginetune.api.errors import CandidateError
 from enginetune.api.messages import spec_field
-from enginetune.backends.tensorrt.folder import Originals
+from enginetune.backends.tensorrt.backend import ORIGINALS_FILE
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure
 from enginetune.backends.tensorrt.plan import NUMPY_TYPES, Plan
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array
+
+
+def save_originals(graph: Path, names: Collection[str], folder: Path) -> None:
+    """Saves the first values of the refittable weights. TensorRT needs them again to refit merged weights."""
+    found = {
+        str(name): value.const_value
+        for part in ir.load(graph).graphs()
+        for name, value in part.initializers.items()
+        if name in names and value.const_value is not None
+    }
+    if missing := sorted(set(names) - set(found)):
+        raise CandidateError(f"{missing[0]} cannot be refitted: it is not an initializer of the graph")
+    # As bytes, since the format's NumPy side lacks bf16 and fp8. The plan knows the types.
+    arrays = {name: np.frombuffer(tensor.tobytes(), np.uint8) for name, tensor in found.items()}
+    safetensors.numpy.save_file(arrays, folder / ORIGINALS_FILE)
+
+
+def is_refittable(folder: Path) -> bool:
+    return (folder / ORIGINALS_FILE).exists()
+
+
+class Originals:
+    """The bytes of the weights that a plan was built with. They are mapped, so they outlast the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = safetensors.safe_open(folder / ORIGINALS_FILE, "numpy")
+        self.names = frozenset(self._file.keys())
+
+    def read(self, name: str) -> Array:
+        array: Array = self._file.get_tensor(name)
+        return array
 
 
 class Refitter:
@@ -44,7 +79,7 @@ class Refitter:
             raise failure("refit the engine, which may now hold a part of the new weights")
 
     def _check(self, name: str, values: Array | DeviceTensor) -> None:
-        """The caller has checked them against the graph, but TensorRT's parser converts some types."""
+        """Checks a weight against the plan, whose type may differ from the graph's since the parser converts some."""
         held = self._refitter.get_weights_prototype(name) if name in self._originals.names else None
         if held is None or held.size < 0:
             raise CandidateError(f"this TensorRT plan has no refittable weights named {name!r}")

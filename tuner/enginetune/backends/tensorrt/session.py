@@ -1,22 +1,22 @@
 """A plan on one CUDA stream, behind the interface that the engine calls."""
 
 import functools
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
 from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
-from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.backends.tensorrt import options
 from enginetune.backends.tensorrt.context import Context, Output, Shape
-from enginetune.backends.tensorrt.folder import Originals, is_refittable
-from enginetune.backends.tensorrt.layers import LayerClock
+from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.plan import Plan, shared_plan
-from enginetune.backends.tensorrt.refit import Refitter
+from enginetune.backends.tensorrt.refit import Originals, Refitter, is_refittable
 from enginetune.device import cuda
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array
@@ -24,18 +24,35 @@ from enginetune.model.prepared import Array
 Tensors = Mapping[str, DeviceTensor]
 
 
+class LayerClock(trt.IProfiler):  # type: ignore[misc]
+    """A profiler that collects the time of each layer."""
+
+    def __init__(self) -> None:
+        trt.IProfiler.__init__(self)
+        self._times: dict[str, list[float]] = defaultdict(list)
+
+    def report_layer_time(self, layer_name: str, ms: SupportsFloat) -> None:
+        self._times[layer_name].append(float(ms))
+
+    def medians(self, kinds: Mapping[str, str]) -> list[LayerTime]:
+        return [
+            LayerTime(name=name, operator=kinds.get(name) or "Layer", ms=statistics.median(times))
+            for name, times in self._times.items()
+        ]
+
+
 class Session:
     """A plan that runs on one CUDA stream."""
 
-    def __init__(self, plan: Plan, candidate: Candidate, stream: int) -> None:
+    def __init__(self, plan: Plan, request: LoadRequest, stream: int) -> None:
         self.input_types: Mapping[str, np.dtype[Any]] = plan.inputs
         self.notes = [
             f"Input {name!r} decides shapes, and may be {least} to {most}"
             for name, (least, most) in plan.shape_inputs.items()
         ]
         self._plan, self._stream = plan, stream
-        self._captured = CUDA_GRAPH.is_set_in(candidate.options)
-        self._clock = LayerClock() if candidate.is_profiled else None
+        self._captured = CUDA_GRAPH.is_set_in(request.candidate.options)
+        self._clock = LayerClock() if request.profile else None
         self._scratch = cuda.DeviceMemory(plan.engine.device_memory_size_v2)
         self._outputs = {name: Output(dtype) for name, dtype in plan.outputs.items()}
         # One for each profile, since a switch makes the next run slow.
@@ -80,7 +97,7 @@ class Session:
         context.enqueue()
 
     def _run_into(self, inputs: Tensors, outputs: Tensors) -> None:
-        """TensorRT may want more room than the outputs turn out to need, so it cannot be given their addresses."""
+        """Runs, and copies the results. TensorRT may want more room than `outputs` have, so it cannot write there."""
         for name, result in self.run(inputs).items():
             _check_shape(name, result.shape, outputs[name])
             cuda.copy(outputs[name].pointer, result.pointer, result.nbytes, self._stream)
@@ -89,20 +106,20 @@ class Session:
 class RefittableSession(Session):
     """A session with a plan of its own, whose weights can be replaced."""
 
-    def __init__(self, plan: Plan, originals: Originals, candidate: Candidate, stream: int) -> None:
-        super().__init__(plan, candidate, stream)
+    def __init__(self, plan: Plan, originals: Originals, request: LoadRequest, stream: int) -> None:
+        super().__init__(plan, request, stream)
         self._refitter = Refitter(plan, originals, stream)
 
     def refit(self, weights: Mapping[str, Array | DeviceTensor]) -> None:
         self._refitter.refit(weights)
 
 
-def open_session(folder: Path, candidate: Candidate, stream: int) -> Session:
-    brings_runtime = options.VERSION_COMPATIBLE.is_set_in(candidate.options)
+def open_session(request: LoadRequest, stream: int) -> Session:
+    folder, brings_runtime = request.folder, options.VERSION_COMPATIBLE.is_set_in(request.candidate.options)
     if is_refittable(folder):
         # A copy of its own: refitting is undefined while another stream uses the weights.
-        return RefittableSession(Plan(folder, brings_runtime=brings_runtime), Originals(folder), candidate, stream)
-    return Session(shared_plan(folder, brings_runtime=brings_runtime), candidate, stream)
+        return RefittableSession(Plan(folder, brings_runtime=brings_runtime), Originals(folder), request, stream)
+    return Session(shared_plan(folder, brings_runtime=brings_runtime), request, stream)
 
 
 def _set_up(context: Context, inputs: Tensors, outputs: Tensors) -> None:

@@ -6,8 +6,7 @@ from enginetune.api.calls import Size
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.tensorrt.library import trt
-from enginetune.backends.tensorrt.names import name_in_model
-from enginetune.backends.tensorrt.network import Network
+from enginetune.backends.tensorrt.network import Network, name_in_model
 from enginetune.backends.tensorrt.options import PROFILES, SHAPE_HEADROOM
 from enginetune.model.inputs.calls import usual_size
 from enginetune.model.prepared import PreparedModel, Purpose
@@ -19,7 +18,7 @@ _LARGEST_VALUE = 2**31 - 1
 def optimization_profiles(
     network: Network, model: PreparedModel, candidate: Candidate
 ) -> list[trt.IOptimizationProfile]:
-    """One that takes every call, and one for each of the most frequent sizes that the candidate has room for."""
+    """Returns a profile that takes every call, and one for each frequent size that the candidate has room for."""
     signature, rows = model.info.signature, candidate.rows_per_run
     sizes = [usual_size(signature, rows)]
     for call in sorted(model.calls.traffic, key=lambda call: -call.share):
@@ -36,7 +35,7 @@ def optimization_profiles(
 def optimization_profile(
     network: Network, model: PreparedModel, rows: int, headroom: int, size: Size | None = None
 ) -> trt.IOptimizationProfile:
-    """It ends at `size`, and suits that. Without one it takes every call, and suits a full batch at `opt`."""
+    """Returns a profile that ends at `size` and suits it. By default it takes every call, and suits `opt`."""
     profile, signature = network.builder.create_optimization_profile(), model.info.signature
     least = Size(rows=1, dims={axis: dim.min for axis, dim in signature.dims.items()})
     most = Size(rows=rows, dims={axis: dim.max for axis, dim in signature.dims.items()})
@@ -56,14 +55,14 @@ def _inputs(network: Network, signature: Signature) -> list[tuple[trt.ITensor, T
 
 
 def _shape(tensor: trt.ITensor, spec: TensorSpec, signature: Signature, size: Size) -> tuple[int, ...]:
-    """A rewrite may have pinned axes that the signature names."""
+    """Returns an input's shape at a size. An axis that a rewrite has pinned keeps its pinned size."""
     named = size.dims | ({signature.batch_dim: size.rows} if signature.batch_dim else {})
     axes = zip(spec.shape, tuple(tensor.shape), strict=True)
     return tuple(parsed if parsed >= 0 else axis if isinstance(axis, int) else named[axis] for axis, parsed in axes)
 
 
 def _values(model: PreparedModel, spec: TensorSpec, rows: int, headroom: int) -> Range:
-    """An input whose values decide shapes needs a range too: that of the examples, widened by a factor."""
+    """Returns the range of an input whose values decide shapes: that of the examples, widened by a factor."""
     examples = model.examples(Purpose.SEARCH)
     for point in model.info.points:
         examples += model.examples(Purpose.SEARCH, point) + model.examples(Purpose.HOLDOUT, point)

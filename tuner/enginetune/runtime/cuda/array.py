@@ -13,7 +13,7 @@ import numpy as np
 from enginetune.device.cuda import DeviceMemory, Stream
 from enginetune.device.tensor import DeviceTensor, dense_strides
 from enginetune.model.prepared import Array
-from enginetune.runtime.cuda.lending import Lender
+from enginetune.runtime.cuda.block_pool import BlockPool
 
 _SPARE_BYTES = 1 << 29  # Of each size of block.
 _LARGEST_PITCH = (1 << 31) - 1
@@ -24,23 +24,23 @@ _thread = threading.local()
 
 @dataclass(eq=False, slots=True)  # Not frozen, as a call makes dozens, and frozen ones are slow to make.
 class GpuArray:
-    """A slice is a view. Every other operation but `queue_copy` has ended when it returns."""
+    """A strided array in GPU memory. A slice is a view, and only `queue_copy` returns before it has ended."""
 
     pointer: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     strides: tuple[int, ...]
-    """In bytes."""
+    """The strides in bytes."""
     owner: object = field(default=None, repr=False)
 
     @classmethod
     def empty(cls, shape: Sequence[int], dtype: np.dtype[Any]) -> "GpuArray":
-        loan = _lender(1 << max(math.prod(shape) * dtype.itemsize - 1, 255).bit_length()).lend()
-        return cls.at(loan.pointer, tuple(shape), dtype, loan)
+        block = _pool(1 << max(math.prod(shape) * dtype.itemsize - 1, 255).bit_length()).take()
+        return cls.at(block.pointer, tuple(shape), dtype, block)
 
     @classmethod
     def at(cls, pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> "GpuArray":
-        """A dense one. It may lie on the host, as CUDA copies from and to there as it does within the GPU."""
+        """Returns a dense array at an address. It may lie on the host, as CUDA's copies reach there too."""
         return cls(pointer, shape, dtype, dense_strides(shape, dtype), owner)
 
     @classmethod
@@ -59,9 +59,9 @@ class GpuArray:
         return self if self.is_dense and not self.pointer % _ALIGNMENT else self.copy()
 
     def copy(self) -> "GpuArray":
-        twin = GpuArray.empty(self.shape, self.dtype)
-        twin[()] = self
-        return twin
+        duplicate = GpuArray.empty(self.shape, self.dtype)
+        duplicate[()] = self
+        return duplicate
 
     def tensor(self) -> DeviceTensor:
         dense = self.contiguous()
@@ -133,12 +133,12 @@ def own_stream() -> Stream:
 
 
 def free_spare_memory() -> None:
-    _lender.cache_clear()
+    _pool.cache_clear()
 
 
 @functools.cache
-def _lender(size: int) -> Lender:
-    return Lender(functools.partial(DeviceMemory, size), most_spare=max(4, _SPARE_BYTES // size))
+def _pool(size: int) -> BlockPool:
+    return BlockPool(functools.partial(DeviceMemory, size), most_spare=max(4, _SPARE_BYTES // size))
 
 
 def _addressed(array: Array) -> GpuArray:
@@ -146,7 +146,7 @@ def _addressed(array: Array) -> GpuArray:
 
 
 def _merged(axes: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """Each axis is a size and two strides. Neighbours that step evenly in both arrays become one."""
+    """Joins neighbouring axes that step evenly in both arrays. Each axis is a size and two strides."""
     merged: list[tuple[int, int, int]] = []
     for size, first, second in axes:
         outer = merged.pop()[0] if merged and merged[-1][1:] == (size * first, size * second) else 1

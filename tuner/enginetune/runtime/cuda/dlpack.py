@@ -13,7 +13,7 @@ from enginetune.device.cuda import wait_for
 from enginetune.device.tensor import DLPACK_CUDA, dense_strides
 from enginetune.model.prepared import Array
 from enginetune.runtime.cuda.array import GpuArray, own_stream
-from enginetune.runtime.cuda.lending import Loan
+from enginetune.runtime.cuda.block_pool import PooledBlock
 
 _DEFAULT_STREAM, _NO_STREAM = 1, -1
 _TYPES = {(6, 8): np.dtype(bool), (4, 16): np.dtype(ml_dtypes.bfloat16)} | {
@@ -79,11 +79,11 @@ class GpuTensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        """Its values are complete, so `stream` has nothing to wait for."""
+        """Returns a DLPack capsule. The values are complete, so `stream` has nothing to wait for."""
         if dl_device not in (None, (DLPACK_CUDA, 0)):
             raise BufferError("This tensor is on the first GPU. Copy it to the host with numpy.asarray.")
         array = self._array.copy() if copy else self._array
-        if isinstance(array.owner, Loan) and stream != _NO_STREAM:
+        if isinstance(array.owner, PooledBlock) and stream != _NO_STREAM:
             array.owner.streams.add(stream or _DEFAULT_STREAM)
         # NumPy makes the capsule and its deleter, and never reads the memory. A deleter in Python could run after exit.
         interface = {"version": 3, "data": (array.pointer, False), "shape": array.shape, "typestr": array.dtype.str}
@@ -105,7 +105,7 @@ def _stream_query(kind: type) -> Callable[..., int] | None:
 
 
 def borrow(value: Any) -> GpuArray:
-    """A view of another library's tensor. Its values are there once `own_stream` has been waited for."""
+    """Returns a view of another library's tensor. Its values are there once `own_stream` has been waited for."""
     if isinstance(value, GpuTensor):
         return value._array
     if number := value.__dlpack_device__()[1]:

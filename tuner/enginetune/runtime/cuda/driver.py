@@ -20,7 +20,7 @@ def call(function: Any, *arguments: object) -> list[Any]:
 
 
 def listed(function: Any, owner: Any) -> list[Any]:
-    """These calls give the count when asked for nothing, and the nodes when asked for that many."""
+    """Returns the nodes that a call lists. The driver is asked first for their count, and then for that many."""
     count = call(function, owner)[-1]
     return list(call(function, owner, count)[0]) if count else []
 
@@ -30,7 +30,7 @@ def kind_of(node: Any) -> Any:
 
 
 def editable_nodes(graph: Any) -> list[tuple[Any, Any]]:
-    """Each node with its kind. None of a graph that allocates, as some MatMuls of cuBLAS do: it refuses removals."""
+    """Returns each node with its kind. A graph that allocates, as cuBLAS may, cannot be edited and gives none."""
     nodes = [(node, kind_of(node)) for node in listed(driver.cuGraphGetNodes, graph)]
     plain = (KERNEL, MEMSET, driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_MEMCPY)
     return nodes if all(kind in plain for _, kind in nodes) else []
@@ -45,13 +45,13 @@ def depend_loosely(graph: Any, first: Any, second: Any, port: int) -> None:
 
 @functools.cache
 def compiled(ptx: str, name: str) -> Any:
-    """None if the GPU is too old for it, or if a container lacks the driver's compiler, a library of its own."""
+    """Returns the kernel, or None if the GPU is too old for it or a container lacks the driver's compiler."""
     status, module = driver.cuModuleLoadData(f"{ptx}\0".encode())
     return None if status else call(driver.cuModuleGetFunction, module, name.encode())[0]
 
 
 def add_kernel(graph: Any, after: Sequence[Any], kernel: Any, blocks: tuple[int, int], *arguments: Any) -> Any:
-    """A new node, with THREADS threads in each block. The arguments are ctypes objects, and are copied."""
+    """Adds a node with THREADS threads in each block. The arguments are ctypes objects, and are copied."""
     addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
     launch = driver.CUDA_KERNEL_NODE_PARAMS()
     launch.func, launch.kernelParams = kernel, ctypes.addressof(addresses)
@@ -61,7 +61,7 @@ def add_kernel(graph: Any, after: Sequence[Any], kernel: Any, blocks: tuple[int,
 
 
 def arguments_of(node: Any) -> list[bytes]:
-    """What a kernel node is launched with: each argument, or all in one, as its library gave them."""
+    """Returns the arguments of a kernel node, each apart or all in one, as its library gave them."""
     (launch,) = call(driver.cuGraphKernelNodeGetParams, node)
     if launch.extra:  # Pairs of a key and an address, in any order.
         words = ctypes.cast(int(launch.extra), ctypes.POINTER(ctypes.c_size_t))

@@ -1,4 +1,4 @@
-"""Takes a caller's GPU tensors into a call, and gives it the outputs as such."""
+"""Takes a caller's GPU tensors into a call, gives it the outputs as such, and converts their types."""
 
 import functools
 from collections.abc import Collection, Mapping
@@ -7,15 +7,17 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from enginetune.api.errors import InvalidInputsError
+from enginetune.api.errors import BackendUnavailableError, InvalidInputsError
 from enginetune.api.signature import Signature
+from enginetune.api.spec import DeviceKind
+from enginetune.backends.registry import BASELINE, backend
 from enginetune.device.cuda import Stream
+from enginetune.device.discover import describe
 from enginetune.device.tensor import DeviceTensor, is_on_gpu
 from enginetune.model.prepared import Array
 from enginetune.runtime.cuda.array import GpuArray, free_spare_memory, own_stream
-from enginetune.runtime.cuda.casting import cast
+from enginetune.runtime.cuda.block_pool import PooledBlock
 from enginetune.runtime.cuda.dlpack import GpuTensor, borrow
-from enginetune.runtime.cuda.lending import Loan
 from enginetune.runtime.cuda.packing import ALIGNMENT, MOST_SHAPE_VALUES
 from enginetune.runtime.cuda.transfer import read_back, upload
 
@@ -24,7 +26,7 @@ class Exchange:
     """Decides which of a call's tensors can stay on the GPU."""
 
     def __init__(self, signature: Signature, read_on_host: Collection[str]) -> None:
-        """`read_on_host` names the inputs whose values are checked before a call."""
+        """Takes the names of the inputs whose values are checked on the host before a call, as `read_on_host`."""
         self._inputs = {spec.name: np.dtype(spec.dtype) for spec in signature.inputs if spec.name not in read_on_host}
         self._outputs = {spec.name: np.dtype(spec.dtype) for spec in signature.outputs}
 
@@ -32,7 +34,7 @@ class Exchange:
         return any(type(value) is not np.ndarray and is_on_gpu(value) for value in inputs.values())
 
     def take(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Collection[str]]:
-        """The inputs, and the names of those that stay on the GPU. Waits for the caller's work that makes them."""
+        """Returns the inputs, and the names of those that stay on the GPU. Waits until the caller has made them."""
         taken, staying, leaving = {}, set(), {}
         for name, value in inputs.items():
             taken[name] = array = value if type(value) in (np.ndarray, GpuArray) else _borrowed("Input", name, value)
@@ -44,7 +46,7 @@ class Exchange:
         return taken | read_back(leaving), staying
 
     def give(self, name: str, output: Array | GpuArray, *, on_gpu: bool) -> Array | GpuTensor:
-        """In the original model's type."""
+        """Returns an output for the caller, in the original model's type."""
         dtype = self._outputs[name]
         if not (on_gpu and isinstance(output, GpuArray)):
             return np.asarray(output, dtype)
@@ -71,10 +73,10 @@ def send(array: Array | GpuArray, tensor: DeviceTensor, stream: Stream) -> None:
 
 
 def as_it_lies(array: Array | GpuArray, dtype: np.dtype[Any]) -> DeviceTensor | None:
-    """A session's input that needs no copy. Only our own blocks are sure to have the alignment that kernels need."""
+    """Returns the array as a session's input if it needs no copy. Only our own blocks are sure to be aligned."""
     if not isinstance(array, GpuArray) or array.dtype != dtype or array.size <= MOST_SHAPE_VALUES:
         return None
-    return array.tensor() if isinstance(array.owner, Loan) and not array.pointer % ALIGNMENT else None
+    return array.tensor() if isinstance(array.owner, PooledBlock) and not array.pointer % ALIGNMENT else None
 
 
 def read_weight(name: str, value: Any) -> DeviceTensor:
@@ -93,5 +95,42 @@ def _borrowed(noun: str, name: str, value: Any) -> Any:
 
 @functools.cache
 def _casts(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
-    """Whether the GPU may convert it. That an integer fits another type is checked on the host."""
+    """Returns whether the GPU may convert between two types. The host converts integers, to check their range."""
     return given == wanted or all(each.kind == "f" or each == ml_dtypes.bfloat16 for each in (given, wanted))
+
+
+def cast(source: DeviceTensor, target: DeviceTensor) -> None:
+    """Converts `source` into `target`, and returns when that is done."""
+    if source.nbytes and _baseline_runs_on_gpu():
+        _cast_on_device(source, target)
+    else:
+        GpuArray.of(target)[()] = np.asarray(GpuArray.of(source)).reshape(target.shape)
+
+
+@functools.cache
+def _baseline_runs_on_gpu() -> bool:
+    try:
+        backend(BASELINE).version(describe(DeviceKind.CUDA))
+    except BackendUnavailableError:
+        return False
+    return True
+
+
+def _cast_on_device(source: DeviceTensor, target: DeviceTensor) -> None:
+    session = _cast_session(source.onnx_type, target.onnx_type)
+    binding, count = session.io_binding(), source.nbytes // source.dtype.itemsize
+    binding.bind_input("x", "cuda", 0, source.onnx_type, [count], source.pointer)
+    binding.bind_output("y", "cuda", 0, target.onnx_type, [count], target.pointer)
+    session.run_with_iobinding(binding)
+
+
+@functools.cache
+def _cast_session(source: int, target: int) -> Any:
+    import onnxruntime
+    from onnx import helper
+
+    x, y = (helper.make_tensor_value_info(name, kind, ["count"]) for name, kind in (("x", source), ("y", target)))
+    graph = helper.make_graph([helper.make_node("Cast", ["x"], ["y"], to=target)], "cast", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    onnxruntime.preload_dlls()
+    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CUDAExecutionProvider"])

@@ -44,7 +44,7 @@ class CudaLane:
         *,
         unbound: bool = False,
     ) -> Arrays:
-        """Each part of an output is copied once, to its place in the answer, and padding is not copied at all."""
+        """Runs one batch. Each part of an output is copied once, straight into the answer and without padding."""
         targets: dict[str, GpuArray] = {}
         collects: dict[str, Collect] = {}
         try:
@@ -130,7 +130,7 @@ class Resident:
         return {name: collect(staged[name], dtype) for name, dtype in self._lane.output_types.items()}
 
     def _whole(self, parts: dict[str, DeviceTensor]) -> dict[str, DeviceTensor]:
-        """Tensors for the whole batch."""
+        """Returns tensors for the whole batch."""
         tensors = {}
         for name, part in parts.items():
             shape = (part.shape[0] * len(self._bindings), *part.shape[1:])
@@ -148,7 +148,7 @@ class Resident:
 
 
 def _answer_shape(part: tuple[int, ...], parts: int, cut: tuple[int | None, ...] | None) -> tuple[int, ...]:
-    """Streams are offered only where the batch is every tensor's first axis."""
+    """Returns the shape of the joined parts. A batch is split only if it is every tensor's first axis."""
     whole = part if parts == 1 else (part[0] * parts, *part[1:])
     if cut is None:
         return whole

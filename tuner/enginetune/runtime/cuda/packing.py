@@ -8,7 +8,7 @@ import numpy as np
 
 from enginetune.device.tensor import dense_strides
 from enginetune.runtime.cuda.array import GpuArray
-from enginetune.runtime.cuda.lending import Loan
+from enginetune.runtime.cuda.block_pool import PooledBlock
 
 # An input this small may decide shapes, and a back end reads those on the host.
 MOST_SHAPE_VALUES = 64
@@ -19,7 +19,7 @@ Form = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 class Layout:
-    """Where each tensor lies. It depends only on their forms, so one step's outputs lie as the next one's inputs do."""
+    """The offsets of tensors in one block. Only shapes and types decide them, so a step's outputs fit the next step."""
 
     def __init__(self, forms: Mapping[str, Form]) -> None:
         self.offsets: dict[str, int] = {}
@@ -31,20 +31,20 @@ class Layout:
         self._parts = [(name, at, *forms[name], dense_strides(*forms[name])) for name, at in self.offsets.items()]
 
     def start_of(self, arrays: Mapping[str, Any]) -> int | None:
-        """The address of the block in which arrays of these shapes lie in this way, if there is one."""
-        loan = getattr(arrays[self._parts[0][0]], "owner", None) if self._parts else None
-        if not isinstance(loan, Loan):
+        """Returns the address of the block that holds these arrays in this layout, if there is one."""
+        block = getattr(arrays[self._parts[0][0]], "owner", None) if self._parts else None
+        if not isinstance(block, PooledBlock):
             return None
         for name, offset, _, dtype, strides in self._parts:
             array = arrays[name]
-            if type(array) is not GpuArray or array.owner is not loan:
+            if type(array) is not GpuArray or array.owner is not block:
                 return None
-            if (array.pointer - loan.pointer, array.dtype, array.strides) != (offset, dtype, strides):
+            if (array.pointer - block.pointer, array.dtype, array.strides) != (offset, dtype, strides):
                 return None
-        return loan.pointer
+        return block.pointer
 
     def empty(self) -> tuple[int, dict[str, GpuArray]]:
-        """The address of a new block, and the arrays in it."""
+        """Returns the address of a new block, and the arrays in it."""
         block = GpuArray.empty((self.nbytes,), np.dtype(np.uint8))
         return block.pointer, {
             name: GpuArray(block.pointer + offset, shape, dtype, strides, block.owner)

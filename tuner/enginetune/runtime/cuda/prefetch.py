@@ -68,7 +68,7 @@ def prefetch_weights(captured: Any) -> int:
 
 
 def _addresses(node: Any) -> dict[int, int]:
-    """Those of a kernel's arguments that point into GPU memory, and where each one's allocation ends."""
+    """Maps each argument of a kernel that points into GPU memory to the end of its allocation."""
     words = {word for data in arguments_of(node) for word in np.frombuffer(data, np.uint64, len(data) // 8).tolist()}
     allocations = {word: driver.cuMemGetAddressRange(word) for word in words if word}
     return {word: int(start) + size for word, (status, start, size) in allocations.items() if not status}
@@ -82,7 +82,7 @@ def _cache_bytes() -> int:
 
 
 def schedule(kernels: Sequence[Mapping[int, int]], cache_bytes: int) -> list[tuple[int, list[range]]]:
-    """Groups of spans to fetch, each with the index of the kernel that it follows.
+    """Returns groups of spans to fetch, each with the index of the kernel that it follows.
 
     `kernels` has the addresses that each kernel is given, in order, and where the allocation around each one ends.
     """

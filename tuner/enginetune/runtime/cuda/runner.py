@@ -37,9 +37,9 @@ class Binding:
     bound: object = None
     """The session's own call. It holds what a CUDA graph of it points at."""
     past: Layout = field(default_factory=lambda: Layout({}))
-    """How the inputs that are a state lie."""
+    """The layout of the inputs that are a state."""
     present: Layout = field(default_factory=lambda: Layout({}))
-    """How the outputs that feed them lie."""
+    """The layout of the outputs that feed those inputs."""
 
 
 class CudaRunner:
@@ -56,7 +56,7 @@ class CudaRunner:
         prepared_only: bool = False,
         state: Mapping[str, str] | None = None,
     ) -> None:
-        """`fixed_shapes` says that the shapes of the inputs decide those of the outputs.
+        """Loads the session. `fixed_shapes` says that the shapes of the inputs decide those of the outputs.
 
         With `prepared_only`, a call of shapes that were not prepared runs as it is, and nothing is captured for it.
         `state` names the output that feeds each input of a state.
@@ -143,7 +143,7 @@ class CudaRunner:
         return tensors | lying
 
     def refit(self, weights: Mapping[str, DeviceTensor], *, moved: bool) -> None:
-        """`moved` says that some are at addresses which the session has not seen."""
+        """Gives the session new weights. `moved` says that some are at addresses which it has not seen."""
         assert isinstance(self.session, Refitting)
         self.session.refit(weights)
         self.stream.wait()
@@ -192,7 +192,7 @@ class CudaRunner:
         return Layout({name: forms[name] for name in self._state[side] if name in forms})
 
     def _tensors(self, side: str, forms: Mapping[str, Form]) -> dict[str, DeviceTensor]:
-        """Those of a state share a buffer, and each of the others has its own."""
+        """Returns tensors in this runner's buffers. The tensors of a state share one, and each other has its own."""
         layout = self._layout(side, forms)
         return {
             name: self._buffer(side, None, layout.nbytes).tensor(shape, dtype, layout.offsets[name])
@@ -202,7 +202,7 @@ class CudaRunner:
         }
 
     def _buffer(self, side: str, name: str | None, size: int) -> Buffer:
-        """All shapes of a tensor share one buffer. Bindings made before it grew keep the old one alive."""
+        """Returns the buffer that all shapes of a tensor share. Bindings made before it grew keep the old one alive."""
         buffer = self._buffers.get((side, name))
         if buffer is None or buffer.size < size:
             buffer = self._buffers[side, name] = Buffer(max(size, 2 * buffer.size if buffer else 0))

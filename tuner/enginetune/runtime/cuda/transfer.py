@@ -14,7 +14,7 @@ from enginetune.device.host import usable_cores
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array, Arrays
 from enginetune.runtime.cuda.array import GpuArray, own_stream
-from enginetune.runtime.cuda.lending import Lender
+from enginetune.runtime.cuda.block_pool import BlockPool
 
 # One core fills pinned memory several times slower than the bus empties it. So a large array is
 # staged in pieces by a few threads, and each piece leaves for the GPU as soon as it is there.
@@ -23,8 +23,8 @@ _THREADS = min(4, usable_cores())
 _stagers = ThreadPoolExecutor(_THREADS, thread_name_prefix="enginetune-stage")
 
 # Pinned memory is scarce, so smaller outputs are copied, as are those of a caller who keeps more.
-_LENT_BYTES = 1 << 18
-_MOST_LENT = 4
+_HANDOVER_BYTES = 1 << 18
+_MOST_IN_USE = 4
 _READY_BYTES = 1 << 27
 
 _thread = threading.local()
@@ -58,7 +58,7 @@ def download(source: DeviceTensor, through: DeviceTensor, stream: Stream) -> Non
 
 
 def collect(tensor: DeviceTensor, dtype: np.dtype[Any]) -> Array:
-    """Once the stream has finished a download: an array that the caller may keep."""
+    """Returns a downloaded tensor as an array that the caller may keep. The stream must have finished."""
     assert tensor.host is not None
     return tensor.host.astype(dtype)
 
@@ -79,28 +79,28 @@ def read_back(arrays: Mapping[str, GpuArray]) -> Arrays:
 
 
 class Downloads:
-    """The pinned memory in which one output arrives. A large one is given to the caller there. For one thread."""
+    """The pinned memory in which one thread receives one output. A large output is handed over without a copy."""
 
     def __init__(self) -> None:
         self._size = 0
-        self._lender: Lender | None = None
+        self._pool: BlockPool | None = None
         self._staging = _Pinned(256)
 
     def reserve(self, size: int) -> None:
-        """Pinning memory takes milliseconds, which no call should wait for."""
-        if size < _LENT_BYTES:
+        """Pins memory ahead of a call, since that takes milliseconds."""
+        if size < _HANDOVER_BYTES:
             self._stage(size)
         elif size > self._size:
             self._size = size = max(size, 2 * self._size)
-            self._lender = Lender(functools.partial(PinnedMemory, size), _MOST_LENT, min(2, _READY_BYTES // size))
+            self._pool = BlockPool(functools.partial(PinnedMemory, size), _MOST_IN_USE, min(2, _READY_BYTES // size))
 
     def target(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[GpuArray, Collect]:
-        """Where to copy the output, and what then gives an array that the caller may keep."""
+        """Returns where to copy the output, and a function that then gives an array that the caller may keep."""
         self.reserve(size := math.prod(shape) * dtype.itemsize)
-        if size >= _LENT_BYTES and self._lender and self._lender.lent < _MOST_LENT:
-            loan = self._lender.lend()
-            array = np.ndarray(shape, dtype, bytes_at(loan.pointer, size, owner=loan))
-            return GpuArray.at(loan.pointer, shape, dtype, loan), functools.partial(array.astype, copy=False)
+        if size >= _HANDOVER_BYTES and self._pool and self._pool.in_use < _MOST_IN_USE:
+            block = self._pool.take()
+            array = np.ndarray(shape, dtype, bytes_at(block.pointer, size, owner=block))
+            return GpuArray.at(block.pointer, shape, dtype, block), functools.partial(array.astype, copy=False)
         staging = self._stage(size)
         return GpuArray.at(staging.pointer, shape, dtype, staging), np.ndarray(shape, dtype, staging.bytes).astype
 

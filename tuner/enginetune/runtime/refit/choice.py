@@ -20,7 +20,7 @@ def check_refit(spec: TuningJobSpec, prepared: Path) -> None:
 
 
 def chosen_weights(refit: Refit, model: Path) -> list[str]:
-    """Floating-point tensors only. Shapes, indices and the scales of a Resize are part of the architecture."""
+    """Returns the floating-point weights that match. Shapes, indices and a Resize's scales are never refittable."""
     graph = onnx.load(model, load_external_data=False).graph
     scales = {name for node in graph.node if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
     names = [t.name for t in graph.initializer if t.data_type in _FLOATS and t.dims and t.name not in scales]

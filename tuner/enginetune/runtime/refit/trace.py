@@ -14,6 +14,7 @@ import onnx_ir as ir
 from enginetune.api.errors import CandidateError
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import Precision
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.graph.stages import save
@@ -27,7 +28,7 @@ from enginetune.model.prepared import (
     Purpose,
     write_examples,
 )
-from enginetune.runtime.refit.weight_map import Slot, Weight, WeightMap
+from enginetune.runtime.refit.weight_map import Weight, WeightMap, WeightSlot
 from enginetune.runtime.refit.weights import onnx_weights
 
 _ADVICE = "so it could not be refitted; name fewer weights in " + spec_field("refit.weights") + " to allow this"
@@ -60,7 +61,7 @@ def _write_model(model: PreparedModel, names: Collection[str], folder: Path) -> 
 
 def _write_examples(model: PreparedModel, folder: Path) -> None:
     exact = Candidate(backend=BASELINE, precision=Precision.FP32, batch_size=1)
-    session = backend(exact.backend).load_host((folder / MODEL_FILE).parent, exact)
+    session = backend(exact.backend).load_host(LoadRequest((folder / MODEL_FILE).parent, exact))
     for purpose in (Purpose.SEARCH, Purpose.HOLDOUT):
         for point in model.info.points:
             inputs = [example.inputs for example in model.examples(purpose, point)[:_EXAMPLES]]
@@ -71,7 +72,7 @@ def trace(perturbed_weights: Arrays, graph: Path, perturbed_graph: Path) -> Weig
     ours, theirs = onnx_weights(graph), onnx_weights(perturbed_graph)
     if _nodes(graph) != _nodes(perturbed_graph) or ours.keys() != theirs.keys():
         raise CandidateError("the rewritten graph depends on the values of a refittable weight, " + _ADVICE)
-    slots: dict[str, list[Slot]] = {name: [] for name in perturbed_weights}
+    slots: dict[str, list[WeightSlot]] = {name: [] for name in perturbed_weights}
     for name, changed in theirs.items():
         if changed.tobytes() == ours[name].tobytes():
             continue
@@ -79,7 +80,7 @@ def trace(perturbed_weights: Arrays, graph: Path, perturbed_graph: Path) -> Weig
         source = next((source for source in likeliest_first if _is_cast_of(changed, perturbed_weights[source])), None)
         if source is None:
             raise CandidateError(f"a rewrite computed {name} from a refittable weight, " + _ADVICE)
-        slots[source].append(Slot(name=name, dtype=changed.dtype.name, shape=changed.shape))
+        slots[source].append(WeightSlot(name=name, dtype=changed.dtype.name, shape=changed.shape))
     return WeightMap(
         weights=[
             Weight(name=name, dtype=array.dtype.name, shape=array.shape, slots=slots[name])
@@ -89,7 +90,7 @@ def trace(perturbed_weights: Arrays, graph: Path, perturbed_graph: Path) -> Weig
 
 
 def _nodes(path: Path) -> list[onnx.NodeProto]:
-    """Spelt in one way: a graph that no pass rewrote has its exporter's, which may write out empty fields."""
+    """Returns the nodes in one spelling. A graph that no pass rewrote may have its exporter's empty fields."""
     return [ir.serde.serialize_node(node) for node in ir.load(path).graph]
 
 

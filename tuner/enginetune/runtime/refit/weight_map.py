@@ -10,7 +10,7 @@ WEIGHT_MAP_FILE = "refit.json"
 WEIGHTS_FILE = "refit.safetensors"
 
 
-class Slot(Record):
+class WeightSlot(Record):
     """A tensor of the built graph that holds a weight."""
 
     name: str
@@ -18,11 +18,11 @@ class Slot(Record):
     shape: tuple[int, ...]
 
 
-class Weight(Slot):
+class Weight(WeightSlot):
     """A refittable weight, as the original model has it."""
 
-    slots: list[Slot]
-    """Its copies in the built graph, which may have another name and type."""
+    slots: list[WeightSlot]
+    """The weight's copies in the built graph, which may have another name and type."""
 
 
 class WeightMap(Record):

@@ -18,7 +18,7 @@ from enginetune.api.validation import suggestion
 from enginetune.backends.sessions import Refitting
 from enginetune.device.tensor import DeviceTensor, is_on_gpu
 from enginetune.model.prepared import Array, Arrays
-from enginetune.runtime.refit.weight_map import Slot, Weight, WeightMap
+from enginetune.runtime.refit.weight_map import Weight, WeightMap, WeightSlot
 
 if TYPE_CHECKING:
     from enginetune.runtime.cuda.runner import CudaRunner
@@ -125,7 +125,7 @@ class DeviceRefitter:
         self._tensors: dict[str, DeviceTensor] = {}
 
     def refit(self, weights: CheckedWeights) -> None:
-        from enginetune.runtime.cuda.casting import cast
+        from enginetune.runtime.cuda.exchange import cast
         from enginetune.runtime.cuda.transfer import upload
 
         stream = self._runners[0].stream
@@ -146,7 +146,7 @@ class DeviceRefitter:
             runner.refit({slot.name: self._tensors[slot.name] for slot, _ in copies}, moved=bool(fresh))
 
 
-def _allocate(slot: Slot) -> DeviceTensor:
+def _allocate(slot: WeightSlot) -> DeviceTensor:
     from enginetune.device.cuda import Buffer
 
     return Buffer.holding(slot.shape, np.dtype(slot.dtype))

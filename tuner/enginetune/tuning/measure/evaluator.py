@@ -110,12 +110,14 @@ class Evaluator:
 
     def repair(self, request: messages.Repair) -> messages.Repaired:
         candidate = request.candidate.replace(concurrency=1)
-        if backend(candidate.backend).drafts and not self._builder.refit:
-            candidate = candidate.without((CUDA_GRAPH.name, STREAMS.name)).replace(is_draft=True)
+        if draft := backend(candidate.backend).drafts and not self._builder.refit:
+            candidate = candidate.without((CUDA_GRAPH.name, STREAMS.name))
 
         def excess(recipe: Recipe) -> float:
             try:
-                with self._builder.open(self._builder.build(candidate.replace(keep=recipe.keep))) as engine:
+                with self._builder.open(
+                    self._builder.build(candidate.replace(keep=recipe.keep), draft=draft)
+                ) as engine:
                     return self._excess(self._check(engine, self._search_check, Purpose.SEARCH)[0])
             except Exception as error:
                 if kind_of(error, self._context.device.kind).spoils_the_rest:
@@ -196,9 +198,8 @@ class Evaluator:
     def profile(self, request: messages.Profile) -> messages.Profiled:
         build = self._builder.build(request.candidate)
         # A replayed graph hides its layers from the runtime.
-        options = build.candidate.without((CUDA_GRAPH.name, STREAMS.name)).options
         rows = build.candidate.rows_per_run
-        plain = build.candidate.replace(options=options, batch_size=rows, concurrency=1, is_profiled=True)
+        plain = build.candidate.without((CUDA_GRAPH.name, STREAMS.name)).replace(batch_size=rows, concurrency=1)
         inputs = self._search_check.batches(ShapePoint.OPT, rows)[0].inputs
         with self._quiet(), self._builder.open(Build(build.folder, plain), Use.PROFILE) as engine:
             for _ in range(_PROFILED_RUNS):

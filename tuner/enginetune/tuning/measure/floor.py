@@ -13,8 +13,9 @@ from onnx import helper, numpy_helper
 
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import DeviceKind, Goal, Io, Precision
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.layers import LayerKind, layer_kind
+from enginetune.backends.options.option import LayerKind, layer_kind
 from enginetune.backends.registry import BASELINE
 from enginetune.device.host import usable_cores
 from enginetune.graph.ir.edit import attribute, operands
@@ -139,6 +140,7 @@ def _seconds(graph: onnx.GraphProto, x: Array, device: DeviceKind, precision: Pr
             helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]),
             Path(folder, MODEL_FILE),
         )
-        with Engine(Path(folder), candidate, Signature(inputs=inputs, outputs=outputs), device) as engine:
+        signature = Signature(inputs=inputs, outputs=outputs)
+        with Engine(LoadRequest(Path(folder), candidate), signature, device) as engine:
             calls = workload(engine, {"x": x}, Io.DEVICE if device is DeviceKind.CUDA else Io.HOST)
             return timing.measure(calls, Goal.LATENCY, _SECONDS).latency_ms.p50 / 1000

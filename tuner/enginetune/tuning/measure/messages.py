@@ -9,7 +9,7 @@ from enginetune.api.base import Record
 from enginetune.api.figures import Latency, LayerTime, RefitFigures
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.layers import LayerKind
+from enginetune.backends.options.option import LayerKind
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.timing import Timing
 

@@ -13,6 +13,7 @@ from enginetune.api.engine import OutputChange, ShapeChange
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.figures import TaskAccuracy
 from enginetune.api.spec import DeviceKind, Goal, Io
+from enginetune.backends.base import LoadRequest
 from enginetune.catalog.rules.regression import TRAFFIC
 from enginetune.child import ChildFailure
 from enginetune.model.prepared import Array, Arrays, PreparedModel, Purpose
@@ -141,7 +142,7 @@ def _task(before: Engine, after: Engine, model: PreparedModel) -> TaskAccuracy |
 def _open(stored: LocalEngine, concurrency: int | None) -> Engine:
     record = stored.record
     candidate = candidate_of(record).replace(concurrency=concurrency or record.concurrency)
-    return Engine(stored.folder, candidate, record.signature, record.device.kind, rules=record.calls)
+    return Engine(LoadRequest(stored.folder, candidate), record.signature, record.device.kind, rules=record.calls)
 
 
 def _workload(engine: Engine, call: Arrays, rows: int, io: Io) -> Workload:

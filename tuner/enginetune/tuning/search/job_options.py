@@ -4,7 +4,7 @@ from enginetune.api.errors import InvalidSpecError
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, TuningJobSpec
 from enginetune.api.validation import suggestion
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import Option, OptionStage
 from enginetune.backends.options.values import DEFAULT
 from enginetune.backends.registry import backend, backend_names
 
@@ -45,4 +45,4 @@ def _declared(name: BackendName, option: str) -> Option | None:
     if own := backend(name).options.get(option):
         return own
     others = (backend(other).options.get(option) for other in backend_names())
-    return next((other for other in others if other and other.stage is Stage.GRAPH), None)
+    return next((other for other in others if other and other.stage is OptionStage.GRAPH), None)

@@ -9,7 +9,7 @@ from enginetune.api.base import Record
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.layers import LayerKind, layer_kind
+from enginetune.backends.options.option import LayerKind, layer_kind
 from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import Count, OperationCount, Profile, Profiled
 from enginetune.tuning.measure.supervisor import Supervisor

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.option import Option, Stage
+from enginetune.backends.options.option import Option, OptionStage
 from enginetune.backends.registry import BASELINE
 
 # A value for each axis. Axes without effect for the rest of the point are left out.
@@ -37,7 +37,7 @@ class Axis:
 
     @property
     def reuses_build(self) -> bool:
-        return self.option.stage in (Stage.SESSION, Stage.LANE) and not self.option.divides_batch
+        return self.option.stage in (OptionStage.SESSION, OptionStage.LANE) and not self.option.divides_batch
 
     def applies_in(self, precision: Precision) -> bool:
         return self.mends_baseline or precision in (self.option.precisions or Precision)
@@ -158,7 +158,8 @@ class Space:
     def rewrites_graph(self, candidate: Candidate) -> bool:
         """True if the candidate sets an option of the rewrites."""
         return any(
-            axis.option.stage is Stage.GRAPH and axis.name in candidate.options for axis in self.axes_of(candidate)
+            axis.option.stage is OptionStage.GRAPH and axis.name in candidate.options
+            for axis in self.axes_of(candidate)
         )
 
     def changed(self, candidate: Candidate, options: Mapping[str, str]) -> Candidate | None:

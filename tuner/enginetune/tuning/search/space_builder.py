@@ -11,7 +11,7 @@ from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.base import Backend
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.conditions import Condition, first_unmet
-from enginetune.backends.options.option import Option, Stage, resolve
+from enginetune.backends.options.option import Option, OptionStage, resolve
 from enginetune.backends.registry import BASELINE, backend, backend_names
 from enginetune.tuning.search.job_options import OTHER_OPTIONS, named_values
 from enginetune.tuning.search.space import Axis, Branch, Space
@@ -59,8 +59,7 @@ def build_space(context: TuningContext) -> Space:
             usable.append(name)
         except BackendUnavailableError as error:
             unavailable[name] = f"{name} skipped: " + str(error)
-    workarounds = not any(backend(name).fuses for name in usable)
-    builders = {name: BranchBuilder(context, backend(name), workarounds) for name in usable}
+    builders = {name: BranchBuilder(context, backend(name)) for name in usable}
     branches = {name: builder.branch() for name, builder in builders.items()}
     if not branches:
         kind = UnsupportedGpuError if why_not_usual else BackendUnavailableError
@@ -124,7 +123,6 @@ class BranchBuilder:
 
     context: TuningContext
     runtime: Backend
-    searches_workarounds: bool = True
     notes: list[str] = field(default_factory=list)
     _skipped: dict[Precision, str] = field(default_factory=dict)
     _against_refit: list[str] = field(default_factory=list)
@@ -175,7 +173,7 @@ class BranchBuilder:
 
     def _why_not(self, option: Option, precisions: list[Precision], earlier: dict[str, Axis]) -> str | None:
         """Says why an option can have no effect in this job, if it cannot."""
-        is_rewrite = option.stage is Stage.GRAPH
+        is_rewrite = option.stage is OptionStage.GRAPH
         if is_rewrite and option.precisions and not option.precisions.intersection(precisions):
             return f"it needs the precision {' or '.join(sorted(option.precisions))}"
         if unmet := first_unmet(option.requires, self.context):
@@ -191,7 +189,6 @@ class BranchBuilder:
     def _axis(self, option: Option, named: tuple[str, ...] | None) -> Axis | None:
         context = self.context
         is_searched = option.searched_with is not None and not first_unmet(option.searched_with, context)
-        is_searched &= self.searches_workarounds or not option.is_workaround
         if not (is_searched or named):
             return None
         searched = (resolve(option.searched_values, context) or option.takes.listed) if is_searched else ()

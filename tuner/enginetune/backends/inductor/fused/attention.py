@@ -19,7 +19,7 @@ from enginetune.graph.ir.neutral import MaskKind
 from enginetune.graph.ir.shapes import Shapes
 
 READS_CACHE = "reads a cache"
-"""In Scope.shared: some attention has one query, so concatenations are best done inside its kernels."""
+"""A key of Scope.shared, set if some attention has one query. Its kernels then do the concatenations too."""
 
 # In the original's fp32, a score that is added to a number below these is lost in the rounding.
 _ABSORBING, _ABSORBING_IN_FP16 = -1e8, -3e4
@@ -28,23 +28,23 @@ _CHUNK = 32
 
 
 @dataclass(frozen=True)
-class Mask:
+class KernelMask:
     """A mask with four axes. A row that hides every key is spelled out, as kernels differ in what they make of one."""
 
     bias: Tensor
     has_scores: Tensor
-    """False for a row whose scores the original loses. It then weighs its least hidden keys equally."""
+    """False for a row whose scores the original loses in rounding. Such a row weighs its least hidden keys equally."""
     has_result: Tensor | None
     """False for a row that the original sets to zero."""
 
 
-def row_states(bias: Tensor, dtype: torch.dtype, *, guarded: bool) -> Mask:
-    """`guarded` says that a row of only minus infinity gives zeros."""
+def row_states(bias: Tensor, dtype: torch.dtype, *, guarded: bool) -> KernelMask:
+    """Returns the KernelMask for a bias. `guarded` says that a row of only minus infinity gives zeros."""
     bias = bias[(None,) * (4 - bias.ndim)]
     top = bias.amax(-1, keepdim=True)
     has_scores = top > (_ABSORBING_IN_FP16 if bias.dtype == torch.float16 else _ABSORBING)
     levelled = torch.where(has_scores, bias, torch.where(bias == top, 0.0, -torch.inf))
-    return Mask(levelled.to(dtype), has_scores, top > -torch.inf if guarded else None)
+    return KernelMask(levelled.to(dtype), has_scores, top > -torch.inf if guarded else None)
 
 
 class AttentionStep:
@@ -66,7 +66,7 @@ class AttentionStep:
         key = key.transpose(2, 3) if self._is_swapped else key
         return [attend(scope, self, query, key, value, self._mask(scope, query.dtype), attribute(self.node, "scale"))]
 
-    def _mask(self, scope: Scope, dtype: torch.dtype) -> Mask | None:
+    def _mask(self, scope: Scope, dtype: torch.dtype) -> KernelMask | None:
         kinds, fills, guarded = (attribute(self.node, name) for name in ("masks", "fills", "guarded"))
         parts = tuple(zip(self.reads[3:], kinds, fills, strict=True))
         if parts and (parts, guarded, dtype) not in scope.shared:
@@ -78,7 +78,7 @@ class AttentionStep:
                 else:
                     bias = torch.where(given if kind == MaskKind.VISIBLE_WHERE_TRUE else ~given, bias, fill)
             scope.shared[parts, guarded, dtype] = row_states(bias, dtype, guarded=bool(guarded))
-        mask: Mask | None = scope.shared.get((parts, guarded, dtype))
+        mask: KernelMask | None = scope.shared.get((parts, guarded, dtype))
         return mask
 
 
@@ -97,9 +97,9 @@ def _before_repeat(shapes: Shapes, value: ir.Value) -> ir.Value | None:
 
 
 def attend(
-    scope: Scope, layer: object, query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float | None
+    scope: Scope, layer: object, query: Tensor, key: Tensor, value: Tensor, mask: KernelMask | None, scale: float | None
 ) -> Tensor:
-    """All are [batch, heads, tokens, head size]. The keys and values may have fewer heads."""
+    """Computes attention on [batch, heads, tokens, head size]. The keys and values may have fewer heads."""
     scale, family = scale or 1 / math.sqrt(query.shape[3]), ATTENTION_KERNEL.value_in(scope.options)
     batch = torch.broadcast_shapes(*(x.shape[:1] for x in (query, key, value, *([mask.bias] if mask else []))))[0]
     heads = max(x.shape[1] for x in (query, key, value))
@@ -139,7 +139,7 @@ def attend(
 
 
 def _masked(
-    library: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: Mask | None, scale: float
+    library: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, mask: KernelMask | None, scale: float
 ) -> Tensor:
     if mask is None:
         return library(query, key, value, None, scale)
@@ -149,7 +149,7 @@ def _masked(
 
 
 def _as_reductions(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """For one query. The compiler then reads a cache where it lies, without joining the new token to it first."""
+    """Computes attention for one query as sums, so that the compiler reads a cache without appending to it first."""
     scores = (query.float() * key.float()).sum(3) * scale
     shares = torch.softmax(scores if bias is None else scores + bias[:, :, 0], 2)
     # In two stages, since one long sum for each of so few results would leave most of the GPU idle.

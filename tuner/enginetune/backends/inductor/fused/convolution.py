@@ -17,7 +17,7 @@ from enginetune.backends.inductor.scope import Scope
 from enginetune.backends.inductor.tensors import HALVES
 
 Arranger = Callable[[tuple[int, ...], int], Tensor]
-"""Gives the weight with its four axes in an order, and so many zeros at the end of the last."""
+"""A function that returns the weight with its axes in a given order, and the last axis padded with zeros."""
 
 FIRST, LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 """The orders that bring the channels to the front and to the end."""
@@ -37,7 +37,7 @@ def convolution(
     *,
     one_scale: bool,
 ) -> Tensor:
-    """Channels are on the second axis, wherever they lie in memory. `width` counts the result's."""
+    """Computes a convolution to `width` channels. Channels are the second axis, wherever they lie in memory."""
     if not window.is_even:
         x, window = window.pad(x.to(epilogue.dtype)).to(x.dtype), window.unpadded()
     if LAYOUT.is_set_in(scope.options) and epilogue.scales is None:
@@ -89,7 +89,7 @@ def _with_relu(x: Tensor, weight: Tensor, window: Window, groups: int, epilogue:
 def _as_product(
     pixels: Tensor, weight: Arranger, window: Window, epilogue: Epilogue, one_scale: bool
 ) -> dict[str, Kernel]:
-    """Windows that do not overlap are the rows of a MatMul."""
+    """Returns kernels that compute a convolution as a MatMul with a row for each window, if no windows overlap."""
     (high, wide), (down, across) = window.kernel, window.strides
     if any(window.before) or window.dilations != (1, 1) or window.kernel not in ((1, 1), window.strides):
         return {}

@@ -20,16 +20,16 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu6": functional.relu6,
     "silu": functional.silu,
 }
-"""Our Triton kernels know each by its place here."""
+"""The activations that a kernel can include. Our Triton kernels know each by its index here."""
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Its tensors have their channels last."""
+    """The steps that follow a layer's product, such as its bias and activation. The tensors have channels last."""
 
     dtype: torch.dtype
     scales: Tensor | None = None
-    """Of an 8-bit layer: one for each channel, then the residual's, then one over the result's."""
+    """The scales of an 8-bit layer: one for each channel, then the residual's, then one over the result's."""
     is_scaled: bool = True
     """Whether the sums have been multiplied by the channels' scales."""
     bias: Tensor | None = None
@@ -65,12 +65,12 @@ class Epilogue:
 
 
 def _quick_gelu(x: Tensor) -> Tensor:
-    """The tanh form, spelled with one exponential."""
+    """Computes the tanh form of GELU with one exponential."""
     return x * torch.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
 
 
 Kernel: TypeAlias = Callable[[], tuple[Tensor, Epilogue]]
-"""Computes a layer, and returns what it has left of the epilogue."""
+"""A function that computes a layer, and returns the result with the steps of the epilogue that remain."""
 
 
 def run_fastest(
@@ -82,7 +82,7 @@ def run_fastest(
 
 def _trial(kernel: Kernel) -> tuple[Callable[[], object], Tensor]:
     def call() -> object:
-        """The rest of the epilogue will be one pass over memory, however many steps it has."""
+        """Runs the kernel, and one pass over memory in place of the remaining epilogue, which compiles to one."""
         sums, rest = kernel()
         if rest.outline == rest.done().outline:
             return sums

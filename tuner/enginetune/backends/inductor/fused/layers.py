@@ -13,30 +13,30 @@ from enginetune.model.prepared import Array
 
 EIGHT_BITS = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
 CHANNEL_MULTIPLE = 16
-"""What the channels of an 8-bit layer have to be a multiple of."""
+"""The number that the channels of an 8-bit layer have to be a multiple of."""
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """activation(source * weight + bias + residual), where the source, the residual and the result may be 8-bit."""
+    """A layer that computes activation(source * weight + bias + residual). Its activations may be 8-bit."""
 
     nodes: tuple[ir.Node, ...]
-    """The MatMul or the convolution first. The last gives the result."""
+    """The layer's nodes. The first is the MatMul or the convolution, and the last gives the result."""
     source: ir.Value
     weight: ir.Value
     order: tuple[int, ...]
-    """Of the weight's axes, with its output channels first and its input channels last."""
+    """The order of the weight's axes that has its output channels first and its input channels last."""
     dtype: ir.DataType
     """The type of the bias, and of the result before any rounding to 8 bits."""
     scales: Array | None = None
-    """In 8 bits: what the sum for each output channel is multiplied by."""
+    """The factor for the sum of each output channel, in an 8-bit layer."""
     bias: ir.Value | None = None
     residual: ir.Value | None = None
     residual_scale: float = 1
     activation: str = ""
     result_scale: float | None = None
-    """With this, the result has the source's 8-bit type."""
+    """The scale of the result, if that has the source's 8-bit type."""
 
     @property
     def result(self) -> ir.Value:
@@ -55,7 +55,7 @@ class Layer:
 
 
 def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) -> Layer | None:
-    """`taken` are the nodes that other layers include."""
+    """Returns the layer that begins at a node, if any. It leaves out the nodes in `taken`, which other layers have."""
     if (layer := _match_product(node)) is None:
         return None
     add = None if layer.bias or layer.is_convolution else sole_reader(layer.result, "Add")

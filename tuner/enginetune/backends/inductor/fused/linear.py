@@ -20,7 +20,7 @@ _IN_CUBLASLT = ("relu", "gelu", "gelu_tanh")
 
 
 def linear(scope: Scope, layer: object, x: Tensor, weight: Tensor, epilogue: Epilogue, *, one_scale: bool) -> Tensor:
-    """`weight` has a row for each output channel."""
+    """Computes a MatMul and its epilogue, with a weight that has one row for each output channel."""
     rows, family = x.reshape(math.prod(x.shape[:-1]), weight.shape[1]), MATMUL_KERNEL.value_in(scope.options)
     if epilogue.residual is not None:
         epilogue = replace(epilogue, residual=epilogue.residual.reshape(-1, len(weight)))
@@ -35,7 +35,7 @@ def linear(scope: Scope, layer: object, x: Tensor, weight: Tensor, epilogue: Epi
 
 
 def product_kernels(rows: Tensor, weight: Tensor, epilogue: Epilogue, *, one_scale: bool) -> dict[str, Kernel]:
-    """`one_scale` says that all channels of an 8-bit layer have the same."""
+    """Returns the kernels that suit a MatMul. `one_scale` says that all channels of an 8-bit layer share a scale."""
     kernels: dict[str, Kernel] = {}
     if epilogue.scales is None:
         kernels["cublas"] = functools.partial(_with_bias, rows, weight, epilogue)

@@ -12,12 +12,12 @@ from enginetune.backends.inductor.fused.epilogue import Epilogue
 from enginetune.backends.inductor.fused.layers import Layer
 from enginetune.backends.inductor.fused.linear import linear
 from enginetune.backends.inductor.operators.windows import Window
-from enginetune.backends.inductor.scope import Call, Scope
+from enginetune.backends.inductor.scope import NodeCall, Scope
 from enginetune.backends.inductor.tensors import torch_type
 
 
 def packing_key(layer: Layer) -> object:
-    """Equal for the layers that can be one MatMul."""
+    """Returns a key that is equal for the layers that can be computed as one MatMul."""
     if layer.is_convolution or layer.activation or layer.residual or layer.result_scale:
         return layer.result
     return layer.source, layer.order, layer.dtype, layer.scales is None
@@ -58,8 +58,8 @@ class LayerStep:
         return list(result.split([layer.width for layer in self._layers], -1)) if self.writes[1:] else [result]
 
     def _convolve(self, scope: Scope, x: Tensor, epilogue: Epilogue) -> Tensor:
-        """A convolution over one axis runs as one over an image of one row."""
-        call, value = Call(scope, self.node, self._opset), self._layers[0].weight
+        """Computes a convolution. One over a single axis is run as one over an image of one row."""
+        call, value = NodeCall(scope, self.node, self._opset), self._layers[0].weight
         assert value.const_value is not None
         window, is_flat = Window.over(call, x.shape[2:], value.const_value.shape.numpy()[2:]), x.ndim == 3
 
@@ -88,6 +88,6 @@ class LayerStep:
 
 
 def _zeros(layer: Layer) -> ir.Value:
-    """The bias of a layer that has none, and is packed with one that has, or whose fused kernels want one."""
+    """Returns a bias of zeros, for a layer that lacks one where packing or a fused kernel needs it."""
     zeros = np.zeros(layer.width, layer.dtype.numpy())
     return ir.Value(name=f"{layer.nodes[0].name}/bias", const_value=ir.tensor(zeros))

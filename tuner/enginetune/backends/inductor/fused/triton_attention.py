@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 if TYPE_CHECKING:
-    from enginetune.backends.inductor.fused.attention import Mask
+    from enginetune.backends.inductor.fused.attention import KernelMask
 
 # Queries, keys, warps and stages.
 _TILES = ((64, 64, 4, 3), (128, 64, 8, 3))
@@ -20,7 +20,7 @@ _VECTOR = 8
 
 
 def tiled_attentions(
-    query: Tensor, key: Tensor, value: Tensor, mask: "Mask | None", scale: float
+    query: Tensor, key: Tensor, value: Tensor, mask: "KernelMask | None", scale: float
 ) -> dict[str, Callable[[], Tensor]]:
     (batch, heads, queries, depth), (_, shared, keys, width) = query.shape, value.shape
     strides = [stride for x in (query, key, value) for stride in _strides(x)]
@@ -51,7 +51,7 @@ def tiled_attentions(
 
 
 def _strides(x: Tensor) -> list[int]:
-    """Of all but the last axis, with 0 for one that is broadcast."""
+    """Returns the strides of all axes but the last, with 0 for an axis that is broadcast."""
     return [0 if isinstance(x.shape[axis], int) and x.shape[axis] == 1 else x.stride(axis) for axis in range(3)]
 
 
@@ -101,5 +101,5 @@ def attention(
     if masked:
         factor *= state // 2
     sums *= factor[:, None]
-    places = ((batch * queries + rows[:, None]) * heads + head) * width + wide
-    tl.store(result + places, sums.to(result.dtype.element_ty), (rows[:, None] < queries) & (wide < width))
+    offsets = ((batch * queries + rows[:, None]) * heads + head) * width + wide
+    tl.store(result + offsets, sums.to(result.dtype.element_ty), (rows[:, None] < queries) & (wide < width))

@@ -24,7 +24,7 @@ def tiled_products(rows: Tensor, weight: Tensor, epilogue: Epilogue) -> dict[str
 
 
 def tiled_convolutions(pixels: Tensor, weight: Tensor, window: Window, epilogue: Epilogue) -> dict[str, Kernel]:
-    """Both tensors have their channels last."""
+    """Returns a convolution kernel for each tile size. The input and the weight have their channels last."""
     after = window.output_sizes(pixels.shape[1:3])
     return _variants(
         pixels, weight, window, epilogue, (*pixels.shape[1:3], *after), [pixels.shape[0], *after, len(weight)]
@@ -124,7 +124,7 @@ def product(
         sums = tl.dot(left_tile, right_tile, sums, out_dtype=sums.dtype)
 
     values = sums.to(tl.float32)
-    places = rows.to(tl.int64)[:, None] * width + columns[None, :]
+    offsets = rows.to(tl.int64)[:, None] * width + columns[None, :]
     stored = (rows < count)[:, None] & (columns < width)[None, :]
     if has_scales:
         values *= tl.load(scales + safe_columns)[None, :]
@@ -132,7 +132,7 @@ def product(
         values += tl.load(bias + safe_columns).to(tl.float32)[None, :]
     # Conversions to and from int8 are slow. The last bits of 12582912.0 plus a small number are that number, rounded.
     if has_residual:
-        added = tl.load(residual + places, stored, 0.0)
+        added = tl.load(residual + offsets, stored, 0.0)
         if added.dtype == tl.int8:
             added = (added.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
         added = added.to(tl.float32)
@@ -145,4 +145,4 @@ def product(
         values = values.to(tl.int32, bitcast=True)
     elif result.dtype.element_ty == tl.float8e4nv:
         values = tl.clamp(values * tl.load(scales + width + 1), -448.0, 448.0)
-    tl.store(result + places, values.to(result.dtype.element_ty), stored)
+    tl.store(result + offsets, values.to(result.dtype.element_ty), stored)

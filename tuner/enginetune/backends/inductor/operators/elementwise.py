@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from enginetune.backends.inductor.operators.table import OPERATORS, Lowering, lowers
-from enginetune.backends.inductor.scope import Call
+from enginetune.backends.inductor.scope import NodeCall
 from enginetune.backends.inductor.tensors import UnsupportedError
 from enginetune.graph.ir import neutral
 
@@ -62,36 +62,36 @@ OPERATORS.update(
 
 
 @lowers("Gelu", neutral.GELU)
-def gelu(call: Call) -> Tensor:
+def gelu(call: NodeCall) -> Tensor:
     return functional.gelu(call[0], approximate=call.attribute("approximate", "none"))
 
 
 @lowers("HardSigmoid")
-def hard_sigmoid(call: Call) -> Tensor:
+def hard_sigmoid(call: NodeCall) -> Tensor:
     return torch.clamp(call[0] * call.attribute("alpha", 0.2) + call.attribute("beta", 0.5), 0, 1)
 
 
 @lowers("Selu")
-def selu(call: Call) -> Tensor:
+def selu(call: NodeCall) -> Tensor:
     alpha, gamma = call.attribute("alpha", 1.6732631921768188), call.attribute("gamma", 1.0507010221481323)
     return torch.mul(functional.elu(call[0], alpha), gamma)
 
 
 @lowers("Shrink")
-def shrink(call: Call) -> Tensor:
+def shrink(call: NodeCall) -> Tensor:
     x, bias, limit = call[0], call.attribute("bias", 0.0), call.attribute("lambd", 0.5)
     return torch.where(x < -limit, x + bias, torch.where(x > limit, x - bias, 0)).to(x.dtype)
 
 
 @lowers("Clip")
-def clip(call: Call) -> Tensor:
+def clip(call: NodeCall) -> Tensor:
     x, low, high = call[0], call.optional(1), call.optional(2)
     x = x if low is None else torch.maximum(x, low)
     return x if high is None else torch.minimum(x, high)
 
 
 @lowers("Pow")
-def power(call: Call) -> Tensor:
+def power(call: NodeCall) -> Tensor:
     base, given = call[0], call.value(1)
     known = call.scope.known(given) if given else None
     # A plain number lets the compiler multiply instead of taking a logarithm.
@@ -101,23 +101,23 @@ def power(call: Call) -> Tensor:
 
 
 @lowers("Mod")
-def modulo(call: Call) -> Tensor:
+def modulo(call: NodeCall) -> Tensor:
     return torch.fmod(call[0], call[1]) if call.attribute("fmod", 0) else torch.remainder(call[0], call[1])
 
 
 @lowers("BitShift")
-def bit_shift(call: Call) -> Tensor:
+def bit_shift(call: NodeCall) -> Tensor:
     return call[0] << call[1] if call.attribute("direction") == "LEFT" else call[0] >> call[1]
 
 
 @lowers("IsInf")
-def is_infinite(call: Call) -> Tensor:
+def is_infinite(call: NodeCall) -> Tensor:
     above, below = bool(call.attribute("detect_positive", 1)), bool(call.attribute("detect_negative", 1))
     return ((call[0] == torch.inf) & above) | ((call[0] == -torch.inf) & below)
 
 
 @lowers("Cast", "CastLike")
-def cast(call: Call) -> Tensor:
+def cast(call: NodeCall) -> Tensor:
     dtype = call.type_attribute("to", call[len(call.node.inputs) - 1].dtype)
     call.ignore("round_mode")
     if dtype.is_floating_point and dtype.itemsize == 1:
@@ -133,7 +133,7 @@ def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @lowers("Dropout")
-def dropout(call: Call) -> tuple[Tensor, Tensor]:
+def dropout(call: NodeCall) -> tuple[Tensor, Tensor]:
     call.ignore("seed", "ratio")
     call.value(1)
     if any(call.numbers(2, ())):

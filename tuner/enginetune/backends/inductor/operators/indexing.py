@@ -1,4 +1,4 @@
-"""Operators that read or write at places which a tensor gives.
+"""Operators that read or write at the indices that a tensor gives.
 
 A compiled kernel that meets an index out of range ends the process, or spoils the GPU for it. So such an index reads
 zeros, as on ONNX Runtime's CUDA provider, and writes at the nearest end.
@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from enginetune.backends.inductor.operators.table import lowers
-from enginetune.backends.inductor.scope import Call
+from enginetune.backends.inductor.scope import NodeCall
 from enginetune.backends.inductor.tensors import UnsupportedError
 
 _SCATTERS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
-def _within(places: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Places that are safe to use, and which of them were."""
-    places = torch.where(places < 0, places.long() + size, places.long())
-    return places.clamp(0, size - 1), (places >= 0) & (places < size)
+def _within(indices: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Returns the indices clamped to the axis, and a mask of those that were valid."""
+    indices = torch.where(indices < 0, indices.long() + size, indices.long())
+    return indices.clamp(0, size - 1), (indices >= 0) & (indices < size)
 
 
 def _or_zero(found: Tensor, valid: Tensor, trailing: int) -> Tensor:
@@ -27,42 +27,42 @@ def _or_zero(found: Tensor, valid: Tensor, trailing: int) -> Tensor:
 
 
 @lowers("Gather")
-def gather(call: Call) -> Tensor:
+def gather(call: NodeCall) -> Tensor:
     x, given = call[0], call.value(1)
     axis, known = call.attribute("axis", 0) % x.ndim, call.scope.known(given) if given else None
     if known is not None and known.ndim == 0:
         return x.select(axis, known.item())
-    places, valid = _within(call[1], x.shape[axis])
-    found = x.index_select(axis, places.reshape(-1)).reshape([*x.shape[:axis], *places.shape, *x.shape[axis + 1 :]])
+    indices, valid = _within(call[1], x.shape[axis])
+    found = x.index_select(axis, indices.reshape(-1)).reshape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
     return _or_zero(found, valid, x.ndim - axis - 1)
 
 
 @lowers("GatherElements")
-def gather_elements(call: Call) -> Tensor:
+def gather_elements(call: NodeCall) -> Tensor:
     x, axis = call[0], call.attribute("axis", 0)
-    places, valid = _within(call[1], x.shape[axis])
-    return _or_zero(x.gather(axis, places), valid, 0)
+    indices, valid = _within(call[1], x.shape[axis])
+    return _or_zero(x.gather(axis, indices), valid, 0)
 
 
 @lowers("GatherND")
-def gather_tuples(call: Call) -> Tensor:
+def gather_tuples(call: NodeCall) -> Tensor:
     x, tuples, shared = call[0], call[1], call.attribute("batch_dims", 0)
     leading = [
         torch.arange(x.shape[axis], device=call.device)[(..., *[None] * (tuples.ndim - 2 - axis))]
         for axis in range(shared)
     ]
-    places, valid = zip(*(_within(part, x.shape[shared + i]) for i, part in enumerate(tuples.unbind(-1))), strict=True)
-    return _or_zero(x[(*leading, *places)], torch.stack(valid).all(0), x.ndim - shared - len(places))
+    indices, valid = zip(*(_within(part, x.shape[shared + i]) for i, part in enumerate(tuples.unbind(-1))), strict=True)
+    return _or_zero(x[(*leading, *indices)], torch.stack(valid).all(0), x.ndim - shared - len(indices))
 
 
 @lowers("ScatterElements")
-def scatter_elements(call: Call) -> Tensor:
+def scatter_elements(call: NodeCall) -> Tensor:
     x, axis = call[0], call.attribute("axis", 0)
     return _scattered(call, x, axis, _within(call[1], x.shape[axis])[0], call[2])
 
 
 @lowers("ScatterND")
-def scatter_tuples(call: Call) -> Tensor:
+def scatter_tuples(call: NodeCall) -> Tensor:
     x, parts = call[0], call[1].unbind(-1)
     rows = sum(_within(part, x.shape[i])[0] * math.prod(x.shape[i + 1 : len(parts)]) for i, part in enumerate(parts))
     table = x.reshape(-1, math.prod(x.shape[len(parts) :]))
@@ -71,18 +71,18 @@ def scatter_tuples(call: Call) -> Tensor:
     return _scattered(call, table, 0, rows.reshape(-1, 1).expand_as(updates), updates).reshape(x.shape)
 
 
-def _scattered(call: Call, x: Tensor, axis: int, places: Tensor, updates: Tensor) -> Tensor:
+def _scattered(call: NodeCall, x: Tensor, axis: int, indices: Tensor, updates: Tensor) -> Tensor:
     reduction = call.attribute("reduction", "none")
     if reduction == "none":
-        return x.scatter(axis, places, updates)
+        return x.scatter(axis, indices, updates)
     if reduction not in _SCATTERS:
         raise UnsupportedError(f"reduction={reduction} is not supported")
-    return x.scatter_reduce(axis, places, updates, _SCATTERS[reduction])
+    return x.scatter_reduce(axis, indices, updates, _SCATTERS[reduction])
 
 
 @lowers("OneHot")
-def one_hot(call: Call) -> Tensor:
+def one_hot(call: NodeCall) -> Tensor:
     (depth,), values = call.numbers(1), call[2]
-    places, valid = _within(call[0], int(depth))
-    hot = (places[..., None] == torch.arange(int(depth), device=call.device)) & valid[..., None]
+    indices, valid = _within(call[0], int(depth))
+    hot = (indices[..., None] == torch.arange(int(depth), device=call.device)) & valid[..., None]
     return torch.where(hot, values[1], values[0]).movedim(-1, call.attribute("axis", -1))

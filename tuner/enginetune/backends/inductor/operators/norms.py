@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from enginetune.backends.inductor.operators.table import lowers
-from enginetune.backends.inductor.scope import Call
+from enginetune.backends.inductor.scope import NodeCall
 from enginetune.backends.inductor.tensors import widened
 from enginetune.graph.ir import neutral
 
@@ -19,13 +19,13 @@ def _by_channel(values: Tensor, like: Tensor) -> Tensor:
     return widened(values).reshape(-1, *[1] * (like.ndim - 2))
 
 
-def _trailing_axes(call: Call) -> list[int]:
+def _trailing_axes(call: NodeCall) -> list[int]:
     call.ignore("stash_type")
     return list(range(call.attribute("axis", -1) % call[0].ndim, call[0].ndim))
 
 
 @lowers("LayerNormalization")
-def layer_norm(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def layer_norm(call: NodeCall) -> tuple[Tensor, Tensor, Tensor]:
     x, bias = widened(call[0]), call.optional(2)
     variance, mean = torch.var_mean(x, _trailing_axes(call), correction=0, keepdim=True)
     factor = torch.rsqrt(variance + call.attribute("epsilon", 1e-5))
@@ -34,14 +34,14 @@ def layer_norm(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @lowers("RMSNormalization")
-def rms_norm(call: Call) -> Tensor:
+def rms_norm(call: NodeCall) -> Tensor:
     x = widened(call[0])
     factor = torch.rsqrt((x * x).mean(_trailing_axes(call), keepdim=True) + call.attribute("epsilon", 1e-5))
     return (x * factor * call[1]).to(call[1].dtype)
 
 
 @lowers("BatchNormalization")
-def batch_norm(call: Call) -> Tensor:
+def batch_norm(call: NodeCall) -> Tensor:
     call.expect(training_mode=0)
     call.ignore("momentum")
     x = call[0]
@@ -50,8 +50,8 @@ def batch_norm(call: Call) -> Tensor:
 
 
 @lowers("InstanceNormalization", "GroupNormalization", neutral.GROUP_NORM)
-def group_norm(call: Call) -> Tensor:
-    """Its scale and its bias are for each channel, or for each group."""
+def group_norm(call: NodeCall) -> Tensor:
+    """Normalizes groups of channels. The scale and the bias have a value for each channel, or for each group."""
     call.ignore("stash_type")
     groups = call.attribute("num_groups", call[0].shape[1])
     x = widened(call[0]).movedim(1, -1).unflatten(-1, (groups, -1))
@@ -75,21 +75,21 @@ def _group_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @lowers("LpNormalization")
-def unit_norm(call: Call) -> Tensor:
+def unit_norm(call: NodeCall) -> Tensor:
     x, axis = widened(call[0]), call.attribute("axis", -1)
     norm = x.abs().sum(axis, keepdim=True) if call.attribute("p", 2) == 1 else (x * x).sum(axis, keepdim=True).sqrt()
     return torch.where(norm == 0, 0, x / norm).to(call[0].dtype)
 
 
 @lowers("MeanVarianceNormalization")
-def standardize(call: Call) -> Tensor:
+def standardize(call: NodeCall) -> Tensor:
     x = widened(call[0])
     variance, mean = torch.var_mean(x, list(call.attribute("axes", (0, 2, 3))), correction=0, keepdim=True)
     return ((x - mean) / (variance.sqrt() + 1e-9)).to(call[0].dtype)
 
 
 @lowers("LRN")
-def local_response_norm(call: Call) -> Tensor:
+def local_response_norm(call: NodeCall) -> Tensor:
     x, size = widened(call[0]), call.attribute("size")
     squares = functional.pad((x * x).movedim(1, -1), ((size - 1) // 2, size // 2))
     nearby = squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from enginetune.backends.inductor.operators.elementwise import saturated
 from enginetune.backends.inductor.operators.table import lowers
-from enginetune.backends.inductor.scope import Call
+from enginetune.backends.inductor.scope import NodeCall
 
 
-def _spread(call: Call, index: int) -> Tensor | float:
+def _spread(call: NodeCall, index: int) -> Tensor | float:
     """A scale or a zero point in fp32, shaped for the axis that it belongs to."""
     axis, block, rank = call.attribute("axis", 1), call.attribute("block_size", 0), call[0].ndim
     if (value := call.value(index)) is None:
@@ -22,7 +22,7 @@ def _spread(call: Call, index: int) -> Tensor | float:
 
 
 @lowers("QuantizeLinear")
-def quantize(call: Call) -> Tensor:
+def quantize(call: NodeCall) -> Tensor:
     call.expect(saturate=1, precision=0)
     zero = call.optional(2)
     dtype = call.type_attribute("output_dtype", torch.uint8 if zero is None else zero.dtype)
@@ -31,13 +31,13 @@ def quantize(call: Call) -> Tensor:
 
 
 @lowers("DequantizeLinear")
-def dequantize(call: Call) -> Tensor:
+def dequantize(call: NodeCall) -> Tensor:
     result = (call[0].float() - _spread(call, 2)) * _spread(call, 1)
     return result.to(call.type_attribute("output_dtype", call[1].dtype))
 
 
 @lowers("DynamicQuantizeLinear")
-def quantize_by_range(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def quantize_by_range(call: NodeCall) -> tuple[Tensor, Tensor, Tensor]:
     x = call[0]
     low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
     scale = torch.where(high == low, 1, (high - low) / 255)

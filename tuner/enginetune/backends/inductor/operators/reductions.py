@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from enginetune.backends.inductor.operators.table import OPERATORS, Lowering, lowers
-from enginetune.backends.inductor.scope import Call
+from enginetune.backends.inductor.scope import NodeCall
 from enginetune.backends.inductor.tensors import widened
 
 Reduction = Callable[[Tensor, list[int]], Tensor]
@@ -50,7 +50,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 
 
 def _reducing(reduction: Reduction) -> Lowering:
-    def reduce(call: Call) -> Tensor:
+    def reduce(call: NodeCall) -> Tensor:
         x, keep, stays = call[0], call.attribute("keepdims", 1), call.attribute("noop_with_empty_axes", 0)
         axes: Sequence[int] = call.axes() or (() if stays else range(x.ndim))
         if not axes:  # Each element is reduced by itself, which still squares it or takes its logarithm.
@@ -65,7 +65,7 @@ OPERATORS.update({name: _reducing(reduction) for name, reduction in _REDUCTIONS.
 
 
 @lowers("ArgMax", "ArgMin")
-def position_of_extreme(call: Call) -> Tensor:
+def position_of_extreme(call: NodeCall) -> Tensor:
     x, axis, keep = call[0], call.attribute("axis", 0), bool(call.attribute("keepdims", 1))
     find = torch.argmax if call.node.op_type == "ArgMax" else torch.argmin
     if call.attribute("select_last_index", 0):
@@ -74,7 +74,7 @@ def position_of_extreme(call: Call) -> Tensor:
 
 
 @lowers("CumSum", "CumProd")
-def accumulate(call: Call) -> Tensor:
+def accumulate(call: NodeCall) -> Tensor:
     x, (axis,), backwards = call[0], call.numbers(1), call.attribute("reverse", 0)
     function, start = (torch.cumsum, 0) if call.node.op_type == "CumSum" else (torch.cumprod, 1)
     result = function(widened(x.flip(axis) if backwards else x), axis).to(x.dtype)
@@ -85,21 +85,21 @@ def accumulate(call: Call) -> Tensor:
 
 
 @lowers("Softmax", "LogSoftmax")
-def softmax(call: Call) -> Tensor:
+def softmax(call: NodeCall) -> Tensor:
     function = torch.softmax if call.node.op_type == "Softmax" else torch.log_softmax
     return function(call[0], call.attribute("axis", -1))
 
 
 @lowers("Hardmax")
-def hardmax(call: Call) -> Tensor:
+def hardmax(call: NodeCall) -> Tensor:
     x, axis = call[0], call.attribute("axis", -1)
     return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
 
 
 @lowers("TopK")
-def top(call: Call) -> tuple[Tensor, Tensor]:
-    """By a stable sort, as ONNX gives ties to the lower index and torch.topk to any."""
+def top(call: NodeCall) -> tuple[Tensor, Tensor]:
+    """Computes TopK by a stable sort, since ONNX gives ties to the lower index and torch.topk to any."""
     (count,), axis = call.numbers(1), call.attribute("axis", -1)
     call.ignore("sorted")
-    values, places = torch.sort(call[0], dim=axis, descending=bool(call.attribute("largest", 1)), stable=True)
-    return values.narrow(axis, 0, count), places.narrow(axis, 0, count)
+    values, indices = torch.sort(call[0], dim=axis, descending=bool(call.attribute("largest", 1)), stable=True)
+    return values.narrow(axis, 0, count), indices.narrow(axis, 0, count)

@@ -8,20 +8,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from enginetune.backends.inductor.operators.table import lowers
-from enginetune.backends.inductor.scope import Call
+from enginetune.backends.inductor.scope import NodeCall
 from enginetune.backends.inductor.tensors import UnsupportedError, widened
 
 _ROUNDINGS: dict[object, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda places: torch.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: torch.floor(places + 0.5),
+    "round_prefer_floor": lambda coordinates: torch.ceil(coordinates - 0.5),
+    "round_prefer_ceil": lambda coordinates: torch.floor(coordinates + 0.5),
     "floor": torch.floor,
     "ceil": torch.ceil,
 }
 
 
 @lowers("Resize")
-def resize(call: Call) -> Tensor:
-    """One axis after the other. The compiler fuses them, and works the places out inside the kernel."""
+def resize(call: NodeCall) -> Tensor:
+    """Resizes one axis after the other. The compiler fuses them, and computes the coordinates inside the kernel."""
     call.expect(antialias=0, keep_aspect_ratio_policy="stretch")
     call.ignore("extrapolation_value")  # Only for cropping, as is the second input.
     call.value(1)
@@ -37,12 +37,12 @@ def resize(call: Call) -> Tensor:
             sizes or scales[index] == 1
         ):
             continue
-        places = _places(call, transform, old, new, None if sizes else scales[index])
+        coordinates = _coordinates(call, transform, old, new, None if sizes else scales[index])
         if mode == "nearest":
-            result = result.index_select(axis, _ROUNDINGS[rounding](places).long().clamp(0, old - 1))
+            result = result.index_select(axis, _ROUNDINGS[rounding](coordinates).long().clamp(0, old - 1))
             continue
-        taps = [places.floor() + offset for offset in ((0, 1) if mode == "linear" else (-1, 0, 1, 2))]
-        shares = [_share((places - tap).abs(), mode, sharpness) for tap in taps]
+        taps = [coordinates.floor() + offset for offset in ((0, 1) if mode == "linear" else (-1, 0, 1, 2))]
+        shares = [_share((coordinates - tap).abs(), mode, sharpness) for tap in taps]
         if inside_only:
             shares = [share * ((tap >= 0) & (tap < old)) for share, tap in zip(shares, taps, strict=True)]
             shares = [share / sum(shares) for share in shares]
@@ -64,8 +64,8 @@ def _scaled(size: int, scale: float) -> int:
     return size if scale == 1 else size * int(scale) if scale.is_integer() else math.floor(size * scale)
 
 
-def _places(call: Call, transform: str, old: int, new: int, scale: float | None) -> Tensor:
-    """Where in the input each element of the output lies. In fp64, so that a whole number does not round down."""
+def _coordinates(call: NodeCall, transform: str, old: int, new: int, scale: float | None) -> Tensor:
+    """Returns the input coordinate of each output element. It uses fp64, so that a whole number does not round down."""
     steps = torch.arange(new, device=call.device).double()
     length, wanted = (
         steps.new_full((), old),
@@ -74,18 +74,18 @@ def _places(call: Call, transform: str, old: int, new: int, scale: float | None)
     centred = (steps + 0.5) * length / wanted - 0.5
     match transform:
         case "asymmetric":
-            places = steps * length / wanted
+            coordinates = steps * length / wanted
         case "half_pixel":
-            places = centred
+            coordinates = centred
         case "half_pixel_symmetric":
-            places = centred + length / 2 * (1 - new / wanted)
+            coordinates = centred + length / 2 * (1 - new / wanted)
         case "pytorch_half_pixel":
-            places = torch.where(steps.new_full((), new) > 1, centred, 0)
+            coordinates = torch.where(steps.new_full((), new) > 1, centred, 0)
         case "align_corners":
-            places = steps * (length - 1) / torch.sym_max(1, new - 1)
+            coordinates = steps * (length - 1) / torch.sym_max(1, new - 1)
         case _:
             raise UnsupportedError(f"coordinate_transformation_mode={transform} is not supported")
-    return places.float()
+    return coordinates.float()
 
 
 def _share(distance: Tensor, mode: str, a: float) -> Tensor:
@@ -96,7 +96,7 @@ def _share(distance: Tensor, mode: str, a: float) -> Tensor:
 
 
 @lowers("GridSample")
-def grid_sample(call: Call) -> Tensor:
+def grid_sample(call: NodeCall) -> Tensor:
     mode, padding = call.attribute("mode", "linear"), call.attribute("padding_mode", "zeros")
     mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
     if call[0].ndim not in ((4,) if mode == "bicubic" else (4, 5)):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
-from enginetune.backends.inductor.scope import Call, Result
+from enginetune.backends.inductor.scope import NodeCall, Result
 
-Lowering: TypeAlias = Callable[[Call], Result | Sequence[Result]]
+Lowering: TypeAlias = Callable[[NodeCall], Result | Sequence[Result]]
 F = TypeVar("F", bound=Lowering)
 
 OPERATORS: dict[str, Lowering] = {}

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from enginetune.backends.inductor.fused.attention import attend, row_states
 from enginetune.backends.inductor.operators.table import lowers
-from enginetune.backends.inductor.scope import Call
+from enginetune.backends.inductor.scope import NodeCall
 
 
 def _heads_first(x: Tensor, heads: int) -> Tensor:
@@ -14,7 +14,7 @@ def _heads_first(x: Tensor, heads: int) -> Tensor:
 
 
 @lowers("Attention")
-def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def attention(call: NodeCall) -> tuple[Tensor, Tensor, Tensor]:
     call.expect(softcap=0.0)
     call.ignore("softmax_precision", "qk_matmul_output_mode")
     query = _heads_first(call[0], call.attribute("q_num_heads"))
@@ -34,7 +34,7 @@ def attention(call: Call) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @lowers("RotaryEmbedding")
-def rotary_embedding(call: Call) -> Tensor:
+def rotary_embedding(call: NodeCall) -> Tensor:
     x = _heads_first(call[0], call.attribute("num_heads"))
     width, interleaved = call.attribute("rotary_embedding_dim", 0) or x.shape[-1], call.attribute("interleaved", 0)
     cos, sin, positions = call[1], call[2], call.optional(3)

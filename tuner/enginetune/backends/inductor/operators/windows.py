@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from enginetune.backends.inductor.operators.table import lowers
-from enginetune.backends.inductor.scope import Call
+from enginetune.backends.inductor.scope import NodeCall
 from enginetune.backends.inductor.tensors import UnsupportedError, widened
 
 
@@ -26,15 +26,15 @@ class Window:
     after: tuple[int, ...]
 
     @classmethod
-    def given(cls, call: Call, kernel: Sequence[int]) -> Self:
-        """With the node's explicit pads."""
+    def given(cls, call: NodeCall, kernel: Sequence[int]) -> Self:
+        """Returns the window with the node's explicit pads."""
         count = len(kernel)
         pads = tuple(call.attribute("pads", [0] * 2 * count))
         strides, dilations = (tuple(call.attribute(name, [1] * count)) for name in ("strides", "dilations"))
         return cls(tuple(call.attribute("kernel_shape", kernel)), strides, dilations, pads[:count], pads[count:])
 
     @classmethod
-    def over(cls, call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> Self:
+    def over(cls, call: NodeCall, sizes: Sequence[int], kernel: Sequence[int]) -> Self:
         window, automatic = cls.given(call, kernel), call.attribute("auto_pad", "NOTSET")
         if not automatic.startswith("SAME"):
             return window
@@ -47,7 +47,7 @@ class Window:
 
     @property
     def is_even(self) -> bool:
-        """Whether ATen can pad it by itself."""
+        """Whether both ends of each axis have the same padding, which ATen can apply by itself."""
         return all(isinstance(n, int) for n in self.before + self.after) and self.before == self.after
 
     def padded_by(self, totals: Sequence[int], automatic: str) -> Self:
@@ -69,7 +69,7 @@ class Window:
         axes = zip(sizes, self.before, self.after, self.reach, self.strides, strict=True)
         return [(size + before + after - reach) // stride + 1 for size, before, after, reach, stride in axes]
 
-    def places(self, x: Tensor) -> Tensor:
+    def unfolded(self, x: Tensor) -> Tensor:
         """A view of a padded tensor, with the elements of each window on further axes at the end."""
         for axis, (reach, stride, dilation) in enumerate(zip(self.reach, self.strides, self.dilations, strict=True)):
             x = x.unfold(2 + axis, reach, stride)[..., ::dilation]
@@ -77,7 +77,7 @@ class Window:
 
 
 @lowers("Conv")
-def convolution(call: Call) -> Tensor:
+def convolution(call: NodeCall) -> Tensor:
     x, weight = call[0], call[1]
     window = Window.over(call, x.shape[2:], weight.shape[2:])
     if not window.is_even:
@@ -87,7 +87,7 @@ def convolution(call: Call) -> Tensor:
 
 
 @lowers("ConvTranspose")
-def transposed_convolution(call: Call) -> Tensor:
+def transposed_convolution(call: NodeCall) -> Tensor:
     x, weight, bias = call[0], call[1], call.optional(2)
     window, automatic = Window.given(call, weight.shape[2:]), call.attribute("auto_pad", "NOTSET")
     none = [0] * len(window.kernel)
@@ -107,8 +107,8 @@ def transposed_convolution(call: Call) -> Tensor:
     return result if bias is None else result + bias.reshape(-1, *[1] * len(none))
 
 
-def _pooling(call: Call) -> tuple[Window, Window]:
-    """The node's window, and the same with as much more padding as ceil_mode needs for a last, partial window."""
+def _pooling(call: NodeCall) -> tuple[Window, Window]:
+    """Returns the node's window, and a copy with the padding that ceil_mode needs for a last, partial window."""
     sizes = call[0].shape[2:]
     window = Window.over(call, sizes, call.attribute("kernel_shape"))
     if not call.attribute("ceil_mode", 0):
@@ -124,33 +124,33 @@ def _pooling(call: Call) -> tuple[Window, Window]:
 
 
 @lowers("MaxPool")
-def max_pool(call: Call) -> Tensor:
+def max_pool(call: NodeCall) -> Tensor:
     call.ignore("storage_order")
     x, (_, window) = call[0], _pooling(call)
     has_thin_pads = all(2 * pad <= size for pad, size in zip(window.before, window.kernel, strict=True))
     if len(window.kernel) == 2 and window.is_even and has_thin_pads and x.is_floating_point():
         return torch.max_pool2d(x, window.kernel, window.strides, window.before, window.dilations)
     lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    return window.places(window.pad(x, lowest)).amax(_inner_axes(window))
+    return window.unfolded(window.pad(x, lowest)).amax(_inner_axes(window))
 
 
 @lowers("AveragePool")
-def average_pool(call: Call) -> Tensor:
+def average_pool(call: NodeCall) -> Tensor:
     x, (given, window), counts_pads = widened(call[0]), _pooling(call), call.attribute("count_include_pad", 0)
     beyond = tuple(whole - part for whole, part in zip(window.after, given.after, strict=True))
     if counts_pads and any(statically_known_true(more > 0) for more in beyond):
         raise UnsupportedError("count_include_pad is not supported for a partial window, on which runtimes disagree")
     counted = given.pad(x.new_ones(1, 1, *x.shape[2:]), counts_pads)
-    counts = window.places(replace(window.unpadded(), after=beyond).pad(counted)).sum(_inner_axes(window))
-    return (window.places(window.pad(x)).sum(_inner_axes(window)) / counts).to(call[0].dtype)
+    counts = window.unfolded(replace(window.unpadded(), after=beyond).pad(counted)).sum(_inner_axes(window))
+    return (window.unfolded(window.pad(x)).sum(_inner_axes(window)) / counts).to(call[0].dtype)
 
 
 @lowers("LpPool")
-def norm_pool(call: Call) -> Tensor:
+def norm_pool(call: NodeCall) -> Tensor:
     (given, window), p = _pooling(call), call.attribute("p", 2)
     if given != window:
         raise UnsupportedError("ceil_mode is not supported")
-    powers = window.places(window.pad(widened(call[0]).abs().pow(p)))
+    powers = window.unfolded(window.pad(widened(call[0]).abs().pow(p)))
     return powers.sum(_inner_axes(window)).pow(1 / p).to(call[0].dtype)
 
 
@@ -159,6 +159,6 @@ def _inner_axes(window: Window) -> list[int]:
 
 
 @lowers("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(call: Call) -> Tensor:
+def global_pool(call: NodeCall) -> Tensor:
     x, axes = call[0], list(range(2, call[0].ndim))
     return x.mean(axes, keepdim=True) if call.node.op_type == "GlobalAveragePool" else x.amax(axes, keepdim=True)

@@ -107,7 +107,7 @@ def _bias(editor: Editor, shapes: Shapes, node: ir.Node) -> ir.Value:
 
 
 def _has_keys(editor: Editor, node: ir.Node) -> ir.Value:
-    """As [batch, heads, queries, 1]: 0 where all scores are minus infinity, since the original then gives zeros."""
+    """Returns [batch, heads, queries, 1], with 0 where all scores are minus infinity and the original gives zeros."""
     query, _, _, *masks = operands(node)
     dtype = query.dtype or ir.DataType.FLOAT
     visible = []
@@ -122,7 +122,7 @@ def _has_keys(editor: Editor, node: ir.Node) -> ir.Value:
 
 
 def _token_count(editor: Editor, shapes: Shapes, near: ir.Node, tensor: ir.Value) -> ir.Value:
-    """Read from an input of the model if possible, since a tensor that is measured cannot be fused away."""
+    """Returns the number of tokens, from an input if possible: a tensor that is measured cannot be fused away."""
     count = (shapes.of(tensor) or ())[2]
     if isinstance(count, int):
         return editor.integers([count])

@@ -72,7 +72,7 @@ def quantize_dynamic(model: ir.Model, nodes: Collection[ir.Node], peaks: Mapping
 
 
 def separate_rows(graph: ir.Model, given: PassInput) -> int:
-    """ONNX Runtime's own operator has one scale for a whole batch, so a large row would coarsen all the others."""
+    """Gives each row its own scale. With one scale for a whole batch, a large row would coarsen all the others."""
     signature = given.model.info.signature
     most = max(
         given.batch_size or 1,
@@ -96,7 +96,7 @@ class _Rows:
     """A tensor in 8 bits, each of whose rows spans the 256 levels by itself."""
 
     def __init__(self, editor: Editor, near: ir.Node, value: ir.Value, apart: ir.Value | None) -> None:
-        """`apart` are further channels, which stay in fp32."""
+        """Quantizes the rows. The channels in `apart` stay in fp32."""
         self._editor = editor
         low, high = (reduce(editor, near, operator, value, -1) for operator in ("ReduceMin", "ReduceMax"))
         self._span = editor.add(near, "Max", editor.add(near, "Sub", high, low), self._number(TINY))
@@ -110,7 +110,7 @@ class _Rows:
         self._exact = low if apart is None else editor.add(near, "Concat", apart, low, axis=-1)
 
     def times(self, node: ir.Node, levels: ir.Value, scales: ir.Value, apart: Array | None = None) -> ir.Value:
-        """The product with a weight in 8 bits. `apart` has the weight's rows for the channels in fp32."""
+        """Returns the product with an 8-bit weight. `apart` has the weight's rows for the channels in fp32."""
         editor = self._editor
         sums = typed(
             editor.add(node, f"{CONTRIB}::MatMulIntegerToFloat", self._levels, levels, self._step, scales), scales

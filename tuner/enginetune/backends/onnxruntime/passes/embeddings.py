@@ -43,7 +43,7 @@ def _terms(value: ir.Value) -> list[ir.Value]:
 
 
 def _same_in_every_row(value: ir.Value) -> Array | None:
-    """One row of a constant term. Folding leaves a look-up alone if its result would be as large as the batch."""
+    """Returns one row of a constant term. Folding skips a look-up whose result would be as large as the batch."""
     cast = made_by(value, "Cast")
     gather = made_by(cast.inputs[0] if cast else value, "Gather")
     if gather and attribute(gather, "axis", 0) == 0:

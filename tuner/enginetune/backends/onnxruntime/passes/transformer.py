@@ -41,7 +41,7 @@ def _without_bias(shapes: Shapes, value: ir.Value) -> tuple[ir.Value, ir.Value] 
 
 
 def _keep_skip_apart(norm: ir.Node) -> bool:
-    """On a CPU the fused kernel takes twice as long as its parts. ONNX Runtime would fuse an Add itself, but no Sum."""
+    """Turns a residual Add into a Sum, which is not fused. On a CPU the fused kernel takes twice as long."""
     if add := made_by(norm.inputs[0], "Add"):
         add.op_type = "Sum"
     return add is not None
