@@ -72,6 +72,15 @@ def check_dynamic_batch(graph, tmp_path, device, precision, limit, **options):
         assert [len(array) for array in batch.values()] == [1] * len(calls(1))
 
 
+def test_a_draft_gives_the_answers_without_a_compiler(encoder, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", lambda command, *_, **__: pytest.fail(f"it ran {command}"))
+    builder = Builder(encoder)
+    build = builder.build(candidate("fp32", 4, 1, "inductor"), draft=True)
+    assert (build.candidate.options, (build.folder / PROGRAM_FILE).exists()) == ({}, False)
+    with builder.open(build) as engine:
+        assert error(engine.run(sentences(4, 7))["y"], run(encoder.model.path, sentences(4, 7))) < 1e-5
+
+
 def test_layer_times_have_the_names_of_the_models_nodes(encoder):
     layers = Evaluator(encoder).profile(messages.Profile(candidate=candidate("fp32", 4, 1, "inductor"))).layers
     names = {node.name for node in Encoder("sdpa").model().graph.node}
