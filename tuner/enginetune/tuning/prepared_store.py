@@ -3,38 +3,18 @@
 import shutil
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from enginetune.api.base import Record, fingerprint
-from enginetune.api.errors import EnginetuneError
-from enginetune.api.messages import spec_field
-from enginetune.catalog.ownership import MODEL_MARK, JobLinks, ModelMark, links_key, model_prefix
-from enginetune.model.prepared import (
-    CALLS_FILE,
-    INFO_FILE,
-    MODEL_FILE,
-    ExampleKind,
-    ModelInfo,
-    PreparedModel,
-    Purpose,
-    ShapePoint,
-    examples_file,
-)
-from enginetune.store.objects import Store, bytes_digest, folder_digests
+from enginetune.api.errors import DamagedStateError
+from enginetune.api.redact import redact
+from enginetune.catalog.ownership import JobLinks, ModelMark
+from enginetune.model.prepared import MODEL_FILE, Extra, PreparedModel, Purpose, ShapePoint, arrays_digest
+from enginetune.store import layout
+from enginetune.store.objects import Store, folder_digests
 from enginetune.tuning.run import Run
 
 _MODEL_FOLDER = Path(MODEL_FILE).parent.name
-# These follow from the other examples, so a study that began without them goes on. Its winner has to pass them.
-_DERIVED = {
-    examples_file(Path(), purpose, kind).name
-    for purpose in Purpose
-    for kind in (
-        ExampleKind.EDGES,
-        ExampleKind.BRANCHES,
-        ExampleKind.FINITE,
-        ExampleKind.NEIGHBOURS,
-        ExampleKind.TRAFFIC,
-    )
-} | {CALLS_FILE}
-_AGAIN = "Raise " + spec_field("retry") + ", or run the command again."
 
 
 class _Pointer(Record):
@@ -43,104 +23,110 @@ class _Pointer(Record):
 
 
 def keep_prepared(run: Run, model: PreparedModel) -> None:
-    """Move the folder into the store."""
-    store, digests = run.store, folder_digests(model.folder)
-    # Named by content: a changed spec keeps its study unless it changes the model or the examples.
+    """Moves a prepared folder into the store. It replaces each stored file that is missing or damaged."""
+    store, info, digests = run.store, model.info, folder_digests(model.folder)
     identity = fingerprint(digests)
     shared = {name: digest for name, digest in digests.items() if name.startswith(f"{_MODEL_FOLDER}/")}
-    links = JobLinks(study=_study(run, model.info, digests), model=fingerprint(shared) if shared else None)
-    # First, since they are also what shows a prune that the job's folder is ours, and which model it needs.
-    store.put_record(_pointer_key(run), _Pointer(prepared=identity))
-    store.put_record(links_key(_pointer_key(run)), links)
-    if links.model:
-        prefix = model_prefix(run.job.metadata.namespace, links.model)
-        # Written anew each time, so that a prune sees a model that has just come into use.
-        store.put_record(f"{prefix}/{MODEL_MARK}", ModelMark(files=[Path(name).name for name in shared]))
-        _move(store, model.folder / _MODEL_FOLDER, prefix, [Path(name).name for name in shared])
-    own = sorted(digests.keys() - shared.keys(), key=lambda name: name == INFO_FILE)
-    _move(store, model.folder, f"{run.prefix}/prepared/{identity}", own)
+    model_key = fingerprint(shared)
+    # A study outlasts any change of the spec, or of enginetune's wording, that leaves the model and its inputs alone.
+    study = fingerprint(model_key, inputs_digest(model), info.digest, info.data, info.task)
+    # These come first, since they show a prune that the job's folder is ours, and which model it needs.
+    store.put_record(layout.RUN.within(run.prefix, key=run.key), _Pointer(prepared=identity))
+    store.put_record(layout.RUN_LINKS.within(run.prefix, key=run.key), JobLinks(study=study, model=model_key))
+    # The mark is written anew each time, so that a prune sees a model that has just come into use.
+    copy = _model_prefix(run, model_key)
+    store.put_record(layout.MODEL_MARK.within(copy), ModelMark(files=[Path(name).name for name in shared]))
+    own = layout.PREPARED.within(run.prefix, key=identity)
+    for name, digest in digests.items():
+        if name in shared:
+            key = layout.MODEL_COPY_FILE.within(copy, path=Path(name).name)
+        else:
+            key = layout.PREPARED_FILE.within(own, path=name)
+        if store.digest(key) != digest:
+            store.move(key, model.folder / name)
+
+
+def inputs_digest(model: PreparedModel) -> str:
+    """Returns a digest of the examples' inputs. The last bits of their outputs depend on the CPU that prepared them."""
+    sets = [(purpose, point) for purpose in (Purpose.SEARCH, Purpose.HOLDOUT) for point in model.info.points]
+    sets.append((Purpose.CALIBRATION, ShapePoint.OPT))
+    digests = [arrays_digest(example.inputs).hex() for chosen in sets for example in model.examples(*chosen)]
+    for extra in (Extra.OWN_SIZES, Extra.TASK):
+        for example in (*model.extras(Purpose.SEARCH, extra), *model.extras(Purpose.HOLDOUT, extra)):
+            digests.append(
+                arrays_digest(example.inputs | ({} if example.labels is None else {"": example.labels})).hex()
+            )
+    return fingerprint(model.info.signature, digests)
 
 
 def prepared_identity(run: Run) -> str:
-    pointer = run.store.get_record(_pointer_key(run), _Pointer)
-    if pointer is None:
-        raise EnginetuneError(f"The store has no prepared model for this job. Was it emptied? {_AGAIN}")
+    """Returns the fingerprint of the run's prepared folder."""
+    key = layout.RUN.within(run.prefix, key=run.key)
+    pointer = run.store.get_readable(key, _Pointer)
+    if not pointer or not layout.is_hash(pointer.prepared):
+        raise _damage(run.store, key)
     return pointer.prepared
 
 
 def study_identity(run: Run) -> str:
+    """Returns what the model and its examples add to the names of the run's studies."""
     return _links(run).study or prepared_identity(run)
 
 
 def fetch_prepared(run: Run, identity: str) -> PreparedModel:
-    store, prefix, folder = run.store, f"{run.prefix}/prepared/{identity}", run.scratch / "prepared"
-    shared = (key := _links(run).model) and model_prefix(run.job.metadata.namespace, key)
-    if store.folder and not shared:
-        return PreparedModel.open(store.folder / prefix)
-    if store.folder and shared:
-        shutil.rmtree(folder, ignore_errors=True)
+    """Opens the run's prepared model, after checking all its files against the fingerprint that names it."""
+    store, folder = run.store, run.scratch / "prepared"
+    prefix, keys = layout.PREPARED.within(run.prefix, key=identity), prepared_keys(run, identity)
+    shutil.rmtree(folder, ignore_errors=True)
+    if store.folder:
+        digests = {name: store.digest(key) for name, key in keys.items()}
+    else:
+        for name, key in keys.items():
+            store.download(key, folder / name)
+        digests = dict(folder_digests(folder))
+    if fingerprint(digests) != identity:
+        copy = _links(run).model
+        raise _damage(store, prefix, *([_model_prefix(run, copy)] if copy else []))
+    if store.folder:
+        # ONNX refuses a weight file that is a link, so the model's whole folder is linked.
+        links = {name: store.folder / key for name, key in keys.items() if "/" not in name}
         folder.mkdir(parents=True)
-        parts = {path.name: path for path in (store.folder / prefix).iterdir()}
-        for name, path in (parts | {_MODEL_FOLDER: store.folder / shared}).items():
+        for name, path in (links | {_MODEL_FOLDER: (store.folder / keys[MODEL_FILE]).parent}).items():
             (folder / name).symlink_to(path)
-        return PreparedModel.open(folder)
-    paths = {key: folder / key.removeprefix(f"{prefix}/") for key in store.sizes(prefix)}
-    if shared:
-        names = (Path(key).name for key in store.sizes(shared))
-        paths |= {f"{shared}/{name}": folder / _MODEL_FOLDER / name for name in names if name != MODEL_MARK}
-    for key, path in paths.items():
-        store.download(key, path)
-    if fingerprint(folder_digests(folder)) != identity:
-        raise EnginetuneError(f"The prepared model in the store is damaged or incomplete. {_AGAIN}")
     return PreparedModel.open(folder)
 
 
-def _study(run: Run, info: ModelInfo, digests: dict[str, str]) -> str:
-    """What names the job's studies. They go on if only the model's derived name differs from an earlier run's."""
-    essential = {name: digest for name, digest in digests.items() if name not in _DERIVED}
-    if pointer := run.store.get_record(_pointer_key(run), _Pointer):
-        earlier = study_identity(run)
-        if pointer.prepared == fingerprint(digests):
-            return earlier
-        content = run.store.get(f"{run.prefix}/prepared/{pointer.prepared}/{INFO_FILE}")
-        is_same = content and fingerprint(essential | {INFO_FILE: bytes_digest(content)}) == earlier
-        if content and is_same and ModelInfo.model_validate_json(content).replace(name=info.name) == info:
-            return earlier
-    return _first_release_study(run, info, digests) or fingerprint(essential)
-
-
-def _first_release_study(run: Run, info: ModelInfo, digests: dict[str, str]) -> str | None:
-    """That release refused a text shorter than the shortest sample. Its trials hold for the wider range too."""
-
-    def essence(of: ModelInfo) -> object:
-        dims = {name: dim if dim.is_fixed else dim.replace(min=0) for name, dim in of.signature.dims.items()}
-        return of.digest, of.data, of.task, of.signature.replace(dims=dims)
-
-    keys, usual = run.store.sizes(f"{run.prefix}/runs"), examples_file(Path(), Purpose.SEARCH, ShapePoint.OPT).name
-    for key in (key for key in keys if Path(key).suffixes == [".json"] and links_key(key) not in keys):
-        if pointer := run.store.get_record(key, _Pointer):
-            prefix = f"{run.prefix}/prepared/{pointer.prepared}"
-            earlier = run.store.get_record(f"{prefix}/{INFO_FILE}", ModelInfo)
-            is_alike = earlier and essence(earlier) == essence(info)
-            if is_alike and bytes_digest(run.store.get(f"{prefix}/{usual}") or b"") == digests[usual]:
-                return pointer.prepared
-    return None
-
-
-def _move(store: Store, folder: Path, prefix: str, names: list[str]) -> None:
-    """Stores those files that are not there yet, in order."""
-    stored = store.sizes(prefix)
-    for name in (name for name in names if f"{prefix}/{name}" not in stored):
-        if store.folder:  # The scratch folder is on the same disk, so this is atomic and copies nothing.
-            (store.folder / prefix / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(folder / name, store.folder / prefix / name)
-        else:
-            store.put(f"{prefix}/{name}", folder / name)
+def prepared_keys(run: Run, identity: str) -> dict[str, str]:
+    """Returns the key of each stored file of the run's prepared model, by the file's path in a prepared folder."""
+    own = layout.PREPARED.within(run.prefix, key=identity)
+    # Earlier releases could keep a copy of the model here, beside the examples.
+    keys = {key.removeprefix(f"{own}/"): key for key in run.store.sizes(own)}
+    if model_key := _links(run).model:
+        copy = _model_prefix(run, model_key)
+        files = run.store.sizes(copy).keys() - {layout.MODEL_MARK.within(copy)}
+        keys |= {f"{_MODEL_FOLDER}/{Path(key).name}": key for key in files}
+    # File managers leave hidden files of their own in a folder.
+    return {name: key for name, key in keys.items() if not Path(name).name.startswith(".")}
 
 
 def _links(run: Run) -> JobLinks:
-    return run.store.get_record(links_key(_pointer_key(run)), JobLinks) or JobLinks()
+    key = layout.RUN_LINKS.within(run.prefix, key=run.key)
+    try:
+        links = run.store.get_record(key, JobLinks) or JobLinks()  # 0.1.0 wrote none.
+    except ValidationError:
+        raise _damage(run.store, key) from None
+    if not all(map(layout.is_hash, filter(None, (links.study, links.model)))):
+        raise _damage(run.store, key)
+    return links
 
 
-def _pointer_key(run: Run) -> str:
-    return f"{run.prefix}/runs/{run.key}.json"
+def _model_prefix(run: Run, key: str) -> str:
+    return layout.MODEL(namespace=run.job.metadata.namespace, key=key)
+
+
+def _damage(store: Store, *keys: str) -> DamagedStateError:
+    places = " or ".join(redact(store.uri_of(key)) for key in keys)
+    return DamagedStateError(
+        f"The job's prepared model is damaged or incomplete at {places}. Run the command again, or in a cluster "
+        "raise spec.retry. That prepares the model again, and keeps the study."
+    )
