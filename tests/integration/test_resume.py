@@ -64,7 +64,8 @@ def interrupted(tmp_path):
     (links,), (study,) = (store.folder.glob(f"{run.prefix}/{names}") for names in ("runs/*.links.json", "studies/*"))
     name = json.loads(links.read_text())["study"]
     engine = enginetune.Catalog(store.folder).show("spam").spec
-    recorded = study_prefix(run, "cpu", name, engine.device, {"onnxruntime": engine.runtime_version})
+    versions = {"onnxruntime": engine.runtime_version, "openvino": "2026.5.1"}
+    recorded = study_prefix(run, "cpu", name, engine.device, versions)
     assert store.folder / recorded == study
     device = describe(DeviceKind.CPU)
     prefix = study_prefix(run, "cpu", name, device, runtime_versions(device, CHURN.spec.search.backends))
@@ -148,15 +149,16 @@ def test_a_prepared_folder_with_its_own_copy_of_the_model_opens(tmp_path):
     assert fetch_prepared(run, folder.name).path.read_bytes() == (folder / "model/model.onnx").read_bytes()
 
 
-def test_the_study_of_the_format_1_store_is_found_by_its_name():
-    store = FORMAT_1 / "store"
-    (record,), (prepared,), (study,) = (
-        store.glob(pattern) for pattern in ("engines/*/*/engine.json", "jobs/*/*/*/prepared/*", "jobs/*/*/*/studies/*")
-    )
-    engine = enginetune.Catalog(store).show(record.parent.name).spec
-    versions = {"onnxruntime": engine.runtime_version}
-    found = study_prefix(Run(job("m", "tiny"), None, None), "cpu", prepared.name, engine.device, versions)
-    assert found == study.relative_to(store).as_posix()
+def test_the_study_of_the_format_1_store_is_carried_over(tmp_path):
+    store = Store(str(shutil.copytree(FORMAT_1 / "store", tmp_path / "store")))
+    run = Run(job("m", "tiny"), store, None)
+    (prepared,), (study,) = (store.folder.glob(f"{run.prefix}/{name}/*") for name in ("prepared", "studies"))
+    engine = enginetune.Catalog(store.folder).show("tiny").spec
+    keep_prepared(run, reworded(PreparedModel.open(shutil.copytree(prepared, tmp_path / "prepared"))))
+    found = open_study(run, "cpu", study_identity(run), engine.device, {"onnxruntime": engine.runtime_version})
+    assert store.folder / found != study
+    assert last_run(store, found) == last_run(store, study.relative_to(store.folder).as_posix())
+    assert len(last_run(store, found)[2]) == 2
 
 
 def test_trials_carry_over_to_more_back_ends_but_not_to_other_versions(tmp_path):

@@ -110,6 +110,12 @@ def test_a_study_of_format_1_can_be_exported(tmp_path):
     assert [trial.params["precision"] for trial in study.trials] == ["fp32", "int8", "int8"]
 
 
+@pytest.mark.parametrize(("folder", "job"), [("store", "tiny"), ("0.2.0/store", "spam"), ("0.2.0/store", "churn")])
+def test_the_studies_in_a_released_store_can_be_exported(tmp_path, folder, job):
+    (study,) = export(job, shutil.copytree(FORMAT_1 / folder, tmp_path / "store"), tmp_path / "study.log")
+    assert [trial.user_attrs["p50 ms"] > 0 for trial in study.trials] == [True, True]
+
+
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_damaged_trials_of_an_engine_are_not_exported(tmp_path, damage):
     store = Store(str(shutil.copytree(FORMAT_1 / "0.2.0/store", tmp_path / "store")))

@@ -52,6 +52,10 @@ class Form:
         found = self._pattern.fullmatch(key)
         return found.groupdict() if found else None
 
+    def parse_within(self, folder: str, key: str) -> Mapping[str, str] | None:
+        """Returns the parts that `within` would build this key from, or None if there are none."""
+        return Form(self._ending).parse(key.removeprefix(f"{folder}/"))
+
     def split(self, uri: str) -> tuple[str, Mapping[str, str]] | None:
         """Returns the store's root and the key's parts, if a URI or a path ends in a key of this form."""
         found = re.fullmatch(f"(?:(.*)/)?{self._pattern.pattern}/*", uri, re.DOTALL)

@@ -1,15 +1,26 @@
 """Keeps a prepared model in the store: its examples with the job, and the model itself once for each namespace."""
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from enginetune.api.base import Record, fingerprint
+from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import DamagedStateError
 from enginetune.api.redact import redact
 from enginetune.catalog.ownership import JobLinks, ModelMark
-from enginetune.model.prepared import MODEL_FILE, Extra, PreparedModel, Purpose, ShapePoint, arrays_digest
+from enginetune.model.prepared import (
+    INFO_FILE,
+    MODEL_FILE,
+    Extra,
+    ModelInfo,
+    PreparedModel,
+    Purpose,
+    ShapePoint,
+    arrays_digest,
+)
 from enginetune.store import layout
 from enginetune.store.objects import Store, folder_digests
 from enginetune.tuning.run import Run
@@ -96,17 +107,60 @@ def fetch_prepared(run: Run, identity: str) -> PreparedModel:
     return PreparedModel.open(folder)
 
 
+def find_prepared(store: Store, record: StoredEngine) -> PreparedModel | None:
+    """Returns the intact examples that an engine was tuned on, if a folder store still has them."""
+    assert store.folder
+    source, wanted = record.source, (record.model.digest, record.signature)
+    files = store.listing(layout.JOB.listing(namespace=source.namespace, job=source.job))
+    keys = [file.key for file in sorted(files, key=lambda file: file.modified, reverse=True)]
+    in_use = {each.prepared for key in keys if layout.RUN.parse(key) and (each := store.get_readable(key, _Pointer))}
+    damaged = []
+    for prefix in filter(None, dict.fromkeys(map(layout.PREPARED.folder_of, keys))):
+        identity = Path(prefix).name
+        info = store.get_readable(layout.PREPARED_FILE.within(prefix, path=INFO_FILE), ModelInfo)
+        is_wanted = info is not None and (info.digest, info.signature) == wanted
+        if not (is_wanted or identity in in_use):
+            continue
+        own = {name: store.digest(key) for name, key in _own_keys(store, prefix).items()}
+        if any(fingerprint(own | model) == identity for model in _model_digests(store, source.namespace, keys)):
+            if is_wanted:
+                return PreparedModel.open(store.folder / prefix)
+        elif identity in in_use:  # The model of any other folder may have been pruned.
+            damaged.append(redact(store.uri_of(prefix)))
+    if damaged:
+        raise DamagedStateError(
+            f"The examples of the job {source.job} at {damaged[0]}, or its copy of the model, are damaged. "
+            "Run that job again to prepare them anew, or give --samples."
+        )
+    return None
+
+
+def _model_digests(store: Store, namespace: str, keys: list[str]) -> Iterator[dict[str, str | None]]:
+    """Yields the digests of each model that a job with these keys may have used, with the likeliest first."""
+    yield {}  # Earlier releases could keep the model beside the examples.
+    links = filter(None, (store.get_readable(key, JobLinks) for key in keys if layout.RUN_LINKS.parse(key)))
+    linked = [
+        layout.MODEL(namespace=namespace, key=str(each.model)) for each in links if layout.is_hash(each.model or "")
+    ]
+    stored = map(layout.MODEL.folder_of, store.sizes(layout.MODEL.listing(namespace=namespace)))
+    for prefix in filter(None, dict.fromkeys([*linked, *stored])):
+        yield {name: store.digest(key) for name, key in _model_keys(store, prefix).items()}
+
+
 def prepared_keys(run: Run, identity: str) -> dict[str, str]:
     """Returns the key of each stored file of the run's prepared model, by the file's path in a prepared folder."""
-    own = layout.PREPARED.within(run.prefix, key=identity)
-    # Earlier releases could keep a copy of the model here, beside the examples.
-    keys = {key.removeprefix(f"{own}/"): key for key in run.store.sizes(own)}
-    if model_key := _links(run).model:
-        copy = _model_prefix(run, model_key)
-        files = run.store.sizes(copy).keys() - {layout.MODEL_MARK.within(copy)}
-        keys |= {f"{_MODEL_FOLDER}/{Path(key).name}": key for key in files}
+    keys, model_key = _own_keys(run.store, layout.PREPARED.within(run.prefix, key=identity)), _links(run).model
+    return keys | (_model_keys(run.store, _model_prefix(run, model_key)) if model_key else {})
+
+
+def _own_keys(store: Store, prefix: str) -> dict[str, str]:
     # File managers leave hidden files of their own in a folder.
-    return {name: key for name, key in keys.items() if not Path(name).name.startswith(".")}
+    return {key.removeprefix(f"{prefix}/"): key for key in store.sizes(prefix) if not Path(key).name.startswith(".")}
+
+
+def _model_keys(store: Store, prefix: str) -> dict[str, str]:
+    mark = layout.MODEL_MARK.within(prefix)
+    return {f"{_MODEL_FOLDER}/{name}": key for name, key in _own_keys(store, prefix).items() if key != mark}
 
 
 def _links(run: Run) -> JobLinks:

@@ -14,7 +14,7 @@ from enginetune.api.protocol import Problem
 from enginetune.api.redact import redact
 from enginetune.store.objects import Store
 from enginetune.tuning.report.data import ReportData, installed_versions
-from enginetune.tuning.report.failures import Stage
+from enginetune.tuning.report.failures import Stage, sealed
 from enginetune.tuning.report.page import render
 from enginetune.tuning.run import Run
 from enginetune.tuning.search.trial import Trial
@@ -50,7 +50,7 @@ def report_failure(
     reason, message = (error.reason, error) if isinstance(error, EnginetuneError) else ("InternalError", repr(error))
     problem, now = Problem(reason=reason, message=str(message)), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     data = ReportData(run.job, now, target, device, trials, problem=problem, versions=installed_versions())
-    key, content = _failure_key(run, target), _page(data).encode()
+    key, content = _failure_key(run, target), sealed(_page(data).encode())
     if _briefly(run, lambda store: store.put(key, content)):
         logger.info("The report of this failure is %s.", run.store.uri_of(key))
 

@@ -1,5 +1,6 @@
 """Finds the place of a target's study in the store, and any earlier study whose trials hold for it too."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from enginetune.store import layout
 from enginetune.store.journal import ObjectJournal
 from enginetune.tuning.prepared_store import prepared_identity, prepared_keys
 from enginetune.tuning.run import Run
+from enginetune.tuning.search.study import check_study
 
 # 0.2.0 named a study after the digests of all prepared files but these.
 _NOT_IN_NAME = {
@@ -43,7 +45,7 @@ def open_study(run: Run, target: str, prepared: str, device: DeviceInfo, version
     ]
     identities = itertools.chain([prepared], _released_identities(run))
     earlier = (study_prefix(run, target, identity, device, subset) for identity in identities for subset in subsets)
-    ObjectJournal(run.store, prefix).start_from(earlier)
+    ObjectJournal(run.store, prefix).start_from(earlier, functools.partial(check_study, run.store))
     return prefix
 
 

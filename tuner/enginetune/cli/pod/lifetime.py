@@ -84,6 +84,7 @@ def _read_request() -> Request:
 @contextmanager
 def _watching_store(uri: str, state: PodState) -> Iterator[None]:
     """Reports an outage of the store within seconds, since the stage itself waits for minutes in silence."""
+    from enginetune.store import layout
     from enginetune.store.objects import Store
 
     store, done = Store(uri, retry_timeout=_PROBE_SECONDS), threading.Event()
@@ -93,7 +94,7 @@ def _watching_store(uri: str, state: PodState) -> Iterator[None]:
             # Any other error reaches the stage too, which reports it.
             with suppress(EnginetuneError):
                 try:
-                    store.get("checks/reachable")
+                    store.get(layout.PROBE(name="reachable"))
                 except StoreUnreachableError as error:
                     state.metrics.store_errors.inc()
                     # Kept as first seen: the wording varies with each attempt, and each change is a status write.

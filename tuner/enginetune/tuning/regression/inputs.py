@@ -14,11 +14,14 @@ from enginetune.catalog.rules.regression import SHAPES, sizes_at
 from enginetune.model.inputs.axes import shape_at
 from enginetune.model.inputs.samples import LABEL, SampleMatcher
 from enginetune.model.inputs.synthetic import fixed_value
-from enginetune.model.prepared import INFO_FILE, Array, Arrays, PreparedModel, Purpose
+from enginetune.model.prepared import Array, Arrays, PreparedModel, Purpose
 from enginetune.model.sample_formats.arrays import read_sample_files
 from enginetune.model.sample_formats.records import LABEL_NAMES
 from enginetune.model.sources import open_source
 from enginetune.runtime.stored import LocalEngine
+from enginetune.store import layout
+from enginetune.store.objects import Store
+from enginetune.tuning.prepared_store import find_prepared
 
 # One call for each named shape: a single row where rows are independent.
 Calls = Mapping[str, Arrays]
@@ -68,16 +71,8 @@ def synthetic(record: StoredEngine) -> Calls:
 
 
 def _prepared_for(engine: LocalEngine) -> PreparedModel | None:
-    record = engine.record
-    jobs = engine.folder.parent.parent.parent / "jobs" / record.source.namespace / record.source.job
-    for file in sorted(jobs.glob(f"*/prepared/*/{INFO_FILE}"), key=lambda file: -file.stat().st_mtime):
-        try:
-            model = PreparedModel.open(file.parent)
-        except (OSError, ValueError):
-            continue
-        if (model.info.digest, model.info.signature) == (record.model.digest, record.signature):
-            return model
-    return None
+    found = layout.ENGINE.split(str(engine.folder.absolute()))
+    return find_prepared(Store(found[0]), engine.record) if found else None
 
 
 def _rows(uri: str, record: StoredEngine) -> list[Arrays]:

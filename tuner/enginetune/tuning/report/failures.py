@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from enginetune.api.errors import DamagedStateError
+from enginetune.api.redact import redact
 from enginetune.store import layout
-from enginetune.store.objects import Store
+from enginetune.store.objects import Store, bytes_digest
+
+_SEAL = b"<!-- sha256:"
 
 
 class Stage(NamedTuple):
@@ -19,6 +23,24 @@ class Stage(NamedTuple):
     def failure_key(self) -> str:
         form = layout.TARGET_FAILURE if self.target else layout.PREPARE_FAILURE
         return form(**self._asdict())
+
+
+def sealed(page: bytes) -> bytes:
+    """Returns a failure's report as it is stored: after a comment that holds its digest."""
+    return f"<!-- {bytes_digest(page)} -->\n".encode() + page
+
+
+def read_failure(store: Store, stage: Stage) -> bytes | None:
+    """Returns the report of a stage's failure, if there is one. Those of 0.2.0 and earlier have no digest."""
+    content = store.get(stage.failure_key)
+    if content is None or not _SEAL.startswith(content[: len(_SEAL)]):
+        return content
+    if sealed(page := content.partition(b"\n")[2]) != content:
+        raise DamagedStateError(
+            f"The report of a failure, {redact(store.uri_of(stage.failure_key))}, is damaged. "
+            "Run the job again for a new one, or delete the file."
+        )
+    return page
 
 
 def failed_stages(store: Store, namespace: str | None) -> Iterator[Stage]:

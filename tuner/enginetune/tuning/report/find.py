@@ -71,7 +71,7 @@ def _failures(
         with catalog.connect(root) as store:
             for stage in failures.failed_stages(store, namespace):
                 jobs.append(stage.job)
-                if stage.job == job and (content := store.get(stage.failure_key)):
+                if stage.job == job and (content := failures.read_failure(store, stage)):
                     about = f"target {stage.target} failed" if stage.target else "the model could not be prepared"
                     found[stage] = Found(f"{job}-{stage.target or 'prepare'}", about, content)
     return found, jobs

@@ -38,7 +38,9 @@ def export_studies(catalog: Catalog, job: str, namespace: str | None, file: Path
     """Writes one study for each engine of the job, and one for each search that is still going on or has failed."""
     entries = catalog.entries(namespace)
     own = [entry for entry in entries if job in (entry.spec.source.job, entry.name)]
-    runs = {run.name: run for run in [*_unpublished(catalog, job, namespace, own), *_published(catalog, own)]}
+    # A study that was carried over leaves an earlier copy of its run behind.
+    unpublished = sorted(_unpublished(catalog, job, namespace, own), key=lambda run: run.ended)
+    runs = {run.name: run for run in [*unpublished, *_published(catalog, own)]}
     if not runs:
         raise not_found("job with trials", job, [entry.spec.source.job for entry in entries], catalog)
     if len(namespaces := sorted({run.namespace for run in runs.values()})) > 1:

@@ -217,11 +217,30 @@ class Study:
         return self._judged[claim.number]
 
 
+def check_study(store: Store, prefix: str) -> None:
+    """Raises DamagedStateError unless all that a stored study holds can be read."""
+
+    def read(storage: JournalStorage) -> None:
+        study = storage.get_study_id_from_name(STUDY_NAME)
+        for name, value in storage.get_study_user_attrs(study).items():
+            if name.startswith(_EVIDENCE):
+                Evidence.model_validate(value)
+        for trial in storage.get_all_trials(study, deepcopy=False):
+            if missing := {"candidate", "run", "space", "worker"} - trial.user_attrs.keys():
+                raise KeyError(*missing)
+            Candidate.model_validate(trial.user_attrs["candidate"])
+            if "attempt" in trial.user_attrs:
+                Attempt.model_validate(trial.user_attrs["attempt"])
+
+    ObjectJournal(store, prefix).check(read)
+
+
 def last_run(store: Store, prefix: str) -> tuple[str, datetime, list[Trial]] | None:
     """Returns the name, the end and the trials of a stored study's latest run, as they were judged at the time.
 
     The first release stored no verdict, so there a trial that ran counts as within the limits.
     """
+    check_study(store, prefix)
     storage = JournalStorage(ObjectJournal(store, prefix))
     stored = storage.get_all_trials(storage.get_study_id_from_name(STUDY_NAME), deepcopy=False)
     if not (finished := [each for each in stored if "attempt" in each.user_attrs and each.datetime_complete]):
