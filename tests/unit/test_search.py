@@ -8,6 +8,7 @@ import pytest
 
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, Precision
+from enginetune.backends import shared_cache
 from enginetune.backends.registry import backend
 from enginetune.child import ChildFailure
 from enginetune.store.objects import Store
@@ -253,15 +254,16 @@ def test_cache_files_and_their_removal_reach_other_workers(tmp_path):
 def test_a_damaged_cache_file_or_hint_is_left_out(tmp_path, damage):
     store = Store(str(tmp_path / "store"))
     first, second = (tuning_context("control_cnn", tmp_path / name) for name in ("first", "second"))
-    first.shared("inductor").mkdir(parents=True, exist_ok=True)
-    (first.shared("inductor") / "program").write_text("compiled")
+    shared_cache.write(first.shared("inductor"), "program", ".pt2", b"compiled")
     SharedCaches(store, first, {"inductor": "2"}).sync()
     leave_hint(store, first, candidate(batch_size=8))
     assert read_hints(store, second) == [candidate(batch_size=8)]
     for key in store.sizes():
         DAMAGES[damage](store, key)
-    SharedCaches(store, second, {"inductor": "2"}).sync()
-    assert (list(second.shared("inductor").iterdir()), store.sizes("caches"), read_hints(store, second)) == ([], {}, [])
+    (caches := SharedCaches(store, second, {"inductor": "2"})).sync()
+    assert shared_cache.read(second.shared("inductor"), "program", ".pt2") == {}
+    caches.sync()
+    assert (store.sizes("caches"), read_hints(store, second)) == ({}, [])
 
 
 def test_a_default_build_races_but_cannot_win_against_an_option_that_the_job_asked_for(rig):

@@ -12,7 +12,6 @@ _PARTS = {
     "study": f"[a-z0-9-]+-{_HASH}",
     "number": "[0-9]{8,}",
     "attempt": "[0-9a-f]{32}",
-    "sha256": "[0-9a-f]{64}",
     "path": ".+",
 }
 
@@ -112,7 +111,7 @@ PREPARE_FAILURE = Form("reports/{namespace}/{job}/prepare.html")
 TARGET_FAILURE = Form("reports/{namespace}/{job}/targets/{target}.html")
 
 CACHE = Form("caches/{backend}-{key}")
-CACHE_FILE = CACHE / "{name}.{sha256}"
+CACHE_FILE = CACHE / "{name}"
 HINT = Form("hints/{key}.json")
 PROBE = Form("checks/{name}")
 """A key that is written or read only to test the store."""
