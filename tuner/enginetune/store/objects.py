@@ -31,7 +31,7 @@ from enginetune.store.refusals import advice_on_refusal, cause_of, is_outage
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")
 MAX_PARTS = 10_000
-"""S3 and GCS take no more for one object."""
+"""The most parts that S3 and GCS take for one object."""
 _PAUSE_SECONDS = 1
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 4
 _CHUNK_BYTES = 2**20

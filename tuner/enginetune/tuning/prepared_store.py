@@ -179,8 +179,8 @@ def _model_prefix(run: Run, key: str) -> str:
 
 
 def _damage(store: Store, *keys: str) -> DamagedStateError:
-    places = " or ".join(redact(store.uri_of(key)) for key in keys)
+    uris = " or ".join(redact(store.uri_of(key)) for key in keys)
     return DamagedStateError(
-        f"The job's prepared model is damaged or incomplete at {places}. Run the command again, or in a cluster "
+        f"The job's prepared model is damaged or incomplete at {uris}. Run the command again, or in a cluster "
         "raise spec.retry. That prepares the model again, and keeps the study."
     )

@@ -14,7 +14,7 @@ from enginetune.api.protocol import Problem
 from enginetune.api.redact import redact
 from enginetune.store.objects import Store
 from enginetune.tuning.report.data import ReportData, installed_versions
-from enginetune.tuning.report.failures import Stage, sealed
+from enginetune.tuning.report.failures import JobPart, sealed
 from enginetune.tuning.report.page import render
 from enginetune.tuning.run import Run
 from enginetune.tuning.search.trial import Trial
@@ -60,7 +60,7 @@ def clear_failure(run: Run, target: str | None) -> None:
 
 
 def _failure_key(run: Run, target: str | None) -> str:
-    return Stage(run.job.metadata.namespace, run.job.metadata.name, target).failure_key
+    return JobPart(run.job.metadata.namespace, run.job.metadata.name, target).failure_key
 
 
 def _page(data: ReportData) -> str:

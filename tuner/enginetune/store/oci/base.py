@@ -12,15 +12,15 @@ class Repository(Protocol):
     """Gives the files of one engine, by their names. The caller checks them against the engine's digests."""
 
     def get(self, key: str) -> bytes | None:
-        """The content of a small file, or None if there is no such file."""
+        """Returns the content of a small file, or None if there is no such file."""
         ...
 
     def download(self, key: str, path: Path) -> bool:
-        """Copy a file, which appears only when whole. False if there is no such file."""
+        """Copies a file, which appears only when it is whole. Returns False if there is no such file."""
         ...
 
     def resume(self, key: str, path: Path) -> bool:
-        """Complete a copy that an earlier try may have begun. False if there is no such file."""
+        """Completes a copy that an earlier try may have begun. Returns False if there is no such file."""
         ...
 
 

@@ -36,7 +36,7 @@ class EngineImage:
         self._opened: tarfile.TarFile | None = None
 
     def get(self, key: str) -> bytes | None:
-        """The record is the first file of the layer, so reading it takes no download of the others."""
+        """Returns a small file. The record is the layer's first file, so reading it downloads no other."""
         if key != ENGINE_FILE:
             with tempfile.TemporaryDirectory() as folder:
                 return path.read_bytes() if self.download(key, path := Path(folder, "file")) else None
@@ -64,12 +64,12 @@ class EngineImage:
         return True
 
     def resume(self, key: str, path: Path) -> bool:
-        """A layer has one digest for all its files, so it is fetched whole."""
+        """Downloads a file from its start, since a layer has one digest for all its files."""
         return self.download(key, path)
 
     @functools.cached_property
     def _digests(self) -> tuple[str, str]:
-        """Of the layer, and of the record in it."""
+        """The digests of the layer and of the record in it."""
         if (content := self._registry.manifest()) is None:
             raise InvalidEngineError(f"There is no image {self._uri}. Check its tag, or push the engine.")
         try:
@@ -82,7 +82,7 @@ class EngineImage:
         raise InvalidEngineError(f"{self._uri} is not an engine. Name an image that `enginetune catalog push` made.")
 
     def _archive(self, folder: Path) -> tarfile.TarFile:
-        """The layer, checked. It is kept in a nameless file beside the first download, where there is room."""
+        """Returns the checked layer. It is kept in a nameless file beside the first download, where there is room."""
         folder.mkdir(parents=True, exist_ok=True)
         if not self._opened:
             layer, file = self._digests[0], tempfile.TemporaryFile(dir=folder)  # noqa: SIM115

@@ -58,7 +58,7 @@ def push(folder: Path, record: StoredEngine, uri: str, base: str | None = None, 
 
 
 def pushed_manifest(registry: Registry, tag: str, digest: str) -> bytes | None:
-    """The manifest under a tag, if it is that of the engine with this digest."""
+    """Returns the manifest under a tag, if it is that of the engine with this digest."""
     content = registry.manifest(tag)
     return content if content and json.loads(content).get("annotations", {}).get(ENGINE_DIGEST) == digest else None
 
@@ -91,7 +91,7 @@ def _upload(registry: Registry, file: Any, media_type: str) -> Document:
 
 
 def _copy_base(base: Registry, registry: Registry, architecture: str) -> tuple[Document, list[Document]]:
-    """Its configuration and its layers, which `registry` then has too."""
+    """Copies a base image's layers into `registry`. Returns the image's configuration and its layers."""
     manifest = json.loads(base.manifest() or "{}")
     for each in manifest.get("manifests", []):
         if {"os": "linux", "architecture": architecture}.items() <= each.get("platform", {}).items():

@@ -60,7 +60,7 @@ class Registry:
         self._authorization: dict[str, str] = {}
 
     def manifest(self, reference: str | None = None) -> bytes | None:
-        """By default that of the URI. One that is asked for by its digest is checked against it."""
+        """Returns a manifest, by default the URI's. A manifest that is asked for by digest is checked against it."""
         reference = reference or self.digest or self.tag or "latest"
         answer = self._call("GET", f"manifests/{reference}", headers={"Accept": ", ".join(_ACCEPTED)})
         if answer.status_code == HTTPStatus.NOT_FOUND:
@@ -146,7 +146,7 @@ class Registry:
 
 
 def _by_host(logins: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
-    """Docker and the kubelet also take a URL as the key, and a user name with a password. oras takes neither."""
+    """Returns logins as oras takes them. Docker also takes a URL as the key, and a user name with a password."""
     return {
         key.rpartition("://")[2].partition("/")[0]: {"auth": get_basic_auth(login["username"], login["password"])}
         if "password" in login

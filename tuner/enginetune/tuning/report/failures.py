@@ -1,4 +1,4 @@
-"""Locates the report of a failed run. It stays until the same stage of a job of that name succeeds."""
+"""Locates the report of a failed run. It stays until the same part of a job of that name succeeds."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from enginetune.store.objects import Store, bytes_digest
 _SEAL = b"<!-- sha256:"
 
 
-class Stage(NamedTuple):
+class JobPart(NamedTuple):
     """The part of a job that can fail: preparing its model, or one of its targets."""
 
     namespace: str
     job: str
     target: str | None
-    """The target's name, or None for the stage that prepares the model."""
+    """The target's name, or None for the part that prepares the model."""
 
     @property
     def failure_key(self) -> str:
@@ -30,20 +30,20 @@ def sealed(page: bytes) -> bytes:
     return f"<!-- {bytes_digest(page)} -->\n".encode() + page
 
 
-def read_failure(store: Store, stage: Stage) -> bytes | None:
-    """Returns the report of a stage's failure, if there is one. Those of 0.2.0 and earlier have no digest."""
-    content = store.get(stage.failure_key)
+def read_failure(store: Store, part: JobPart) -> bytes | None:
+    """Returns the report of a part's failure, if there is one. Those of 0.2.0 and earlier have no digest."""
+    content = store.get(part.failure_key)
     if content is None or not _SEAL.startswith(content[: len(_SEAL)]):
         return content
     if sealed(page := content.partition(b"\n")[2]) != content:
         raise DamagedStateError(
-            f"The report of a failure, {redact(store.uri_of(stage.failure_key))}, is damaged. "
+            f"The report of a failure, {redact(store.uri_of(part.failure_key))}, is damaged. "
             "Run the job again for a new one, or delete the file."
         )
     return page
 
 
-def failed_stages(store: Store, namespace: str | None) -> Iterator[Stage]:
+def failed_parts(store: Store, namespace: str | None) -> Iterator[JobPart]:
     for key in store.sizes(layout.PREPARE_FAILURE.listing(namespace=namespace)):
-        if parts := layout.PREPARE_FAILURE.parse(key) or layout.TARGET_FAILURE.parse(key):
-            yield Stage(parts["namespace"], parts["job"], parts.get("target"))
+        if found := layout.PREPARE_FAILURE.parse(key) or layout.TARGET_FAILURE.parse(key):
+            yield JobPart(found["namespace"], found["job"], found.get("target"))

@@ -13,7 +13,7 @@ from enginetune.store import layout
 from enginetune.store.connect import local_path
 from enginetune.store.objects import bytes_digest
 from enginetune.tuning.report import failures
-from enginetune.tuning.report.failures import Stage
+from enginetune.tuning.report.failures import JobPart
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def find_reports(reference: str, place: Place, namespace: str | None, target: st
         return [_of_entry(catalog, named[0])]
 
     own = sorted((entry for entry in entries if entry.spec.source.job == reference), key=lambda entry: entry.created)
-    engines = {Stage(entry.spec.source.namespace, reference, entry.spec.source.target): entry for entry in own}
+    engines = {JobPart(entry.spec.source.namespace, reference, entry.spec.source.target): entry for entry in own}
     failed, others = _failures(catalog, own, namespace, reference)
     if not engines and not failed and of_model(entries, reference):
         narrowed = [entry for entry in entries if target in (None, entry.slot.target)]
@@ -45,35 +45,35 @@ def find_reports(reference: str, place: Place, namespace: str | None, target: st
     if not engines and not failed:
         known = [*others, *(name for entry in entries for name in (entry.name, entry.spec.source.job))]
         raise not_found("engine or finished job", reference, known, catalog)
-    stages = _choose([*engines, *failed], reference, target)
-    return [failed[stage] if stage in failed else _of_entry(catalog, engines[stage]) for stage in stages]
+    parts = _choose([*engines, *failed], reference, target)
+    return [failed[part] if part in failed else _of_entry(catalog, engines[part]) for part in parts]
 
 
-def _choose(stages: list[Stage], job: str, target: str | None) -> list[Stage]:
-    if len(namespaces := sorted({stage.namespace for stage in stages})) > 1:
+def _choose(parts: list[JobPart], job: str, target: str | None) -> list[JobPart]:
+    if len(namespaces := sorted({part.namespace for part in parts})) > 1:
         raise BadInputError(f"There is a job named {job} in {' and '.join(namespaces)}. Choose one with --namespace.")
     # A run that could not prepare its model reached no target, so all else is from earlier runs.
-    if unprepared := [stage for stage in stages if stage.target is None]:
+    if unprepared := [part for part in parts if part.target is None]:
         return unprepared
-    if chosen := sorted({stage for stage in stages if target in (None, stage.target)}):
+    if chosen := sorted({part for part in parts if target in (None, part.target)}):
         return chosen
-    known = [stage.target or "" for stage in stages]
+    known = [part.target or "" for part in parts]
     raise BadInputError(f"{job} has no report for a target named {target!r}; {suggestion(target or '', known)}")
 
 
 def _failures(
     catalog: Catalog, own: list[Entry], namespace: str | None, job: str
-) -> tuple[dict[Stage, Found], list[str]]:
+) -> tuple[dict[JobPart, Found], list[str]]:
     """Returns the job's failures and all jobs that have any, from its latest engine's store or else the usual one."""
     roots = [split[0] for entry in own[-1:] if (split := layout.ENGINE.split(entry.spec.uri))]
     found, jobs = {}, []
     for root in roots or catalog.stores():
         with catalog.connect(root) as store:
-            for stage in failures.failed_stages(store, namespace):
-                jobs.append(stage.job)
-                if stage.job == job and (content := failures.read_failure(store, stage)):
-                    about = f"target {stage.target} failed" if stage.target else "the model could not be prepared"
-                    found[stage] = Found(f"{job}-{stage.target or 'prepare'}", about, content)
+            for part in failures.failed_parts(store, namespace):
+                jobs.append(part.job)
+                if part.job == job and (content := failures.read_failure(store, part)):
+                    about = f"target {part.target} failed" if part.target else "the model could not be prepared"
+                    found[part] = Found(f"{job}-{part.target or 'prepare'}", about, content)
     return found, jobs
 
 
