@@ -65,7 +65,7 @@ def test_each_file_of_a_job_is_made_again_or_named(failed, tmp_path, damage):
         elif damage == "missing" and key in (entries[-1], report):
             pass  # That is the same as a kill before the write, as in the next test.
         elif key in entries:
-            with pytest.raises(DamagedStateError, match=f"{key} is .* --rerun"):
+            with pytest.raises(DamagedStateError, match=f"{key} is .* spec.rerun"):
                 exported(store, "test", tmp_path)
         else:
             with pytest.raises(DamagedStateError, match=f"{key}, is damaged"):

@@ -97,7 +97,7 @@ def test_both_repairs_that_a_damaged_journal_names_work(interrupted, repair):
     store, prefix, before = interrupted
     keys = sorted(store.sizes(prefix))
     DAMAGES["emptied"](store, keys[6])  # It holds the second trial's result.
-    with pytest.raises(DamagedStateError, match=rf"{keys[6]} is damaged.* delete that entry and those .* --rerun"):
+    with pytest.raises(DamagedStateError, match=rf"{keys[6]} is damaged.* delete that entry and those .* spec.rerun"):
         resume(store)
     if repair == "delete":
         store.delete(*keys[6:])

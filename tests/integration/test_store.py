@@ -313,6 +313,14 @@ def test_a_disk_that_fills_up_while_syncing_keeps_the_old_object(tmp_path, monke
     assert {path.name: path.read_bytes() for path in store.folder.iterdir()} == {"key": b"old"}
 
 
+def test_a_moved_file_is_in_the_store_and_a_folder_makes_no_copy(store, tmp_path):
+    (file := tmp_path / "file").write_text("content")
+    inode = file.stat().st_ino
+    store.move("a/b", file)
+    assert (store.get("a/b"), file.exists()) == (b"content", False)
+    assert not store.folder or (store.folder / "a/b").stat().st_ino == inode
+
+
 def test_other_uris_are_refused():
     with pytest.raises(InvalidSpecError, match=r"^ftp://host/x is not a store"):
         Store("ftp://user:password@host/x")

@@ -134,10 +134,11 @@ def _entry(logs: list[dict[str, Any]]) -> bytes:
 def _parse(content: bytes) -> dict[str, Any] | None:
     """Returns an entry, or None if it is damaged. The entries of 0.2.0 and earlier have no checksum."""
     with suppress(ValueError):
-        match json.loads(content):
+        entry: dict[str, Any] = json.loads(content)
+        match entry:
             case {"nonce": nonce, "logs": list(logs), **rest}:
                 if rest in ({}, {"checksum": _checksum({"nonce": nonce, "logs": logs})}):
-                    return {"logs": logs, **rest}
+                    return entry
     return None
 
 

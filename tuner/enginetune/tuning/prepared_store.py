@@ -9,12 +9,13 @@ from pydantic import ValidationError
 from enginetune.api.base import Record, fingerprint
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import DamagedStateError
+from enginetune.api.messages import argument, spec_field
 from enginetune.api.redact import redact
 from enginetune.catalog.ownership import JobLinks, ModelMark
 from enginetune.model.prepared import (
     INFO_FILE,
     MODEL_FILE,
-    Extra,
+    ExampleKind,
     ModelInfo,
     PreparedModel,
     Purpose,
@@ -62,8 +63,8 @@ def inputs_digest(model: PreparedModel) -> str:
     sets = [(purpose, point) for purpose in (Purpose.SEARCH, Purpose.HOLDOUT) for point in model.info.points]
     sets.append((Purpose.CALIBRATION, ShapePoint.OPT))
     digests = [arrays_digest(example.inputs).hex() for chosen in sets for example in model.examples(*chosen)]
-    for extra in (Extra.OWN_SIZES, Extra.TASK):
-        for example in (*model.extras(Purpose.SEARCH, extra), *model.extras(Purpose.HOLDOUT, extra)):
+    for kind in (ExampleKind.OWN_SIZES, ExampleKind.TASK):
+        for example in (*model.examples_of(Purpose.SEARCH, kind), *model.examples_of(Purpose.HOLDOUT, kind)):
             digests.append(
                 arrays_digest(example.inputs | ({} if example.labels is None else {"": example.labels})).hex()
             )
@@ -130,7 +131,7 @@ def find_prepared(store: Store, record: StoredEngine) -> PreparedModel | None:
     if damaged:
         raise DamagedStateError(
             f"The examples of the job {source.job} at {damaged[0]}, or its copy of the model, are damaged. "
-            "Run that job again to prepare them anew, or give --samples."
+            "Run that job again to prepare them anew, or give " + argument("samples") + "."
         )
     return None
 
@@ -182,5 +183,5 @@ def _damage(store: Store, *keys: str) -> DamagedStateError:
     uris = " or ".join(redact(store.uri_of(key)) for key in keys)
     return DamagedStateError(
         f"The job's prepared model is damaged or incomplete at {uris}. Run the command again, or in a cluster "
-        "raise spec.retry. That prepares the model again, and keeps the study."
+        "raise " + spec_field("retry") + ". That prepares the model again, and keeps the study."
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from enginetune.api.base import fingerprint
 from enginetune.api.figures import DeviceInfo
 from enginetune.backends.registry import BASELINE
-from enginetune.model.prepared import CALLS_FILE, INFO_FILE, Extra, ModelInfo, Purpose, ShapePoint, examples_file
+from enginetune.model.prepared import CALLS_FILE, INFO_FILE, ExampleKind, ModelInfo, Purpose, ShapePoint, examples_file
 from enginetune.store import layout
 from enginetune.store.journal import ObjectJournal
 from enginetune.tuning.prepared_store import prepared_identity, prepared_keys
@@ -17,9 +17,15 @@ from enginetune.tuning.search.study import check_study
 
 # 0.2.0 named a study after the digests of all prepared files but these.
 _NOT_IN_NAME = {
-    examples_file(Path(), purpose, extra).name
+    examples_file(Path(), purpose, kind).name
     for purpose in Purpose
-    for extra in (Extra.EDGES, Extra.BRANCHES, Extra.FINITE, Extra.NEIGHBOURS, Extra.TRAFFIC)
+    for kind in (
+        ExampleKind.EDGES,
+        ExampleKind.BRANCHES,
+        ExampleKind.FINITE,
+        ExampleKind.NEIGHBOURS,
+        ExampleKind.TRAFFIC,
+    )
 } | {CALLS_FILE}
 _USUAL_EXAMPLES = examples_file(Path(), Purpose.SEARCH, ShapePoint.OPT).name
 
