@@ -20,7 +20,7 @@ from enginetune.tuning.measure.builder import Builder, recipe_of, rewriter_for
 from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.failures import kind_of
 from enginetune.tuning.measure.supervisor import Supervisor
-from tests.builders import candidate, context_for, spec, tuning_context
+from tests.builders import assert_close, candidate, context_for, spec, tuning_context
 from tests.models import Net, tensor, two_stage_decoder
 from tests.preparing import Preparer
 from tests.unit.graph.networks import GPU
@@ -99,3 +99,12 @@ def test_a_branch_that_the_job_s_flag_never_takes_is_checked_too(tmp_path, first
 
     excess, reason = AccuracyCheck(context.model, Purpose.SEARCH).check((run, 1)).worst(context.spec.accuracy)
     assert 0 < excess <= 1 if passes else "NaN or infinity" in reason
+
+
+def test_a_draft_gives_the_right_answers_without_a_compiled_program(tmp_path):
+    builder = Builder(context := tuning_context("control_cnn", tmp_path))
+    draft, example = candidate(backend="inductor").replace(is_draft=True), context.model.examples(Purpose.SEARCH)[0]
+    with builder.open(builder.build(draft)) as engine:
+        assert_close(engine.run(example.inputs), example.outputs)
+    assert not list(tmp_path.glob("programs/*"))
+    assert draft.to_wire() == candidate(backend="inductor").to_wire()

@@ -69,7 +69,7 @@ class ScriptedChild:
                 raise ChildFailure("no race")
             return messages.RaceResult(timings={each.key: self._race(each) for each in request.candidates}, problems={})
         if isinstance(request, messages.Export):
-            return messages.Exported(built=request.candidate)
+            return messages.ExportResult(built=request.candidate)
         figures = self._confirm(request)
         baseline = self._baseline if request.baseline else None
         return messages.Confirmation(
