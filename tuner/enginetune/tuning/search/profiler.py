@@ -19,7 +19,7 @@ from enginetune.tuning.search.trial import Trial
 logger = logging.getLogger(__name__)
 
 SMALL_MODEL_BYTES = 2**20
-"""With fewer weights, a call's time is the runtime's own, and says nothing about its layers."""
+"""The least weights for which a profile is taken. Below that, a call's time is mostly the runtime's own."""
 
 
 # Below this share of the time, even a perfect kernel would gain little.
