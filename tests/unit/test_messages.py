@@ -10,9 +10,8 @@ import yaml
 
 import enginetune
 from enginetune.api.errors import InvalidSpecError
-from enginetune.api.messages import argument, joined, mentions_in, spec_field
+from enginetune.api.messages import argument, joined, mentions_in, redact, spec_field
 from enginetune.api.protocol import Problem, Report
-from enginetune.api.redact import redact
 from enginetune.api.settings import fields_of
 from enginetune.api.spec import TuningJobSpec
 from enginetune.api.status import TargetStatus, brief

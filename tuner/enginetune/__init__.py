@@ -40,7 +40,7 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from enginetune.api.extras import tuner_installed
+    from enginetune.api.errors import tuner_installed
 
     with tuner_installed():
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -30,7 +30,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from enginetune.api.errors import CandidateError, DiskFullError, EnginetuneError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.api.spec import BackendName
 
 T = TypeVar("T")

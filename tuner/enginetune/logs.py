@@ -7,7 +7,7 @@ import sys
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 
 LEVEL_VARIABLE = "ENGINETUNE_LOG_LEVEL"
 # What a line can be about. Give one as `extra={"trial": 7}`, for a task to `about`, or for a process to `for_pod`.

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 import aiohttp
 
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune_operator.kube.client import ApiError
 from enginetune_operator.kube.queue import Key, WorkQueue
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import InvalidSpecError
-from enginetune.api.messages import spec_field
+from enginetune.api.messages import redact, spec_field
 from enginetune.api.placement import Lifecycle, Placement
-from enginetune.api.redact import redact
 from enginetune.api.spec import DeviceKind, Promotion, Target, TuningJob
 from enginetune_operator.settings import Settings
 

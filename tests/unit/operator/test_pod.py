@@ -49,7 +49,7 @@ def test_without_a_request_it_points_to_the_right_command(tmp_path):
 
 def test_an_image_that_lacks_an_extra_is_not_tried_again(tmp_path):
     setup = """
-from enginetune.api.extras import installed
+from enginetune.api.errors import installed
 from enginetune.cli import pod
 
 def prepare_model(*_):

@@ -4,6 +4,8 @@ A message says what is wrong, where, and what to do about it. It names a field w
 of enginetune.api.messages, never as plain text.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 from enginetune.api.messages import dotted, mentions_in
@@ -195,3 +197,25 @@ class OutOfTimeError(CandidateError):
 
 class RuntimeFailedError(CandidateError):
     """A call into a runtime failed, and the runtime may not be usable afterwards."""
+
+
+@contextmanager
+def installed(purpose: str, extras: str) -> Iterator[None]:
+    """Names the extras to install if an import inside the block finds no package."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingDependencyError(
+            f"{purpose} needs the package {error.name!r}, which is not installed. Install {extras}."
+        ) from error
+
+
+@contextmanager
+def tuner_installed() -> Iterator[None]:
+    with installed("Tuning or loading an engine", "enginetune[cpu], or enginetune[gpu] for an NVIDIA GPU"):
+        yield
+
+
+def is_absent(error: Exception, package: str) -> bool:
+    """Returns true if an import failed because the package is missing, and false if the package is broken."""
+    return isinstance(error, ModuleNotFoundError) and error.name == package

@@ -4,15 +4,22 @@
 
 This reads "Lower spec.inputs.dims.seq." in a job's status, "Lower --dim seq." on the command line, and
 "Lower dims['seq']." in Python. Join such text with `+` or `joined`. An f-string keeps its words and loses its fields.
+`redact` keeps credentials out of any text.
 """
 
 import json
+import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, NamedTuple, Self, SupportsIndex
 
 from pydantic import SerializerFunctionWrapHandler, TypeAdapter, WrapValidator, model_serializer, model_validator
 
 from enginetune.api.base import Record, fingerprint
+
+_USER_INFO = re.compile(r"(?<=://)[^/\s@]+@")
+_QUERY = re.compile(r"(\w+://[^\s?\"']*)\?[^\s\"')]+")
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY(_ID)?$|_SAS", re.IGNORECASE)
 
 
 class Mention(NamedTuple):
@@ -92,6 +99,19 @@ def rendered(text: str, name: Callable[[Mention], str | None], rest: Callable[[s
         result += rest(text[end : mention.start]) + _mention(words, mention.path, mention.example)
         end = mention.end
     return result + rest(text[end:])
+
+
+def redact(text: str) -> str:
+    """Drops the user part and the query of every URL, and the value of every secret environment variable."""
+    return rendered(text, lambda mention: _redacted(text[mention.start : mention.end]), _redacted)
+
+
+def _redacted(text: str) -> str:
+    text = _QUERY.sub(r"\1?...", _USER_INFO.sub("", text))
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_NAME.search(name):
+            text = text.replace(value, "[redacted]")
+    return text
 
 
 def _mention(words: str, path: tuple[str | int, ...], example: Any = None) -> Message:

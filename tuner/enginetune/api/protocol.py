@@ -13,8 +13,7 @@ from enginetune.api.base import Record
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import EngineSpec
 from enginetune.api.errors import EnginetuneError
-from enginetune.api.messages import RecordWithMentions, Text
-from enginetune.api.redact import redact
+from enginetune.api.messages import RecordWithMentions, Text, redact
 from enginetune.api.spec import TuningJob
 from enginetune.api.status import MAX_KEPT_NODES, Best, ModelStatus, TargetOutcome, TargetStatus, brief
 

@@ -8,8 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from enginetune.api.errors import InvalidSpecError
-from enginetune.api.messages import dotted, joined, spec_field
-from enginetune.api.redact import redact
+from enginetune.api.messages import dotted, joined, redact, spec_field
 from enginetune.api.spec import TuningJob
 
 _MOST_PROBLEMS_SHOWN = 10

@@ -12,7 +12,7 @@ from enginetune.api import labels
 from enginetune.api.base import API_VERSION
 from enginetune.api.catalog import Entry, PromotionState, engine_object
 from enginetune.api.errors import ClusterError, EnginetuneError, InvalidEngineError, UnsuitableStoreError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.catalog.bundled import BUNDLED_URI, BundledStore, find_bundled, forwarded
 from enginetune.catalog.files import check_whole, store_of
 from enginetune.catalog.folder import LOCAL_UID

@@ -2,7 +2,7 @@
 
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.catalog.base import Catalog, of_model, unknown
 from enginetune.catalog.files import store_of
 from enginetune.catalog.prune import Removal, remove_engine

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import InvalidEngineError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.api.status import StoreCheck
 from enginetune.catalog.base import engine_prefix
 from enginetune.runtime.stored import parse_record

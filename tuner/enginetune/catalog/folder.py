@@ -8,7 +8,7 @@ import filelock
 from enginetune.api.catalog import Entry, PromotionState
 from enginetune.api.engine import ENGINE_FILE, Comparison
 from enginetune.api.errors import BadInputError, InvalidEngineError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.catalog.base import engine_prefix
 from enginetune.catalog.files import check_whole
 from enginetune.catalog.rules.admission import admission

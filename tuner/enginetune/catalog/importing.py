@@ -9,8 +9,7 @@ from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import ENGINE_FILE, Comparison, StoredEngine
 from enginetune.api.errors import BadInputError, EnginetuneError
-from enginetune.api.messages import argument
-from enginetune.api.redact import redact
+from enginetune.api.messages import argument, redact
 from enginetune.api.spec import DNS_LABEL, ModelSource
 from enginetune.catalog.base import Catalog, engine_prefix
 from enginetune.catalog.files import store_of, whole_engine

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from enginetune.api.errors import BadInputError, ClusterError
-from enginetune.api.extras import installed
+from enginetune.api.errors import BadInputError, ClusterError, installed
 
 Document = dict[str, Any]
 # From a method, a path, headers and a body to a status and an answer.

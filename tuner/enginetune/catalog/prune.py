@@ -10,7 +10,7 @@ from enginetune.api.base import Record
 from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import Hold
 from enginetune.api.errors import EnginetuneError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.catalog import ownership
 from enginetune.catalog.base import Catalog, engine_prefix, of_model
 from enginetune.catalog.files import store_of

@@ -10,8 +10,7 @@ from rich.text import Text
 
 import enginetune
 from enginetune import logs
-from enginetune.api.errors import EnginetuneError
-from enginetune.api.extras import tuner_installed
+from enginetune.api.errors import EnginetuneError, tuner_installed
 from enginetune.cli.flags import message_of
 from enginetune.cli.help import examples
 from enginetune.cli.python.console import err

@@ -10,8 +10,7 @@ import typer
 
 from enginetune.api.errors import BadInputError, EnginetuneError
 from enginetune.api.figures import DeviceInfo
-from enginetune.api.messages import rendered
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact, rendered
 from enginetune.api.spec import BackendName, DeviceKind
 
 if TYPE_CHECKING:  # These are imported late, so that help comes at once.

@@ -8,7 +8,7 @@ from rich.table import Table
 
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import EngineDescription
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.api.units import format_bytes
 from enginetune.catalog.rules.admission import why_held
 from enginetune.catalog.rules.regression import regression_note

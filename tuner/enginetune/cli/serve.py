@@ -9,8 +9,7 @@ import typer
 from rich.text import Text
 
 from enginetune import logs
-from enginetune.api.errors import BadInputError, EngineNotFoundError
-from enginetune.api.extras import installed
+from enginetune.api.errors import BadInputError, EngineNotFoundError, installed
 from enginetune.api.units import to_bytes, to_seconds
 from enginetune.catalog.locate import entry_at
 from enginetune.cli import flags

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from enginetune.api.errors import EnginetuneError
-from enginetune.api.extras import tuner_installed
+from enginetune.api.errors import EnginetuneError, tuner_installed
 from enginetune.api.settings import Setting
 from enginetune.api.spec import SETTINGS, TuningJob, section_of
 from enginetune.api.status import TuningJobStatus

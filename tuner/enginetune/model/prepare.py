@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from enginetune.api import errors
-from enginetune.api.extras import tuner_installed
+from enginetune.api.errors import tuner_installed
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import TuningJobSpec
 from enginetune.child import ChildFailure, FailureKind, remove_if_orphaned, run_in_child

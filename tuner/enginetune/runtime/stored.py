@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from enginetune.api.engine import ENGINE_FILE, EngineDescription, EngineSpec, StoredEngine
 from enginetune.api.errors import BackendUnavailableError, InvalidEngineError
 from enginetune.api.labels import is_object_name
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.api.signature import interface_of
 from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.backends.registry import backend, backend_names

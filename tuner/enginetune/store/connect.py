@@ -13,7 +13,7 @@ from obstore.exceptions import BaseError, UnknownConfigurationKeyError
 from obstore.store import LocalStore, ObjectStore, S3Store, from_url
 
 from enginetune.api.errors import InvalidSpecError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.store.variables import CLOUD_SCHEMES, ClientSettings, client_settings
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,7 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 
 from enginetune.api.errors import DamagedStateError
-from enginetune.api.messages import spec_field
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact, spec_field
 from enginetune.store import layout
 from enginetune.store.objects import Store, bytes_digest
 

@@ -23,7 +23,7 @@ from pydantic import ValidationError
 
 from enginetune.api.base import Record
 from enginetune.api.errors import DiskFullError, StoreFullError, StoreUnreachableError, UnsuitableStoreError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.store import layout
 from enginetune.store.connect import connect, local_path
 from enginetune.store.refusals import advice_on_refusal, cause_of, is_outage

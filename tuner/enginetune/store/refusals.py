@@ -4,7 +4,7 @@ import re
 
 from obstore.exceptions import PermissionDeniedError, UnauthenticatedError
 
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _PASSING_STATUSES = {408, 409, 412, 429, 499}

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from enginetune.api.errors import InvalidSpecError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.api.spec import TuningJob
 from enginetune.api.units import format_bytes
 from enginetune.api.validation import nearest, parse_job

@@ -9,8 +9,7 @@ from pydantic import ValidationError
 from enginetune.api.base import Record, fingerprint
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import DamagedStateError
-from enginetune.api.messages import argument, spec_field
-from enginetune.api.redact import redact
+from enginetune.api.messages import argument, redact, spec_field
 from enginetune.catalog.ownership import JobLinks, ModelMark
 from enginetune.model.prepared import (
     INFO_FILE,

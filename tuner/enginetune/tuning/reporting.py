@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import EnginetuneError, StoreUnreachableError
 from enginetune.api.figures import DeviceInfo
+from enginetune.api.messages import redact
 from enginetune.api.protocol import Problem
-from enginetune.api.redact import redact
 from enginetune.store.objects import Store
 from enginetune.tuning.report.data import ReportData, installed_versions
 from enginetune.tuning.report.failures import JobPart, sealed

@@ -7,8 +7,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from enginetune.api.errors import BackendMissingError, BackendUnavailableError
-from enginetune.api.extras import is_absent
+from enginetune.api.errors import BackendMissingError, BackendUnavailableError, is_absent
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.device.architectures import check_code_for

@@ -3,8 +3,7 @@
 import functools
 import sys
 
-from enginetune.api.errors import BackendMissingError, BackendUnavailableError
-from enginetune.api.extras import is_absent
+from enginetune.api.errors import BackendMissingError, BackendUnavailableError, is_absent
 from enginetune.api.spec import Precision
 
 # Importing OpenVINO reports the import to Intel, unless this package cannot be found. It then uses a silent stub.

@@ -8,8 +8,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from enginetune.api.errors import BackendMissingError, BackendUnavailableError
-from enginetune.api.extras import is_absent
+from enginetune.api.errors import BackendMissingError, BackendUnavailableError, is_absent
 from enginetune.api.figures import DeviceInfo
 from enginetune.backends.tensorrt import options
 

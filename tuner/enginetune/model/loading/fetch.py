@@ -8,8 +8,7 @@ from pathlib import Path, PurePosixPath
 import onnx
 from google.protobuf.message import DecodeError
 
-from enginetune.api.errors import InvalidModelError, SourceNotFoundError
-from enginetune.api.extras import installed
+from enginetune.api.errors import InvalidModelError, SourceNotFoundError, installed
 from enginetune.api.identity import derived_identity
 from enginetune.api.messages import spec_field
 from enginetune.api.validation import nearest

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from enginetune.api.errors import InvalidSamplesError, SourceNotFoundError
-from enginetune.api.extras import installed
+from enginetune.api.errors import InvalidSamplesError, SourceNotFoundError, installed
 from enginetune.api.messages import spec_field
 from enginetune.model.sources import Source, gather
 

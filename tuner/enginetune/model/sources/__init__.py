@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from enginetune.api.errors import InvalidSpecError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.model.sources.base import Role, Source, gather
 from enginetune.model.sources.bucket import BucketSource
 from enginetune.model.sources.hub import HubSource

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from obstore.exceptions import BaseError
 
 from enginetune.api.errors import DownloadFailedError, SourceNotFoundError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.model.sources.base import Role, Source, check_download_size, save_download
 from enginetune.store.connect import connect
 from enginetune.store.refusals import advice_on_refusal, cause_of

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 import httpx
 
 from enginetune.api.errors import DownloadFailedError, SourceNotFoundError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.model.sources.base import Role, Source, check_download_size, credential, save_download
 
 PAUSES = (0.5, 2.0, 8.0)

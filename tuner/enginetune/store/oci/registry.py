@@ -18,7 +18,7 @@ from oras.auth.utils import get_basic_auth
 from oras.container import Container
 
 from enginetune.api.errors import BadInputError, InvalidEngineError, RegistryError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.store.objects import bytes_digest
 from enginetune.store.oci.base import OCI_SCHEME
 

@@ -6,7 +6,7 @@ from pydantic import computed_field, field_validator
 
 from enginetune.api.base import Record
 from enginetune.api.figures import DeviceInfo
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 
 
 class Status(StrEnum):

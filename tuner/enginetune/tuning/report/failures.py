@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from enginetune.api.errors import DamagedStateError
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.store import layout
 from enginetune.store.objects import Store, bytes_digest
 

@@ -6,7 +6,7 @@ from collections import Counter
 import jinja2
 from markupsafe import Markup
 
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.api.units import format_bytes
 from enginetune.backends.registry import backend

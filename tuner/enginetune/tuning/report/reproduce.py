@@ -7,7 +7,7 @@ import yaml
 
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.base import API_VERSION
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.api.spec import SETTINGS, Budget, DeviceKind, TuningJob, TuningJobSpec
 from enginetune.backends.options.candidate import Candidate
 

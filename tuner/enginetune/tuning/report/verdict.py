@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from enginetune.api.engine import Contribution, StoredEngine
-from enginetune.api.redact import redact
+from enginetune.api.messages import redact
 from enginetune.api.spec import DeviceKind, Goal, Io
 from enginetune.backends.registry import backend, baseline_title
 from enginetune.tuning.report.data import ReportData
