@@ -66,10 +66,17 @@ def _exclusive(staging: Path) -> Iterator[None]:
     """Waits for another pull, as when replicas share a volume."""
     while True:
         make_folder(staging)
-        descriptor = os.open(staging, os.O_RDONLY)
+        try:
+            descriptor = os.open(staging, os.O_RDONLY)
+        except FileNotFoundError:
+            continue  # Another pull has just finished with it.
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            if staging.exists() and os.path.samestat(staging.stat(), os.fstat(descriptor)):
+            try:
+                is_ours = os.path.samestat(staging.stat(), os.fstat(descriptor))
+            except FileNotFoundError:
+                continue
+            if is_ours:
                 yield
                 return
         finally:

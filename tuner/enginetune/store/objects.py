@@ -70,7 +70,12 @@ def make_folder(folder: Path) -> None:
     """Makes a folder and its missing parents, so that they outlast a power cut."""
     if not folder.is_dir():
         make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            # Another process has made the folder, and may even have removed it again.
+            if folder.is_file() or (folder.is_symlink() and not folder.is_dir()):
+                raise
         sync(folder.parent)
 
 
