@@ -15,6 +15,7 @@ from enginetune.api.errors import BackendUnavailableError, CandidateError
 from enginetune.api.spec import Precision
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.context import TuningContext
+from enginetune.backends.options.option import OptionStage
 from enginetune.backends.registry import backend
 from enginetune.graph.recipe import Graph
 from enginetune.model.prepare import prepare_model
@@ -208,7 +209,7 @@ def test_only_options_that_change_a_plan_build_another(cnn, profiles):
 
 
 def test_rtx_is_not_offered_what_leaves_its_plans_the_same(cnn, monkeypatch):
-    assert [option.name for option in offer(cnn).options if not option.rewrites_graph] == [
+    assert [axis.name for axis in offer(cnn).options if axis.option.stage is not OptionStage.GRAPH] == [
         "workspace",
         "enable_cuda_graph",
     ]

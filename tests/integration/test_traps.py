@@ -9,6 +9,7 @@ import enginetune
 from enginetune.api.errors import CandidateError, InvalidInputsError, InvalidSpecError
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
+from enginetune.backends.options.option import OptionStage
 from enginetune.device.discover import describe
 from enginetune.model.prepared import Purpose
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
@@ -103,7 +104,8 @@ def forced_candidates(context):
     for (backend, branch), rows in itertools.product(space.branches.items(), space.batch_sizes):
         for precision in branch.precisions:
             yield space.first_guess(backend, precision, rows, 1)
-            rewrites = [{a.name: v} for a in branch.options if a.rewrites_graph for v in a.values[1:]]
+            axes = [axis for axis in branch.options if axis.option.stage is OptionStage.GRAPH]
+            rewrites = [{a.name: v} for a in axes for v in a.values[1:]]
             yield from (candidate(precision, rows, 1, backend, **options) for options in [{}, *rewrites])
 
 

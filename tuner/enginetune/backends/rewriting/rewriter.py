@@ -21,7 +21,7 @@ from enginetune.graph.recipe import Graph, Recipe
 from enginetune.graph.stages import GraphStage, PassInput
 from enginetune.model.prepared import PreparedModel
 
-# A graph's metadata holds how many places each step has changed, so that a cached one still tells.
+# A graph's metadata holds how many changes each step has made, so that a cached one still tells.
 _CHANGES = "enginetune.changes"
 _LOWERING = "lowering"
 
