@@ -81,7 +81,7 @@ def _method(answer: Callable[[Any], Any], request_type: Any) -> "grpc.RpcMethodH
         except DecodeError:
             code, message = _CODES[Failure.INVALID], f"The message is not a valid {request_type.DESCRIPTOR.full_name}."
         except RequestError as error:
-            code, message = _CODES[error.failure], str(error)
+            code, message = _CODES[error.failure], "".join(str(error))  # gRPC refuses a subclass of str.
         return await context.abort(code, message)
 
     return grpc.unary_unary_rpc_method_handler(handle)
