@@ -1097,7 +1097,8 @@ spec:
                           description: What the untuned model ran on. Absent for ONNX Runtime, which it is on every GPU that
                             it has code for.
                         accuracy:
-                          description: The distance from the original model in true fp32, for the worst output and sample.
+                          description: Absent for an engine that was refitted with weights alone, which no original was there
+                            to check.
                           properties:
                             relativeError:
                               description: The L2 norm of the difference over that of the reference.
@@ -1208,7 +1209,6 @@ spec:
                       - backend
                       - precision
                       - peakMemoryBytes
-                      - accuracy
                       - engine
                       - uri
                       - digest
@@ -1346,9 +1346,9 @@ spec:
                     held:
                       description: 'Why the engine did not become current, if it did not and has not regressed: manual, pinned,
                         inconclusive, not-compared, superseded or rolled-back. One of: manual, pinned, inconclusive, not-compared,
-                        superseded, rolled-back.'
+                        unchecked, superseded, rolled-back, not-admitted, unknown, state-lost.'
                       type: string
-                      pattern: (?i)^(manual|pinned|inconclusive|not-compared|superseded|rolled-back)$
+                      pattern: (?i)^(manual|pinned|inconclusive|not-compared|unchecked|superseded|rolled-back|not-admitted|unknown|state-lost)$
                     reusedFrom:
                       type: string
                       description: The identical job that had published the engine, if nothing was tuned.

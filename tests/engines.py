@@ -18,7 +18,9 @@ import pytest
 
 from enginetune.api.catalog import Entry, PromotionState
 from enginetune.api.engine import StoredEngine
+from enginetune.api.spec import Promotion
 from enginetune.catalog.folder import StoreCatalog
+from enginetune.catalog.rules.admission import Outcome, decide
 from enginetune.cli import main
 from enginetune.runtime.stored import catalog_spec
 from enginetune.store.objects import Store, folder_digests
@@ -47,10 +49,10 @@ def record(name="first", *, namespace="default", target="cpu", ms=1.0, **fields)
     return StoredEngine.model_validate(json.loads((FORMAT_1 / "engine/engine.json").read_text()) | usual | fields)
 
 
-def entry(name, *, revision=0, pinned=False, regressed=False, held=None, work=None, **fields):
+def entry(name, *, revision=0, pinned=False, regressed=False, held=None, reuse_key=None, **fields):
     spec = catalog_spec(record(name, **fields), f"s3://bucket/{name}", "sha256:0")
-    standing = PromotionState(revision=revision, pinned=pinned, regressed=regressed, held=held)
-    return Entry(name=name, created="2026-01-01T00:00:00Z", spec=spec, standing=standing, work=work)
+    state = PromotionState(revision=revision, pinned=pinned, regressed=regressed, held=held)
+    return Entry(name=name, created="2026-01-01T00:00:00Z", spec=spec, state=state, reuse_key=reuse_key)
 
 
 def write_engine(folder, name="first", *, files=None, **fields):
@@ -63,10 +65,16 @@ def write_engine(folder, name="first", *, files=None, **fields):
 
 
 def publish(store, name, *, namespace="default", promote=True, **fields):
-    """Into the catalog of a folder, through the gate."""
+    """Adds an engine to the catalog of a folder, which decides on it by its recorded figures."""
     folder = write_engine(store / "engines" / namespace / name, name, namespace=namespace, **fields)
-    StoreCatalog(Store(str(store))).admit(namespace, name, promote=promote)
+    admit(Store(str(store)), namespace, name, promote=promote)
     return folder
+
+
+def admit(store, namespace, name, *, promote=True):
+    catalog = StoreCatalog(store)
+    catalog.announce(new := catalog.read(namespace).named(name))
+    catalog.add(decide(catalog.read(namespace), Outcome(new, Promotion.AUTO if promote else Promotion.MANUAL)))
 
 
 def assert_original_outputs(engine):

@@ -10,7 +10,7 @@ from enginetune.api.base import fingerprint
 from enginetune.api.spec import TuningJobSpec
 from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import backend
-from enginetune.catalog.rules.admission import work_key
+from enginetune.catalog.rules.admission import reuse_key
 from enginetune.tuning.jobfile import read_jobs
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.run import Run
@@ -70,7 +70,7 @@ def job_keys() -> dict:
     (job,) = read_jobs(FORMAT_1 / "tuningjob.yaml")
     run = Run(job, None, None)
     return {
-        "work": [work_key(job.spec, target, "sha256:0", "inputs", GPU, {"a": "1"}) for target in job.spec.targets],
+        "work": [reuse_key(job.spec, target, "sha256:0", "inputs", GPU, {"a": "1"}) for target in job.spec.targets],
         "run": [run.key, run.prefix],
         "candidate": candidate("int8", 8, 2, "tensorrt", workspace="2Gi").replace(keep=("fc",)).key,
     }

@@ -86,7 +86,7 @@ store:
       # Peers to admit besides the pods labelled enginetune.dev/store-access: "true".
       extraFrom: []
 
-# Prunes the catalog and the default store on a schedule. See docs/catalog.md.
+# Prunes the catalog and the bundled store on a schedule. See docs/catalog.md.
 retention:
   enabled: true
   schedule: "17 3 * * *"
@@ -96,6 +96,8 @@ retention:
   idle: 168h
   # Also remove the engines that were tuned before the chart had retention.
   firstRelease: false
+  # Also run where store.uri names a bucket of your own.
+  pruneStoreUri: false
 
 # Pushes each promoted engine to URI/NAMESPACE/MODEL, under its name and its target's. See docs/registries.md.
 push:

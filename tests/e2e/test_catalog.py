@@ -230,6 +230,6 @@ def test_engines_of_format_1_list_pull_promote_and_prune(tmp_path):
     assert (imported["current"], imported["uri"]) == (True, f"s3://enginetune/engines/released/{imported['name']}")
     with bundled_store() as store:
         store.delete(f"engines/released/{imported['name']}/model.onnx")
-    with pytest.raises(InvalidEngineError, match="has lost some of its files"):
+    with pytest.raises(InvalidEngineError, match="lacks its file model"):
         enginetune.Catalog(cluster=True, kubeconfig=os.environ["E2E_KUBECONFIG"]).promote(imported["name"])
     assert catalog("released", "delete", "copy", "--force")["removed"][0]["name"] == imported["name"]

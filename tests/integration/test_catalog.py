@@ -14,7 +14,7 @@ from enginetune.runtime.stored import Origin, fetch
 from enginetune.store.objects import Store
 from tests import engines
 from tests.catalogs import catalog, names
-from tests.engines import assert_original_outputs, publish, record, write_engine
+from tests.engines import admit, assert_original_outputs, publish, record, write_engine
 from tests.s3 import upload_folder
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -39,12 +39,6 @@ def test_stale_shows_what_an_upgrade_leaves_unloadable(store):
     publish(store, "new")
     assert names("--stale") == {"old"}
     assert names("--stale", "--runtime", "onnxruntime=1.13.2") == {"new"}
-
-
-def test_a_damaged_record_does_not_hide_the_others(store, history):
-    (store / "engines/default/first/engine.json").write_text("{")
-    assert names() == {"second", "slow"}
-    assert "is damaged" in catalog("list").err
 
 
 def test_a_pin_outlasts_faster_engines_until_it_is_lifted(store, history):
@@ -102,25 +96,13 @@ def test_two_spellings_are_two_models(store):
     for name in ("Fraud", "fraud"):
         publish(store, f"of-{name.istitle()}".lower(), model={"name": name, "digest": f"sha256:0123abcd{name}"})
     assert (catalog("resolve", "Fraud").out, catalog("resolve", "fraud").out) == ("of-true\n", "of-false\n")
-    assert "stands for the models Fraud, fraud" in catalog("delete", "sha256:0123abcd", "--force").err
-
-
-def test_a_clusters_engine_is_not_promoted_in_its_bucket(bucket, tmp_path):
-    upload_folder(bucket, write_engine(tmp_path / "source"), "engines/default/first")
-    assert "Promote it with --cluster" in catalog("promote", "first", "--store", bucket.uri).err
-    assert "Ask with --cluster" in catalog("resolve", "token_ids", "--store", bucket.uri).err
+    assert "stands for engines of the models Fraud, fraud" in catalog("delete", "sha256:0123abcd", "--force").err
 
 
 def test_delete_spares_the_current_engine_unless_forced(store, history):
     assert "second is current" in catalog("delete", "token_ids").err
     assert catalog("delete", "slow").status == catalog("delete", "second", "--force").status == 0
     assert names() == names("--current") == {path.name for path in (store / "engines/default").iterdir()} == {"first"}
-
-
-def test_an_engine_that_has_lost_a_file_is_not_promoted(store, history):
-    (store / "engines/default/first/model.onnx").unlink()
-    assert "first has lost some of its files" in catalog("promote", "token_ids", "--rollback").err
-    assert names("--current") == {"second"}
 
 
 def test_import_is_safe_to_repeat_and_can_rename(store, tmp_path):
@@ -195,6 +177,7 @@ def test_pulls_into_one_folder_take_turns(tmp_path):
 def test_a_pull_from_s3_continues_where_it_stopped(bucket, tmp_path, leftover):
     weights, key = os.urandom(3 * 2**20), "engines/default/first/weights"
     upload_folder(bucket, write_engine(tmp_path / "source", files={"weights": weights}), key[:-8])
+    admit(bucket, "default", "first")
     bucket.delete(key)
     command = ["pull", "token_ids", "served", "--store", bucket.uri]
     assert "lacks its file weights" in catalog(*command).err

@@ -106,11 +106,17 @@ def test_nothing_of_another_team_is_within_reach(store_of, key, writes):
             call(*arguments)
 
 
-def test_a_servers_key_reads_engines_and_nothing_else(store_of, root):
+def test_a_servers_key_reads_engines_and_writes_only_its_leases(store_of, root):
     root.put("engines/team/e/engine.json", b"{}")
     store = store_of(keys_of("team", writes=False))
     assert store_of(keys_of("team", writes=False), f"{URI}/engines/team/e").get("engine.json") == b"{}"
+    store.put(lease := "leases/team/e/server", b"")
+    assert root.sizes("leases") == {lease: 0}
+    store.delete(lease)
+    assert not root.sizes("leases")
     for call, *arguments in [
+        (store.put, lease, b"data"),
+        (store.put, "leases/team-b/e/server", b""),
         (store.put, "engines/team/e/engine.json", b""),
         (store.delete, "engines/team/e/engine.json"),
         (store.get, "jobs/team/samples"),

@@ -53,6 +53,18 @@ def test_what_the_chart_renders(name, kubernetes):
         validate(manifest, kubernetes)
 
 
+@pytest.mark.parametrize(
+    ("values", "is_pruned"),
+    [
+        ({}, True),
+        ({"store": {"uri": "s3://bucket"}}, False),
+        ({"store": {"uri": "s3://bucket"}, "retention": {"pruneStoreUri": True}}, True),
+    ],
+)
+def test_a_bucket_of_the_users_own_is_pruned_only_on_request(values, is_pruned):
+    assert ("CronJob" in {manifest["kind"] for manifest in rendered(**values).values()}) == is_pruned
+
+
 def test_those_values_render_every_kind_in_the_templates():
     templates = "".join(file.read_text() for file in CHART.glob("templates/*.yaml"))
     kinds = {kind for values in VALUES.values() for kind, _ in rendered(**values)}

@@ -11,15 +11,17 @@ import pytest
 import enginetune
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.prune import Pruning
+from enginetune.catalog.rules.listing import Listing
 from enginetune.runtime.stored import fetch
 from enginetune.store.objects import Store
 from enginetune.tuning.local import open_run
 from enginetune.tuning.prepare import prepare
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity
-from tests.builders import quick_job
+from tests.builders import eventually, quick_job
 from tests.catalogs import catalog, names
 from tests.engines import FORMAT_1, publish, write_engine
 from tests.s3 import upload_folder
+from tests.serving import serving
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -140,9 +142,11 @@ def test_a_uri_is_never_followed_to_the_files_of_another_engine(store, history):
     theirs = publish(store, "theirs", namespace="other")
 
     class Misled(StoreCatalog):
-        def entries(self, namespace=None):
-            found = super().entries(namespace)
-            return [e.replace(spec=e.spec.replace(uri=theirs.as_uri())) if e.name == "slow" else e for e in found]
+        def read(self, namespace=None):
+            found = super().read(namespace).entries
+            return Listing(
+                [e.replace(spec=e.spec.replace(uri=theirs.as_uri())) if e.name == "slow" else e for e in found]
+            )
 
     removals, problems = Pruning(Misled(Store(str(store))), keep=0).run()
     assert [removal.name for removal in removals] == ["first"]
@@ -156,16 +160,19 @@ def test_a_tenants_bucket_is_swept_only_when_it_is_named(store, history, bucket)
         upload_folder(bucket, store / "engines/default" / name, f"engines/default/{name}")
 
     class OfCluster(StoreCatalog):
-        def entries(self, namespace=None):
-            found = super().entries(namespace)
-            return [e.replace(spec=e.spec.replace(uri=bucket.uri_of(f"engines/default/{e.name}"))) for e in found]
+        def read(self, namespace=None):
+            found = super().read(namespace).entries
+            return Listing(
+                [e.replace(spec=e.spec.replace(uri=bucket.uri_of(f"engines/default/{e.name}"))) for e in found]
+            )
 
-        def in_use(self, namespace, job, uid):
+        def is_running(self, namespace, job, uid):
             return False
 
     def kinds(**named):
         return [
-            each.kind for each in Pruning(OfCluster(Store(str(store))), keep=0, idle=timedelta(0), **named).run()[0]
+            each.kind
+            for each in Pruning(OfCluster(Store(str(store))), keep=0, untouched=timedelta(0), **named).run()[0]
         ]
 
     assert kinds() == ["engine", "engine"]
@@ -178,5 +185,65 @@ def test_the_engines_and_studies_of_a_cluster_are_left_to_that_cluster(bucket, t
     for name in ("first", "second"):
         upload_folder(bucket, write_engine(tmp_path / name, name), f"engines/default/{name}")
     upload_folder(bucket, RELEASED_JOB, f"jobs/default/tiny/{UID}")
-    assert pruned("--idle", "0s", "--store", bucket.uri) == []
+    before = bucket.sizes()
+    for command in (["prune", "--idle", "0s"], ["resolve", "token_ids"], ["promote", "token_ids", "--rollback"]):
+        assert "If this is a cluster's bucket, use --cluster" in catalog(*command, "--store", bucket.uri).err
+    assert bucket.sizes() == before
     assert names("--store", bucket.uri) == {"first", "second"}
+    assert catalog("pull", "first", "served", "--store", bucket.uri).status == 0
+
+
+def test_a_catalog_of_0_2_0_lists_loads_promotes_and_prunes(store):
+    shutil.copytree(FORMAT_1 / "0.2.0/store", store)
+    opened = enginetune.Catalog(store)
+
+    def states():
+        return {e.spec.model.version: (e.state.pinned, e.state.regressed, e.state.held) for e in opened.list("fraud")}
+
+    usual, before = (False, False, None), opened.list()
+    assert states() == {
+        "v1": usual,
+        "v2": (True, False, None),
+        "v3": (False, False, "rolled-back"),
+        "v4": (False, True, None),
+    }
+    assert opened.show("fraud@v4").spec.comparison.problems
+    for entry in before:
+        with opened.load(entry.name, any_version=True) as engine:
+            assert engine.record.name == entry.name
+    # The first change writes every state file anew, and loses nothing of any.
+    opened.promote("fraud@v2")
+    assert opened.list() == before
+    assert not (store / "catalog/default/checks").exists()
+    assert opened.promote("fraud@v1").name == opened.show("fraud").name
+    assert {kind for kind, _ in pruned("--keep", "0", "--idle", "0s")} == {"engine", "model", "study"}
+    assert states() == {"v1": (True, False, None)}
+    assert {key.split("/")[0] for key in keys(store)} <= {"catalog", "engines", "hints"}
+
+
+def test_a_catalog_with_sealed_states_opens(store):
+    shutil.copytree(FORMAT_1 / "0.2.0/store/engines", store / "engines")
+    shutil.copytree(FORMAT_1 / "sealed", store / "catalog/default")
+    opened = enginetune.Catalog(store)
+    assert [entry.spec.model.version for entry in opened.list("fraud", current=True)] == ["v2"]
+    assert (opened.show("fraud@v3").state.held, opened.show("fraud@v4").spec.comparison.result) == (
+        "rolled-back",
+        "regressed",
+    )
+
+
+@pytest.mark.parametrize("way", ["name", "uri"])
+@pytest.mark.parametrize("place", ["folder", "bucket"])
+def test_an_engine_stays_while_a_server_runs_it(store, bucket, history, place, way):
+    opened = bucket if place == "bucket" else Store(str(store))
+    if place == "bucket":
+        upload_folder(bucket, store / "engines", "engines")
+        upload_folder(bucket, store / "catalog", "catalog")
+    flags = ["--store", opened.uri]
+    with serving("first" if way == "name" else opened.uri_of("engines/default/first"), *flags) as server:
+        eventually(lambda: opened.folder or bucket.sizes("leases"))
+        assert pruned("--keep", "0", *flags) == [("engine", "slow")]
+        assert "A server is running first" in catalog("delete", "first", *flags).err
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    assert pruned("--keep", "0", *flags) == [("engine", "first")]

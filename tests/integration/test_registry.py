@@ -97,7 +97,7 @@ def test_an_engine_can_lie_on_a_base_image(uri, history):
 def test_the_mirror_follows_promotions_and_leaves_out_what_was_held_back(uri, history, store):
     def mirrored():
         opened = StoreCatalog(Store(str(store)))
-        written, problems = mirror(opened, opened.entries(), uri, None, lambda _: True)
+        written, problems = mirror(opened, opened.read(), uri, None, lambda _: True)
         assert not problems
         return sorted(tag.removeprefix(f"{uri}/default/token-ids:") for tag in written)
 

@@ -176,8 +176,10 @@ def test_64_clients_get_the_originals_answers_while_the_engine_is_swapped_twice(
         assert (server.metric("swaps_total"), server.metric("engine_info", engine="third")) == (2, 1)
 
         # A damaged engine, and then a catalog that is gone, leave the last good engine serving.
-        (store / "engines/default/first/model.onnx").write_bytes(b"damaged")
+        server.process.send_signal(signal.SIGSTOP)
         catalog.promote("first")
+        (store / "engines/default/first/model.onnx").write_bytes(b"damaged")
+        server.process.send_signal(signal.SIGCONT)
         eventually(lambda: server.metric("follow_errors_total", stage="load"))
         (store / "engines").rename(store / "elsewhere")
         eventually(lambda: server.metric("follow_errors_total", stage="poll"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
 import enginetune
@@ -64,7 +65,7 @@ def test_good_weights_are_released_and_bad_ones_never_stay(tmp_path):
         assert (found.result, "its accuracy is 0, not 1" in str(found)) == (result, bool(samples))
 
     assert pipeline.release(53, smoke_test="false", depth=0)[0] == 1
-    assert (pipeline.serving, pipeline.catalog.show("fraud@2026-53").standing.held) == ("2026-49", "rolled-back")
+    assert (pipeline.serving, pipeline.catalog.show("fraud@2026-53").state.held) == ("2026-49", "rolled-back")
 
 
 def test_an_engine_that_has_lost_a_file_is_tuned_again_and_identical_jobs_tune_once(tmp_path):
@@ -78,7 +79,22 @@ def test_an_engine_that_has_lost_a_file_is_tuned_again_and_identical_jobs_tune_o
         first, second = pool.map(tune, ["a", "b"])
     assert (first.engine, len(list(store.glob("jobs/*/*/*/studies")))) == (second.engine, 1)
     (fetch(first.uri).folder / "model.onnx").unlink()
-    assert tune("c").engine == enginetune.Catalog(store).load("fraud").record.name != first.engine
+    maker = enginetune.Catalog(store).show("fraud").spec.source.job
+    assert tune(maker).engine == enginetune.Catalog(store).load("fraud").record.name != first.engine
+
+
+def test_another_model_that_would_get_the_same_name_replaces_nothing(tmp_path):
+    settings = {
+        "trials": 1,
+        "backends": "onnxruntime",
+        "target": "cpu",
+        "progress": False,
+        "output": tmp_path / "store",
+    }
+    first = enginetune.tune(write_classifier(tmp_path / "ner--en.onnx", depth=2), **settings).best.engine
+    with pytest.raises(enginetune.EnginetuneError, match=r"named en from another place.*Set model_name"):
+        enginetune.tune(write_classifier(tmp_path / "pos--en.onnx", depth=1), **settings)
+    assert [entry.name for entry in enginetune.Catalog(tmp_path / "store").list()] == [first]
 
 
 def test_a_refitted_engine_enters_the_catalog_and_is_not_mistaken_for_its_jobs(tmp_path):
@@ -93,12 +109,12 @@ def test_a_refitted_engine_enters_the_catalog_and_is_not_mistaken_for_its_jobs(t
             "refit", "fraud", tmp_path / f"{name}.safetensors", "--output", tmp_path / name, "--store", store
         )
     catalog = enginetune.Catalog(store)
-    with mock.patch("enginetune.catalog.importing._SECONDS", 0.2):
-        zero, doubled = (
-            catalog.import_engine(*(tmp_path / name).iterdir(), promote=False) for name in ("zero", "doubled")
-        )
+    with mock.patch("enginetune.cli.python.catalog._CHECK_SECONDS", 0.2):
+        zero, doubled = (catalog.import_engine(*(tmp_path / name).iterdir()) for name in ("zero", "doubled"))
     assert zero.spec.comparison.problems == ["its output logits is the same for every input"]
     assert (doubled.spec.comparison.problems, doubled.spec.comparison.method) == ([], "side-by-side")
+    assert (doubled.spec.accuracy, doubled.state.held, catalog.show("fraud").name) == (None, "unchecked", tuned)
+    assert "not checked" in engines.enginetune("catalog", "show", doubled.name, "--store", store).out
     catalog.promote(doubled.name)
     assert enginetune.tune(model, **settings).best.engine == tuned
     assert catalog.load("fraud").record.name == doubled.name

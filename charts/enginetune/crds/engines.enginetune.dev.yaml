@@ -218,7 +218,7 @@ spec:
                 description: What the untuned model ran on. Absent for ONNX Runtime, which it is on every GPU that it has
                   code for.
               accuracy:
-                description: The distance from the original model in true fp32, for the worst output and sample.
+                description: Absent for an engine that was refitted with weights alone, which no original was there to check.
                 properties:
                   relativeError:
                     description: The L2 norm of the difference over that of the reference.
@@ -585,7 +585,6 @@ spec:
             - backend
             - precision
             - peakMemoryBytes
-            - accuracy
             - source
             - model
             - device

@@ -3,7 +3,7 @@
 {{- $store := .Values.store.uri | default "s3://enginetune" }}
 {{- $tasks := dict }}
 {{- with .Values.retention }}
-{{- if .enabled }}
+{{- if and .enabled (or (not $.Values.store.uri) .pruneStoreUri) }}
 {{- $args := list "retain" $store (printf "--keep=%d" (int .keep)) (printf "--idle=%s" .idle) }}
 {{- $args = append $args (ternary "--first-release" "--no-first-release" .firstRelease) }}
 {{- $_ := set $tasks "retention" (dict "schedule" .schedule "args" $args) }}
@@ -16,7 +16,8 @@
 {{- $_ := set $tasks "push" (dict "schedule" .schedule "args" $args "login" .existingSecret "plain" $plain) }}
 {{- end }}
 {{- end }}
-{{- if $tasks }}
+{{- if or $tasks (.Values.retention | default dict).enabled }}
+# The chart's test uses it too, for its workload identity.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -24,6 +25,8 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "enginetune.labels" . | nindent 4 }}
   annotations: {{ toJson .Values.upkeep.serviceAccountAnnotations }}
+{{- end }}
+{{- if $tasks }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,16 +1,13 @@
 """Keeps the labels that follow from others: which engine of each slot is current, and what each costs to run."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from fnmatch import fnmatchcase
 
-from pydantic import ValidationError
-
 from enginetune.api import labels
 from enginetune.api.catalog import COST, CURRENT, Entry
-from enginetune.catalog.rules.succession import current_names
+from enginetune.catalog.rules.listing import Listing
 from enginetune_operator.kube.client import Client, Manifest, path_of
 from enginetune_operator.kube.queue import Key
 
@@ -24,19 +21,12 @@ class LabelEngine:
     """None removes a label."""
 
 
-def entries_of(engines: Sequence[Manifest]) -> list[Entry]:
-    """The catalog's entries for these Engines, without those that only a later release can read."""
-    entries = []
-    for engine in engines:
-        with suppress(ValidationError):
-            entries.append(Entry.of_object(engine))
-    return entries
-
-
 def relabelling(engines: Sequence[Manifest]) -> list[LabelEngine]:
-    """The changes that mark the current engines. Removals come first, so that no slot ever shows two."""
-    wanted = current_names(entries_of(engines))
+    """Returns the changes that mark the current engines. Removals come first, so that no slot ever shows two."""
+    listing = Listing.of_objects(engines)
+    wanted, known = listing.currents, {entry.name for entry in listing.entries if not listing.damage_in(entry.slot)}
     marked = {engine["metadata"]["name"] for engine in engines if engine["metadata"]["labels"].get(CURRENT) == "true"}
+    marked &= known  # Where a slot's state is unknown, its label stays where it is.
     return [
         *(LabelEngine(name, {CURRENT: None}) for name in sorted(marked - wanted)),
         *(LabelEngine(name, {CURRENT: "true"}) for name in sorted(wanted - marked)),
@@ -44,11 +34,11 @@ def relabelling(engines: Sequence[Manifest]) -> list[LabelEngine]:
 
 
 def repricing(engines: Sequence[Manifest], prices: Mapping[str, float]) -> list[LabelEngine]:
-    """The changes that give each engine its cost for a million samples, at its tuned throughput."""
+    """Returns the changes that give each engine its cost for a million samples, at its tuned throughput."""
     shown = {engine["metadata"]["name"]: engine["metadata"]["labels"].get(COST) for engine in engines}
     if not (prices or any(shown.values())):
         return []
-    costs = {entry.name: _cost(entry, prices) for entry in entries_of(engines)}
+    costs = {entry.name: _cost(entry, prices) for entry in Listing.of_objects(engines).entries}
     return [LabelEngine(name, {COST: cost}) for name, cost in costs.items() if cost != shown[name]]
 
 

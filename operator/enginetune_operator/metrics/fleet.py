@@ -17,7 +17,7 @@ from enginetune_operator.tuningjob.observed import Observed
 # Prometheus keeps the label `job` for the scrape.
 _JOB = ("namespace", "tuning_job")
 _SLOT = Slot._fields
-_STANDINGS = ("current", "superseded", "regressed", "held")
+_STATES = ("current", "superseded", "regressed", "held")
 _WAITING = frozenset({"NamespaceBusy", "Queued", "QuotaExceeded", "Unschedulable"})
 
 
@@ -68,7 +68,7 @@ class EngineFacts:
     """The little that the series need of an Engine."""
 
     slot: Slot
-    standing: str
+    state: str
     created: int
     current: Entry | None
     """All of it, if it is current."""
@@ -79,10 +79,10 @@ class EngineFacts:
     def of(cls, document: Manifest) -> Self:
         entry = Entry.of_object(document)
         is_current = (document["metadata"].get("labels") or {}).get(CURRENT) == "true"
-        held = "regressed" if entry.standing.regressed else "held"
-        standing = "current" if is_current else held if entry.held_back else "superseded"
-        unchecked = standing == "held" and entry.standing.held in (Hold.INCONCLUSIVE, Hold.NOT_COMPARED)
-        return cls(entry.slot, standing, to_moment(entry.created), entry if is_current else None, unchecked)
+        held = "regressed" if entry.state.regressed else "held"
+        state = "current" if is_current else held if entry.held_back else "superseded"
+        unchecked = state == "held" and entry.state.held in (Hold.INCONCLUSIVE, Hold.NOT_COMPARED)
+        return cls(entry.slot, state, to_moment(entry.created), entry if is_current else None, unchecked)
 
 
 def job_series(jobs: Sequence[JobFacts]) -> Iterator[Metric]:
@@ -113,16 +113,16 @@ def job_series(jobs: Sequence[JobFacts]) -> Iterator[Metric]:
 
 def engine_series(engines: Sequence[EngineFacts]) -> Iterator[Metric]:
     counts = _gauge("engines", "Engines in the catalog.", "namespace", "standing")
-    found = Counter((engine.slot.namespace, engine.standing) for engine in engines)
+    found = Counter((engine.slot.namespace, engine.state) for engine in engines)
     for namespace in sorted({engine.slot.namespace for engine in engines}):
-        for standing in _STANDINGS:
-            counts.add_metric([namespace, standing], found[namespace, standing])
+        for state in _STATES:
+            counts.add_metric([namespace, state], found[namespace, state])
     # The newest of each slot: while the label moves, two can be current, and a series must not appear twice.
     in_order = sorted(engines, key=lambda engine: engine.created)
     regression = _gauge(
         "engine_regression_timestamp_seconds", "When an engine was last held back as regressed.", *_SLOT
     )
-    for slot, at in {engine.slot: engine.created for engine in in_order if engine.standing == "regressed"}.items():
+    for slot, at in {engine.slot: engine.created for engine in in_order if engine.state == "regressed"}.items():
         regression.add_metric(slot, at)
     unchecked = _gauge(
         "engine_unchecked_timestamp_seconds", "When an engine was last held back without a verdict.", *_SLOT
@@ -146,7 +146,8 @@ def _current_series(current: dict[Slot, Entry]) -> Iterator[Metric]:
         latency.add_metric([*slot, "50"], spec.latency_ms.p50 / 1000)
         latency.add_metric([*slot, "99"], spec.latency_ms.p99 / 1000)
         throughput.add_metric(slot, spec.throughput)
-        error.add_metric(slot, spec.accuracy.relative_error)
+        if spec.accuracy:
+            error.add_metric(slot, spec.accuracy.relative_error)
         if spec.speedup:
             speedup.add_metric(slot, spec.speedup.value)
     yield from (info, latency, throughput, speedup, error)

@@ -23,7 +23,7 @@ from yarl import URL
 
 from enginetune import logs
 from enginetune_operator.store.keys import KEY_ID, SECRET_KEY, Tenant
-from enginetune_operator.store.scope import BUCKET, Call, DeniedError, Scope
+from enginetune_operator.store.scope import BUCKET, DeniedError, Forwarded, Scope
 from enginetune_operator.store.signing import AUTHORIZATION, DATE, PAYLOAD, Signable
 
 _PASSED_ON = ("content-length", "if-match", "if-none-match", "range")
@@ -73,7 +73,7 @@ class Gateway:
         if bucket != BUCKET or "x-amz-copy-source" in request.headers:
             raise DeniedError(f"This key can only get, put, delete and list objects in {BUCKET}.")
         if key:
-            call = scope.of_object(request.method, key, dict(request.query))
+            call = scope.of_object(request.method, key, dict(request.query), has_body=request.body_exists)
             return await self._relay(request, *self._signed(request, call, region))
         call = scope.of_bucket(request.method, dict(request.query), await request.read())
         target, headers = self._signed(request, call, region)
@@ -82,7 +82,7 @@ class Gateway:
         body = scope.answer(call, content) if answer.ok else content
         return web.Response(status=answer.status, body=body, content_type="application/xml")
 
-    def _signed(self, request: web.Request, call: Call, region: str) -> tuple[str, dict[str, str]]:
+    def _signed(self, request: web.Request, call: Forwarded, region: str) -> tuple[str, dict[str, str]]:
         payload = request.headers[PAYLOAD] if call.body is None else hashlib.sha256(call.body).hexdigest()
         headers = {"host": self.upstream, DATE: request.headers[DATE], PAYLOAD: payload}
         ours = Signable(request.method, quote(f"/{BUCKET}/{call.key}".removesuffix("/")), call.query, headers, region)

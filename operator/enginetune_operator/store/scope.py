@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
-from enginetune.api.protocol import TENANTS_FOLDER
+from enginetune.store import layout
 from enginetune_operator.store.keys import Tenant
 
 BUCKET = "enginetune"
 
-# Their second folder is the namespace.
-_OWNED = ("engines", "jobs", "models", "reports")
 # Tuners of every release share these among all jobs, so each namespace is given its own in their place.
-_MOVED = ("caches", "checks", "hints")
+_MOVED = tuple(f"{form.listing()}/" for form in layout.SHARED)
 _UPLOADS = {"partNumber", "uploadId", "uploads", "x-id"}
 _LISTS = {"continuation-token", "delimiter", "list-type", "max-keys", "prefix"}
 _XMLNS = "http://s3.amazonaws.com/doc/2006-03-01/"
@@ -25,7 +23,7 @@ class DeniedError(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class Forwarded:
     """A request as the store is to get it."""
 
     key: str
@@ -41,17 +39,16 @@ class Scope:
 
     tenant: Tenant
 
-    def of_object(self, method: str, key: str, query: Mapping[str, str]) -> Call:
+    def of_object(self, method: str, key: str, query: Mapping[str, str], *, has_body: bool = False) -> Forwarded:
         if method not in ("GET", "HEAD"):
-            self._must_write()
+            self._must_write(key, is_empty=not (query or has_body))
         if not query.keys() <= _UPLOADS or not all(re.fullmatch(r"[\w-]*", value) for value in query.values()):
             raise DeniedError("This key can only get, put, delete and list objects.")
-        return Call(self._stored(key), query)
+        return Forwarded(self._stored(key), query)
 
-    def of_bucket(self, method: str, query: Mapping[str, str], body: bytes) -> Call:
+    def of_bucket(self, method: str, query: Mapping[str, str], body: bytes) -> Forwarded:
         if method == "POST" and query.keys() == {"delete"}:
-            self._must_write()
-            return Call("", query, self._deletion(body))
+            return Forwarded("", query, self._deletion(body))
         # A client decodes the keys only if the answer says that they are encoded.
         query = {name: value for name, value in query.items() if name != "encoding-type"}
         if method != "GET" or query.get("list-type") != "2" or not query.keys() <= _LISTS:
@@ -61,9 +58,9 @@ class Scope:
         token = query.get("continuation-token", prefix)
         if not (token.startswith(prefix) and _is_plain(token)):
             raise DeniedError("The continuation token is not from this listing.")
-        return Call("", {**query, "prefix": prefix}, b"")
+        return Forwarded("", {**query, "prefix": prefix}, b"")
 
-    def answer(self, call: Call, content: bytes) -> bytes:
+    def answer(self, call: Forwarded, content: bytes) -> bytes:
         """The answer to a call on the bucket, with the keys as the tenant knows them."""
         root = ElementTree.fromstring(content)
         if prefix := call.query.get("prefix"):
@@ -82,20 +79,22 @@ class Scope:
 
     @property
     def _home(self) -> str:
-        return f"{TENANTS_FOLDER}/{self.tenant.namespace}/"
+        return f"{layout.TENANT(namespace=self.tenant.namespace)}/"
 
     def _stored(self, key: str) -> str:
-        owned = [f"{top}/{self.tenant.namespace}/" for top in (_OWNED if self.tenant.writes else _OWNED[:1])]
+        forms = layout.OWNED if self.tenant.writes else (layout.ENGINE, layout.LEASE)
+        owned = [f"{form.listing(namespace=self.tenant.namespace)}/" for form in forms]
         if not _is_plain(key):
             raise DeniedError("A name here holds no dot segment, backslash, escaped slash or unprintable character.")
         if key.startswith(tuple(owned)):
             return key
-        if self.tenant.writes and key.startswith(tuple(f"{top}/" for top in _MOVED)):
+        if self.tenant.writes and key.startswith(_MOVED):
             return self._home + key
         raise DeniedError(f"This key reaches only {', '.join(owned)}.")
 
-    def _must_write(self) -> None:
-        if not self.tenant.writes:
+    def _must_write(self, key: str, *, is_empty: bool = True) -> None:
+        """A server's key may write nothing but the empty objects that are its leases."""
+        if not (self.tenant.writes or (is_empty and layout.LEASE.parse(key))):
             raise DeniedError("This key can only read.")
 
     def _deletion(self, body: bytes) -> bytes:
@@ -106,6 +105,7 @@ class Scope:
             raise DeniedError("The list of keys is not XML.") from None
         root = ElementTree.Element("Delete")
         for key in keys:
+            self._must_write(key)
             ElementTree.SubElement(ElementTree.SubElement(root, "Object"), "Key").text = self._stored(key)
         deletion: bytes = ElementTree.tostring(root)
         return deletion

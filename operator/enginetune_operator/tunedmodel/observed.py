@@ -6,8 +6,8 @@ from functools import cached_property
 
 from pydantic import ValidationError
 
-from enginetune.api.catalog import Entry
 from enginetune.api.tunedmodel import TunedModelStatus
+from enginetune.catalog.rules.listing import Listing
 from enginetune_operator.engines.labeller import LabelEngine
 from enginetune_operator.kube.client import Manifest
 from enginetune_operator.tunedmodel.gpu_types import Labels
@@ -23,7 +23,7 @@ class Observed:
     now: int
     nodes: Sequence[Labels] = ()
     tuning_jobs: Sequence[Manifest] = ()
-    catalog: list[Entry] = field(default_factory=list)
+    catalog: Listing = field(default_factory=Listing)
     """The engines of its model from its namespace."""
     looks: Sequence[BatchJob] = ()
     """The Jobs that look for new weights."""

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-from enginetune.api.catalog import Entry, PromotionState
+from enginetune.api.catalog import Entry
 from enginetune.api.engine import Hold
 from enginetune.api.protocol import Problem
 from enginetune.catalog.rules.admission import is_waiting
-from enginetune.catalog.rules.succession import current_of, promotion
-
-Changes = list[tuple[Entry, PromotionState]]
+from enginetune.catalog.rules.succession import Changes, current_of, promotion
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Pins:
         later = [entry for entry in fitting if current in fitting and self._waits_for_the_pin(entry)]
         chosen = max(
             later or fitting,
-            key=lambda e: (e == current, e.standing.revision, not e.standing.regressed, e.created),
+            key=lambda e: (e == current, e.state.revision, not e.state.regressed, e.created),
             default=current,
         )
         unmet = Problem.of("VersionNotFound", f"No engine has the version {version}. Correct spec.pinnedVersion.")
@@ -47,18 +45,18 @@ class Pins:
         """Of the engines that have served or would have but for the pin, the nearest to the latest job's takes over."""
         if self._holder != self.owner:
             return []
-        heir = max(
+        successor = max(
             (entry for entry in self.group if not entry.held_back or self._waits_for_the_pin(entry)),
             key=lambda e: (e == latest, e.spec.model.digest == latest.spec.model.digest, e.created),
         )
-        return promotion(self.group, heir, pin=False)
+        return promotion(self.group, successor, pin=False)
 
     @property
     def _holder(self) -> str | None:
-        return current.standing.pinned_by if (current := self.current) and current.standing.pinned else None
+        return current.state.pinned_by if (current := self.current) and current.state.pinned else None
 
     def _waits_for_the_pin(self, entry: Entry) -> bool:
-        return entry.standing.held is Hold.PINNED and is_waiting(self.group, entry)
+        return entry.state.held is Hold.PINNED and is_waiting(self.group, entry)
 
 
 def _is_of(version: str, entry: Entry) -> bool:

@@ -3,7 +3,7 @@
 from enginetune.api import labels
 from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import Hold
-from enginetune.api.errors import InvalidSpecError
+from enginetune.api.errors import DamagedStateError, InvalidSpecError
 from enginetune.api.protocol import Problem
 from enginetune.api.spec import Promotion, Target
 from enginetune.api.tunedmodel import GpuType, TunedModelSpec, TunedModelStatus, TunedTarget, in_template
@@ -45,7 +45,15 @@ def reconcile(observed: Observed, settings: Settings) -> Decision:
 
     entries, troubles = [], []
     for target, gpu, has_node in _targets(spec, observed, settings):
-        group = [e for e in observed.catalog if e.slot == Slot(observed.metadata["namespace"], model, target.name)]
+        try:
+            group = observed.catalog.of_slot(Slot(observed.metadata["namespace"], model, target.name))
+        except DamagedStateError as error:
+            # Servers that read the status stay on what it names.
+            problem = Problem.from_error(error)
+            last = next((each for each in observed.status.targets if each.name == target.name), None)
+            entries.append((last or TunedTarget(name=target.name, gpu=gpu)).replace(**dict(problem)))
+            troubles.append((True, problem))
+            continue
         pins = Pins(group, labels.label_value(observed.metadata["name"]))
         # A first engine has no check to pass, and must not serve in place of the pinned version.
         promotion = Promotion.MANUAL if spec.pinned_version and not pins.current else template.promotion
@@ -58,7 +66,7 @@ def reconcile(observed: Observed, settings: Settings) -> Decision:
         actions += [*progress.actions, *(LabelEngine(entry.name, state.to_labels()) for entry, state in changes)]
         rechecks += [progress.recheck] if progress.recheck else []
         states = {entry.name: state for entry, state in changes}
-        group = [entry.replace(standing=states.get(entry.name, entry.standing)) for entry in group]
+        group = [entry.replace(state=states.get(entry.name, entry.state)) for entry in group]
         entry, stalled = _entry(target.name, gpu, group, progress, unmet)
         entries.append(entry)
         # An engine that serves makes up for a type that is away, or for a newer engine that was held back or pruned.
@@ -132,7 +140,7 @@ def _entry(
         advice = f"To go back to them, set spec.pinnedVersion to {latest.spec.model.version or digest}."
         problem, stalled = Problem.of("NotCurrent", f"The catalog has moved on from these weights. {advice}"), True
     elif not problem and latest and latest.held_back:
-        problem, stalled = Problem.of("HeldBack", hold_note(latest.name, latest.standing)), True
+        problem, stalled = Problem.of("HeldBack", hold_note(latest.name, latest.state)), True
     elif not problem and not latest:
         problem, stalled = Problem.of("EngineDeleted", f"Its engine is gone. Delete the job {progress.job}."), True
     entry = TunedTarget(name=name, job=progress.job, gpu=gpu, **(dict(problem) if problem else {}))
@@ -145,8 +153,8 @@ def _entry(
 def _is_revert(latest: Entry, current: Entry) -> bool:
     """The template has earlier weights again, which alone never undoes a release."""
     differs = latest.spec.model.digest != current.spec.model.digest and latest.spec.source != current.spec.source
-    is_past = not latest.held_back or latest.standing.held is Hold.SUPERSEDED
-    return differs and is_past and not current.standing.pinned
+    is_past = not latest.held_back or latest.state.held is Hold.SUPERSEDED
+    return differs and is_past and not current.state.pinned
 
 
 def _decision(

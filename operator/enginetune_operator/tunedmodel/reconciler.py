@@ -7,7 +7,8 @@ from http import HTTPStatus
 
 from enginetune import logs
 from enginetune.api import labels
-from enginetune_operator.engines.labeller import LabelEngine, entries_of, label
+from enginetune.catalog.rules.listing import Listing
+from enginetune_operator.engines.labeller import LabelEngine, label
 from enginetune_operator.kube.client import ApiError, Client, path_of
 from enginetune_operator.kube.queue import Key
 from enginetune_operator.settings import Settings
@@ -70,7 +71,7 @@ class ModelReconciler:
         return replace(
             observed,
             tuning_jobs=[job for job in owned if "deletionTimestamp" not in job["metadata"]],
-            catalog=entries_of(engines),
+            catalog=Listing.of_objects(engines),
             looks=[job for job in looks if job.owner_uid == uid],
             pods=[Pod.of(pod) for pod in pods],
         )

@@ -4,14 +4,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from enginetune.api.catalog import Entry, Slot
-from enginetune.api.engine import Comparison, EngineSpec
+from enginetune.api.catalog import Slot
+from enginetune.api.engine import EngineSource, EngineSpec, ModelIdentity
+from enginetune.api.errors import DamagedStateError
 from enginetune.api.labels import label_value
-from enginetune.api.protocol import Report
 from enginetune.api.status import ModelStatus, TargetStatus, brief
-from enginetune.catalog.rules.admission import reuse_note, work_key
+from enginetune.catalog.rules.admission import name_conflict, reusable, reuse_key
+from enginetune.catalog.rules.listing import Listing
 from enginetune.catalog.rules.regression import by_records, regression_note
-from enginetune.catalog.rules.succession import current_of, reusable
+from enginetune.catalog.rules.succession import current_of
 from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob.observed import BatchJob, Observed
 from enginetune_operator.tuningjob.stages import Stage
@@ -20,58 +21,45 @@ from enginetune_operator.tuningjob.templates import template_of
 _PUBLISHING_SECONDS = 120
 
 
-def informed(stage: Stage, model: ModelStatus | None, catalog: list[Entry], settings: Settings) -> Stage:
+def informed(stage: Stage, model: ModelStatus | None, catalog: Listing, settings: Settings) -> Stage:
+    """Returns a target's stage with what the catalog holds for its model, once that is prepared."""
     if not (stage.target and model and model.name):
         return stage
-    slot, work = Slot(stage.job.metadata.namespace, model.name, stage.target.name), _work(stage, model, settings)
-    whole = [entry for entry in catalog if model.stored and model.stored.vouches_for(entry.spec.digest, entry.created)]
-    reusable_engine = reusable(whole, slot, work) if work else None
+    metadata = stage.job.metadata
+    slot, key = Slot(metadata.namespace, model.name, stage.target.name), _reuse_key(stage, model, settings)
+    stage = replace(stage, model=model.name, reuse_key=key)
+    try:
+        group = catalog.of_slot(slot)
+    except DamagedStateError as error:
+        return replace(stage, damage=str(error))
+    whole = [entry for entry in group if model.stored and model.stored.vouches_for(entry.spec.digest, entry.created)]
+    identity = ModelIdentity(name=model.name, version=model.version, digest=model.digest)
     return replace(
-        stage, model=model.name, work=work, reusable_engine=reusable_engine, current=current_of(catalog, slot)
+        stage,
+        reusable_engine=next(iter(reusable(whole, slot, key)), None) if key else None,
+        current=current_of(group, slot),
+        name_conflict=name_conflict(catalog.entries, source_of(stage), stage.job.spec.model, identity),
     )
 
 
-def twin_of(stage: Stage, observed: Observed) -> BatchJob | None:
-    """Another TuningJob's batch Job that does the same work, and whose engine is still to come."""
+def source_of(stage: Stage) -> EngineSource:
+    assert stage.target
+    return EngineSource(namespace=stage.job.metadata.namespace, job=stage.job.metadata.name, target=stage.target.name)
+
+
+def identical_job(stage: Stage, observed: Observed) -> BatchJob | None:
+    """Returns another TuningJob's batch Job that asks the same of the search, and whose engine is still to come."""
 
     def is_under_way(job: BatchJob) -> bool:
         if job.failure is not None or job.deleting:
             return False
         # A finished Job stays for its logs, long after its engine may have been pruned.
-        published = any(e.work == job.work and e.spec.source.job == job.tuning_job for e in observed.catalog)
-        return not job.complete or (not published and observed.now - job.completed < _PUBLISHING_SECONDS)
+        made = {(entry.reuse_key, entry.spec.source.job) for entry in observed.catalog.entries}
+        is_recent = observed.now - job.completed < _PUBLISHING_SECONDS
+        return not job.complete or (is_recent and (job.reuse_key, job.tuning_job) not in made)
 
-    work = (stage.work, label_value(stage.model))
-    return next(
-        (job for job in observed.peers if stage.work and (job.work, job.model) == work and is_under_way(job)), None
-    )
-
-
-def reuse_report(reusable_engine: Entry, *, takes_over: bool) -> Report:
-    """What a pod would have reported. The earlier comparison counts only while it decides something."""
-    spec = reusable_engine.spec
-    status = TargetStatus(
-        name=spec.source.target,
-        baseline=spec.baseline,
-        held=None if takes_over else reusable_engine.standing.held,
-        reused_from=spec.source.job,
-        notes=[reuse_note(spec.source.job)],
-    )
-    report = Report(target=status, engine_name=reusable_engine.name, engine=spec.replace(comparison=None))
-    return judged(report, spec.comparison if reusable_engine.held_back else None)
-
-
-def judged(report: Report, comparison: Comparison | None) -> Report:
-    """With the comparison that decided, which is not the pod's if the current engine has changed meanwhile."""
-    assert report.engine
-    assert report.target
-    if comparison == (outdated := report.engine.comparison):
-        return report
-    notes = [note for note in report.target.notes if not outdated or [note] != brief([regression_note(outdated)])]
-    notes = brief([regression_note(comparison), *notes]) if comparison else notes
-    return report.replace(
-        engine=report.engine.replace(comparison=comparison), target=report.target.replace(notes=notes)
-    )
+    same = (job for job in observed.peers if (job.reuse_key, job.model) == (stage.reuse_key, label_value(stage.model)))
+    return next(filter(is_under_way, same), None) if stage.reuse_key else None
 
 
 def with_images_compared(
@@ -101,7 +89,7 @@ def with_images_compared(
     ]
 
 
-def _work(stage: Stage, model: ModelStatus, settings: Settings) -> str | None:
+def _reuse_key(stage: Stage, model: ModelStatus, settings: Settings) -> str | None:
     assert stage.target
     image: str = template_of([*stage.defaults, stage.placement])["spec"]["containers"][0].get("image", "")
     # Without a tag of its own, the name of an image says nothing of the runtimes in it.
@@ -109,4 +97,4 @@ def _work(stage: Stage, model: ModelStatus, settings: Settings) -> str | None:
         return None
     store = storage.uri if (storage := settings.storage_of(stage.job)) else settings.store_uri
     context = (model.digest, model.inputs_digest, image, stage.defaults, store)
-    return work_key(stage.job.spec, stage.target, *context, job=stage.job.metadata.name)
+    return reuse_key(stage.job.spec, stage.target, *context, job=stage.job.metadata.name)

@@ -9,13 +9,21 @@ from enginetune_operator.tuningjob.stages import Stage
 
 # Waiting does not end these: somebody has to act. The job goes on by itself once they have.
 NEEDS_ACTION = frozenset(
-    {"ClaimNotFound", "ContainerNotStarted", "ImagePullBackOff", "Refused", "SecretNotFound", "SidecarFailed"}
+    {
+        "ClaimNotFound",
+        "ContainerNotStarted",
+        "DamagedState",
+        "ImagePullBackOff",
+        "Refused",
+        "SecretNotFound",
+        "SidecarFailed",
+    }
 )
-AWAITING_TWIN = "AwaitingIdenticalJob"
+AWAITING_IDENTICAL_JOB = "AwaitingIdenticalJob"
 NAMESPACE_BUSY = "NamespaceBusy"
 ADDING_LIMITS = "AddingLimits"
 # These are part of a cluster's normal day, and are not warned about.
-ROUTINE = frozenset({ADDING_LIMITS, AWAITING_TWIN, NAMESPACE_BUSY, "Interrupted", "Queued"})
+ROUTINE = frozenset({ADDING_LIMITS, AWAITING_IDENTICAL_JOB, NAMESPACE_BUSY, "Interrupted", "Queued"})
 
 _KILLED = 137
 _PULL_FAILURES = ("ErrImageNeverPull", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")

@@ -2,7 +2,7 @@
 
 from enginetune.api import labels, protocol
 from enginetune.api.base import API_VERSION
-from enginetune.api.catalog import WORK, PromotionState
+from enginetune.api.catalog import REUSE_KEY, Entry
 from enginetune.api.placement import Lifecycle
 from enginetune.api.spec import DeviceKind, Promotion, SecretRef
 from enginetune_operator.kube.client import Manifest
@@ -53,7 +53,9 @@ def start_job(stage: Stage, owner: Manifest, settings: Settings) -> StartJob:
         # Any number of workers can share the search, so Kueue may admit as many as its quota has room for.
         partly = {f"{_KUEUE}job-min-parallelism": "1"} if f"{_KUEUE}queue-name" in metadata["labels"] else {}
         metadata["annotations"] |= partly | kueue_marks(owner.get("annotations"))
-    metadata["labels"] |= {WORK: stage.work, labels.MODEL: labels.label_value(stage.model)} if stage.work else {}
+    metadata["labels"] |= (
+        {REUSE_KEY: stage.reuse_key, labels.MODEL: labels.label_value(stage.model)} if stage.reuse_key else {}
+    )
     spec = {
         "completionMode": "Indexed",
         "completions": stage.workers,
@@ -205,7 +207,9 @@ def _request(stage: Stage, image: str, report_bytes: int, settings: Settings) ->
         store=storage.uri if (storage := settings.storage_of(stage.job)) else settings.store_uri,
         store_patience_seconds=settings.store_patience_seconds,
         target=stage.target.name if stage.target else None,
-        current=stage.current and stage.current.replace(standing=PromotionState()),
+        current=Entry(name=current.name, created=current.created, spec=current.spec)
+        if (current := stage.current)
+        else None,
         report_bytes=min(report_bytes, protocol.MAX_REPORT_BYTES),
     )
 

@@ -8,9 +8,10 @@ from typing import Self
 from pydantic import ValidationError
 
 from enginetune.api import labels
-from enginetune.api.catalog import WORK, Entry
+from enginetune.api.catalog import REUSE_KEY
 from enginetune.api.protocol import Progress, Report
 from enginetune.api.status import TuningJobStatus
+from enginetune.catalog.rules.listing import Listing
 from enginetune_operator.kube.client import Manifest
 from enginetune_operator.kube.clock import to_moment
 
@@ -148,7 +149,7 @@ class BatchJob:
     complete: bool
     failure: str | None
     deleting: bool
-    work: str | None = None
+    reuse_key: str | None = None
     """As it was when the Job started. The chart's images may have changed since."""
     tuning_job: str | None = None
     completed: int = 0
@@ -178,7 +179,7 @@ class BatchJob:
             complete=_condition(manifest, "True", "Complete") is not None,
             failure=failed.get("message", "") if failed else None,
             deleting="deletionTimestamp" in manifest["metadata"],
-            work=manifest["metadata"].get("labels", {}).get(WORK),
+            reuse_key=manifest["metadata"].get("labels", {}).get(REUSE_KEY),
             tuning_job=manifest["metadata"].get("annotations", {}).get(labels.JOB),
             completed=to_moment(manifest.get("status", {}).get("completionTime")),
             created=to_moment(manifest["metadata"].get("creationTimestamp")),
@@ -208,7 +209,7 @@ class Observed:
     pods: Sequence[Pod] = ()
     engines: Mapping[str, str] = field(default_factory=dict)
     """The digest of each Engine that this job has published, by name."""
-    catalog: list[Entry] = field(default_factory=list)
+    catalog: Listing = field(default_factory=Listing)
     """The engines of this model from this namespace, while the job is not over."""
     peers: Sequence[BatchJob] = ()
     """The Jobs with which other TuningJobs of this namespace tune, while a target has yet to start."""

@@ -12,8 +12,9 @@ import aiohttp
 from yarl import URL
 
 from enginetune.api import labels
+from enginetune.api.identity import without_version
 from enginetune.api.protocol import METRICS_PORT, PROGRESS_PATH, Progress
-from enginetune_operator.engines.labeller import entries_of
+from enginetune.catalog.rules.listing import Listing
 from enginetune_operator.kube.client import ApiError, Client, Manifest, path_of
 from enginetune_operator.kube.queue import Key
 from enginetune_operator.settings import Policy
@@ -56,11 +57,10 @@ class Observer:
         answers = await asyncio.gather(*map(self._progress, running.values()))
         models = [] if is_over else _models(status, pods)
         of_models = f"{labels.MODEL} in ({','.join(models)})"
-        catalog = (
-            await self._client.find("engines", None, f"{labels.NAMESPACE}={key.namespace},{of_models}")
-            if models
-            else []
-        )
+        # A name such as fraud-v2 that was taken from a URI may stand for a version of another model.
+        has_kin = "name" not in document["spec"]["model"] and any(map(without_version, models))
+        of_catalog = f"{labels.NAMESPACE}={key.namespace}" + ("" if has_kin else f",{of_models}")
+        catalog = await self._client.find("engines", None, of_catalog) if models else []
         targets = status.get("targets", [])
         is_started = status.get("observedGeneration") == document["metadata"]["generation"] and all(
             target.get("phase") in _ENDED or any(job.name.endswith(target.get("run", "")) for job in jobs)
@@ -75,7 +75,7 @@ class Observer:
             jobs=jobs,
             pods=pods,
             engines={engine["metadata"]["name"]: engine["spec"]["digest"] for engine in engines},
-            catalog=entries_of(catalog),
+            catalog=Listing.of_objects(catalog),
             peers=[BatchJob.of(job) for job in peers],
             progress={name: progress for name, progress in zip(running, answers, strict=True) if progress},
             pod_refusals={job: self.pod_refusals[job] for job in job_uids if job in self.pod_refusals},
@@ -97,7 +97,7 @@ class Observer:
 
 
 def _models(status: Manifest, pods: list[Pod]) -> list[str]:
-    """The job's model, as a label. It is more than one while the spec changes."""
+    """Returns the job's model as a label. There are several while the spec changes."""
     reports = [pod.exit.report for pod in pods if pod.exit and pod.exit.report]
     names = {status.get("model", {}).get("name")}
     names |= {report.model.name for report in reports if report.model}

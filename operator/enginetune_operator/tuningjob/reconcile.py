@@ -4,7 +4,7 @@ It remembers nothing between calls, so a repeated, late or missed event and a re
 """
 
 from enginetune.api import labels
-from enginetune.api.errors import InvalidSpecError
+from enginetune.api.errors import DamagedStateError, InvalidSpecError
 from enginetune.api.protocol import Problem
 from enginetune.api.status import Phase, PrepareStatus, TargetStatus, TuningJobStatus
 from enginetune.api.tunedmodel import in_template
@@ -14,7 +14,7 @@ from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob import metering
 from enginetune_operator.tuningjob.actions import Action, Decision, Delete
 from enginetune_operator.tuningjob.cataloguing import informed, with_images_compared
-from enginetune_operator.tuningjob.diagnosis import AWAITING_TWIN, NAMESPACE_BUSY
+from enginetune_operator.tuningjob.diagnosis import AWAITING_IDENTICAL_JOB, NAMESPACE_BUSY
 from enginetune_operator.tuningjob.events import events_between
 from enginetune_operator.tuningjob.observed import Observed
 from enginetune_operator.tuningjob.policy import violation
@@ -72,7 +72,7 @@ def _advance_all(
 
     permission = Permission.STOP if suspended or all(map(doomed, targets)) else Permission.GO
     first = advance(prepare, recorded_prepare, permission, observed, settings)
-    model = first.report.model if first.report else before.model if recorded_prepare else None
+    model = first.model or (before.model if recorded_prepare else None)
 
     permission = (
         Permission.STOP if suspended or first.phase is Phase.FAILED else Permission.GO if model else Permission.HOLD
@@ -83,8 +83,8 @@ def _advance_all(
         _target_status(stage, step, recorded.get(stage.run), observed)
         for stage, step in zip(targets, steps, strict=True)
     ]
-    engines = {entry.name: entry.spec for entry in observed.catalog}
-    engines |= {r.engine_name: r.engine for step in steps if (r := step.report) and r.engine_name and r.engine}
+    engines = {entry.name: entry.spec for entry in observed.catalog.entries}
+    engines |= {r.status.best.engine: r.engine for step in steps if (r := step.result) and r.status.best}
     status = TuningJobStatus(
         model=model,
         prepare=PrepareStatus(phase=first.phase, run=prepare.run, **_explanation(first, observed)),
@@ -104,8 +104,8 @@ def _explanation(step: Step, observed: Observed) -> dict[str, str | None]:
 def _target_status(stage: Stage, step: Step, recorded: TargetStatus | None, observed: Observed) -> TargetStatus:
     assert stage.target
     status = recorded or TargetStatus(name=stage.target.name)
-    if step.report and (outcome := step.report.outcome):
-        status = outcome.status.replace(best_so_far=None)
+    if step.result:
+        status = step.result.status.replace(best_so_far=None)
     elif status.phase not in FINISHED and (job := observed.job_named(stage.name)):
         # Each worker counts the trials of all, and the counts never go back while a pod is replaced.
         pods = observed.pods_of(job)
@@ -127,8 +127,12 @@ def _seconds_to_live(status: TuningJobStatus, observed: Observed) -> int | None:
 def _recheck(status: TuningJobStatus, expiry: int | None, observed: Observed) -> float | None:
     if status.phase in FINISHED:
         return expiry
-    if any(pod.address for pod in observed.pods) or any(target.reason == AWAITING_TWIN for target in status.targets):
+    if any(pod.address for pod in observed.pods) or any(
+        target.reason == AWAITING_IDENTICAL_JOB for target in status.targets
+    ):
         return PROGRESS_SECONDS
-    if observed.refusals or any(target.reason == NAMESPACE_BUSY for target in status.targets):
+    if observed.refusals or any(
+        target.reason in (NAMESPACE_BUSY, DamagedStateError.reason) for target in status.targets
+    ):
         return REFUSAL_SECONDS
     return metering.INTERVAL if any(map(metering.holds_gpus, observed.pods)) else RESYNC_SECONDS

@@ -8,7 +8,7 @@ from enginetune.api.catalog import Entry
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.messages import redact, spec_field
 from enginetune.api.placement import Lifecycle, Placement
-from enginetune.api.spec import DeviceKind, Promotion, Target, TuningJob
+from enginetune.api.spec import DeviceKind, Target, TuningJob
 from enginetune_operator.settings import Settings
 
 _DEFAULT_TARGET = Target(name="gpu")
@@ -28,19 +28,19 @@ class Stage:
     defaults: tuple[Placement, ...]
     model: str = ""
     """Once the model is prepared: its name in the catalog."""
-    work: str | None = None
+    reuse_key: str | None = None
     """Once the model is prepared: equal for targets of identical jobs. None if that cannot be told."""
     reusable_engine: Entry | None = None
     """What an identical job has published."""
     current: Entry | None = None
     """The engine that the winner would replace."""
+    name_conflict: str | None = None
+    """Why the name that was taken from the model's URI may be the wrong one."""
+    damage: str | None = None
+    """Why the current engine is unknown, if it is."""
     owner_kind: str = "TuningJob"
     needs_limits: bool = False
     """A quota has refused its pods for having none."""
-
-    @property
-    def promotes(self) -> bool:
-        return self.job.spec.promotion is Promotion.AUTO
 
     @property
     def placement(self) -> Placement:

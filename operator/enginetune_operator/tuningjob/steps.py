@@ -3,18 +3,19 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from enginetune.api.catalog import Entry, engine_object
-from enginetune.api.engine import EngineSource
+from enginetune.api.catalog import Entry
+from enginetune.api.errors import DamagedStateError, InvalidSpecError
 from enginetune.api.protocol import FINAL_EXIT_STATUSES, Problem, Report
-from enginetune.api.status import Phase, PrepareStatus, TargetStatus
-from enginetune.catalog.rules.admission import admission, readmission
+from enginetune.api.status import ModelStatus, Phase, PrepareStatus, TargetOutcome, TargetStatus
+from enginetune.catalog.rules.admission import Outcome, decide, decided_status
 from enginetune_operator.engines.labeller import LabelEngine
+from enginetune_operator.kube.clock import to_text
 from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob.actions import Action, Delete, PublishEngine
-from enginetune_operator.tuningjob.cataloguing import judged, reuse_report, twin_of
+from enginetune_operator.tuningjob.cataloguing import identical_job, source_of
 from enginetune_operator.tuningjob.diagnosis import (
     ADDING_LIMITS,
-    AWAITING_TWIN,
+    AWAITING_IDENTICAL_JOB,
     NAMESPACE_BUSY,
     why_failed,
     why_refused,
@@ -50,8 +51,10 @@ class Step:
 
     phase: Phase
     problem: Problem | None = None
-    report: Report | None = None
-    """The result, in the one step that finds it."""
+    model: ModelStatus | None = None
+    """The prepared model, in the one step that finds it."""
+    result: TargetOutcome | None = None
+    """A target's result, in the one step that finds it."""
     actions: tuple[Action, ...] = ()
 
 
@@ -78,10 +81,16 @@ def advance(
         return Step(Phase.FAILED, problem)
     if permission is Permission.STOP:
         return Step(Phase.SUSPENDED if stage.job.spec.suspend else Phase.PENDING, actions=stop(job))
+    if not job and permission is Permission.GO and stage.damage:
+        return Step(Phase.PENDING, Problem.of(DamagedStateError.reason, stage.damage))
+    if not job and permission is Permission.GO and stage.name_conflict:
+        return Step(Phase.FAILED, Problem.of(InvalidSpecError.reason, stage.name_conflict))
     if not job and permission is Permission.GO and stage.reusable_engine:
         return _reuse(stage, stage.reusable_engine, observed)
-    if not job and permission is Permission.GO and (twin := twin_of(stage, observed)):
-        return Step(Phase.PENDING, Problem.of(AWAITING_TWIN, f"The identical job {twin.tuning_job} is tuning it."))
+    if not job and permission is Permission.GO and (other := identical_job(stage, observed)):
+        return Step(
+            Phase.PENDING, Problem.of(AWAITING_IDENTICAL_JOB, f"The identical job {other.tuning_job} is tuning it.")
+        )
     if not job and permission is Permission.GO:
         adds_limits = recorded is not None and recorded.reason == ADDING_LIMITS
         step = _start(replace(stage, needs_limits=adds_limits), observed, settings)
@@ -111,11 +120,12 @@ def _busy(stage: Stage) -> Phase:
     return Phase.TUNING if stage.target else Phase.PREPARING
 
 
-def _reuse(stage: Stage, reusable_engine: Entry, observed: Observed) -> Step:
-    standing = readmission(observed.catalog, reusable_engine, promote=stage.promotes)
-    actions = (LabelEngine(reusable_engine.name, standing.to_labels()),) if standing else ()
-    entry = reusable_engine.replace(standing=standing or reusable_engine.standing)
-    return Step(Phase.SUCCEEDED, report=reuse_report(entry, takes_over=not entry.held_back), actions=actions)
+def _reuse(stage: Stage, known: Entry, observed: Observed) -> Step:
+    entry = decide(observed.catalog, Outcome(known, stage.job.spec.promotion, stage.job.spec.model))
+    status = TargetStatus(name=entry.slot.target, baseline=entry.spec.baseline)
+    actions = (LabelEngine(entry.name, entry.state.to_labels()),) if entry.state != known.state else ()
+    result = TargetOutcome(status=decided_status(status, entry, reused=True), engine=entry.spec)
+    return Step(Phase.SUCCEEDED, result=result, actions=actions)
 
 
 def _start(stage: Stage, observed: Observed, settings: Settings) -> Step:
@@ -156,38 +166,32 @@ def _end(stage: Stage, job: BatchJob, observed: Observed) -> Step | None:
 
 def _result(stage: Stage, job: BatchJob, pod: Pod, report: Report, observed: Observed) -> Step:
     if not stage.target and report.model:
-        return Step(Phase.SUCCEEDED, report=report)
+        return Step(Phase.SUCCEEDED, model=report.model)
     if stage.target and report.engine and report.engine_name and report.target:
         # A job can name its own image, so the pod's word on whose engine this is does not count.
-        metadata = stage.job.metadata
-        source = EngineSource(namespace=metadata.namespace, job=metadata.name, target=stage.target.name)
-        engine = report.engine.replace(source=source)
-        standing, comparison = admission(
-            observed.catalog, engine, engine.comparison, promote=stage.promotes, work=job.work
-        )
-        if admitted := next((entry for entry in observed.catalog if entry.name == report.engine_name), None):
-            standing, comparison = admitted.standing, admitted.spec.comparison
-        manifest = engine_object(
-            report.engine_name, engine.replace(comparison=comparison), stage.uid, standing, job.work
-        )
-        report = report.replace(engine=engine, target=report.target.replace(held=standing.held))
-        return _publish(stage, PublishEngine(manifest), judged(report, comparison), observed)
+        engine = report.engine.replace(source=source_of(stage))
+        new = Entry(name=report.engine_name, created=to_text(observed.now), spec=engine, reuse_key=job.reuse_key)
+        return _publish(stage, new, report.target.replace(comparison=engine.comparison), observed)
     if report.problem:
         return Step(Phase.FAILED, why_failed(stage, pod))
     advice = f"Check that {stage.path}.image is an enginetune tuner of the operator's version."
     return Step(Phase.FAILED, Problem.of("NoResult", f"The pod {pod.name} ended without a result. {advice}"))
 
 
-def _publish(stage: Stage, publish: PublishEngine, report: Report, observed: Observed) -> Step:
-    name, digest = publish.engine["metadata"]["name"], publish.engine["spec"]["digest"]
+def _publish(stage: Stage, new: Entry, status: TargetStatus, observed: Observed) -> Step:
+    try:
+        entry = decide(observed.catalog, Outcome(new, stage.job.spec.promotion, stage.job.spec.model))
+    except DamagedStateError as error:
+        return Step(_busy(stage), Problem.from_error(error))
+    name, result = new.name, TargetOutcome(status=decided_status(status, entry, reused=False), engine=entry.spec)
     refusal = observed.refusals.get(name)
-    if observed.engines.get(name) == digest:
-        return Step(Phase.SUCCEEDED, report=report)
-    if name in observed.engines or (refusal and refusal.code == _CONFLICT):
+    if observed.engines.get(name) == new.spec.digest:
+        return Step(Phase.SUCCEEDED, result=result)
+    if name in observed.engines or entry.spec.digest != new.spec.digest or (refusal and refusal.code == _CONFLICT):
         advice = "Delete it if it is not needed, and raise spec.retry."
         return Step(Phase.FAILED, Problem.of("EngineNameTaken", f"Another Engine is named {name}. {advice}"))
     if refusal:
         advice = "Check that the CRDs and the tuner's image are of the operator's version."
         problem = Problem.of("Refused", f"The cluster refused the Engine {name}: {refusal.message}. {advice}")
         return Step(Phase.FAILED if refusal.code in _INVALID else _busy(stage), problem)
-    return Step(Phase.SUCCEEDED, report=report, actions=(publish,))
+    return Step(Phase.SUCCEEDED, result=result, actions=(PublishEngine(entry.to_object(stage.uid)),))

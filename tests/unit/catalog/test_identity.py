@@ -2,13 +2,17 @@
 
 import pytest
 
+from enginetune.api.engine import ModelIdentity
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.identity import derived_identity
 from enginetune.api.signature import Signature
+from enginetune.api.spec import ModelSource
+from enginetune.catalog.rules.admission import Outcome, decide, name_conflict
 from enginetune.catalog.rules.compatibility import breaking_changes
+from enginetune.catalog.rules.listing import Listing
 from enginetune.cli.python.tuning import LocalJob
 from enginetune.runtime.stored import catalog_spec
-from tests.engines import record
+from tests.engines import entry, record
 
 
 @pytest.mark.parametrize(
@@ -41,6 +45,52 @@ from tests.engines import record
 )
 def test_a_derived_name_skips_versions_and_dates(uri, name, version):
     assert derived_identity(uri) == (name, version)
+
+
+def conflict(first, second, **named):
+    """Returns what the catalog says to a job of the second URI, after one of the first has made an engine."""
+
+    def identity(uri):
+        name, version = derived_identity(uri)
+        return ModelIdentity(name=name, version=version, digest=uri)
+
+    known = decide(Listing(), Outcome(entry("first", model=identity(first)), source=ModelSource(uri=first)))
+    return name_conflict([known], known.spec.source, ModelSource(uri=second, **named), identity(second))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("/m/ner--en.onnx", "/m/pos--en.onnx"),
+        ("/m/a1b2c3d4.onnx", "/m/ffee0099.onnx"),
+        ("/m/model_a.onnx", "/m/model_b.onnx"),
+        ("s3://b/cats/encoder.onnx", "s3://b/dogs/encoder.onnx"),
+        ("s3://b/churn/customer=17/model.onnx", "s3://b/churn/customer=18/model.onnx"),
+        ("hf://one/embed", "hf://other/embed"),
+        ("/m/fraud.pt2", "/m/fraud-v2.pt2"),
+        ("/m/fraud_v1.onnx", "/m/fraud_v2.onnx"),
+    ],
+)
+def test_sources_that_may_or_may_not_be_one_model_must_give_a_name(first, second):
+    assert "Set spec.model.name" in conflict(first, second)
+    assert conflict(first, second, name="chosen") is None
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("s3://b/fraud/v1/model.onnx", "s3://b/fraud/v2/model.onnx"),
+        ("s3://b/fraud/v1/model.onnx", "s3://b/fraud/latest/model.onnx"),
+        ("/m/fraud-2026-12-20.onnx", "/m/fraud-2026-12-27.onnx"),
+        ("/runs/ner/checkpoint-500/model.safetensors", "/runs/ner/checkpoint-1000/model.safetensors"),
+        ("https://host/spam.onnx?token=a", "https://host/spam.onnx?token=b"),
+        ("hf://owner/embed@1a2b3c4", "hf://owner/embed@main"),
+        ("hf://owner/embed-v1", "hf://owner/embed-v2"),
+        ("/m/fraud.onnx", "/m/churn.onnx"),
+    ],
+)
+def test_plain_versions_and_plainly_different_models_need_no_name(first, second):
+    assert conflict(first, second) is None
 
 
 def test_a_bare_models_job_is_named_after_the_model():

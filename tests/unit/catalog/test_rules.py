@@ -1,4 +1,4 @@
-"""Which engine is current, and the gate's verdict."""
+"""Which engine is current, and the regression check's verdict."""
 
 import pytest
 from hypothesis import given
@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from enginetune.api.catalog import PromotionState, Slot
 from enginetune.api.engine import Comparison, ShapeChange
-from enginetune.api.spec import Target
-from enginetune.catalog.rules.admission import admission, readmission, work_key
+from enginetune.api.spec import Promotion, Target
+from enginetune.catalog.rules.admission import Outcome, decide, reusable, reuse_key
+from enginetune.catalog.rules.listing import Listing
 from enginetune.catalog.rules.regression import by_records, concluded, is_slower, regression_note, verdict
-from enginetune.catalog.rules.succession import current_names, current_of, promotion, retirement, reusable
+from enginetune.catalog.rules.succession import current_names, current_of, promotion, retirement
 from tests.builders import spec
 from tests.engines import H100, L4, entry
 
@@ -18,13 +19,13 @@ NEW_WEIGHTS = {"name": "token_ids", "digest": "sha256:other"}
 
 
 def admitted(entries, new, found=None):
-    standing, comparison = admission(entries, new.spec, found)
-    return [*entries, new.replace(standing=standing)], comparison
+    decided = decide(Listing(entries), Outcome(new.replace(spec=new.spec.replace(comparison=found))))
+    return [*entries, decided], decided.spec.comparison
 
 
 def promoted(entries, chosen, pin):
-    changes = {old.name: standing for old, standing in promotion(entries, chosen, pin=pin)}
-    return [each.replace(standing=changes.get(each.name, each.standing)) for each in entries]
+    changes = {old.name: state for old, state in promotion(entries, chosen, pin=pin)}
+    return [each.replace(state=changes.get(each.name, each.state)) for each in entries]
 
 
 def test_each_namespace_model_and_target_has_its_own_current_engine():
@@ -72,7 +73,7 @@ def test_throughput_is_compared_by_the_sample():
 )
 def test_an_engine_that_cannot_be_compared_waits_for_a_person(old, new, why):
     entries, comparison = admitted([entry("old", revision=1, **old)], entry("new", ms=0.1, **new))
-    assert (current_of(entries, SLOT).name, entries[-1].standing.held) == ("old", "not-compared")
+    assert (current_of(entries, SLOT).name, entries[-1].state.held) == ("old", "not-compared")
     assert regression_note(comparison).startswith("Not compared with old: ")
     assert why in verdict(comparison)
 
@@ -147,19 +148,27 @@ def test_a_comparison_counts_only_while_its_engine_is_current():
     assert current_names(admitted(entries, entry("new", ms=2), passed)[0]) == {"meanwhile"}
 
 
-def test_only_the_same_work_in_the_same_slot_is_reused():
-    entries = [entry("theirs", namespace="other", work="w"), entry("ours", work="v")]
-    assert reusable(entries, SLOT, "w") is None
-    assert reusable(entries, SLOT, "v").name == "ours"
+def test_only_the_same_search_in_the_same_slot_is_reused():
+    entries = [entry("theirs", namespace="other", reuse_key="w"), entry("ours", reuse_key="v")]
+    assert reusable(entries, SLOT, "w") == []
+    assert reusable(entries, SLOT, "v")[0].name == "ours"
 
 
 def test_reuse_promotes_only_an_engine_whose_job_has_stopped_asking_for_a_person():
+    def again(entries, known, promotion=Promotion.AUTO):
+        return decide(Listing(entries), Outcome(known, promotion)).state
+
     first, second = entry("v1", revision=1, ms=5), entry("v2", revision=2, model=NEW_WEIGHTS)
-    assert readmission([first, second], first) is None
+    assert again([first, second], first) == first.state
     waiting = entry("v3", held="manual", comparison=timed(1, 1).replace(against="v2"))
-    assert readmission([second, waiting], waiting, promote=False) is None
-    assert readmission([second, waiting], waiting) == PromotionState(revision=3)
-    assert readmission([second, waiting, entry("v4", revision=3)], waiting) is None
+    assert again([second, waiting], waiting, Promotion.MANUAL) == waiting.state
+    assert again([second, waiting], waiting) == PromotionState(revision=3)
+    assert again([second, waiting, entry("v4", revision=3)], waiting) == waiting.state
+
+
+def test_weights_that_were_never_checked_wait_for_a_person_even_as_the_first_engine():
+    for entries in ([], [entry("old", revision=1)]):
+        assert admitted(entries, entry("new", accuracy=None), timed(1, 1))[0][-1].state.held == "unchecked"
 
 
 @pytest.mark.parametrize(
@@ -177,16 +186,16 @@ def test_reuse_promotes_only_an_engine_whose_job_has_stopped_asking_for_a_person
 def test_an_earlier_version_that_finishes_later_does_not_take_over(current, late, held):
     entries = [entry("old", revision=1, model=NEW_WEIGHTS | {"version": current})]
     new = entry("new", model={"name": "token_ids", "digest": "sha256:late", "version": late})
-    assert (admission(entries, new.spec, timed(1, 1))[0].held == "superseded") == held
+    assert (admitted(entries, new, timed(1, 1))[0][-1].state.held == "superseded") == held
 
 
 @pytest.mark.parametrize(("revision", "held"), [(0, None), (1, "superseded")])
 def test_pruned_weights_may_try_again_unless_they_have_served(revision, held):
     current = entry("old", revision=2)
     pruned = entry("gone", revision=revision, regressed=not revision, model=NEW_WEIGHTS, comparison=timed(0.5, 0.5))
-    ((_, standing),) = retirement([current, pruned], [pruned])
+    ((_, state),) = retirement([current, pruned], [pruned])
     again = entry("again", model=NEW_WEIGHTS)
-    assert admission([current.replace(standing=standing)], again.spec, timed(1, 1))[0].held == held
+    assert admitted([current.replace(state=state)], again, timed(1, 1))[0][-1].state.held == held
 
 
 @pytest.mark.parametrize(
@@ -199,12 +208,12 @@ def test_pruned_weights_may_try_again_unless_they_have_served(revision, held):
         {"refit": {}},
     ],
 )
-def test_whatever_changes_the_search_changes_the_work(change):
+def test_whatever_changes_the_search_changes_the_reuse_key(change):
     target = Target(name="gpu", image="tuner:1")
-    usual = work_key(spec(), target, "model")
-    assert usual == work_key(spec("elsewhere.onnx", suspend=True), target.replace(workers=4), "model")
-    assert usual != work_key(spec(**change), target, "model")
-    assert usual != work_key(spec(), target.replace(image="tuner:2"), "model")
+    usual = reuse_key(spec(), target, "model")
+    assert usual == reuse_key(spec("elsewhere.onnx", suspend=True), target.replace(workers=4), "model")
+    assert usual != reuse_key(spec(**change), target, "model")
+    assert usual != reuse_key(spec(), target.replace(image="tuner:2"), "model")
 
 
 @given(st.lists(st.tuples(st.sampled_from(["tune", "pin", "promote"]), st.integers(0, 3)), max_size=8))
@@ -221,7 +230,7 @@ def test_any_history_keeps_the_promises(history):
             chosen, pinned = entries[number % len(entries)], action == "pin"
             entries, expected = promoted(entries, chosen, pinned), chosen.name
         assert current_names(entries) == {expected}
-        assert sum(each.standing.pinned for each in entries) == pinned
+        assert sum(each.state.pinned for each in entries) == pinned
 
 
 SPECS = [entry("any", ms=2**power).spec for power in range(4)]

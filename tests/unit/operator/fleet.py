@@ -4,9 +4,11 @@ import copy
 
 from enginetune.api.catalog import Entry, PromotionState
 from enginetune.api.engine import Comparison
+from enginetune.api.spec import Promotion
 from enginetune.api.status import Best
 from enginetune.api.tunedmodel import TunedModelStatus
-from enginetune.catalog.rules.admission import admission, readmission
+from enginetune.catalog.rules.admission import Outcome, decide
+from enginetune.catalog.rules.listing import Listing, lost_state
 from enginetune_operator.engines.labeller import LabelEngine
 from enginetune_operator.kube.clock import to_text
 from enginetune_operator.tunedmodel.observed import CreateTuningJob, Observed, PatchTuningJob
@@ -14,10 +16,6 @@ from enginetune_operator.tunedmodel.reconcile import reconcile
 from enginetune_operator.tuningjob.actions import StartJob
 from tests.unit.operator.builders import PREPARED, engine, settings, tuning_job
 from tests.unit.operator.world import World
-
-
-def _promotes(job):
-    return job["spec"]["promotion"] == "auto"
 
 
 class Fleet:
@@ -47,7 +45,7 @@ class Fleet:
         self.looks.now = self.now = self.now + 1
         looks = self.looks.observe()
         nodes = [{"nvidia.com/gpu.product": product} for product in self.products]
-        jobs, engines = copy.deepcopy(list(self.jobs.values())), list(self.engines.values())
+        jobs, engines = copy.deepcopy(list(self.jobs.values())), self.catalog
         observed = Observed(
             copy.deepcopy(self.document), self.now, nodes, jobs, engines, looks.jobs, looks.pods, self.other_upgrades
         )
@@ -86,25 +84,25 @@ class Fleet:
         }
         if failure:
             return
-        work = f"{self.digest} {self.settings.pods.cuda.image} {job['spec'].get('budget')} {target}"
-        name = next((each.name for each in self.engines.values() if each.work == work), name)
-        if name not in self.engines:
-            self._publish(job, work, regressed)
-        elif standing := readmission([*self.engines.values()], self.engines[name], promote=_promotes(job)):
-            self.engines[name] = self.engines[name].replace(standing=standing)
+        key = f"{self.digest} {self.settings.pods.cuda.image} {job['spec'].get('budget')} {target}"
+        known = next((each for each in self.engines.values() if each.reuse_key == key), None)
+        outcome = Outcome(known or self._tuned(job, key, regressed), Promotion(job["spec"].get("promotion", "auto")))
+        self.engines[name := outcome.entry.name] = decide(self.catalog, outcome)
         best = Best.of(name, self.engines[name].spec).to_wire()
         job["status"]["targets"] = [{"name": target["name"], "phase": "Succeeded", "best": best}]
 
-    def _publish(self, job, work, regressed):
+    def _tuned(self, job, key, regressed):
         name, (target,) = job["metadata"]["name"], job["spec"]["targets"]
         source = {"namespace": "team", "job": name, "target": target["name"]}
         spec = engine(source=source, model={"name": "ranker", "digest": self.digest, "version": self.version})
         current = next((each.current for each in self.status.targets if each.name == target["name"]), None)
         found = Comparison(against=current or "", method="side-by-side", goal="latency", regressed=regressed)
-        standing, found = admission([*self.engines.values()], spec, found, promote=_promotes(job), work=work)
-        self.engines[name] = Entry(
-            name=name, created=to_text(self.now), spec=spec.replace(comparison=found), standing=standing, work=work
-        )
+        return Entry(name=name, created=to_text(self.now), spec=spec.replace(comparison=found), reuse_key=key)
+
+    @property
+    def catalog(self):
+        entries = list(self.engines.values())
+        return Listing(entries, [lost_state(each, "Its labels are gone.") for each in entries if each.state.is_unknown])
 
     def _carry_out(self, action):
         if isinstance(action, CreateTuningJob):
@@ -116,8 +114,8 @@ class Fleet:
             self.jobs[action.name]["spec"] |= action.spec
             self.jobs[action.name].pop("status", None)
         elif isinstance(action, LabelEngine):
-            standing = PromotionState.of_labels({key: value for key, value in action.labels.items() if value})
-            self.engines[action.name] = self.engines[action.name].replace(standing=standing)
+            state = PromotionState.of_labels({key: value for key, value in action.labels.items() if value})
+            self.engines[action.name] = self.engines[action.name].replace(state=state)
         elif isinstance(action, StartJob) or action.plural == "jobs":
             self.looks._carry_out(action)
         else:

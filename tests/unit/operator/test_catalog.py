@@ -212,3 +212,36 @@ def test_targets_that_differ_only_in_their_image_are_compared(engines):
     assert (first, third) == ([], [])
     assert "0.50x the speed of target now (onnxruntime 1.32.0)" in second
     assert len(labelled(engines)) == 3
+
+
+@pytest.mark.parametrize("revision", [None, "two"])
+def test_an_engine_that_has_lost_its_labels_stops_its_model_until_they_are_back(engines, revision):
+    finish(started(engines, "first"), 2)
+    finish(started(engines, "second", **AGAIN), 1)
+    running = started(engines, "running", **AGAIN)
+    assert labelled(engines) == {"second-gpu"}
+    marks = engines["second-gpu"]["metadata"]["labels"]
+    before = marks.pop(catalog.REVISION)
+    marks |= {catalog.REVISION: revision} if revision else {}
+
+    running.end(*running.start_pods(), 0, tuned("running-gpu", latencyMs={"p50": 1, "p99": 1}))
+    running.reconcile()
+    waiting = started(engines, "waiting", **AGAIN)
+    for world in (running, waiting):
+        assert (world.condition("Stalled").status, world.condition("Stalled").reason) == ("True", "DamagedState")
+        assert "The Engine second-gpu" in world.condition("Stalled").message
+    assert (labelled(engines), len(engines), len(waiting.jobs)) == ({"second-gpu"}, 2, 1)
+
+    marks[catalog.REVISION] = before
+    running.reconcile()
+    assert labelled(engines) == {"running-gpu"}
+
+
+def test_another_model_that_would_get_the_same_name_fails_before_it_takes_a_gpu(engines):
+    finish(started(engines, "ner", model={"uri": "s3://models/ner--tiny.onnx"}), 2)
+    other = PREPARED.replace(model=PREPARED.model.replace(digest="sha256:other"))
+    world = started(engines, "pos", prepared=other, model={"uri": "s3://models/pos--tiny.onnx"})
+    assert (world.status.phase, len(world.jobs)) == (Phase.FAILED, 1)
+    assert "Set spec.model.name" in world.condition("Ready").message
+    named = started(engines, "pos", prepared=other, model={"uri": "s3://models/pos--tiny.onnx", "name": "tiny"})
+    assert named.status.phase is Phase.TUNING

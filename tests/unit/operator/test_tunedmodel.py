@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from enginetune.api.catalog import COST, PromotionState, engine_object
+from enginetune.api.catalog import COST, UNKNOWN, Entry
 from enginetune_operator.engines.labeller import repricing
 from tests.unit.operator.builders import engine, settings
 from tests.unit.operator.fleet import Fleet
@@ -169,6 +169,19 @@ def test_what_keeps_it_from_starting_is_named(spec, reason, message):
 
 @pytest.mark.parametrize(("prices", "cost"), [({"*": 1, "*h100*": 9}, "5"), ({"NVIDIA L4": 1}, None)])
 def test_a_million_samples_cost_what_the_gpu_does_for_that_long(prices, cost):
-    manifest = engine_object("e", engine(throughput=500.0), None, PromotionState(), None)
+    manifest = Entry(name="e", created="", spec=engine(throughput=500.0)).to_object(None)
     manifest["metadata"] |= {"creationTimestamp": "now", "labels": {COST: "0.1"}}
     assert [action.labels for action in repricing([manifest], prices)] == [{COST: cost}]
+
+
+def test_a_model_whose_state_is_unknown_stalls_and_goes_on_naming_what_serves():
+    fleet = Fleet("L4", checkInterval="24h")
+    fleet.settle()
+    publish_weights(fleet, "v2")
+    fleet.settle()
+    current = fleet.status.targets[0].current
+    fleet.engines[current] = fleet.engines[current].replace(state=UNKNOWN)
+    fleet.document["spec"]["pinnedVersion"] = "v1"
+    before = dict(fleet.engines)
+    assert (fleet.settle(), fleet.ready, fleet.versions) == ([], "DamagedState", {"l4": "v2"})
+    assert fleet.engines == before

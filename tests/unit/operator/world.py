@@ -10,7 +10,8 @@ from dataclasses import replace
 from enginetune.api import labels
 from enginetune.api.protocol import REQUEST_VARIABLE, Request
 from enginetune.api.status import TuningJobStatus
-from enginetune_operator.engines.labeller import LabelEngine, entries_of
+from enginetune.catalog.rules.listing import Listing
+from enginetune_operator.engines.labeller import LabelEngine
 from enginetune_operator.kube.clock import to_text
 from enginetune_operator.tuningjob.actions import PublishEngine, StartJob
 from enginetune_operator.tuningjob.observed import BatchJob, Observed, Pod, Refusal
@@ -63,7 +64,7 @@ class World:
             pods=[Pod.of(pod) for pod in self.pods.values()],
             engines={name: engine["spec"]["digest"] for name, engine in self.engines.items()},
             peers=[BatchJob.of(job) for job in self.peers.values()],
-            catalog=entries_of(list(self.engines.values())),
+            catalog=Listing.of_objects(self.engines.values()),
         )
 
     def reconcile(self, observed=None, *, writes=None, **seen):

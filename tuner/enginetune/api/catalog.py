@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
+from pydantic import Field
+
 from enginetune.api.base import API_VERSION, GROUP, Record
 from enginetune.api.engine import EngineSpec, Hold
 from enginetune.api.labels import JOB_UID, engine_labels
@@ -15,7 +17,8 @@ PINNED_BY = f"{GROUP}/pinned-by"
 REGRESSED = f"{GROUP}/regressed"
 REVISION = f"{GROUP}/revision"
 ROLLED_BACK_FROM = f"{GROUP}/rolled-back-from"
-WORK = f"{GROUP}/work"
+REUSE_KEY = f"{GROUP}/work"
+LINEAGE = f"{GROUP}/lineage"
 RETIRED = f"{GROUP}/retired"
 """An annotation, as it is too long for a label."""
 
@@ -38,7 +41,7 @@ class PromotionState(Record):
     """Counts up within a slot, each time that an engine passes the regression check or is promoted."""
     pinned: bool = False
     pinned_by: str | None = None
-    """The TunedModel whose pin it is, as a label. Absent for a person's."""
+    """The name of the TunedModel that pinned it, as a label. Absent if a person did."""
     regressed: bool = False
     """Held back by the regression check, and not promoted since."""
     held: Hold | None = None
@@ -46,20 +49,24 @@ class PromotionState(Record):
     rolled_back_from: str | None = None
     """The engine that a roll-back to this one has left."""
     retired: list[str] | None = None
-    """Keys of the weights and the work of the slot's removed engines, which this one remembers for them."""
+    """The keys of the weights and the reuse keys of the slot's removed engines, which this one remembers for them."""
 
     @classmethod
-    def of_labels(cls, labels: Mapping[str, str], annotations: Mapping[str, str] | None = None) -> Self:
-        revision, held = labels.get(REVISION, ""), labels.get(HELD)
-        return cls(
-            revision=int(revision) if revision.isdecimal() else 0,
+    def of_labels(cls, labels: Mapping[str, str], annotations: Mapping[str, str] | None = None) -> "PromotionState":
+        """Returns UNKNOWN if a label is not valid, or if none says that the engine was admitted."""
+        revision, held = labels.get(REVISION, "0"), labels.get(HELD)
+        if not revision.isdecimal() or held not in (None, *Hold):
+            return UNKNOWN
+        state = cls(
+            revision=int(revision),
             pinned=labels.get(PINNED) == "true",
             pinned_by=labels.get(PINNED_BY),
             regressed=labels.get(REGRESSED) == "true",
-            held=Hold(held if held in tuple(Hold) else Hold.MANUAL) if held else None,
+            held=Hold(held) if held else None,
             rolled_back_from=labels.get(ROLLED_BACK_FROM),
             retired=(annotations or {}).get(RETIRED, "").split() or None,
         )
+        return state if state.is_decided else UNKNOWN
 
     def to_labels(self) -> dict[str, str | None]:
         """None removes a label."""
@@ -79,6 +86,25 @@ class PromotionState(Record):
     def held_back(self) -> bool:
         return bool(self.regressed or self.held) and not self.pinned
 
+    @property
+    def is_decided(self) -> bool:
+        """True if it says anything of its engine. Every state that a release has stored does."""
+        return bool(self.revision or self.pinned or self.held_back)
+
+    @property
+    def is_admitted(self) -> bool:
+        """True once the catalog has decided on the engine, whether it became current or was held back."""
+        return self.held not in (Hold.NOT_ADMITTED, Hold.UNKNOWN)
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.held is Hold.UNKNOWN
+
+
+NOT_ADMITTED = PromotionState(held=Hold.NOT_ADMITTED)
+UNKNOWN = PromotionState(held=Hold.UNKNOWN)
+"""Stands in for a state that is missing or damaged. It is never stored."""
+
 
 class Entry(Record):
     """An engine in a catalog."""
@@ -86,9 +112,13 @@ class Entry(Record):
     name: str
     created: str
     spec: EngineSpec
-    standing: PromotionState = PromotionState()
-    work: str | None = None
+    state: PromotionState = NOT_ADMITTED
+    reuse_key: str | None = Field(default=None, alias="work")
     """Stands for all that its job asked of the search."""
+    lineage: str | None = None
+    """Stands for the model's URI without its version. An import has none, nor has what 0.2.0 or earlier stored."""
+    predates_retention: bool = False
+    """True for an Engine of release 0.1.0, which nightly retention keeps unless it is told otherwise."""
     resource_version: str | None = None
 
     @classmethod
@@ -99,8 +129,10 @@ class Entry(Record):
             name=metadata["name"],
             created=metadata["creationTimestamp"],
             spec=EngineSpec.model_validate(engine["spec"], extra="ignore"),
-            standing=PromotionState.of_labels(labels, metadata.get("annotations")),
-            work=labels.get(WORK),
+            state=PromotionState.of_labels(labels, metadata.get("annotations")),
+            reuse_key=labels.get(REUSE_KEY),
+            lineage=labels.get(LINEAGE),
+            predates_retention="interface" not in engine["spec"],  # Every later release writes that field.
             resource_version=metadata.get("resourceVersion"),
         )
 
@@ -110,13 +142,11 @@ class Entry(Record):
 
     @property
     def held_back(self) -> bool:
-        return self.standing.held_back
+        return self.state.held_back
 
-
-def engine_object(
-    name: str, engine: EngineSpec, job_uid: str | None, standing: PromotionState, work: str | None
-) -> dict[str, Any]:
-    """The manifest of an Engine. It has no owner, since it outlives its job."""
-    marks = {key: value for key, value in (standing.to_labels() | {JOB_UID: job_uid, WORK: work}).items() if value}
-    metadata = {"name": name, "labels": engine_labels(engine) | marks}
-    return {"apiVersion": API_VERSION, "kind": "Engine", "metadata": metadata, "spec": engine.to_wire()}
+    def to_object(self, job_uid: str | None) -> dict[str, Any]:
+        """Returns the manifest of its Engine. That has no owner, since it outlives its job."""
+        marks = self.state.to_labels() | {JOB_UID: job_uid, REUSE_KEY: self.reuse_key, LINEAGE: self.lineage}
+        labels = engine_labels(self.spec) | {key: value for key, value in marks.items() if value}
+        metadata = {"name": self.name, "labels": labels}
+        return {"apiVersion": API_VERSION, "kind": "Engine", "metadata": metadata, "spec": self.spec.to_wire()}

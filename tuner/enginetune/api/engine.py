@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from enginetune.api.base import Choice, Record
 from enginetune.api.calls import CallRules, SizeResult
@@ -95,8 +95,12 @@ class Hold(Choice):
     PINNED = "pinned"
     INCONCLUSIVE = "inconclusive"
     NOT_COMPARED = "not-compared"
+    UNCHECKED = "unchecked"
     SUPERSEDED = "superseded"
     ROLLED_BACK = "rolled-back"
+    NOT_ADMITTED = "not-admitted"
+    UNKNOWN = "unknown"
+    STATE_LOST = "state-lost"
 
 
 class Comparison(Record):
@@ -126,7 +130,7 @@ class Comparison(Record):
     @model_validator(mode="before")
     @classmethod
     def _with_result(cls, fields: object) -> object:
-        """The first release recorded none."""
+        """Fills in the result, which release 0.1.0 did not store."""
         if isinstance(fields, dict) and "result" not in fields:
             if fields.get("regressed"):
                 return fields | {"result": CheckResult.REGRESSED}
@@ -160,7 +164,8 @@ class Result(Performance):
     """Over the untuned model, on the same traffic, batch size and concurrency. Absent if that could not run."""
     baseline_backend: BackendName | None = None
     """What the untuned model ran on. Absent for ONNX Runtime, which it is on every GPU that it has code for."""
-    accuracy: Accuracy
+    accuracy: Accuracy | None = None
+    """Absent for an engine that was refitted with weights alone, which no original was there to check."""
     refit: RefitFigures | None = None
 
 
@@ -231,7 +236,7 @@ class StoredEngine(EngineDescription, RecordWithMentions):
     calls: CallRules = CallRules()
     traffic: list[SizeResult] = []
     """The sizes that the speed-up covers, the usual one first. Empty if that is the only one."""
-    work: str | None = None
+    reuse_key: str | None = Field(default=None, alias="work")
     """Stands for all that was asked of the search. A job with the same value reuses this engine."""
     front: list[TradeOff] = []
     """Those that no other beats in both p99 latency and throughput, from the lowest latency up."""

@@ -1,6 +1,9 @@
 """The name and the version under which a model goes in the catalog, where its job gives none."""
 
+import posixpath
 import re
+
+from enginetune.api.base import fingerprint
 
 _TIME = r"[-_T]?\d\d(?:[-_:]?\d\d){1,2}(?:\.\d+)?(?:Z|\+\d\d:?\d\d)?"
 _DATE = rf"20[23]\d(?:[-_.]?(?:0[1-9]|1[0-2])[-_.]?[0-3]\d(?:{_TIME})?|[-_]?W\d\d|[-_][0-5]\d)"
@@ -20,6 +23,10 @@ _GENERIC = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_VERSION = 63
+_STAGE = re.compile("model|latest|current|best|last|final|prod|production|staging", re.IGNORECASE)
+# Hive's folders such as customer=17 are versions only if their key is one of these.
+_VERSION_KEY = re.compile(rf"(?:{_COUNTED}|year|month|day|hour)=|[^=]*$", re.IGNORECASE)
+_NUMBERED = re.compile(rf"(.+?)[-_.](?:v|ver|version){_NUMBER}", re.IGNORECASE)
 _SUFFIX = re.compile(r"\.(onnx|pt2|safetensors|json)$", re.IGNORECASE)
 HUB_REF = r"refs/(?:pr/\d+|convert/[\w.-]+)"
 """The revisions on the Hugging Face Hub that have slashes in their names: pull requests and conversions."""
@@ -52,6 +59,28 @@ def derived_identity(uri: str) -> tuple[str, str | None]:
     else:
         name = "model"
     return name, "-".join(reversed(versions))[:_LONGEST_VERSION] or None
+
+
+def lineage_of(uri: str) -> str:
+    """Returns a key that is equal for two URIs only if they plainly are versions of one model.
+
+    Such URIs differ in nothing but versions, dates, revisions on the Hub, and words such as latest.
+    """
+    path = re.sub(r"^file://|(?<=://)[^/]*@|\?.*", "", uri)
+    path = re.sub(rf"^(hf://(?:datasets/)?[^/]+/[^/@]+)@(?:{HUB_REF}|[^/]+)", r"\1", path)
+    path = re.sub(r"/(?:snapshots|resolve)/[^/]+", "", _SUFFIX.sub("", path))
+    parts = [
+        part if uri.startswith("hf://") else _DATED.sub("", part)
+        for part in posixpath.normpath(path).split("/")
+        if not (_STAGE.fullmatch(part) or (is_version(part) and _VERSION_KEY.match(part)))
+    ]
+    return fingerprint([part for part in parts if part.lower() != "model"])
+
+
+def without_version(name: str) -> str | None:
+    """Returns fraud for fraud-v2, and None for a name that does not end in a version."""
+    found = _NUMBERED.fullmatch(name)
+    return found[1] if found else None
 
 
 def is_earlier(version: str | None, other: str | None) -> bool:

@@ -21,8 +21,6 @@ REQUEST_VARIABLE = "ENGINETUNE_REQUEST"
 METRICS_PORT = 9090
 PROGRESS_PATH = "/progress"
 CLAIMS_FOLDER = "/mnt/claims"
-TENANTS_FOLDER = "tenants"
-"""The folder of the bundled store in which each namespace has its caches and hints."""
 SCRATCH_FOLDER = "/scratch"
 REPORT_FILE = "/dev/termination-log"
 MAX_REPORT_BYTES = 4096

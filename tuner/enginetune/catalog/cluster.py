@@ -1,7 +1,6 @@
 """The catalog of a cluster: its Engine objects."""
 
 import functools
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,14 +9,15 @@ from urllib.parse import quote
 
 from enginetune.api import labels
 from enginetune.api.base import API_VERSION
-from enginetune.api.catalog import Entry, PromotionState, engine_object
-from enginetune.api.errors import ClusterError, EnginetuneError, InvalidEngineError, UnsuitableStoreError
+from enginetune.api.catalog import REVISION, Entry
+from enginetune.api.errors import ClusterError, InvalidEngineError, UnsuitableStoreError
 from enginetune.api.messages import redact
 from enginetune.catalog.bundled import BUNDLED_URI, BundledStore, find_bundled, forwarded
-from enginetune.catalog.files import check_whole, store_of
-from enginetune.catalog.folder import LOCAL_UID
 from enginetune.catalog.kube import Api, Document, RefusedError
+from enginetune.catalog.rules.listing import Damage, Listing
+from enginetune.catalog.rules.succession import Changes
 from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS
+from enginetune.store import layout
 from enginetune.store.connect import local_path
 from enginetune.store.objects import Store
 
@@ -25,20 +25,17 @@ _ENGINES = f"/apis/{API_VERSION}/engines"
 _CURATE = "Ask for a binding to the chart's ClusterRole whose name ends in -curate."
 _ROLES = ("", "ENGINETUNE_STORE_")
 
-logger = logging.getLogger(__name__)
-
 
 class ClusterCatalog:
     """The catalog that a cluster's Engine objects make up."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self.problems: list[str] = []
 
     def __str__(self) -> str:
         return f"the cluster at {self._api.server}"
 
-    def entries(self, namespace: str | None = None, model: str | None = None) -> list[Entry]:
+    def read(self, namespace: str | None = None, model: str | None = None) -> Listing:
         """One model's engines are only looked up. Whatever changes the catalog lists them all, and sees the latest."""
         wanted = {labels.NAMESPACE: namespace, labels.MODEL: model and labels.label_value(model)}
         selector = ",".join(f"{key}={value}" for key, value in wanted.items() if value)
@@ -49,31 +46,31 @@ class ClusterCatalog:
                 if error.code != HTTPStatus.FORBIDDEN or not namespace:
                     raise
                 objects = self._as_tuned_models_show(namespace)
-        entries, self.problems = [], []
-        for engine in objects:
-            try:
-                entries.append(Entry.of_object(engine))
-            except ValueError:
-                self.problems.append(f"This release cannot read the Engine {engine['metadata']['name']}. Upgrade it.")
-        return entries
+        return Listing.of_objects(objects, str(self))
+
+    def announce(self, entry: Entry) -> None:
+        """An Engine arrives in one write with its state, and its files count for nothing before that."""
 
     def add(self, entry: Entry) -> None:
         with _advice(_CURATE):
-            self._api.call("POST", _ENGINES, engine_object(entry.name, entry.spec, None, entry.standing, entry.work))
+            self._api.call("POST", _ENGINES, entry.to_object(job_uid=None))
 
     def locked(self) -> AbstractContextManager[object]:
         return nullcontext()  # A removal names the version that it saw.
 
-    def change(self, changes: list[tuple[Entry, PromotionState]]) -> None:
+    def change(self, changes: Changes) -> None:
         """The operator then moves the label that marks the current engine."""
-        for entry, standing in changes:
+        for entry, state in changes:
             # A prune changes only the annotation, and must not write back labels that a promotion has just moved.
-            marks = standing.to_labels() if standing.to_labels() != entry.standing.to_labels() else {}
-            notes = standing.to_annotations() if standing.retired != entry.standing.retired else {}
-            self._write("PATCH", entry, {"metadata": {"labels": marks, "annotations": notes}})
+            marks = state.to_labels() if state.to_labels() != entry.state.to_labels() else {}
+            notes = state.to_annotations() if state.retired != entry.state.retired else {}
+            self._write("PATCH", entry.name, {"metadata": {"labels": marks, "annotations": notes}})
 
     def remove(self, entry: Entry) -> None:
-        self._write("DELETE", entry, {"preconditions": {"resourceVersion": entry.resource_version}})
+        self._write("DELETE", entry.name, {"preconditions": {"resourceVersion": entry.resource_version}})
+
+    def discard(self, damage: Damage) -> None:
+        self._write("DELETE", damage.name, {})
 
     @contextmanager
     def connect(self, uri: str) -> Iterator[Store]:
@@ -94,23 +91,8 @@ class ClusterCatalog:
     def stores(self) -> list[str]:
         return [BUNDLED_URI] if not self._api.login.in_pod and self._bundled else []
 
-    def manages(self, entry: Entry) -> bool:
-        return True
-
-    def check_promotable(self, entry: Entry) -> None:
-        """A curator may have no keys to the engine's store, and a roll-back must also work during its outage."""
-        if (uri := store_of(entry)) is None or local_path(uri):
-            return
-        try:
-            with self.connect(uri) as store:
-                check_whole(store, entry)
-        except InvalidEngineError:
-            raise
-        except EnginetuneError as error:
-            logger.warning("The files of %s were not checked. %s", entry.name, error)
-
-    def in_use(self, namespace: str, job: str, uid: str) -> bool:
-        return uid == LOCAL_UID or uid in self._jobs
+    def needs_study(self, namespace: str, job: str, uid: str) -> bool:
+        return uid == layout.LOCAL_UID or uid in self._jobs
 
     def is_running(self, namespace: str, job: str, uid: str) -> bool:
         found = self._jobs.get(uid)
@@ -118,7 +100,7 @@ class ClusterCatalog:
         is_over = (
             found and "completionTime" in status and status["observedGeneration"] == found["metadata"]["generation"]
         )
-        return self.in_use(namespace, job, uid) and not is_over
+        return self.needs_study(namespace, job, uid) and not is_over
 
     def wanted_engines(self) -> set[str]:
         targets = (target for job in self._jobs.values() for target in job.get("status", {}).get("targets", []))
@@ -136,7 +118,11 @@ class ClusterCatalog:
         """A team's view: the current engines of its TunedModels, in the form of Engines."""
         return [
             {
-                "metadata": {"name": target["current"], "creationTimestamp": each["metadata"]["creationTimestamp"]},
+                "metadata": {
+                    "name": target["current"],
+                    "creationTimestamp": each["metadata"]["creationTimestamp"],
+                    "labels": {REVISION: "1"},
+                },
                 "spec": target["engine"],
             }
             for each in self._tuned_models(namespace)
@@ -158,9 +144,9 @@ class ClusterCatalog:
         with _advice("Only the TuningJobs tell which studies are abandoned."):
             return {job["metadata"]["uid"]: job for job in self._api.find(f"/apis/{API_VERSION}/tuningjobs")}
 
-    def _write(self, method: str, entry: Entry, body: Document) -> None:
+    def _write(self, method: str, name: str, body: Document) -> None:
         with _advice(_CURATE):
-            self._api.call(method, f"{_ENGINES}/{entry.name}", body)
+            self._api.call(method, f"{_ENGINES}/{name}", body)
 
 
 def _is_set(start: str) -> bool:

@@ -1,16 +1,15 @@
-"""Tells whether the files of engines are still in a store, by their names alone."""
+"""Finds the files of engines in a store, and checks them against their digests."""
 
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import InvalidEngineError
-from enginetune.api.messages import redact
 from enginetune.api.status import StoreCheck
-from enginetune.catalog.base import engine_prefix
-from enginetune.runtime.stored import parse_record
+from enginetune.runtime.stored import Origin, parse_record
+from enginetune.store import layout
 from enginetune.store.objects import Store, bytes_digest
 
 # They travel in a pod's termination message. An older engine of the same weights is tuned again, not reused.
@@ -18,46 +17,52 @@ _MOST_LISTED = 64
 _READERS = 16
 
 
+def prefix_of(entry: Entry) -> str:
+    return layout.ENGINE(namespace=entry.slot.namespace, name=entry.name)
+
+
 def store_of(entry: Entry) -> str | None:
     """An Engine's URI is its pod's word. It counts only if it is the place of that namespace and that name."""
-    suffix = f"/{engine_prefix(entry.slot.namespace, entry.name)}"
+    suffix = f"/{prefix_of(entry)}"
     return entry.spec.uri.removesuffix(suffix) if entry.spec.uri.endswith(suffix) else None
 
 
-def is_whole(store: Store, entry: Entry) -> bool:
-    found = whole_engine(store, engine_prefix(entry.slot.namespace, entry.name))
-    return found is not None and bytes_digest(found[1]) == entry.spec.digest
+def verified(store: Store, prefix: str, digest: str | None = None) -> tuple[StoredEngine, bytes]:
+    """Returns the record in a folder, also as it is stored. Raises InvalidEngineError unless every file is whole."""
+    origin = Origin(store.uri_of(prefix))
+    content = store.get(f"{prefix}/{ENGINE_FILE}")
+    if content is None:
+        raise origin.missing(ENGINE_FILE)
+    if digest and digest != bytes_digest(content):
+        raise origin.damaged(ENGINE_FILE)
+    record = parse_record(content, str(origin))
+    for name, expected in record.files.items():
+        if (found := store.digest(f"{prefix}/{name}")) != expected:
+            raise origin.damaged(name) if found else origin.missing(name)
+    return record, content
 
 
-def check_whole(store: Store, entry: Entry) -> None:
-    if not is_whole(store, entry):
-        raise InvalidEngineError(
-            f"{entry.name} has lost some of its files at {redact(entry.spec.uri)}. Tune or import it again."
-        )
-
-
-def whole_engine(store: Store, prefix: str, keys: Collection[str] | None = None) -> tuple[StoredEngine, bytes] | None:
-    """The record in a folder, also as it is stored, if every file that it lists is there. `keys` saves a listing."""
-    if (content := store.get(f"{prefix}/{ENGINE_FILE}")) is None:
-        return None
+def is_whole(store: Store, prefix: str, digest: str | None = None) -> bool:
     try:
-        record = parse_record(content, prefix)
+        verified(store, prefix, digest)
     except InvalidEngineError:
-        return None
-    keys = store.sizes(prefix) if keys is None else keys
-    return (record, content) if all(f"{prefix}/{name}" in keys for name in record.files) else None
+        return False
+    return True
 
 
 def check_store(store: Store, namespace: str, model_digest: str) -> StoreCheck:
-    """For the operator, which decides on reuse and cannot look into a store itself."""
+    """Lists the whole engines of some weights for the operator, which decides on reuse and cannot read a store."""
     time = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    keys = store.sizes(f"engines/{namespace}")
-    prefixes = [key.removesuffix(f"/{ENGINE_FILE}") for key in keys if key.endswith(f"/{ENGINE_FILE}")]
 
-    def look(prefix: str) -> tuple[str, str] | None:
-        found = whole_engine(store, prefix, keys)
-        return (found[0].created, bytes_digest(found[1])) if found and found[0].model.digest == model_digest else None
+    def look(key: str) -> tuple[str, str] | None:
+        prefix, content = key.rpartition("/")[0], store.get(key) or b""
+        with suppress(InvalidEngineError):
+            record = parse_record(content, prefix)
+            if record.model.digest == model_digest and is_whole(store, prefix, digest := bytes_digest(content)):
+                return record.created, digest
+        return None
 
+    keys = filter(layout.ENGINE_RECORD.parse, store.sizes(layout.ENGINE.listing(namespace=namespace)))
     with ThreadPoolExecutor(_READERS) as pool:
-        engines = sorted(filter(None, pool.map(look, prefixes)))
+        engines = sorted(filter(None, pool.map(look, keys)))
     return StoreCheck(time=time, whole=[StoreCheck.short(digest) for _, digest in engines[-_MOST_LISTED:]])

@@ -1,26 +1,90 @@
-"""The catalog of a store, such as the output folder of `enginetune tune`."""
+"""The catalog of a store, such as the output folder of `enginetune tune`.
 
+Each engine has a record and a state file, and each of the two vouches for the other. The state is written before the
+record and deleted after it, so an engine that lacks either has lost a file, and was not just cut short.
+"""
+
+import json
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
+from typing import Self
 
 import filelock
 
-from enginetune.api.catalog import Entry, PromotionState
-from enginetune.api.engine import ENGINE_FILE, Comparison
-from enginetune.api.errors import BadInputError, InvalidEngineError
+from enginetune.api.base import Record, fingerprint
+from enginetune.api.catalog import NOT_ADMITTED, UNKNOWN, Entry, PromotionState
+from enginetune.api.engine import Comparison
+from enginetune.api.errors import InvalidEngineError
 from enginetune.api.messages import redact
-from enginetune.catalog.base import engine_prefix
-from enginetune.catalog.files import check_whole
-from enginetune.catalog.rules.admission import admission
-from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, catalog_spec, parse_record
-from enginetune.store.objects import Store, bytes_digest
+from enginetune.catalog.rules.listing import Damage, Listing, lost_state
+from enginetune.catalog.rules.succession import Changes
+from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, catalog_spec, engine_file_names, parse_record
+from enginetune.store import layout
+from enginetune.store.objects import Listed, Store, bytes_digest
 
-LOCAL_UID = "local"
+_READS = 5
+_LONGEST_JOB_NAME = 150
 
 
-def scratch_folder(store: Path, namespace: str, job: str) -> Path:
-    """While a job runs on this machine, it holds the lock that has this name and `.lock`."""
-    return store / "scratch" / f"{namespace}.{job[:150]}"
+def job_scratch(store: Path, namespace: str, job: str) -> tuple[Path, filelock.BaseFileLock]:
+    """Returns the scratch folder of a job on this machine, and the lock that the job holds while it runs."""
+    parts = {"namespace": namespace, "job": job[:_LONGEST_JOB_NAME]}
+    return store / layout.SCRATCH(**parts), filelock.FileLock(store / layout.JOB_LOCK(**parts), timeout=0)
+
+
+class _Seal(Record):
+    """The part of a state file that ties it to its engine. Releases up to 0.2.0 wrote none."""
+
+    model: str
+    target: str
+    digest: str
+    """The digest of the engine's record."""
+    lineage: str | None = None
+    comparison: Comparison | None = None
+    """The comparison that decided the state. The record cannot change, so it may have an earlier one."""
+
+
+class _StateFile(PromotionState):
+    """The content of an engine's state file, but for the checksum that covers it."""
+
+    seal: _Seal | None = None
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        """Raises ValueError for a damaged file."""
+        document = json.loads(content)
+        if isinstance(document, dict) and (checksum := document.pop("checksum", None)):
+            if checksum != fingerprint(document):
+                raise ValueError("wrong checksum")
+            return cls.model_validate(document, extra="ignore")
+        found = cls.model_validate(document)
+        if found.seal or not found.is_decided:
+            raise ValueError("incomplete")
+        return found
+
+    @staticmethod
+    def content_for(entry: Entry) -> bytes:
+        model, spec = entry.slot, entry.spec
+        seal = _Seal(
+            model=model.model,
+            target=model.target,
+            digest=spec.digest,
+            lineage=entry.lineage,
+            comparison=spec.comparison,
+        )
+        document = entry.state.to_wire() | {"seal": seal.to_wire()}
+        return json.dumps(document | {"checksum": fingerprint(document)}, indent=1).encode()
+
+    @property
+    def state(self) -> PromotionState:
+        return PromotionState(**{field: getattr(self, field) for field in PromotionState.model_fields})
+
+
+def is_announcement(content: bytes | None) -> bool:
+    """True for the state file of an engine that is being published or removed."""
+    with suppress(ValueError):
+        return not _StateFile.parse(content or b"").is_admitted
+    return False
 
 
 class StoreCatalog:
@@ -28,63 +92,48 @@ class StoreCatalog:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.problems: list[str] = []
+        self._unsealed: dict[tuple[str, str], Entry] = {}
+        """The engines whose state files had no seal when they were last read."""
 
     def __str__(self) -> str:
         return str(self._store.folder or redact(self._store.uri))
 
-    def entries(self, namespace: str | None = None, model: str | None = None) -> list[Entry]:
-        entries, self.problems = [], []
-        for key in self._store.sizes("engines"):
-            match key.split("/"):
-                case [_, owner, name, file] if file == ENGINE_FILE and namespace in (None, owner):
-                    try:
-                        entries.append(self._entry(owner, name))
-                    except InvalidEngineError as error:
-                        self.problems.append(str(error))
-        return entries
-
-    def managed(self, namespace: str) -> list[Entry]:
-        return [entry for entry in self.entries(namespace) if self.manages(entry)]
-
-    def admit(self, namespace: str, name: str, *, promote: bool = True) -> tuple[Entry, Comparison | None]:
-        """Put a published engine through the regression check, unless it has been.
-
-        Also gives the comparison that decided, if the current engine has changed since the one in its record.
-        """
-        with self.locked():
-            entry = self._entry(namespace, name)
-            if self.manages(entry):
-                return entry, None
-            recorded = entry.spec.comparison
-            standing, found = admission(self.managed(namespace), entry.spec, recorded, promote=promote, work=entry.work)
-            entry = entry.replace(standing=standing, spec=entry.spec.replace(comparison=found))
-            self.add(entry)
-        return entry, None if found == recorded else found
-
-    def check_promotable(self, entry: Entry) -> None:
-        if not (self._store.folder or self.manages(entry)):
-            raise BadInputError(f"{entry.name} belongs to a cluster that shares {self}. Promote it with --cluster.")
-        check_whole(self._store, entry)
-
-    def add(self, entry: Entry) -> None:
-        """A record cannot change, so the comparison that admitted it here is kept beside it."""
-        if entry.spec.comparison:
-            self._store.put_record(_check_key(entry.slot.namespace, entry.name), entry.spec.comparison)
-        self.change([(entry, entry.standing)])
-
-    def change(self, changes: list[tuple[Entry, PromotionState]]) -> None:
-        for entry, standing in changes:
-            self._store.put_record(_state_key(entry.slot.namespace, entry.name), standing)
-
-    def remove(self, entry: Entry) -> None:
-        namespace = entry.slot.namespace
-        self._store.delete(f"{engine_prefix(namespace, entry.name)}/{ENGINE_FILE}")
-        self._store.delete(_state_key(namespace, entry.name), _check_key(namespace, entry.name))
+    def read(self, namespace: str | None = None, model: str | None = None) -> Listing:
+        """A command in another process may be changing several files, so this reads until it has seen no change."""
+        files = self._files(namespace)
+        for _ in range(_READS):
+            self._unsealed = {}
+            found = [each for place in sorted({place for place, _ in files}) for each in self._read_engine(*place)]
+            if files == (files := self._files(namespace)):
+                break
+        entries = [each for each in found if isinstance(each, Entry)]
+        return Listing(entries, [each for each in found if isinstance(each, Damage)], str(self))
 
     def locked(self) -> AbstractContextManager[object]:
         folder = self._store.folder
-        return filelock.FileLock(folder / "scratch" / "catalog.lock") if folder else nullcontext()
+        return filelock.FileLock(folder / layout.CATALOG_LOCK()) if folder else nullcontext()
+
+    def announce(self, entry: Entry) -> None:
+        self._write(entry.replace(state=NOT_ADMITTED))
+
+    def add(self, entry: Entry) -> None:
+        self.change([(entry, entry.state)])
+
+    def change(self, changes: Changes) -> None:
+        """It also seals the state files that an earlier release wrote. Its caller has read them under the lock."""
+        for entry, state in changes:
+            self._write(entry.replace(state=state))
+        for entry in list(self._unsealed.values()) if changes else ():
+            self._write(entry)
+
+    def remove(self, entry: Entry) -> None:
+        self.announce(entry)
+        self._forget(entry.slot.namespace, entry.name)
+
+    def discard(self, damage: Damage) -> None:
+        prefix = layout.ENGINE(namespace=damage.namespace, name=damage.name)
+        self._store.delete(*{f"{prefix}/{file}" for file in engine_file_names()} & self._store.sizes(prefix).keys())
+        self._forget(damage.namespace, damage.name)
 
     def connect(self, uri: str) -> AbstractContextManager[Store]:
         return nullcontext(Store(uri, retry_timeout=RETRY_TIMEOUT_SECONDS))
@@ -92,50 +141,94 @@ class StoreCatalog:
     def stores(self) -> list[str]:
         return [self._store.uri]
 
-    def manages(self, entry: Entry) -> bool:
-        return self._store.get(_state_key(entry.slot.namespace, entry.name)) is not None
-
     def wanted_engines(self) -> set[str]:
         return set()
 
-    def is_running(self, namespace: str, job: str, uid: str) -> bool:
-        return self.in_use(namespace, job, uid)
+    def needs_study(self, namespace: str, job: str, uid: str) -> bool:
+        return self.is_running(namespace, job, uid)
 
-    def in_use(self, namespace: str, job: str, uid: str) -> bool:
-        if uid != LOCAL_UID:
+    def is_running(self, namespace: str, job: str, uid: str) -> bool:
+        if uid != layout.LOCAL_UID:
             return True  # Only its cluster knows.
         if not self._store.folder:
             return False
         try:
-            with filelock.FileLock(f"{scratch_folder(self._store.folder, namespace, job)}.lock", timeout=0):
+            with job_scratch(self._store.folder, namespace, job)[1]:
                 return False
         except filelock.Timeout:
             return True
 
-    def _entry(self, namespace: str, name: str) -> Entry:
-        prefix = engine_prefix(namespace, name)
-        uri, content = self._store.uri_of(prefix), self._store.get(f"{prefix}/{ENGINE_FILE}") or b""
-        record = parse_record(content, redact(uri))
+    def _files(self, namespace: str | None) -> set[tuple[tuple[str, str], Listed]]:
+        """Returns every record and state file, with the namespace and the name of its engine."""
+        return {
+            ((parts["namespace"], parts["name"]), file)
+            for form in (layout.ENGINE_RECORD, layout.STATE)
+            for file in self._store.listing(form.listing(namespace=namespace))
+            if (parts := form.parse(file.key))
+        }
+
+    def _read_engine(self, namespace: str, name: str) -> list[Entry | Damage]:
+        place = {"namespace": namespace, "name": name}
+        state_key, check_key = layout.STATE(**place), layout.CHECK(**place)
+        stored, content = self._store.get(state_key), self._store.get(layout.ENGINE_RECORD(**place))
+        try:
+            file = _StateFile.parse(stored or b"")
+        except ValueError:
+            file = None
+        seal = file.seal if file else None
+        try:
+            if content is None or (seal and seal.digest != bytes_digest(content)):
+                raise InvalidEngineError(
+                    f"{self._path(layout.ENGINE_RECORD(**place))} is {_fault(content)}. Restore it."
+                )
+            entry = self._entry(namespace, name, content)
+        except InvalidEngineError as error:
+            # Such a folder is a user's own, or its publishing or its removal was cut short.
+            if stored is None or (file and not file.is_admitted):
+                return []
+            message = f"{error} Or else give the engine up: enginetune catalog delete {name} --force"
+            model, target = (seal.model, seal.target) if seal else (None, None)
+            return [Damage(namespace, name, model, target, message, file.state if file else None)]
+        if not file:
+            cause = f"{self._path(state_key)} is {_fault(stored)}."
+            if stored is None and not self._store.folder:
+                cause += " If this is a cluster's bucket, use --cluster."
+            return [entry, lost_state(entry, cause)]
+        if seal:
+            return [
+                entry.replace(
+                    state=file.state, lineage=seal.lineage, spec=entry.spec.replace(comparison=seal.comparison)
+                )
+            ]
+        try:
+            check = self._store.get(check_key)
+            found = entry.spec.comparison if check is None else Comparison.model_validate_json(check, extra="ignore")
+        except ValueError:
+            return [entry, lost_state(entry, f"{self._path(check_key)} is damaged.")]
+        self._unsealed[namespace, name] = entry.replace(state=file.state, spec=entry.spec.replace(comparison=found))
+        return [self._unsealed[namespace, name]]
+
+    def _entry(self, namespace: str, name: str, content: bytes) -> Entry:
+        uri = self._store.uri_of(layout.ENGINE(namespace=namespace, name=name))
+        record = parse_record(content, self._path(layout.ENGINE(namespace=namespace, name=name)))
         # Its place counts, so that a record cannot put itself into another namespace.
         record = record.replace(source=record.source.replace(namespace=namespace))
-        standing = PromotionState(regressed=bool(record.comparison and record.comparison.regressed))
-        if stored := self._store.get(key := _state_key(namespace, name)):
-            try:
-                standing = PromotionState.model_validate_json(stored, extra="ignore")
-            except ValueError:
-                raise InvalidEngineError(
-                    f"{key} in {self} is damaged. Delete it, and promote the engine that is to be current."
-                ) from None
         spec = catalog_spec(record, uri, bytes_digest(content))
-        if check := self._store.get(_check_key(namespace, name)):
-            with suppress(ValueError):  # The record's own comparison stands in for a damaged one.
-                spec = spec.replace(comparison=Comparison.model_validate_json(check, extra="ignore"))
-        return Entry(name=name, created=record.created, spec=spec, standing=standing, work=record.work)
+        return Entry(name=name, created=record.created, spec=spec, state=UNKNOWN, reuse_key=record.reuse_key)
+
+    def _write(self, entry: Entry) -> None:
+        place = {"namespace": entry.slot.namespace, "name": entry.name}
+        self._store.put(layout.STATE(**place), _StateFile.content_for(entry))
+        if self._unsealed.pop((entry.slot.namespace, entry.name), None):
+            self._store.delete(layout.CHECK(**place))
+
+    def _forget(self, namespace: str, name: str) -> None:
+        forms = (layout.ENGINE_RECORD, layout.CHECK, layout.STATE)
+        self._store.delete(*(form(namespace=namespace, name=name) for form in forms))
+
+    def _path(self, key: str) -> str:
+        return f"{self}/{key}"
 
 
-def _state_key(namespace: str, name: str) -> str:
-    return f"catalog/{namespace}/{name}.json"
-
-
-def _check_key(namespace: str, name: str) -> str:
-    return f"catalog/{namespace}/checks/{name}.json"
+def _fault(content: bytes | None) -> str:
+    return "missing" if content is None else "damaged"

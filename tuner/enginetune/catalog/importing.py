@@ -1,6 +1,7 @@
 """Takes an engine from elsewhere into a catalog, through the regression check."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -10,21 +11,18 @@ from enginetune.api.catalog import Entry, Slot
 from enginetune.api.engine import ENGINE_FILE, Comparison, StoredEngine
 from enginetune.api.errors import BadInputError, EnginetuneError
 from enginetune.api.messages import argument, redact
-from enginetune.api.spec import DNS_LABEL, ModelSource
-from enginetune.catalog.base import Catalog, engine_prefix
-from enginetune.catalog.files import store_of, whole_engine
+from enginetune.api.spec import DNS_LABEL, ModelSource, Promotion
+from enginetune.catalog.base import Catalog
+from enginetune.catalog.files import is_whole, store_of
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.locate import fetch_entry
-from enginetune.catalog.rules.admission import admission
+from enginetune.catalog.rules.admission import Outcome, decide
 from enginetune.catalog.rules.regression import by_records, not_compared, why_unrelated
-from enginetune.catalog.rules.succession import current_of
 from enginetune.runtime.stored import LocalEngine, catalog_spec
-from enginetune.store.objects import Store, bytes_digest
+from enginetune.store import layout
+from enginetune.store.objects import bytes_digest
 from enginetune.store.variables import CLOUD_SCHEMES
-from enginetune.tuning.regression.compare import compare
-from enginetune.tuning.regression.inputs import inputs_for
 
-_SECONDS = 6
 _NAME_LENGTH = 54
 
 
@@ -33,13 +31,13 @@ class Import:
     """One import, with its settings. Where a name is absent, the engine keeps its own."""
 
     catalog: Catalog
+    compare: Callable[[LocalEngine, LocalEngine], Comparison]
+    """Measures the current engine against the new one."""
     namespace: str | None = None
     target: str | None = None
     model_name: str | None = None
     model_version: str | None = None
     promote: bool = True
-    samples: str | None = None
-    """For the regression check."""
     into: str | None = None
     """The store that gets the files. By default that of the current engine, or else the catalog's own."""
 
@@ -50,24 +48,30 @@ class Import:
         if record == engine.record:
             content = (engine.folder / ENGINE_FILE).read_bytes()
         slot, digest = Slot(record.source.namespace, record.model.name, record.source.target), bytes_digest(content)
-        entries = [entry for entry in self.catalog.entries(slot.namespace) if self.catalog.manages(entry)]
-        taken = next((entry for entry in entries if entry.name == record.name), None)
+        listing = self.catalog.read(slot.namespace)
+        current, taken = listing.current(slot), listing.named(record.name)
         if taken and taken.spec.digest != digest:
             raise _name_taken(record.name, self.catalog)
+        is_new = not (taken and taken.state.is_admitted)
+        found = self._check(current, engine, record) if current and is_new else None
 
-        current, prefix = current_of(entries, slot), engine_prefix(slot.namespace, record.name)
-        found = self._check(current, engine, record) if current and not taken else None
+        prefix = layout.ENGINE(namespace=slot.namespace, name=record.name)
         with self.catalog.connect(self._store(taken or current, origin, prefix)) as store:
-            self._write(store, prefix, engine, content)
-            spec = catalog_spec(record, store.uri_of(prefix), digest)
-        if taken:
-            return taken
+            spec = catalog_spec(record, store.uri_of(prefix), digest).replace(comparison=found)
+            entry = Entry(name=record.name, created=record.created, spec=spec)
+            if store.get(layout.ENGINE_RECORD.within(prefix)) not in (None, content):
+                raise _name_taken(prefix, redact(store.uri))
+            if is_new:
+                self.catalog.announce(entry)
+            if not is_whole(store, prefix):
+                for name in engine.record.files:
+                    store.put(f"{prefix}/{name}", engine.folder / name)
+                store.put(layout.ENGINE_RECORD.within(prefix), content)
         with self.catalog.locked():
-            entries = [entry for entry in self.catalog.entries(slot.namespace) if self.catalog.manages(entry)]
-            standing, found = admission(entries, spec, found, promote=self.promote)
-            entry = Entry(
-                name=record.name, created=record.created, spec=spec.replace(comparison=found), standing=standing
-            )
+            listing = self.catalog.read(slot.namespace)
+            if (taken := listing.named(entry.name)) and taken.state.is_admitted:
+                return taken
+            entry = decide(listing, Outcome(entry, Promotion.AUTO if self.promote else Promotion.MANUAL))
             self.catalog.add(entry)
         return entry
 
@@ -93,7 +97,7 @@ class Import:
         # Engines have one space of names in a cluster, and the original may be there too.
         stem = re.sub("-[0-9a-f]{8}$", "", record.name)[:_NAME_LENGTH].rstrip(".-")
         name = f"{stem}-{fingerprint(record.name, source, model)[:8]}"
-        return record.replace(name=name, source=source, model=model, work=None, comparison=None)
+        return record.replace(name=name, source=source, model=model, reuse_key=None, comparison=None)
 
     def _check(self, current: Entry, engine: LocalEngine, record: StoredEngine) -> Comparison:
         if why := why_unrelated(current.spec, record):
@@ -102,8 +106,7 @@ class Import:
             before = fetch_entry(self.catalog, current)
         except EnginetuneError as error:
             return by_records(current.name, current.spec, record, f"its files cannot be used ({error.reason})")
-        calls, probes = inputs_for(engine, self.samples)
-        return compare(before, engine, calls, _SECONDS, probes=probes).replace(against=current.name)
+        return self.compare(before, engine).replace(against=current.name)
 
     def _store(self, neighbour: Entry | None, origin: str, prefix: str) -> str:
         if isinstance(self.catalog, StoreCatalog):
@@ -116,14 +119,6 @@ class Import:
         raise BadInputError(
             argument("into") + ": name the store that is to hold the engine's files, such as s3://BUCKET."
         )
-
-    def _write(self, store: Store, prefix: str, engine: LocalEngine, content: bytes) -> None:
-        if store.get(f"{prefix}/{ENGINE_FILE}") not in (None, content):
-            raise _name_taken(prefix, redact(store.uri))
-        if not whole_engine(store, prefix):
-            for name in engine.record.files:
-                store.put(f"{prefix}/{name}", engine.folder / name)
-            store.put(f"{prefix}/{ENGINE_FILE}", content)
 
 
 def _name_taken(name: str, where: object) -> BadInputError:

@@ -8,13 +8,15 @@ from pathlib import Path
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import ENGINE_FILE
 from enginetune.api.errors import BadInputError, EngineNotFoundError
-from enginetune.catalog.base import Catalog, of_model, unknown
+from enginetune.catalog.base import Catalog
 from enginetune.catalog.cluster import ClusterCatalog
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.kube import Api, Login
 from enginetune.catalog.resolve import stand_for
+from enginetune.catalog.rules.listing import Listing
 from enginetune.runtime.loading import HERE, Platform
 from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, LocalEngine, Origin, catalog_spec, fetch
+from enginetune.store import layout
 from enginetune.store.connect import local_path
 from enginetune.store.objects import Store, bytes_digest
 
@@ -39,7 +41,7 @@ class Place:
         if create and (self.store or not (wants_cluster or login.file or login.in_pod)):
             Store(self.store or DEFAULT_OUTPUT)
             return _store_catalog(self.store or DEFAULT_OUTPUT)
-        if self.store or (not wants_cluster and Path(DEFAULT_OUTPUT, "engines").is_dir()):
+        if self.store or (not wants_cluster and Path(DEFAULT_OUTPUT, layout.ENGINE.listing()).is_dir()):
             return _store_catalog(self.store or DEFAULT_OUTPUT)
         if not (wants_cluster or login.file or login.in_pod):
             raise EngineNotFoundError(
@@ -49,27 +51,23 @@ class Place:
         return ClusterCatalog(Api(login))
 
 
-def entry_for(reference: str, entries: list[Entry], catalog: Catalog, platform: Platform = HERE) -> Entry:
-    """The engine of this name, or the one that a model's name stands for."""
-    if by_name := [entry for entry in entries if entry.name == reference]:
-        return by_name[0]
-    if candidates := of_model(entries, reference):
-        return stand_for(candidates, platform, versioned="@" in reference)
-    raise unknown(reference, entries, catalog)
+def entry_for(reference: str, listing: Listing, platform: Platform = HERE) -> Entry:
+    """Returns the engine of this name, or the one that a model's name stands for."""
+    return listing.named(reference) or stand_for(listing.of_model(reference), platform, versioned="@" in reference)
 
 
 def is_location(reference: str) -> bool:
-    """Whether it is a path or a URI, and so needs no catalog. A folder that is named after a model does not hide it."""
+    """True for a path or a URI, which needs no catalog. A folder that is named after a model does not hide it."""
     return is_path(reference) or Path(reference[:255], ENGINE_FILE).is_file()
 
 
 def is_path(reference: str) -> bool:
-    """Whether it can be nothing but a path or a URI."""
+    """True if the text can be nothing but a path or a URI."""
     return "/" in reference or reference.startswith((".", "~")) or reference == ENGINE_FILE
 
 
 def entry_at(uri: str) -> Entry:
-    """An engine outside any catalog. Only its record is read."""
+    """Returns the entry of an engine outside any catalog. Only its record is read."""
     origin = Origin.at(uri)
     record, content = origin.read()
     return Entry(name=record.name, created=record.created, spec=catalog_spec(record, origin.uri, bytes_digest(content)))

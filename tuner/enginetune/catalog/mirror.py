@@ -9,7 +9,7 @@ from enginetune.api.catalog import Entry
 from enginetune.api.errors import EnginetuneError
 from enginetune.catalog.base import Catalog
 from enginetune.catalog.locate import origin_of
-from enginetune.catalog.rules.succession import current_names
+from enginetune.catalog.rules.listing import Listing
 from enginetune.runtime.stored import fetch
 from enginetune.store.oci.push import push, pushed_manifest
 from enginetune.store.oci.registry import Registry
@@ -21,16 +21,16 @@ def repository_for(prefix: str, entry: Entry) -> str:
 
 
 def mirror(
-    catalog: Catalog, entries: list[Entry], prefix: str, base: str | None, is_reachable: Callable[[Entry], bool]
+    catalog: Catalog, listing: Listing, prefix: str, base: str | None, is_reachable: Callable[[Entry], bool]
 ) -> tuple[list[str], list[str]]:
     """Push each engine that has been current under its name, and point the tag of each target at its current one.
 
     Returns the tags that were written, and why any others were not.
     """
-    written, problems, currents = [], [], current_names(entries)
+    written, problems, currents = [], [each.message for each in listing.damage], listing.currents
     owners: dict[tuple[str, str], str] = {}
-    for entry in sorted(filter(is_reachable, entries), key=lambda entry: entry.created):
-        if not (entry.name in currents or (entry.standing.revision and not entry.held_back)):
+    for entry in sorted(filter(is_reachable, listing.entries), key=lambda entry: entry.created):
+        if not (entry.name in currents or (entry.state.revision and not entry.held_back)):
             continue
         repository, target = repository_for(prefix, entry), entry.slot.target
         if (owner := owners.setdefault((repository, target), entry.slot.model)) != entry.slot.model:

@@ -12,33 +12,16 @@ from contextlib import suppress
 from enginetune.api.base import Record
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import ENGINE_FILE
-from enginetune.api.protocol import TENANTS_FOLDER
 from enginetune.backends.registry import backend_names
-from enginetune.catalog.base import engine_prefix
-from enginetune.model.prepared import ExampleKind, ShapePoint
+from enginetune.catalog.files import prefix_of
+from enginetune.catalog.folder import is_announcement
 from enginetune.runtime.stored import TRIALS_FILE, engine_file_names, parse_record
+from enginetune.store import layout
 from enginetune.store.objects import Listed, Store, bytes_digest
 
-MODEL_MARK = "enginetune-model.json"
-
-_KEY = "[0-9a-f]{16}"
-_EXAMPLE_SETS = "|".join([*ShapePoint, *ExampleKind])
-_ENGINE_FOLDER = re.compile(r"engines/[^/]+/[a-z0-9.-]+-[0-9a-f]{8}(?=/)")
-_JOB_FOLDER = re.compile(r"jobs/[^/]+/[^/]+/(local|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})(?=/)")
-_JOURNAL_ENTRY = re.compile(rf"studies/[a-z0-9-]+-{_KEY}/[0-9]{{8}}\.json")
-_POINTER = re.compile(rf"runs/{_KEY}\.json")
-_LINKS = re.compile(rf"runs/{_KEY}\.links\.json")
-_PREPARED = re.compile(
-    rf"prepared/{_KEY}(\.partial)?/((prepared|calls)\.json|[a-z]+-({_EXAMPLE_SETS})\.npz"
-    r"|model/(model\.onnx|weights\.bin))"
-)
-_MODEL_FOLDER = re.compile(rf"models/[^/]+/{_KEY}(?=/)")
-_JOB_FILES = (
-    _JOURNAL_ENTRY,
-    _POINTER,
-    _LINKS,
-    _PREPARED,
-    re.compile(r"publishing/[a-z0-9.-]+-[0-9a-f]{8}/(choice\.json|[0-9a-f]{32}/.+)"),
+_ENGINE_NAME = re.compile(r"[a-z0-9.-]+-[0-9a-f]{8}")
+_PREPARED_PATH = re.compile(
+    r"(prepared|calls)\.json|(search|holdout|calibration)-[a-z_-]+\.npz|model/(model\.onnx|weights\.bin)"
 )
 
 
@@ -57,17 +40,9 @@ class JobLinks(Record):
     """The key of the shared model, if the prepared folder has none of its own."""
 
 
-def model_prefix(namespace: str, key: str) -> str:
-    return f"models/{namespace}/{key}"
-
-
-def links_key(pointer_key: str) -> str:
-    return f"{pointer_key.removesuffix('.json')}.links.json"
-
-
 def engine_files(store: Store, entry: Entry) -> list[Listed]:
-    """The record of a catalogued engine and the files that it lists. None of them, if the record is another's."""
-    prefix = engine_prefix(entry.slot.namespace, entry.name)
+    """Returns the record of an engine and the files that it lists, or none of them if the record is another's."""
+    prefix = prefix_of(entry)
     content = store.get(f"{prefix}/{ENGINE_FILE}")
     if content is None or bytes_digest(content) != entry.spec.digest:
         return []
@@ -75,87 +50,124 @@ def engine_files(store: Store, entry: Entry) -> list[Listed]:
     return [file for file in store.listing(prefix) if _below(prefix, file) in names]
 
 
+def deletion_order(key: str) -> tuple[int, int]:
+    """Orders a deletion so that, if it is cut short, what is left does not look whole but is still known as ours."""
+    if layout.ENGINE_RECORD.parse(key):
+        return 0, 0
+    if layout.RUN.parse(key) or layout.MODEL_MARK.parse(key) or key.endswith(f"/{TRIALS_FILE}"):
+        return 2, 0
+    entry = layout.JOURNAL_ENTRY.parse(key)
+    return 1, -int(entry["number"]) if entry else 0  # A journal with a gap counts as damaged.
+
+
 def job_folders(store: Store, namespace: str | None) -> dict[str, list[Listed]]:
-    """Our files in each job's folder, by its prefix: studies, prepared models and what is being published."""
+    """Returns our files in each job's folder, by its prefix: studies, prepared models and what is being published."""
     found = {}
-    for prefix, files in _folders(store, "jobs", namespace, _JOB_FOLDER).items():
-        ours = [file for file in files if any(form.fullmatch(_below(prefix, file)) for form in _JOB_FILES)]
-        if any(_is_pointer(store.get(file.key)) for file in ours if _POINTER.fullmatch(_below(prefix, file))):
+    for prefix, files in _folders(store, layout.JOB, namespace).items():
+        ours = [file for file in files if _is_of_a_job(file.key)]
+        if any(_is_pointer(store.get(file.key)) for file in ours if layout.RUN.parse(file.key)):
             found[prefix] = ours
     return found
 
 
-def prepared_files(prefix: str, files: list[Listed]) -> list[Listed]:
-    """Of a job's files: its examples, and any model that it does not share."""
-    return [file for file in files if _PREPARED.fullmatch(_below(prefix, file))]
+def prepared_files(files: list[Listed]) -> list[Listed]:
+    """Returns those of a job's files that hold its examples, or a model that it does not share."""
+    return [file for file in files if _is_prepared(file.key)]
 
 
 def shared_models(store: Store, namespace: str | None) -> dict[str, list[Listed]]:
-    """Our files in each folder of a model, by its prefix."""
+    """Returns our files in each folder of a model, by its prefix."""
     found = {}
-    for prefix, files in _folders(store, "models", namespace, _MODEL_FOLDER).items():
-        with suppress(ValueError):
-            if mark := store.get_record(f"{prefix}/{MODEL_MARK}", ModelMark):
-                found[prefix] = [file for file in files if _below(prefix, file) in (MODEL_MARK, *mark.files)]
+    for prefix, files in _folders(store, layout.MODEL, namespace).items():
+        if mark := store.get_readable(key := layout.MODEL_MARK.within(prefix), ModelMark):
+            found[prefix] = [file for file in files if file.key == key or _below(prefix, file) in mark.files]
     return found
 
 
-def models_used_by(store: Store, prefix: str, files: list[Listed]) -> set[str]:
-    """The prefixes of the shared models that a job's runs name."""
-    contents = (store.get(file.key) for file in files if _LINKS.fullmatch(_below(prefix, file)))
-    keys = (JobLinks.model_validate_json(content, extra="ignore").model for content in contents if content)
-    return {model_prefix(prefix.split("/")[1], key) for key in keys if key}
+def models_used_by(store: Store, namespace: str, files: list[Listed]) -> set[str]:
+    """Returns the prefixes of the shared models that a job's runs name."""
+    links = (store.get_readable(file.key, JobLinks) for file in files if layout.RUN_LINKS.parse(file.key))
+    return {layout.MODEL(namespace=namespace, key=each.model) for each in links if each and each.model}
 
 
 def cache_folders(store: Store) -> dict[str, list[Listed]]:
-    """The files in which back ends keep compiled programs and timings, by their folder's prefix."""
-    form = re.compile(rf"({TENANTS_FOLDER}/[^/]+/)?caches/({'|'.join(backend_names())})-{_KEY}(?=/[^/]+$)")
-    return _folders(store, "caches", None, form) | _folders(store, TENANTS_FOLDER, None, form)
+    """Returns the files in which back ends keep compiled programs and timings, by their folder's prefix."""
+    return {
+        prefix: [file for file in files if "/" not in _below(prefix, file)]
+        for form in (layout.CACHE, layout.TENANT_CACHE)
+        for prefix, files in _folders(store, form, None).items()
+        if (form.parse(prefix) or {})["backend"] in backend_names()
+    }
 
 
 def unfinished_engines(store: Store, namespace: str | None, jobs: dict[str, list[Listed]]) -> dict[str, list[Listed]]:
-    """Our files in each folder of an engine whose publishing or removal was cut short. `jobs` is from job_folders."""
+    """Returns our files in each folder of an engine whose publishing or removal was cut short."""
     found, names = {}, engine_file_names()
-    for prefix, files in _folders(store, "engines", namespace, _ENGINE_FOLDER).items():
-        if any(_below(prefix, file) == ENGINE_FILE for file in files):
+    for prefix, files in _folders(store, layout.ENGINE, namespace).items():
+        place = layout.ENGINE.parse(prefix) or {}
+        if not _ENGINE_NAME.fullmatch(place["name"]) or any(layout.ENGINE_RECORD.parse(file.key) for file in files):
             continue
         ours = [file for file in files if _below(prefix, file) in names]
-        if ours and (_holds_trials(store, prefix) or _is_named_by_a_study(store, prefix, jobs)):
+        if ours and (
+            is_announcement(store.get(layout.STATE(**place)))
+            or _holds_trials(store, prefix)
+            or _is_in_a_study(store, jobs, **place)
+        ):
             found[prefix] = ours
     return found
 
 
+def lone_states(store: Store, namespace: str | None) -> dict[str, Listed]:
+    """Returns the state files of engines that were announced and never arrived, by the engine's prefix."""
+    states = store.listing(layout.STATE.listing(namespace=namespace))
+    return {
+        layout.ENGINE(**place): file
+        for file in states
+        if (place := layout.STATE.parse(file.key))
+        and not store.sizes(layout.ENGINE(**place))
+        and is_announcement(store.get(file.key))
+    }
+
+
+def _is_of_a_job(key: str) -> bool:
+    forms = (layout.RUN, layout.RUN_LINKS, layout.JOURNAL_ENTRY, layout.STAGING_CHOICE, layout.STAGED_FILE)
+    return any(form.parse(key) for form in forms) or _is_prepared(key)
+
+
+def _is_prepared(key: str) -> bool:
+    parts = layout.PREPARED_FILE.parse(key) or layout.PARTLY_PREPARED_FILE.parse(key)
+    return bool(parts and _PREPARED_PATH.fullmatch(parts["path"]))
+
+
 def _is_pointer(content: bytes | None) -> bool:
-    return re.fullmatch(rf'\{{\s*"prepared": "{_KEY}"\s*\}}'.encode(), content or b"") is not None
+    return re.fullmatch(rb'\{\s*"prepared": "[0-9a-f]{16}"\s*\}', content or b"") is not None
 
 
 def _holds_trials(store: Store, prefix: str) -> bool:
-    from enginetune.tuning.search.trial import Trial
-
     with suppress(ValueError):
-        Trial.model_validate_json((store.get(f"{prefix}/{TRIALS_FILE}") or b"").partition(b"\n")[0], extra="ignore")
-        return True
+        first = json.loads((store.get(f"{prefix}/{TRIALS_FILE}") or b"").partition(b"\n")[0])
+        return isinstance(first, dict) and {"number", "candidate", "outcome"} <= first.keys()
     return False
 
 
-def _is_named_by_a_study(store: Store, prefix: str, jobs: dict[str, list[Listed]]) -> bool:
+def _is_in_a_study(store: Store, jobs: dict[str, list[Listed]], namespace: str, name: str) -> bool:
     """Each trial in a journal has the name of the engine that its run is to publish."""
-    _, namespace, name = prefix.split("/")
     mention = json.dumps({"run": name})[1:-1].encode()
     return any(
         mention in (store.get(file.key) or b"")
-        for job, files in jobs.items()
-        if job.startswith(f"jobs/{namespace}/{name.partition('-')[0]}")
+        for files in jobs.values()
         for file in files
-        if _JOURNAL_ENTRY.fullmatch(_below(job, file))
+        if (entry := layout.JOURNAL_ENTRY.parse(file.key))
+        and entry["namespace"] == namespace
+        and entry["job"].startswith(name.partition("-")[0])
     )
 
 
-def _folders(store: Store, top: str, namespace: str | None, form: re.Pattern[str]) -> dict[str, list[Listed]]:
+def _folders(store: Store, form: layout.Form, namespace: str | None) -> dict[str, list[Listed]]:
     folders = defaultdict(list)
-    for file in store.listing(f"{top}/{namespace}" if namespace else top):
-        if folder := form.match(file.key):
-            folders[folder[0]].append(file)
+    for file in store.listing(form.listing(namespace=namespace)):
+        if folder := form.folder_of(file.key):
+            folders[folder].append(file)
     return folders
 
 

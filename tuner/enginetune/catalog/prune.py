@@ -4,35 +4,30 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from typing import Literal
 
-from enginetune.api.base import Record
-from enginetune.api.catalog import Entry, Slot
+from enginetune.api.catalog import Entry
 from enginetune.api.engine import Hold
-from enginetune.api.errors import EnginetuneError
-from enginetune.api.messages import redact
+from enginetune.api.errors import EnginetuneError, InvalidEngineError
 from enginetune.catalog import ownership
-from enginetune.catalog.base import Catalog, engine_prefix, of_model
-from enginetune.catalog.files import store_of
+from enginetune.catalog.base import Catalog
+from enginetune.catalog.files import prefix_of, store_of, verified
+from enginetune.catalog.leases import is_served
+from enginetune.catalog.removal import Removal, remove_engine, remove_files
 from enginetune.catalog.rules.admission import is_waiting
+from enginetune.catalog.rules.listing import Listing
 from enginetune.catalog.rules.succession import by_slot, current_of, earlier_engines, retired_in, retirement
-from enginetune.runtime.stored import TRIALS_FILE
+from enginetune.store import layout
 from enginetune.store.objects import Listed, Store
 
-Kind = Literal["engine", "study", "prepared", "model", "unfinished", "cache"]
 # A cache is to serve next week's job, and the one after that.
 _CACHE_LIFETIME = timedelta(days=30)
+# No publish takes this long, so a state file that is still without its engine will never get one.
+_LONGEST_PUBLISH = timedelta(days=1)
 # A person may yet want an engine that is held back for one of these.
-_UNDECIDED = (Hold.MANUAL, Hold.PINNED, Hold.INCONCLUSIVE, Hold.NOT_COMPARED)
+_UNDECIDED = (Hold.MANUAL, Hold.PINNED, Hold.INCONCLUSIVE, Hold.NOT_COMPARED, Hold.UNCHECKED, Hold.NOT_ADMITTED)
 
-
-class Removal(Record):
-    """One thing that a prune removes, and its size."""
-
-    kind: Kind
-    name: str
-    uri: str
-    bytes: int
+_Findings = Iterator[Removal | str]
+"""What was removed, and why anything else could not be."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,8 @@ class Pruning:
     """With a model, only its engines go."""
     keep: int = 1
     """How many engines of each slot stay to roll back to."""
-    idle: timedelta = timedelta(days=1)
+    untouched: timedelta = timedelta(days=1)
+    """How long a study or a model must have been left alone to go."""
     dry_run: bool = False
     sweep: tuple[str, ...] = ()
     """Stores to clear of abandoned work besides the catalog's own. Any other may be a tenant's."""
@@ -54,112 +50,104 @@ class Pruning:
     may_go: Callable[[Entry], bool] = lambda _: True
     """Narrows the engines further."""
     keep_for: Mapping[tuple[str, str], int] = field(default_factory=dict)
-    """In place of `keep`, by namespace and model."""
+    """Replaces `keep`, by namespace and model."""
 
     def run(self) -> tuple[list[Removal], list[str]]:
-        """What went or would go, and the stores that could not be pruned."""
-        removals: list[Removal] = []
+        """Returns what went or would go, and why anything else could not."""
         with self.catalog.locked():
-            entries = self.catalog.entries(self.namespace)
-            unwanted = self._unwanted(entries)
-            problems = [f"{e.name} is kept, as its URI is not that of its name." for e in unwanted if not store_of(e)]
-            for slot, leaving in by_slot(filter(store_of, unwanted)).items():
-                if not self.dry_run:
-                    self.catalog.change(retirement(self._of_slot(entries, slot), leaving))
-            for uri in dict.fromkeys(filter(None, map(store_of, unwanted))):
-                here = [entry for entry in unwanted if store_of(entry) == uri]
-                problems += self._in_store(uri, removals, functools.partial(self._remove_engines, here))
+            listing = self.catalog.read(self.namespace)
+            found = list(self._engines(listing.narrowed(self.target)))
         swept = [] if self.model or self.target else [*self.catalog.stores(), *(uri.rstrip("/") for uri in self.sweep)]
         for uri in dict.fromkeys(swept):
-            problems += self._in_store(uri, removals, self._sweep)
-        return removals, list(dict.fromkeys(problems))
+            found += self._in_store(uri, functools.partial(self._sweep, listing))
+        problems = dict.fromkeys(each for each in found if isinstance(each, str))
+        return [each for each in found if isinstance(each, Removal)], list(problems)
 
-    def _in_store(self, uri: str, removals: list[Removal], work: Callable[[Store], Iterator[Removal]]) -> list[str]:
+    def _in_store(self, uri: str, work: Callable[[Store], _Findings]) -> _Findings:
         try:
             with self.catalog.connect(uri) as store:
-                for removal in work(store):
-                    removals.append(removal)
+                yield from work(store)
         except EnginetuneError as error:
-            return [str(error)]
-        return []
+            yield str(error)
 
-    def _of_slot(self, entries: list[Entry], slot: Slot) -> list[Entry]:
-        return [entry for entry in entries if entry.slot == slot and self.catalog.manages(entry)]
+    def _engines(self, listing: Listing) -> _Findings:
+        chosen = listing.matching(self.model) if self.model else listing.entries
+        slots, names = by_slot(chosen), {entry.name for entry in chosen}
+        yield from (each.message for each in listing.damage_of(self.model))
+        groups = [listing.of_slot(slot) for slot in slots if not listing.damage_in(slot)]
+        unwanted = [entry for group in groups for entry in self._unused(group) if entry.name in names]
+        yield from (f"{e.name} is kept, as its URI is not that of its name." for e in unwanted if not store_of(e))
+        for uri in dict.fromkeys(filter(None, map(store_of, unwanted))):
+            yield from self._in_store(uri, functools.partial(self._remove_engines, uri, listing, unwanted))
 
-    def _unwanted(self, entries: list[Entry]) -> list[Entry]:
-        chosen = {entry.name for entry in (of_model(entries, self.model) if self.model else entries)}
-        return [
-            entry
-            for slot, group in by_slot(entries).items()
-            if self.target in (None, slot.target)
-            for entry in self._unused(group, slot)
-            if entry.name in chosen and self.catalog.manages(entry) and self.may_go(entry)
-        ]
-
-    def _unused(self, group: list[Entry], slot: Slot) -> list[Entry]:
-        current, newest = current_of(group, slot), max(group, key=lambda entry: (entry.created, entry.held_back))
-        kept = [
-            current,
-            *earlier_engines(group, slot)[: self.keep_for.get(slot[:2], self.keep)],
-            *(e for e in group if e.standing.pinned),
-        ]
-        if newest.standing.held in _UNDECIDED:
+    def _unused(self, group: list[Entry]) -> list[Entry]:
+        slot, newest = group[0].slot, max(group, key=lambda entry: (entry.created, entry.held_back))
+        current, earlier = current_of(group, slot), earlier_engines(group, slot)
+        kept = [current, *earlier[: self.keep_for.get(slot[:2], self.keep)], *(e for e in group if e.state.pinned)]
+        # The files of a current engine in another store are not checked, so the one before it stays.
+        kept += [entry for entry in earlier[:1] if current and store_of(entry) != store_of(current)]
+        if newest.state.held in _UNDECIDED:
             kept.append(newest)
         kept.append(max((e for e in group if is_waiting(group, e)), key=lambda entry: entry.created, default=None))
-        # Its job has come back for it after one prune. Without it, that job would be tuned again after every other.
+        # This engine was pruned once, and its job then tuned it again. It would do so after every prune.
         retired = set(retired_in(group))
-        kept += [entry for entry in group if entry.work in retired and entry.name in self._wanted]
-        return sorted((entry for entry in group if entry not in kept), key=lambda entry: entry.held_back)
+        kept += [entry for entry in group if entry.reuse_key in retired and entry.name in self._wanted]
+        kept += [entry for entry in group if not entry.state.is_admitted and self._is_publishing(entry)]
+        return sorted((e for e in group if e not in kept and self.may_go(e)), key=lambda entry: entry.held_back)
 
     @functools.cached_property
     def _wanted(self) -> set[str]:
         return self.catalog.wanted_engines()
 
-    def _remove_engines(self, unwanted: list[Entry], store: Store) -> Iterator[Removal]:
-        return (remove_engine(self.catalog, store, entry, dry_run=self.dry_run) for entry in unwanted)
+    def _is_publishing(self, entry: Entry) -> bool:
+        return self.catalog.is_running(entry.slot.namespace, entry.spec.source.job, layout.LOCAL_UID)
 
-    def _sweep(self, store: Store) -> Iterator[Removal]:
+    def _remove_engines(self, uri: str, listing: Listing, unwanted: list[Entry], store: Store) -> _Findings:
+        here = by_slot(entry for entry in unwanted if store_of(entry) == uri and not is_served(store, entry))
+        for slot, leaving in here.items():
+            try:
+                if (current := listing.current(slot)) and store_of(current) == uri:
+                    verified(store, prefix_of(current), current.spec.digest)
+            except InvalidEngineError as error:
+                yield f"The other engines of {slot} are kept, as the current one is damaged. {error}"
+                continue
+            elsewhere = [entry for entry in unwanted if entry.slot == slot and store_of(entry) not in (uri, None)]
+            changes = retirement(listing.of_slot(slot), [*leaving, *elsewhere])
+            for entry in leaving:
+                yield remove_engine(self.catalog, store, entry, changes, dry_run=self.dry_run)
+                changes = []
+
+    def _sweep(self, listing: Listing, store: Store) -> _Findings:
+        remove = functools.partial(remove_files, store, dry_run=self.dry_run)
         # The models first: a job names its model before it stores it, so each one listed has its users in `jobs`.
         models, jobs = ownership.shared_models(store, self.namespace), ownership.job_folders(store, self.namespace)
+        # An engine of the catalog that has lost its record looks like one whose publishing was cut short.
+        known = {prefix_of(entry) for entry in listing.entries}
+        known |= {layout.ENGINE(namespace=each.namespace, name=each.name) for each in listing.damage}
         for prefix, files in ownership.unfinished_engines(store, self.namespace, jobs).items():
-            if self._is_idle(files):
-                yield _remove(store, "unfinished", prefix.rpartition("/")[2], prefix, files, self.dry_run)
+            if prefix not in known and self._is_abandoned(files):
+                yield remove("unfinished", prefix.rpartition("/")[2], prefix, files)
+        for prefix, file in ownership.lone_states(store, self.namespace).items():
+            if prefix not in known and not self.dry_run and self._is_abandoned([file], _LONGEST_PUBLISH):
+                store.delete(file.key)
         for prefix, files in jobs.items():
-            _, namespace, job, uid = prefix.split("/")
-            if not self._is_idle(files) or self.catalog.is_running(namespace, job, uid):
-                for used in ownership.models_used_by(store, prefix, files):
+            job = layout.JOB.parse(prefix) or {}
+            name = f"{job['namespace']}/{job['job']}"
+            if not self._is_abandoned(files) or self.catalog.is_running(**job):
+                for used in ownership.models_used_by(store, job["namespace"], files):
                     models.pop(used, None)
-            elif not self.catalog.in_use(namespace, job, uid):
-                yield _remove(store, "study", f"{namespace}/{job}", prefix, files, self.dry_run)
-            elif prepared := ownership.prepared_files(prefix, files):
-                yield _remove(store, "prepared", f"{namespace}/{job}", f"{prefix}/prepared", prepared, self.dry_run)
+            elif not self.catalog.needs_study(**job):
+                yield remove("study", name, prefix, files)
+            elif prepared := ownership.prepared_files(files):
+                yield remove("prepared", name, layout.PREPARED.listing(**job), prepared)
         for prefix, files in models.items():
-            if self._is_idle(files) and set(files) <= set(store.listing(prefix)):  # No job has touched it since.
-                yield _remove(store, "model", prefix.removeprefix("models/"), prefix, files, self.dry_run)
-        now, lifetime = datetime.now(UTC), max(self.idle, _CACHE_LIFETIME)
+            if self._is_abandoned(files) and set(files) <= set(store.listing(prefix)):  # No job has touched it since.
+                yield remove("model", prefix.partition("/")[2], prefix, files)
         for prefix, files in ({} if self.namespace else ownership.cache_folders(store)).items():
-            if old := [file for file in files if now - file.modified >= lifetime]:
-                yield _remove(store, "cache", prefix.removeprefix("caches/"), prefix, old, self.dry_run)
+            if old := [file for file in files if self._is_abandoned([file], _CACHE_LIFETIME)]:
+                yield remove(
+                    "cache", prefix if layout.TENANT_CACHE.parse(prefix) else prefix.partition("/")[2], prefix, old
+                )
 
-    def _is_idle(self, files: list[Listed]) -> bool:
-        return datetime.now(UTC) - max(file.modified for file in files) >= self.idle
-
-
-def remove_engine(catalog: Catalog, store: Store, entry: Entry, *, dry_run: bool = False) -> Removal:
-    """Take an engine out of its catalog, and its files out of their store."""
-    files = ownership.engine_files(store, entry)
-    if not dry_run:
-        catalog.remove(entry)  # First, so that nothing names files that are gone, and one just promoted stays.
-    return _remove(store, "engine", entry.name, engine_prefix(entry.slot.namespace, entry.name), files, dry_run)
-
-
-def _remove(store: Store, kind: Kind, name: str, prefix: str, files: list[Listed], dry_run: bool) -> Removal:
-    if not dry_run:
-        store.delete(*sorted((file.key for file in files), key=_deletion_order))
-    return Removal(kind=kind, name=name, uri=redact(store.uri_of(prefix)), bytes=sum(file.size for file in files))
-
-
-def _deletion_order(key: str) -> tuple[bool, bool]:
-    """What marks a folder as whole goes first. What shows that it is ours goes last, so that a second try can go on."""
-    is_proof = key.endswith((TRIALS_FILE, ownership.MODEL_MARK)) or key.split("/")[-2] == "runs"
-    return is_proof, not key.endswith(".links.json" if is_proof else ".json")
+    def _is_abandoned(self, files: list[Listed], at_least: timedelta = timedelta()) -> bool:
+        return datetime.now(UTC) - max(file.modified for file in files) >= max(self.untouched, at_least)

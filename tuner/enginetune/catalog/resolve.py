@@ -13,7 +13,7 @@ from enginetune.api.errors import (
 from enginetune.api.spec import BackendName, DeviceKind, Goal
 from enginetune.backends.registry import backend
 from enginetune.catalog.rules.admission import hold_note, why_held
-from enginetune.catalog.rules.succession import by_slot, succession
+from enginetune.catalog.rules.succession import by_slot, foremost, succession
 from enginetune.runtime.loading import Platform, mismatch, runs_with
 
 _MOST_REASONS = 12
@@ -53,18 +53,13 @@ def stand_for(entries: list[Entry], platform: Platform, *, versioned: bool = Fal
     leaders = [foremost(group) for group in by_slot(entries).values()]
     if not (eligible := [entry for entry in leaders if versioned or not entry.held_back]):
         first = leaders[0]
-        raise EngineNotFoundError(f"{first.slot.model} has no current engine. {hold_note(first.name, first.standing)}")
+        raise EngineNotFoundError(f"{first.slot.model} has no current engine. {hold_note(first.name, first.state)}")
     if len(eligible) == 1:
         return eligible[0]
     if loadable := [Resolution(entry, None) for entry in eligible if not mismatch(entry.spec, platform)]:
         return min(loadable, key=lambda choice: _preference(choice, platform)).entry
     targets = ", ".join(sorted(entry.slot.target for entry in eligible))
     raise BadInputError(f"{entries[0].slot.model} has engines for the targets {targets}. Choose one with --target.")
-
-
-def foremost(group: list[Entry]) -> Entry:
-    """Of some engines of one slot, the one that served last, or else the newest."""
-    return next(iter(succession(group, group[0].slot)), None) or max(group, key=lambda e: (e.created, e.name))
 
 
 def stale(entries: list[Entry], versions: Mapping[BackendName, str]) -> tuple[dict[str, str], set[BackendName]]:
@@ -97,9 +92,9 @@ def _check_one_owner(entries: list[Entry]) -> None:
 def _why_barred(entry: Entry, line: list[Entry]) -> str | None:
     """An earlier engine stands in for the current one on a platform that is not yet upgraded, but only then."""
     if entry not in line:
-        return f"is held back, as {why_held(entry.standing)}. To accept it: enginetune catalog promote {entry.name}"
+        return f"is held back, as {why_held(entry.state)}. To accept it: enginetune catalog promote {entry.name}"
     current = line[0]
-    if entry is not current and current.standing.pinned:
+    if entry is not current and current.state.pinned:
         return f"is not used while {current.name} is pinned."
     if entry.spec.model.digest != current.spec.model.digest:
         return "is of an earlier version of the model."

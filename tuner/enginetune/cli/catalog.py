@@ -8,7 +8,6 @@ import typer
 from enginetune.api.errors import BadInputError
 from enginetune.catalog import resolve as resolving
 from enginetune.catalog.locate import entry_at
-from enginetune.catalog.rules.succession import current_names
 from enginetune.cli import catalog_changes as changes
 from enginetune.cli import catalog_transfers as transfers
 from enginetune.cli import flags, listing
@@ -66,9 +65,7 @@ def list_engines(
         if runtime and not stale:
             raise BadInputError("--runtime goes with --stale.")
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
-        entries = catalog.list(model)
-        currents = current_names(entries if not model or ("@" not in model and ":" not in model) else catalog.list())
-        entries = [entry for entry in entries if entry.name in currents or not current]
+        entries, currents = catalog.list(model, current=current), catalog.read(model).currents
         versions: dict[str, str] = {}
         if stale:
             versions, unknown = resolving.stale(entries, flags.platform(None, runtime).versions)
@@ -101,7 +98,7 @@ def show(
         if catalog.is_location(engine):
             entry, currents = entry_at(engine), None
         else:
-            entry, currents = catalog.show(engine), current_names(catalog.list())
+            entry, currents = catalog.show(engine), catalog.read().currents
     if as_json:
         print_json(listing.as_json(entry, currents))
     else:
@@ -128,6 +125,6 @@ def resolve(
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         entry = catalog.resolve(model, flags.platform(device, runtime))
     if as_json:
-        print_json(listing.as_json(entry, current_names(catalog.list())))
+        print_json(listing.as_json(entry, catalog.read().currents))
     else:
         print(entry.name)

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from enginetune.api.errors import EnginetuneError
-from enginetune.catalog.rules.succession import current_of
 from enginetune.cli import flags, listing
 from enginetune.cli.flags import (
     AnyModel,
@@ -60,12 +59,12 @@ def promote(
     """
     with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
-        earlier = catalog.list()
+        earlier = catalog.read()
         chosen = catalog.promote(choice, rollback=rollback, unpin=unpin)
     if as_json:
         print_json(listing.as_json(chosen, {chosen.name}))
         return
-    before = current_of(earlier, chosen.slot)
+    before = None if earlier.damage_in(chosen.slot) else earlier.current(chosen.slot)
     replaced = f", in place of {before.name}" if before and before.name != chosen.name else ""
     state = "not pinned" if unpin else "pinned"
     out.print(f"{chosen.name} is current and {state} for {chosen.slot}{replaced}.", soft_wrap=True)
@@ -90,8 +89,8 @@ def prune(
 ) -> None:
     """Remove unused engines and abandoned studies, with their files.
 
-    Current and pinned engines stay, with those to roll back to or that wait for a decision, and every file
-    that enginetune did not write.
+    Current, pinned and served engines stay, with those to roll back to or that wait for a decision, and every
+    file that enginetune did not write.
     """
     with errors_as_json(as_json):
         catalog = flags.catalog(store, cluster, kubeconfig, context, namespace)
@@ -106,7 +105,7 @@ def prune(
 
 def delete(
     choice: Annotated[str, typer.Argument(metavar="ENGINE|MODEL", help="An engine, MODEL@VERSION, or all of a model.")],
-    force: Annotated[bool, typer.Option("--force", help="Delete it even if it is current.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Delete it even if it is current, served or damaged.")] = False,
     namespace: Namespace = None,
     target: TargetName = None,
     as_json: Json = False,

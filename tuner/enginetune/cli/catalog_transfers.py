@@ -7,7 +7,6 @@ import typer
 
 from enginetune.catalog.rules.admission import hold_note
 from enginetune.catalog.rules.regression import regression_note
-from enginetune.catalog.rules.succession import current_names
 from enginetune.cli import flags, listing
 from enginetune.cli.flags import (
     ClusterFlag,
@@ -119,11 +118,11 @@ def import_engine(
             samples=samples,
             into=into,
         )
-        currents = current_names(catalog.list())
+        currents = catalog.read().currents
     if as_json:
         print_json(listing.as_json(entry, currents))
         return
     lines = [f"{entry.name} is {'current' if entry.name in currents else 'in the catalog'} for {entry.slot}."]
     lines += [f"{regression_note(entry.spec.comparison)}."] if entry.spec.comparison else []
-    lines += [hold_note(entry.name, entry.standing)] if entry.held_back else []
+    lines += [hold_note(entry.name, entry.state)] if entry.held_back else []
     out.print("\n".join(lines), soft_wrap=True)

@@ -15,20 +15,18 @@ from enginetune.catalog.rules.regression import regression_note
 from enginetune.cli.python.console import out
 
 if TYPE_CHECKING:
-    from enginetune.catalog.prune import Removal
+    from enginetune.catalog.removal import Removal
 
 _UNLIMITED = 10_000
 
 
 def as_json(entry: Entry, currents: set[str] | None, stale_on: str | None = None) -> dict[str, Any]:
     """`currents` is None for an engine outside any catalog."""
-    standing = (
-        {}
-        if currents is None
-        else {"current": entry.name in currents, **entry.standing.replace(retired=None).to_wire()}
+    state = (
+        {} if currents is None else {"current": entry.name in currents, **entry.state.replace(retired=None).to_wire()}
     )
     staleness = {"staleOn": stale_on} if stale_on else {}
-    return {"name": entry.name, "created": entry.created, **standing, **staleness, **entry.spec.to_wire()}
+    return {"name": entry.name, "created": entry.created, **state, **staleness, **entry.spec.to_wire()}
 
 
 def print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -57,7 +55,7 @@ def print_details(entry: Entry, currents: set[str] | None) -> None:
     spec = entry.spec
     facts = {"Name": entry.name, "Created": entry.created}
     facts |= {} if currents is None else {"State": _state(entry, currents)}
-    facts |= {"Held back": f"as {why_held(entry.standing)}"} if entry.held_back else {}
+    facts |= {"Held back": f"as {why_held(entry.state)}"} if entry.held_back else {}
     facts |= {"Check": regression_note(spec.comparison)} if spec.comparison else {}
     facts |= {"Job": f"{spec.source.namespace}/{spec.source.job}, target {spec.source.target}"}
     facts |= described(spec) | {"Options": " ".join(f"{k}={v}" for k, v in spec.options.items()) or "defaults"}
@@ -81,7 +79,9 @@ def described(engine: EngineDescription) -> dict[str, str]:
         "Latency": f"p50 {engine.latency_ms.p50:g} ms, p99 {engine.latency_ms.p99:g} ms",
         "Throughput": f"{engine.throughput:,.6g} samples/s",
         "Speed-up": f"{speedup.value:.2f}x (95%: {speedup.low:.2f} to {speedup.high:.2f})" if speedup else "-",
-        "Error": f"{engine.accuracy.relative_error:.2g} (data: {engine.accuracy.data})",
+        "Error": f"{accuracy.relative_error:.2g} (data: {accuracy.data})"
+        if (accuracy := engine.accuracy)
+        else "not checked",
         "Memory": format_bytes(engine.peak_memory_bytes),
     }
 
@@ -96,5 +96,7 @@ def print_removals(removals: "list[Removal]", where: str, dry_run: bool) -> None
 
 
 def _state(entry: Entry, currents: set[str]) -> str:
-    words = {"current": entry.name in currents, "pinned": entry.standing.pinned, "held-back": entry.held_back}
+    if entry.state.is_unknown:
+        return "unknown"
+    words = {"current": entry.name in currents, "pinned": entry.state.pinned, "held-back": entry.held_back}
     return ",".join(word for word, holds in words.items() if holds) or "-"

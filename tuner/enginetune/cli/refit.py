@@ -49,7 +49,7 @@ def refit(
         samples=samples and absolute(samples),
         limits=AccuracyLimits(max_relative_error=max_relative_error),
     )
-    if weights.suffix == ".onnx":
+    if record.accuracy:
         out.print(f"Checked against {weights}: relative error {record.accuracy.relative_error:.2g}", soft_wrap=True)
     for note in record.notes:
         out.print(f"Note: {note}", style="dim", soft_wrap=True)

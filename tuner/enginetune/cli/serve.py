@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Annotated, TypeVar
 
 import typer
 from rich.text import Text
 
 from enginetune import logs
-from enginetune.api.errors import BadInputError, EngineNotFoundError, installed
+from enginetune.api.errors import BadInputError, installed
 from enginetune.api.units import to_bytes, to_seconds
+from enginetune.catalog.leases import leased
 from enginetune.catalog.locate import entry_at
 from enginetune.cli import flags
 from enginetune.cli.flags import ClusterFlag, Context, Kubeconfig, Namespace, StoreFlag, TargetName, flag
@@ -19,9 +20,11 @@ from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import out
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import load
+from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, Origin
 from enginetune.serve.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, ServerSettings
 from enginetune.serve.source import Source, scratch_folder
 from enginetune.store.connect import local_path
+from enginetune.store.objects import Store
 
 N = TypeVar("N", int, float)
 _MAX_PORT = 65535
@@ -95,12 +98,8 @@ def source_of(reference: str, catalog: Catalog, *, follow: bool) -> Source:
     """Where to find the engine that a user names."""
     if catalog.is_location(reference):
         return LocationSource(reference, catalog)
-    if follow and not catalog.list(reference):
-        for entry in catalog.list():
-            if entry.name == reference:
-                raise BadInputError(
-                    f"--follow: the engine {reference} never changes. Name its model, {entry.slot.model}."
-                )
+    if follow and not (listing := catalog.read(reference)).matching(reference) and (entry := listing.named(reference)):
+        raise BadInputError(f"--follow: the engine {reference} never changes. Name its model, {entry.slot.model}.")
     return CatalogSource(reference, catalog)
 
 
@@ -108,22 +107,16 @@ class CatalogSource:
     """A model's current engine in a catalog, or the engine of one name."""
 
     def __init__(self, engine_or_model: str, catalog: Catalog) -> None:
-        self._choice = self._engine = engine_or_model
+        self._choice = engine_or_model
         self._catalog = catalog
 
     def current(self) -> str:
-        try:
-            entry = self._catalog.resolve(self._choice)
-        except EngineNotFoundError:
-            if not (named := [entry for entry in self._catalog.list() if entry.name == self._choice]):
-                raise
-            entry = named[0]
-        self._engine = entry.name
-        return entry.spec.digest
+        self._entry = self._catalog.choose(self._choice)
+        return self._entry.spec.digest
 
     @contextmanager
     def load(self, digest: str) -> Iterator[Engine]:
-        with _pulled(self._catalog, self._engine, digest) as engine:
+        with self._catalog.lease(self._entry), _pulled(self._catalog, self._entry.name, digest) as engine:
             yield engine
 
 
@@ -139,8 +132,14 @@ class LocationSource:
 
     @contextmanager
     def load(self, digest: str) -> Iterator[Engine]:
-        is_here = local_path(self._uri)
-        with load(self._uri, digest=digest) if is_here else _pulled(self._catalog, self._uri, digest) as engine:
+        with (
+            leased(
+                Origin.at(self._uri).uri, lambda root: nullcontext(Store(root, retry_timeout=RETRY_TIMEOUT_SECONDS))
+            ),
+            load(self._uri, digest=digest)
+            if local_path(self._uri)
+            else _pulled(self._catalog, self._uri, digest) as engine,
+        ):
             yield engine
 
 

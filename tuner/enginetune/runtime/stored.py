@@ -23,6 +23,8 @@ from enginetune.store.oci.base import Repository, open_repository
 RETRY_TIMEOUT_SECONDS = 30
 TRIALS_FILE = "trials.jsonl"
 REPORT_FILE = "report.html"
+# Up to 0.2.0, a refit from weights alone kept the accuracy of the old weights, and stored only this note to say so.
+_BORROWED_ACCURACY = "Its accuracy was measured with other weights."
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,8 @@ def parse_record(content: bytes, where: str) -> StoredEngine:
             raise InvalidEngineError(
                 f"{ENGINE_FILE} in {where} names {name!r}, which is outside its folder. Do not use this engine."
             )
+    if any(note.startswith(_BORROWED_ACCURACY) for note in record.notes):
+        return record.replace(accuracy=None, output_accuracy=[])
     return record
 
 

@@ -101,6 +101,8 @@ RUN = JOB / "runs/{key}.json"
 RUN_LINKS = JOB / "runs/{key}.links.json"
 PREPARED = JOB / "prepared/{key}"
 PREPARED_FILE = PREPARED / "{path}"
+PARTLY_PREPARED_FILE = JOB / "prepared/{key}.partial/{path}"
+"""What a job of release 0.1.0 left behind if it was killed while it prepared."""
 STUDY = JOB / "studies/{study}"
 JOURNAL_ENTRY = STUDY / "{number}.json"
 STAGING = JOB / "publishing/{name}"
@@ -128,5 +130,5 @@ SHARED = (CACHE, HINT, PROBE)
 SAMPLES = Form("samples")
 SCRATCH = Form("scratch/{namespace}.{job}")
 JOB_LOCK = Form("scratch/{namespace}.{job}.lock")
-WORK_LOCK = Form("scratch/{namespace}.{key}.work.lock")
+REUSE_LOCK = Form("scratch/{namespace}.{key}.work.lock")
 CATALOG_LOCK = Form("scratch/catalog.lock")

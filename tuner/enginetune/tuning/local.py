@@ -22,7 +22,7 @@ from enginetune.api.errors import (
 from enginetune.api.spec import DeviceKind, Target, TuningJob
 from enginetune.api.status import Condition, ModelStatus, Phase, TargetStatus, TuningJobStatus, brief
 from enginetune.api.validation import parse_job, suggestion
-from enginetune.catalog.folder import scratch_folder
+from enginetune.catalog.folder import StoreCatalog, job_scratch
 from enginetune.catalog.locate import DEFAULT_OUTPUT
 from enginetune.catalog.rules.regression import regressed_condition
 from enginetune.device.discover import describe
@@ -99,12 +99,12 @@ def open_run(job: TuningJob, output: Path) -> Iterator[Run]:
     store = Store(str(output))
     assert store.folder
     # In the output folder, so that a model moves into the store without a copy, and the next run finds leftovers.
-    scratch = scratch_folder(store.folder, job.metadata.namespace, job.metadata.name)
+    scratch, lock = job_scratch(store.folder, job.metadata.namespace, job.metadata.name)
     try:
-        with filelock.FileLock(f"{scratch}.lock", timeout=0):
+        with lock:
             shutil.rmtree(scratch, ignore_errors=True)
             try:
-                yield Run(job, store, scratch)
+                yield Run(job, store, scratch, catalog=StoreCatalog(store))
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)
     except filelock.Timeout:

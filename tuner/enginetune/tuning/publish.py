@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from enginetune.api.base import fingerprint
 from enginetune.api.calls import SizeResult
+from enginetune.api.catalog import Entry
 from enginetune.api.engine import (
     ENGINE_FILE,
     Comparison,
@@ -20,10 +22,11 @@ from enginetune.api.spec import BackendName, Target
 from enginetune.api.status import Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
 from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import BASELINE, backend
-from enginetune.catalog.files import whole_engine
+from enginetune.catalog.files import is_whole, verified
 from enginetune.catalog.rules.regression import regression_note
 from enginetune.model.prepared import Purpose
 from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, catalog_spec, engine_file_names, parse_record
+from enginetune.store import layout
 from enginetune.store.commit import FolderCommit
 from enginetune.store.objects import bytes_digest, file_digest, folder_digests
 from enginetune.tuning.measure.variants import Use, rules_for
@@ -62,18 +65,27 @@ def publish(
     context: TuningContext,
     findings: Findings,
     compare: Callable[[StoredEngine, Path], Comparison | None],
-    work: str | None,
+    reuse_key: str | None,
 ) -> None:
     """`compare` holds the new engine against the current one."""
     winner, trials = findings.winner, findings.trials
     (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
-    record = _record(run, name, target, context, findings).replace(work=work)
+    record = _record(run, name, target, context, findings).replace(reuse_key=reuse_key)
     if comparison := compare(record, winner.folder):
         record = record.replace(comparison=comparison, notes=[regression_note(comparison), *record.notes])
     (winner.folder / REPORT_FILE).write_text(engine_report(run, record, trials), encoding="utf-8")
     record = record.replace(files=record.files | {REPORT_FILE: file_digest(winner.folder / REPORT_FILE)})
     (winner.folder / ENGINE_FILE).write_text(record.to_json(indent=1), encoding="utf-8")
-    _commit(run, name).write(winner.folder, list(record.files))
+    store_engine(run, record, winner.folder)
+
+
+def store_engine(run: Run, record: StoredEngine, folder: Path) -> None:
+    """Copies an engine's folder into the store, as one whole."""
+    name = record.name
+    if run.catalog:
+        spec = catalog_spec(record, run.store.uri_of(run.engine_prefix(name)), file_digest(folder / ENGINE_FILE))
+        run.catalog.announce(Entry(name=name, created=record.created, spec=spec))
+    _commit(run, name).write(folder, list(record.files))
     _remove_strays(run, name)
 
 
@@ -88,19 +100,30 @@ def _remove_strays(run: Run, name: str) -> None:
 
 def _commit(run: Run, name: str) -> FolderCommit:
     """An earlier attempt at the run may still be alive, and be publishing another winner under the same name."""
-    return FolderCommit(run.store, run.engine_prefix(name), ENGINE_FILE, f"{run.prefix}/publishing/{name}")
+    return FolderCommit(run.store, run.engine_prefix(name), ENGINE_FILE, layout.STAGING.within(run.prefix, name=name))
+
+
+def engine_name(run: Run, target: Target, *context: object) -> str:
+    """Returns the name of the run's engine, which is the same for every attempt, so that nothing is published twice.
+
+    A damaged engine is never written over, as a catalog knows it by its digest. Its successor gets the next name.
+    """
+    metadata = run.job.metadata
+    readable = f"{metadata.name[: 53 - len(target.name)].rstrip('.-')}-{target.name}"
+    identity = [metadata, run.uid, run.key, target.replace(workers=1), *context]
+    while True:
+        prefix = run.engine_prefix(name := f"{readable}-{fingerprint(*identity)[:8]}")
+        if run.store.get(layout.ENGINE_RECORD.within(prefix)) is None or is_whole(run.store, prefix):
+            return name
+        identity.append(name)
 
 
 def published(run: Run, name: str) -> TargetOutcome | None:
-    """The outcome of a target, read back from its engine, if that has been published and is whole."""
+    """Returns the outcome of a target as its engine records it, if that has been published."""
     prefix = run.engine_prefix(name)
     if not _commit(run, name).finish():
         return None
-    if not (found := whole_engine(run.store, prefix)):
-        parse_record(run.store.get(f"{prefix}/{ENGINE_FILE}") or b"", prefix)  # A later release's is left alone.
-        run.store.delete(f"{prefix}/{ENGINE_FILE}")  # It has lost a file, and is to be published again.
-        return None
-    (record, content), uri = found, run.store.uri_of(prefix)
+    (record, content), uri = verified(run.store, prefix), run.store.uri_of(prefix)
     engine = catalog_spec(record, uri, bytes_digest(content))
     lines = (run.store.get(f"{prefix}/{TRIALS_FILE}") or b"").splitlines()
     status = TargetStatus(

@@ -22,7 +22,7 @@ from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, LocalEngine
 from enginetune.store.objects import bytes_digest, file_digest, folder_digests
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 
-UNCHECKED = "Its accuracy was measured with other weights. Refit from a whole ONNX model to have it checked"
+_UNCHECKED = "The accuracy of these weights is not known. Refit from a whole ONNX model to have it checked"
 
 
 def refit_stored(
@@ -69,10 +69,12 @@ def _renamed(record: StoredEngine, folder: Path) -> StoredEngine:
         created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         model=record.model.replace(digest=digest, version=None),
         # No job has asked for these weights, and nobody has looked at their answers.
-        work=None,
+        reuse_key=None,
+        accuracy=None,
+        output_accuracy=[],
         comparison=None,
         constant_outputs=None,
-        notes=[f"Refitted from {record.name}, whose timings it keeps", UNCHECKED],
+        notes=[f"Refitted from {record.name}, whose timings it keeps", _UNCHECKED],
         files=folder_digests(folder),
     )
 
@@ -100,5 +102,5 @@ def _checked(
         model=record.model.replace(digest=original.info.digest),
         accuracy=report.summary(original.info.data),
         output_accuracy=report.outputs,
-        notes=[note for note in record.notes if note != UNCHECKED],
+        notes=[note for note in record.notes if note != _UNCHECKED],
     )

@@ -7,9 +7,9 @@ from enginetune.api.base import fingerprint
 from enginetune.api.engine import ModelIdentity
 from enginetune.api.identity import derived_identity
 from enginetune.api.spec import TuningJob
-from enginetune.catalog.base import engine_prefix
-from enginetune.catalog.folder import LOCAL_UID
+from enginetune.catalog.folder import StoreCatalog
 from enginetune.model.prepared import ModelInfo
+from enginetune.store import layout
 from enginetune.store.objects import Store
 
 
@@ -21,13 +21,15 @@ class Run:
     store: Store
     scratch: Path
     """A folder for this process alone. Nothing in it has to survive."""
-    uid: str = LOCAL_UID
+    uid: str = layout.LOCAL_UID
     """Tells a job from an earlier one of the same name."""
+    catalog: StoreCatalog | None = None
+    """Absent in a pod, whose engine the operator admits."""
 
     @property
     def prefix(self) -> str:
         """Holds the prepared models and the studies of every spec that this job has had."""
-        return f"jobs/{self.job.metadata.namespace}/{self.job.metadata.name}/{self.uid}"
+        return layout.JOB(namespace=self.job.metadata.namespace, job=self.job.metadata.name, uid=self.uid)
 
     @property
     def key(self) -> str:
@@ -42,4 +44,4 @@ class Run:
         return ModelIdentity(name=model.name or info.name, version=version, digest=info.digest)
 
     def engine_prefix(self, name: str) -> str:
-        return engine_prefix(self.job.metadata.namespace, name)
+        return layout.ENGINE(namespace=self.job.metadata.namespace, name=name)

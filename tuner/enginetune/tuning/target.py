@@ -4,20 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import DeviceKind, Target
 from enginetune.api.status import Leader, Phase, TargetOutcome, TargetStatus, brief
 from enginetune.backends.context import TuningContext
-from enginetune.catalog.folder import LOCAL_UID
 from enginetune.device.discover import describe
 from enginetune.runtime.loading import candidate_of
+from enginetune.store.layout import LOCAL_UID
 from enginetune.tuning.findings import decide
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.observer import Observer
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity, study_identity
-from enginetune.tuning.publish import count_trials, publish, published
+from enginetune.tuning.publish import count_trials, engine_name, publish, published
 from enginetune.tuning.regression.check import RegressionCheck
 from enginetune.tuning.reporting import clear_failure, report_failure
 from enginetune.tuning.run import Run
@@ -46,18 +45,20 @@ def tune_target(
     worker: int = 0,
     observer: Observer,
     current: Entry | None = None,
-    work: str | None = None,
+    reuse_key: str | None = None,
 ) -> TargetOutcome | None:
     """Searches, after `prepare`. Worker 0 goes on to the finals and publishes; the others return None.
 
-    `current` is the engine that the winner would replace, and `work` the key under which later jobs reuse it.
+    `current` is the engine that the winner would replace, and later jobs with the same `reuse_key` reuse it.
     Running it again continues the study, or returns the outcome at once if there is one.
     """
     clock, device, trials = Clock(run.job.spec.budget), None, []
     try:
         identity = prepared_identity(run)
         device = describe(target.device)
-        name = _engine_name(run, target, identity, device)
+        # A pod's target names its image and its nodes. On one machine, an upgrade shows nowhere in the spec.
+        machine = (device, runtime_versions(device, run.job.spec.search.backends)) if run.uid == LOCAL_UID else None
+        name = engine_name(run, target, identity, machine)
         if not (outcome := published(run, name)):
             check_device(device, run.job.spec.search.backends)  # Before the model is fetched.
             folder = run.scratch / target.name
@@ -71,7 +72,7 @@ def tune_target(
                 findings = decide(finals, searched.stop, searched.profiler)
             observer.stage("Publishing")
             check = RegressionCheck(run.store, context, current, clock.race_seconds)
-            publish(run, name, target, context, findings, check.compare, work)
+            publish(run, name, target, context, findings, check.compare, reuse_key)
             leave_hint(run.store, context, findings.winner.built)
             outcome = published(run, name)
     except Exception as error:
@@ -143,16 +144,6 @@ def _why_shared(device: DeviceInfo) -> str | None:
     from enginetune.device.sharing import why_shared
 
     return why_shared(device)
-
-
-def _engine_name(run: Run, target: Target, prepared: str, device: DeviceInfo) -> str:
-    """Returns a name that is the same for every attempt at one run, so that nothing is published twice."""
-    metadata = run.job.metadata
-    # A pod's target names its image and its nodes. On one machine, an upgrade shows nowhere in the spec.
-    machine = (device, runtime_versions(device, run.job.spec.search.backends)) if run.uid == LOCAL_UID else None
-    unique = fingerprint(metadata, run.uid, run.key, target.replace(workers=1), prepared, machine)[:8]
-    readable = f"{metadata.name[: 53 - len(target.name)].rstrip('.-')}-{target.name}"
-    return f"{readable}-{unique}"
 
 
 def _progress(target: Target, space: Space, trials: list[Trial]) -> TargetStatus:

@@ -79,7 +79,7 @@ def by_records(
 
 
 def labelled_task(engine: EngineDescription) -> TaskAccuracy | None:
-    task = engine.accuracy.task
+    task = engine.accuracy.task if engine.accuracy else None
     return task if task and task.metric in _SCORED_ON_LABELS else None
 
 

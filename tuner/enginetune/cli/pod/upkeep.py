@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -35,10 +36,10 @@ def retain(
 
     def may_go(entry: Entry) -> bool:
         is_old = datetime.now(UTC) - datetime.fromisoformat(entry.created) >= age
-        return is_old and _is_in(store, entry) and (first_release or entry.spec.interface is not None)
+        return is_old and _is_in(store, entry) and (first_release or not entry.predates_retention)
 
     for namespace in _scopes(namespaces):
-        pruning = Pruning(catalog, namespace, keep=keep, idle=age, sweep=(store,), may_go=may_go)
+        pruning = Pruning(catalog, namespace, keep=keep, untouched=age, sweep=(store,), may_go=may_go)
         removals, failed = replace(pruning, keep_for=catalog.kept_by_models(namespace)).run()
         problems += failed
         for removal in removals:
@@ -58,10 +59,12 @@ def mirror(
 
     logs.for_pod()
     catalog = ClusterCatalog(Api(Login()))
-    entries = [entry for namespace in _scopes(namespaces) for entry in catalog.entries(namespace)]
-    written, problems = mirroring.mirror(catalog, entries, registry, base, lambda entry: _is_in(store, entry))
-    for tag in written:
-        log.info("Pushed %s.", tag)
+    problems = []
+    for namespace in _scopes(namespaces):
+        written, failed = mirroring.mirror(catalog, catalog.read(namespace), registry, base, partial(_is_in, store))
+        problems += failed
+        for tag in written:
+            log.info("Pushed %s.", tag)
     if problems:
         raise EnginetuneError("\n".join(["Not all could be pushed:", *problems]))
 

@@ -6,10 +6,12 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 
 from enginetune.api.catalog import Entry
+from enginetune.api.engine import Comparison
 from enginetune.api.errors import BadInputError
 from enginetune.api.messages import argument
 from enginetune.api.spec import DNS_LABEL
@@ -18,16 +20,20 @@ from enginetune.catalog import base
 from enginetune.catalog import pull as pulling
 from enginetune.catalog import resolve as resolving
 from enginetune.catalog.cluster import ClusterCatalog
-from enginetune.catalog.delete import delete
+from enginetune.catalog.files import verified
 from enginetune.catalog.folder import StoreCatalog
+from enginetune.catalog.leases import leased
 from enginetune.catalog.locate import Place, entry_for, fetch_entry, is_location, is_path, origin_of
-from enginetune.catalog.promote import promotion_of
-from enginetune.catalog.prune import Pruning, Removal
+from enginetune.catalog.prune import Pruning
+from enginetune.catalog.removal import Removal, delete
 from enginetune.catalog.rules.admission import why_held
-from enginetune.catalog.rules.succession import current_names
+from enginetune.catalog.rules.listing import Listing, stop_for
+from enginetune.catalog.rules.promote import promotion_of
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import HERE, Platform, load
 from enginetune.runtime.stored import LocalEngine, Origin, fetch
+
+_CHECK_SECONDS = 6
 
 logger = logging.getLogger(__name__)
 
@@ -63,23 +69,31 @@ class Catalog:
         return str(self._opened)
 
     def list(self, model: str | None = None, *, current: bool = False) -> builtins.list[Entry]:
-        """All engines or those of one model, oldest first. With `current`, only those that serve."""
-        entries = self._entries(model)
-        currents = current_names(entries)
-        chosen = [e for e in (base.of_model(entries, model) if model else entries) if e.name in currents or not current]
-        return sorted(chosen, key=lambda entry: (entry.slot, entry.created, entry.standing.revision))
+        """Returns all engines or those of one model, oldest first. With `current`, only those that serve."""
+        listing = self.read(model)
+        entries, damage = listing.matching(model) if model else listing.entries, listing.damage_of(model)
+        if current:
+            stop_for(damage)
+            currents = listing.currents
+            entries = [entry for entry in entries if entry.name in currents]
+        for each in damage:
+            logger.warning("%s", each.message)
+        return sorted(entries, key=lambda entry: (entry.slot, entry.created, entry.state.revision))
 
     def show(self, name: str) -> Entry:
-        """The engine of this name, or the current one of a model."""
-        return entry_for(name, self._entries(name), self._opened)
+        """Returns the engine of this name, or the current one of a model."""
+        return entry_for(name, self.read(name))
 
     def resolve(self, model: str, platform: Platform = HERE) -> Entry:
         """The engine of a model that will load here. Raises IncompatibleEngineError with the reasons if none will."""
-        return self._choose(model, platform, by_name=False)
+        listing = self.read(model)
+        if not listing.matching(model) and listing.named(model):
+            raise listing.not_found("model", model, (entry.slot.model for entry in listing.entries))
+        return self.choose(model, platform)
 
     def load(self, engine_or_model: str, *, digest: str | None = None, any_version: bool = False) -> Engine:
         """Load an engine by its name, or the one of a model that `resolve` gives."""
-        entry = self.show(engine_or_model) if any_version else self._choose(engine_or_model, HERE)
+        entry = self.show(engine_or_model) if any_version else self.choose(engine_or_model, HERE)
         return load(fetch_entry(self._opened, entry).folder, digest=digest, any_version=any_version)
 
     def fetch(self, engine: str | os.PathLike[str]) -> LocalEngine:
@@ -102,7 +116,7 @@ class Catalog:
             is_path(engine_or_model) or Path(engine_or_model).resolve() != Path(folder).resolve()
         ):
             return pulling.pull(Origin.at(engine_or_model), None, Path(folder))
-        entry = self._choose(engine_or_model, platform)
+        entry = self.choose(engine_or_model, platform)
         with origin_of(self._opened, entry) as origin:
             return pulling.pull(origin, entry.spec.digest, Path(folder))
 
@@ -116,7 +130,7 @@ class Catalog:
         Registry(uri)  # A wrong reference fails before a download.
         fetched = self.fetch(engine)
         if isinstance(engine, str) and not self.is_location(engine) and (entry := self.show(engine)).held_back:
-            logger.warning("%s is held back, as %s. It is pushed all the same.", entry.name, why_held(entry.standing))
+            logger.warning("%s is held back, as %s. It is pushed all the same.", entry.name, why_held(entry.state))
         return push(fetched.folder, fetched.record, uri, base, architecture)
 
     def import_engine(
@@ -135,14 +149,21 @@ class Catalog:
         """
         from enginetune.catalog.importing import Import
         from enginetune.cli.python.settings import absolute
+        from enginetune.tuning.regression.compare import compare
+        from enginetune.tuning.regression.inputs import inputs_for
 
         fetched, catalog = fetch(os.fspath(engine)), self.place.open(create=True)
         if into and isinstance(catalog, StoreCatalog):
             raise BadInputError(
                 argument("into") + ": only a cluster's catalog has other stores. Name it as the store instead."
             )
+
+        def side_by_side(before: LocalEngine, after: LocalEngine) -> Comparison:
+            calls, probes = inputs_for(after, absolute(samples) if samples else None)
+            return compare(before, after, calls, _CHECK_SECONDS, probes=probes)
+
         where = (self._namespace, self._target, model_name, model_version)
-        return Import(catalog, *where, promote, absolute(samples) if samples else None, into).run(fetched, str(engine))
+        return Import(catalog, side_by_side, *where, promote, into).run(fetched, str(engine))
 
     def promote(self, engine_or_model: str, *, rollback: bool = False, unpin: bool = False) -> Entry:
         """Make an engine current and pin it, or go back to a model's earlier one. Returns the one now current.
@@ -150,16 +171,20 @@ class Catalog:
         A model's name stands for its newest engine, if that has passed the regression check and waits.
         """
         with (catalog := self._opened).locked():
-            changes = promotion_of(engine_or_model, self.list(), catalog, rollback=rollback, unpin=unpin)
-            chosen, standing = changes[0]
-            catalog.check_promotable(chosen)
+            changes = promotion_of(engine_or_model, listing := self.read(), rollback=rollback, unpin=unpin)
+            chosen, state = changes[0]
+            # Unpinning a damaged engine is how another gets to replace it.
+            if not (unpin and chosen.name in listing.currents):
+                store_uri, _, folder = chosen.spec.uri.rpartition("/")
+                with catalog.connect(store_uri) as store:
+                    verified(store, folder, chosen.spec.digest)
             catalog.change(changes)
-        return chosen.replace(standing=standing)
+        return chosen.replace(state=state)
 
     def delete(self, engine_or_model: str, *, force: bool = False) -> builtins.list[Removal]:
         """Remove an engine, or all of a model, with their files. A current one goes only with `force`."""
         with self._opened.locked():
-            return delete(engine_or_model, self.list(), self._opened, force=force)
+            return list(delete(engine_or_model, self.read(), self._opened, force=force))
 
     def prune(
         self,
@@ -175,8 +200,8 @@ class Catalog:
             untouched = timedelta(seconds=to_seconds(idle))
         except (ValueError, OverflowError) as error:
             raise BadInputError(argument("idle") + f": {error}.") from None
-        if model and not self.list(model):
-            logger.warning("%s", base.unknown(model, self.list(), self._opened, by_name=False))
+        if model and not (listing := self.read(model)).matching(model) and not listing.damage_of(model):
+            logger.warning("%s", listing.not_found("model", model, (entry.slot.model for entry in listing.entries)))
         if keep < 0:
             raise BadInputError(argument("keep") + ": give a number of zero or more.")
         if sweep and isinstance(self._opened, StoreCatalog):
@@ -185,35 +210,35 @@ class Catalog:
             )
         return Pruning(self._opened, self._namespace, model, keep, untouched, dry_run, tuple(sweep), self._target).run()
 
+    def read(self, choice: str | None = None) -> Listing:
+        """Reads enough of the catalog to look `choice` up. A large cluster answers far sooner for one model."""
+        if choice and isinstance(self._opened, ClusterCatalog):
+            listing = self._opened.read(self._namespace, model := choice.partition("@")[0])
+            if listing.matching(model):
+                return listing.narrowed(self._target)
+        return self._opened.read(self._namespace).narrowed(self._target)
+
+    def choose(self, engine_or_model: str, platform: Platform = HERE) -> Entry:
+        """Returns the engine of this name, or the one of a model that will load on the platform."""
+        listing = self.read(engine_or_model)
+        if not listing.matching(engine_or_model) and (named := listing.named(engine_or_model)):
+            return named
+        candidates = listing.of_model(engine_or_model)
+        if "@" in engine_or_model:
+            return resolving.stand_for(candidates, platform, versioned=True)
+        found = resolving.resolve(candidates, platform)
+        if found.passed_over:
+            logger.warning("Taking an earlier engine, since the current one does not load: %s", found.passed_over)
+        return found.entry
+
+    def lease(self, entry: Entry) -> AbstractContextManager[object]:
+        """Keeps every prune from removing an engine while the block runs."""
+        return leased(entry.spec.uri, self._opened.connect)
+
     @functools.cached_property
     def _opened(self) -> base.Catalog:
         return self.place.open()
 
     def _has(self, name: str) -> bool:
-        entries = self.list()
-        return bool(base.of_model(entries, name)) or any(entry.name == name for entry in entries)
-
-    def _entries(self, choice: str | None) -> builtins.list[Entry]:
-        """Enough to look `choice` up in. A large cluster answers far sooner for one model than for all."""
-        model = choice.partition("@")[0] if choice and isinstance(self._opened, ClusterCatalog) else None
-        entries = self._opened.entries(self._namespace, model) if model else []
-        if not (model and base.of_model(entries, model)):
-            entries = self._opened.entries(self._namespace)
-        for problem in self._opened.problems:
-            logger.warning("%s", problem)
-        return [entry for entry in entries if self._target in (None, entry.slot.target)]
-
-    def _choose(self, choice: str, platform: Platform, *, by_name: bool = True) -> Entry:
-        entries = self._entries(choice)
-        if candidates := base.of_model(entries, choice):
-            if "@" in choice:
-                return resolving.stand_for(candidates, platform, versioned=True)
-            found = resolving.resolve(candidates, platform)
-            if found.passed_over:
-                logger.warning("Taking an earlier engine, since the current one does not load: %s", found.passed_over)
-            if not self._opened.manages(found.entry):
-                logger.warning("Only its cluster knows whether %s is current. Ask with --cluster.", found.entry.name)
-            return found.entry
-        if by_name and any(entry.name == choice for entry in entries):
-            return base.named(entries, choice, self._opened)
-        raise base.unknown(choice, entries, self._opened, by_name=by_name)
+        listing = self.read()
+        return bool(listing.matching(name) or listing.damage_of(name) or listing.named(name))

@@ -113,8 +113,9 @@ def _print_result(target: TargetStatus, best: Best) -> None:
     if best.kept_nodes:
         more = best.kept_node_count - len(best.kept_nodes)
         details.add_row("Kept exact", ", ".join(best.kept_nodes) + (f" and {more} more" if more else ""))
-    details.add_row("Accuracy", f"relative error {accuracy.relative_error:.2g}, on {accuracy.checked_on}")
-    if accuracy.task:
+    if accuracy:
+        details.add_row("Accuracy", f"relative error {accuracy.relative_error:.2g}, on {accuracy.checked_on}")
+    if accuracy and accuracy.task:
         details.add_row("Task", Text(str(accuracy.task)))
     if best.host_latency_ms and best.device_latency_ms:
         details.add_row("Copies", f"{best.host_latency_ms.p50:g} ms with them, {best.device_latency_ms.p50:g} without")

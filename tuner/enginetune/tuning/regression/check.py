@@ -7,7 +7,7 @@ from enginetune.api.catalog import Entry
 from enginetune.api.engine import CheckResult, Comparison, StoredEngine
 from enginetune.api.errors import EnginetuneError
 from enginetune.backends.context import TuningContext
-from enginetune.catalog.files import is_whole
+from enginetune.catalog.files import is_whole, prefix_of
 from enginetune.catalog.rules.regression import by_records, not_compared, why_unrelated
 from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, LocalEngine, Origin, fetch
 from enginetune.store.objects import Store
@@ -41,7 +41,11 @@ class RegressionCheck:
             before = fetch(origin, current.spec.digest, self.context.folder / "current")
         except EnginetuneError as error:
             found = by_records(current.name, current.spec, winner, f"its files cannot be used ({error.reason})")
-            if found.problems or is_whole(self.store, current) or current.spec.model.digest != winner.model.digest:
+            if (
+                found.problems
+                or is_whole(self.store, prefix_of(current), current.spec.digest)
+                or current.spec.model.digest != winner.model.digest
+            ):
                 return found
             # The same model at any speed is better than an engine that nobody can load.
             return not_compared(current.name, winner, "it has lost its files").replace(result=CheckResult.PASSED)

@@ -112,7 +112,7 @@ def _run_side_by_side(
     shapes = sorted(calls, key=lambda shape: SHAPES.index(shape) if shape in SHAPES else len(SHAPES))
     records = (before.record, after.record)
     slowest_ms = max(ms.p99 for each in records for ms in (each.latency_ms, *each.shape_latency_ms.values()))
-    scored = task.samples if probes.model and (task := after.record.accuracy.task) else 0
+    scored = task.samples if probes.model and after.record.accuracy and (task := after.record.accuracy.task) else 0
     most_calls = 20 * MIN_ROUNDS * len(shapes) + 4 * (len(probes.calls) + scored)
     timeout = _LOADING_SECONDS + (1 + SPARE_TIME) * seconds + most_calls * slowest_ms / 1000
     request = ComparisonRequest(

@@ -6,7 +6,7 @@ from pathlib import Path
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
 from enginetune.api.validation import suggestion
-from enginetune.catalog.base import Catalog, not_found, of_model
+from enginetune.catalog.base import Catalog
 from enginetune.catalog.locate import DEFAULT_OUTPUT, Place, entry_for, is_location, origin_of
 from enginetune.runtime.stored import REPORT_FILE, Origin
 from enginetune.store import layout
@@ -32,19 +32,18 @@ def find_reports(reference: str, place: Place, namespace: str | None, target: st
     if place == Place() and Path(DEFAULT_OUTPUT, layout.PREPARE_FAILURE.listing()).is_dir():
         place = Place(store=DEFAULT_OUTPUT)  # A folder with nothing but failures does not count as a catalog.
     catalog = place.open()
-    entries = catalog.entries(namespace)
-    if named := [entry for entry in entries if entry.name == reference]:
-        return [_of_entry(catalog, named[0])]
+    entries = (listing := catalog.read(namespace)).entries
+    if named := listing.named(reference):
+        return [_of_entry(catalog, named)]
 
     own = sorted((entry for entry in entries if entry.spec.source.job == reference), key=lambda entry: entry.created)
     engines = {JobPart(entry.spec.source.namespace, reference, entry.spec.source.target): entry for entry in own}
     failed, others = _failures(catalog, own, namespace, reference)
-    if not engines and not failed and of_model(entries, reference):
-        narrowed = [entry for entry in entries if target in (None, entry.slot.target)]
-        return [_of_entry(catalog, entry_for(reference, narrowed, catalog))]
+    if not engines and not failed and (listing.matching(reference) or listing.damage_of(reference)):
+        return [_of_entry(catalog, entry_for(reference, listing.narrowed(target)))]
     if not engines and not failed:
         known = [*others, *(name for entry in entries for name in (entry.name, entry.spec.source.job))]
-        raise not_found("engine or finished job", reference, known, catalog)
+        raise listing.not_found("engine or finished job", reference, known)
     parts = _choose([*engines, *failed], reference, target)
     return [failed[part] if part in failed else _of_entry(catalog, engines[part]) for part in parts]
 

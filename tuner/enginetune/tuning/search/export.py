@@ -13,7 +13,7 @@ from optuna.storages.journal import JournalFileBackend
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
 from enginetune.backends.registry import backend, backend_names
-from enginetune.catalog.base import Catalog, not_found
+from enginetune.catalog.base import Catalog
 from enginetune.runtime.stored import TRIALS_FILE, Origin
 from enginetune.store import layout
 from enginetune.store.objects import bytes_digest
@@ -36,13 +36,13 @@ class Recorded:
 
 def export_studies(catalog: Catalog, job: str, namespace: str | None, file: Path) -> list[Recorded]:
     """Writes one study for each engine of the job, and one for each search that is still going on or has failed."""
-    entries = catalog.entries(namespace)
+    entries = (listing := catalog.read(namespace)).entries
     own = [entry for entry in entries if job in (entry.spec.source.job, entry.name)]
     # A study that was carried over leaves an earlier copy of its run behind.
     unpublished = sorted(_unpublished(catalog, job, namespace, own), key=lambda run: run.ended)
     runs = {run.name: run for run in [*unpublished, *_published(catalog, own)]}
     if not runs:
-        raise not_found("job with trials", job, [entry.spec.source.job for entry in entries], catalog)
+        raise listing.not_found("job with trials", job, [entry.spec.source.job for entry in entries])
     if len(namespaces := sorted({run.namespace for run in runs.values()})) > 1:
         raise BadInputError(f"There is a job named {job} in {' and '.join(namespaces)}. Choose one with --namespace.")
     try:
