@@ -15,7 +15,7 @@ from enginetune.tuning.jobfile import read_jobs
 from enginetune.tuning.search.job_options import check_options
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):

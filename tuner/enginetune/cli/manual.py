@@ -17,7 +17,7 @@ _INTRODUCTION = """\
 
 These are the fields below the `spec` of a [TuningJob](tuningjob.md). Only `model.uri` is required. A flag of
 `enginetune tune` or `enginetune validate` overrides its field, and so does a keyword of the same calls in
-[Python](python.md). A list replaces the job's list, and a mapping is merged with the job's mapping.
+[Python](tuningjob.md#from-python). A list replaces the job's list, and a mapping is merged with the job's mapping.
 
 Repeat a flag to give several values. `LIST` also takes them with commas between, and a keyword that takes a list also
 takes one value. The fields that schedule pods are in [kubernetes.md](kubernetes.md).
