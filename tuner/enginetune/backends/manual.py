@@ -25,8 +25,8 @@ On the command line that is `--option onnxruntime.enable_cuda_graph=1 --exact`. 
 and words may be in any case. An unknown name or value is refused before a device is taken. An option whose needs are
 not met is ignored with a note, and one that depends on another is forced only together with it.
 
-The stage says when an option acts: in a [rewrite of the graph](backends.md#rewrites), in the back end's build, when its session
-is loaded, or in the engine's lanes around that.
+The stage says when an option acts: in a [rewrite of the graph](backends.md#rewrites), in the back end's build, when
+its session is loaded, or in the engine's lanes around that.
 """
 
 
