@@ -20,7 +20,7 @@ from enginetune.api.catalog import Entry, PromotionState
 from enginetune.api.engine import StoredEngine
 from enginetune.api.spec import Promotion
 from enginetune.catalog.folder import StoreCatalog
-from enginetune.catalog.rules.admission import Outcome, decide
+from enginetune.catalog.rules.admission import Arrival, decide
 from enginetune.cli import main
 from enginetune.runtime.stored import catalog_spec
 from enginetune.store.objects import Store, folder_digests
@@ -74,7 +74,7 @@ def publish(store, name, *, namespace="default", promote=True, **fields):
 def admit(store, namespace, name, *, promote=True):
     catalog = StoreCatalog(store)
     catalog.announce(new := catalog.read(namespace).named(name))
-    catalog.add(decide(catalog.read(namespace), Outcome(new, Promotion.AUTO if promote else Promotion.MANUAL)))
+    catalog.add(decide(catalog.read(namespace), Arrival(new, Promotion.AUTO if promote else Promotion.MANUAL)))
 
 
 def assert_original_outputs(engine):

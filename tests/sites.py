@@ -23,7 +23,7 @@ from enginetune.tuning import cataloguing
 from enginetune.tuning.observer import Observer
 from enginetune.tuning.publish import engine_name, published, store_engine
 from enginetune.tuning.run import Run
-from enginetune_operator.kube.clock import to_text
+from enginetune_operator.kube.client import to_text
 from tests import builders
 from tests.engines import write_engine
 from tests.unit.operator.builders import tuning_job

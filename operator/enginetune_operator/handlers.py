@@ -1,28 +1,59 @@
-"""The kopf handlers. Each only notes which TuningJob or TunedModel, or which part of the catalog, needs a look.
+"""The operator's controllers, and the kopf handlers, each of which only tells a controller what needs a look.
 
 They are all plain event handlers, with which kopf adds no finalizer or annotation, and writes nothing.
 """
 
+import asyncio
+import functools
+from collections import ChainMap
 from typing import Any
 
 import kopf
+from prometheus_client import CollectorRegistry
 
 from enginetune.api import labels
 from enginetune.api.base import GROUP, VERSION
 from enginetune.api.status import Phase
-from enginetune_operator.controllers import Controllers
-from enginetune_operator.engines.labeller import model_key
-from enginetune_operator.kube.client import open_session
-from enginetune_operator.kube.clock import to_moment
+from enginetune_operator.engines import Survey, model_key, reconcile_labels
+from enginetune_operator.kube.client import Client, open_session, to_moment
+from enginetune_operator.kube.controller import Controller, Key, timed
 from enginetune_operator.kube.health import WATCH_SECONDS, Health
-from enginetune_operator.kube.queue import Key
+from enginetune_operator.settings import Settings
 from enginetune_operator.tunedmodel.gpu_types import gpu_types
+from enginetune_operator.tunedmodel.reconciler import ModelReconciler
 from enginetune_operator.tuningjob.manifests import JOB_ANNOTATION
 from enginetune_operator.tuningjob.observed import Refusal
+from enginetune_operator.tuningjob.reconciler import JobObserver, JobReconciler
 
+_JOB_WORKERS = 16
 WATCHED = ("tuningjobs", "tunedmodels", "jobs", "pods", "events")
 # A list has most likely ended when nothing more has come for this long.
 _LIST_PAUSE_SECONDS = 2
+
+
+class Controllers:
+    """The controllers of TuningJobs, TunedModels and Engines' labels, with the client that they share."""
+
+    def __init__(self, settings: Settings, metrics: CollectorRegistry) -> None:
+        self.settings = settings
+        self.client = Client()
+        self.observer = JobObserver(self.client, settings.policy)
+        reconciler = JobReconciler(self.client, self.observer, settings)
+        self.jobs = Controller("TuningJob", timed(reconciler.reconcile, metrics), _JOB_WORKERS)
+        self.engines = Controller("Engines of", functools.partial(reconcile_labels, self.client, settings.prices))
+        self.survey = Survey(self.client, settings.prices, self.engines.queue.add)
+        self.surveys = Controller("Listed Engines of", self.survey.reconcile)
+        self.tuned = ModelReconciler(self.client, settings)
+        self.models = Controller("TunedModel", self.tuned.reconcile)
+        self._all = (self.jobs, self.engines, self.surveys, self.models)
+        self.busy_since = ChainMap(*(each.busy_since for each in self._all))
+
+    async def run(self) -> None:
+        try:
+            await asyncio.gather(*(each.run() for each in self._all))
+        finally:
+            await self.observer.close()
+            await self.client.close()
 
 
 def kopf_settings() -> kopf.OperatorSettings:

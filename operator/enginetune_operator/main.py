@@ -10,8 +10,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 
 from enginetune import logs
-from enginetune_operator.controllers import Controllers
-from enginetune_operator.handlers import WATCHED, kopf_registry, kopf_settings
+from enginetune_operator.handlers import WATCHED, Controllers, kopf_registry, kopf_settings
 from enginetune_operator.kube.client import path_of
 from enginetune_operator.kube.health import PORT, Health
 from enginetune_operator.metrics.exporter import Exporter

@@ -1,5 +1,6 @@
-"""Plain JSON calls to the API server."""
+"""Plain JSON calls to the API server, and times as it writes them."""
 
+from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
 
@@ -81,3 +82,22 @@ class Client:
 
     async def close(self) -> None:
         await self._login.aiohttp_session.close()
+
+
+def to_text(moment: int) -> str:
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def to_moment(text: str | None) -> int:
+    """0 for a time that is absent."""
+    return int(datetime.fromisoformat(text).timestamp()) if text else 0
+
+
+async def get(client: Client, plural: str, namespace: str, name: str) -> Manifest | None:
+    """Returns an object, or None if it is gone."""
+    try:
+        return await client.call("GET", path_of(plural, namespace, name))
+    except ApiError as error:
+        if error.code != HTTPStatus.NOT_FOUND:
+            raise
+        return None

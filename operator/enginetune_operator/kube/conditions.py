@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from enginetune.api.protocol import Problem
 from enginetune.api.status import Condition
-from enginetune_operator.kube.clock import to_text
+from enginetune_operator.kube.client import to_text
 
 
 def conditions_of(

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import aiohttp
 from aiohttp import web
 
-from enginetune_operator.kube.queue import Key
+from enginetune_operator.kube.controller import Key
 
 PORT = 8080
 # The API server ends each watch after this long, so a healthy one keeps being opened anew even in a quiet cluster.

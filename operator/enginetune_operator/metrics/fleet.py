@@ -10,8 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from enginetune.api.catalog import CURRENT, Entry, Slot
 from enginetune.api.engine import Hold
 from enginetune.api.status import Phase
-from enginetune_operator.kube.client import Manifest
-from enginetune_operator.kube.clock import to_moment
+from enginetune_operator.kube.client import Manifest, to_moment
 from enginetune_operator.tuningjob.observed import Observed
 
 # Prometheus keeps the label `job` for the scrape.

@@ -23,7 +23,7 @@ from yarl import URL
 
 from enginetune import logs
 from enginetune_operator.store.keys import KEY_ID, SECRET_KEY, Tenant
-from enginetune_operator.store.scope import BUCKET, DeniedError, Forwarded, Scope
+from enginetune_operator.store.scope import BUCKET, DeniedError, Forwarded, TenantScope
 from enginetune_operator.store.signing import AUTHORIZATION, DATE, PAYLOAD, Signable
 
 _PASSED_ON = ("content-length", "if-match", "if-none-match", "range")
@@ -48,7 +48,7 @@ class Gateway:
             if not (signed and tenant):
                 return await self._relay(request, request.rel_url.raw_path_qs, _end_to_end(request.headers))
             self._verify(request, signed, tenant)
-            return await self._for_tenant(request, Scope(tenant), signed["region"])
+            return await self._for_tenant(request, TenantScope(tenant), signed["region"])
         except DeniedError as error:
             return _error(HTTPStatus.FORBIDDEN, "AccessDenied", str(error))
         except (aiohttp.ClientError, ConnectionError):
@@ -68,7 +68,7 @@ class Gateway:
         if not hmac.compare_digest(claimed.signature(tenant.secret_key(self.secret)), signed["signature"]):
             raise DeniedError("The signature does not match. The store's keys may have been rotated.")
 
-    async def _for_tenant(self, request: web.Request, scope: Scope, region: str) -> web.StreamResponse:
+    async def _for_tenant(self, request: web.Request, scope: TenantScope, region: str) -> web.StreamResponse:
         bucket, _, key = request.path.removeprefix("/").partition("/")
         if bucket != BUCKET or "x-amz-copy-source" in request.headers:
             raise DeniedError(f"This key can only get, put, delete and list objects in {BUCKET}.")

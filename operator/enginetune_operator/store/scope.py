@@ -34,7 +34,7 @@ class Forwarded:
 
 
 @dataclass(frozen=True)
-class Scope:
+class TenantScope:
     """The part of the store that one key reaches."""
 
     tenant: Tenant

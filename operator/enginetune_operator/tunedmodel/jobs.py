@@ -9,14 +9,13 @@ from enginetune.api.protocol import Problem
 from enginetune.api.spec import DeviceKind, Promotion, Target, TuningJobSpec
 from enginetune.api.status import Phase
 from enginetune.api.tunedmodel import GpuType, WeightsCheck
-from enginetune_operator.kube.client import Manifest
-from enginetune_operator.kube.clock import to_moment, to_text
+from enginetune_operator.kube.client import Manifest, to_moment, to_text
 from enginetune_operator.settings import Settings
-from enginetune_operator.tunedmodel.observed import Action, CreateTuningJob, Observed, PatchTuningJob
+from enginetune_operator.tunedmodel.observed import CreateTuningJob, ModelAction, ObservedModel, PatchTuningJob
 from enginetune_operator.tuningjob import observed as tuningjob
-from enginetune_operator.tuningjob.actions import Delete
 from enginetune_operator.tuningjob.diagnosis import NAMESPACE_BUSY
 from enginetune_operator.tuningjob.manifests import kueue_marks
+from enginetune_operator.tuningjob.observed import Delete
 from enginetune_operator.tuningjob.templates import template_of
 
 AWAITING_UPGRADE = "AwaitingUpgrade"
@@ -30,7 +29,7 @@ _LONGEST_BACKOFF_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
-class Progress:
+class JobProgress:
     """Where one target's job stands, and the actions that advance it."""
 
     job: str | None
@@ -38,7 +37,7 @@ class Progress:
     stalled: bool = False
     engine: str | None = None
     """What the job has published."""
-    actions: tuple[Action, ...] = ()
+    actions: tuple[ModelAction, ...] = ()
     recheck: float | None = None
 
 
@@ -52,8 +51,8 @@ def target_for(name: str, gpu: GpuType, settings: Settings) -> Target:
 
 
 def advance(
-    spec: TuningJobSpec, has_node: bool, weights: WeightsCheck | None, observed: Observed, settings: Settings
-) -> Progress:
+    spec: TuningJobSpec, has_node: bool, weights: WeightsCheck | None, observed: ObservedModel, settings: Settings
+) -> JobProgress:
     """`spec` has one target."""
     assert spec.targets
     target = spec.targets[0]
@@ -79,11 +78,11 @@ def advance(
         return replace(found, problem=_NO_NODE) if is_stranded else found
     latest = own[-1]["metadata"]["name"] if own else None
     if not has_node:
-        return Progress(latest, _NO_NODE)
+        return JobProgress(latest, _NO_NODE)
     has_turn = any(labels.UPGRADE in job["metadata"]["labels"] and is_tuning(job) for job in observed.tuning_jobs)
     others = observed.other_upgrades
     if fresh and not has_turn and (others is None or others >= settings.upgrades_at_once):
-        return Progress(latest, Problem.of(AWAITING_UPGRADE, "Other models get the new image first."), recheck=30)
+        return JobProgress(latest, Problem.of(AWAITING_UPGRADE, "Other models get the new image first."), recheck=30)
     metadata = {
         "name": name,
         "namespace": observed.metadata["namespace"],
@@ -94,7 +93,7 @@ def advance(
         "ownerReferences": [owner_reference(observed.metadata)],
     }
     job = {"apiVersion": API_VERSION, "kind": "TuningJob", "metadata": metadata, "spec": spec.to_wire()}
-    return Progress(name, Problem.of(Phase.PENDING, "Waiting to start."), actions=(CreateTuningJob(job),))
+    return JobProgress(name, Problem.of(Phase.PENDING, "Waiting to start."), actions=(CreateTuningJob(job),))
 
 
 def is_tuning(job: Manifest) -> bool:
@@ -112,22 +111,22 @@ def owner_reference(metadata: Manifest) -> Manifest:
     return owner | {"controller": True, "blockOwnerDeletion": True}
 
 
-def _follow(job: Manifest, spec: TuningJobSpec, actions: tuple[Action, ...], now: int) -> Progress:
+def _follow(job: Manifest, spec: TuningJobSpec, actions: tuple[ModelAction, ...], now: int) -> JobProgress:
     name, status = job["metadata"]["name"], tuningjob.Observed(job, now).status
     if (job["spec"].get("suspend", False), job["spec"].get("promotion", "auto")) != (spec.suspend, spec.promotion):
         actions += (PatchTuningJob(name, {"suspend": spec.suspend, "promotion": spec.promotion.value}),)
     conditions = {condition.type: condition for condition in status.conditions}
     if status.observed_generation != job["metadata"]["generation"] or "Ready" not in conditions:
-        return Progress(name, Problem.of(Phase.PENDING, "Waiting to start."), actions=actions)
+        return JobProgress(name, Problem.of(Phase.PENDING, "Waiting to start."), actions=actions)
     if status.phase is Phase.SUCCEEDED:
-        return Progress(name, engine=status.best.engine, actions=actions)
+        return JobProgress(name, engine=status.best.engine, actions=actions)
     problem = Problem.of(conditions["Ready"].reason, conditions["Ready"].message)
     if status.phase is not Phase.FAILED:
-        return Progress(name, problem, conditions["Stalled"].status == "True", actions=actions)
+        return JobProgress(name, problem, conditions["Stalled"].status == "True", actions=actions)
     retry = job["spec"].get("retry", 0)
     pause = min(_FIRST_BACKOFF_SECONDS * 2 ** min(max(0, retry - spec.retry), 10), _LONGEST_BACKOFF_SECONDS)
     due = to_moment(status.completion_time) + pause
     if now >= due:
         actions += (PatchTuningJob(name, {"retry": retry + 1}),)
     problem = Problem.of(problem.reason, f"{problem.message} It is tried again at {to_text(due)}.")
-    return Progress(name, problem, stalled=True, actions=actions, recheck=max(1, due - now))
+    return JobProgress(name, problem, stalled=True, actions=actions, recheck=max(1, due - now))

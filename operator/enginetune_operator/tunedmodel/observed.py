@@ -8,15 +8,14 @@ from pydantic import ValidationError
 
 from enginetune.api.tunedmodel import TunedModelStatus
 from enginetune.catalog.rules.listing import Listing
-from enginetune_operator.engines.labeller import LabelEngine
+from enginetune_operator.engines import LabelEngine
 from enginetune_operator.kube.client import Manifest
 from enginetune_operator.tunedmodel.gpu_types import Labels
-from enginetune_operator.tuningjob.actions import Delete, StartJob
-from enginetune_operator.tuningjob.observed import BatchJob, Pod
+from enginetune_operator.tuningjob.observed import BatchJob, Delete, Pod, StartJob
 
 
 @dataclass(frozen=True)
-class Observed:
+class ObservedModel:
     """One TunedModel and all that belongs to it, at one moment."""
 
     document: Manifest
@@ -59,14 +58,14 @@ class PatchTuningJob:
     spec: Manifest
 
 
-Action = CreateTuningJob | PatchTuningJob | Delete | StartJob | LabelEngine
+ModelAction = CreateTuningJob | PatchTuningJob | Delete | StartJob | LabelEngine
 
 
 @dataclass(frozen=True)
-class Decision:
+class ModelDecision:
     """The reconciler's answer, to be carried out in order. Stopping anywhere is safe."""
 
-    actions: tuple[Action, ...] = ()
+    actions: tuple[ModelAction, ...] = ()
     status: TunedModelStatus | None = None
     """None if the status is right as it is."""
     recheck: float | None = None

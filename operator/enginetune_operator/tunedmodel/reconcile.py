@@ -11,12 +11,12 @@ from enginetune.api.units import to_seconds
 from enginetune.api.validation import parse_job
 from enginetune.catalog.rules.admission import hold_note
 from enginetune.catalog.rules.succession import current_of
-from enginetune_operator.engines.labeller import LabelEngine
+from enginetune_operator.engines import LabelEngine
 from enginetune_operator.kube.conditions import conditions_of
 from enginetune_operator.settings import Settings
 from enginetune_operator.tunedmodel import jobs, weights
 from enginetune_operator.tunedmodel.gpu_types import gpu_types
-from enginetune_operator.tunedmodel.observed import Action, Decision, Observed
+from enginetune_operator.tunedmodel.observed import ModelAction, ModelDecision, ObservedModel
 from enginetune_operator.tunedmodel.pins import Pins
 from enginetune_operator.tuningjob.reconcile import REFUSAL_SECONDS, RESYNC_SECONDS
 from enginetune_operator.tuningjob.stages import claims_of
@@ -25,16 +25,16 @@ from enginetune_operator.tuningjob.steps import stop
 _NO_GPU = Problem.of("NoGpuNode", "No node has the label of a GPU. Check spec.nodeSelector, or list targets.")
 
 
-def reconcile(observed: Observed, settings: Settings) -> Decision:
+def reconcile(observed: ObservedModel, settings: Settings) -> ModelDecision:
     if "deletionTimestamp" in observed.metadata:
-        return Decision()
+        return ModelDecision()
     try:
         spec = _parsed(observed)
     except InvalidSpecError as error:
         problem = Problem.of(error.reason, in_template(str(error)))
         return _decision(observed, [], observed.status, problem, stalled=True, rechecks=[])
     template, model = spec.template, spec.template.model.name or ""
-    actions: list[Action] = []
+    actions: list[ModelAction] = []
     rechecks: list[float] = []
     check = None
     if spec.check_interval and not template.suspend:
@@ -88,18 +88,18 @@ def reconcile(observed: Observed, settings: Settings) -> Decision:
     return _decision(observed, actions, status, headline, stalled=stalled, rechecks=rechecks)
 
 
-def refused(observed: Observed, message: str) -> Decision:
+def refused(observed: ObservedModel, message: str) -> ModelDecision:
     """For when the API server has refused one of the actions, as for a quota."""
     problem = Problem.of("Refused", f"The cluster refused a job: {message}")
     return _decision(observed, [], observed.status, problem, stalled=True, rechecks=[REFUSAL_SECONDS])
 
 
-def model_name(observed: Observed) -> str:
+def model_name(observed: ObservedModel) -> str:
     name: str = observed.document["spec"]["template"]["model"].get("name") or observed.metadata["name"]
     return name
 
 
-def _parsed(observed: Observed) -> TunedModelSpec:
+def _parsed(observed: ObservedModel) -> TunedModelSpec:
     document = observed.document["spec"]
     job = parse_job({"metadata": observed.metadata, "spec": document["template"]})
     claims_of(job)
@@ -110,7 +110,9 @@ def _parsed(observed: Observed) -> TunedModelSpec:
     return TunedModelSpec.model_validate(document | {"template": template}, extra="ignore")
 
 
-def _targets(spec: TunedModelSpec, observed: Observed, settings: Settings) -> list[tuple[Target, GpuType | None, bool]]:
+def _targets(
+    spec: TunedModelSpec, observed: ObservedModel, settings: Settings
+) -> list[tuple[Target, GpuType | None, bool]]:
     """Each with its GPU type if that was found, and whether it can be tuned now."""
 
     def narrowed(target: Target) -> Target:
@@ -127,7 +129,7 @@ def _targets(spec: TunedModelSpec, observed: Observed, settings: Settings) -> li
 
 
 def _entry(
-    name: str, gpu: GpuType | None, group: list[Entry], progress: jobs.Progress, unmet_pin: Problem | None
+    name: str, gpu: GpuType | None, group: list[Entry], progress: jobs.JobProgress, unmet_pin: Problem | None
 ) -> tuple[TunedTarget, bool]:
     """Also gives whether somebody has to act."""
     current = current_of(group, group[0].slot) if group else None
@@ -158,14 +160,14 @@ def _is_revert(latest: Entry, current: Entry) -> bool:
 
 
 def _decision(
-    observed: Observed,
-    actions: list[Action],
+    observed: ObservedModel,
+    actions: list[ModelAction],
     status: TunedModelStatus,
     trouble: Problem | None,
     *,
     stalled: bool,
     rechecks: list[float],
-) -> Decision:
+) -> ModelDecision:
     serving = ", ".join(target.current for target in status.targets if target.current)
     failed_look = (
         f" The last look for new weights failed: {m}" if status.weights and (m := status.weights.message) else ""
@@ -176,4 +178,6 @@ def _decision(
         holds, headline, observed.status.conditions, observed.metadata["generation"], observed.now
     )
     status = status.replace(observed_generation=observed.metadata["generation"], conditions=conditions)
-    return Decision(tuple(actions), None if status == observed.status else status, min([*rechecks, RESYNC_SECONDS]))
+    return ModelDecision(
+        tuple(actions), None if status == observed.status else status, min([*rechecks, RESYNC_SECONDS])
+    )

@@ -3,21 +3,19 @@
 import logging
 import time
 from dataclasses import replace
-from http import HTTPStatus
 
 from enginetune import logs
 from enginetune.api import labels
 from enginetune.catalog.rules.listing import Listing
-from enginetune_operator.engines.labeller import LabelEngine, label
-from enginetune_operator.kube.client import ApiError, Client, path_of
-from enginetune_operator.kube.queue import Key
+from enginetune_operator.engines import LabelEngine, label
+from enginetune_operator.kube.client import ApiError, Client, get, path_of
+from enginetune_operator.kube.controller import Key
 from enginetune_operator.settings import Settings
 from enginetune_operator.tunedmodel import jobs
 from enginetune_operator.tunedmodel.gpu_types import Labels
-from enginetune_operator.tunedmodel.observed import Action, CreateTuningJob, Observed, PatchTuningJob
+from enginetune_operator.tunedmodel.observed import CreateTuningJob, ModelAction, ObservedModel, PatchTuningJob
 from enginetune_operator.tunedmodel.reconcile import model_name, reconcile, refused
-from enginetune_operator.tuningjob.actions import Delete, StartJob
-from enginetune_operator.tuningjob.observed import BatchJob, Pod
+from enginetune_operator.tuningjob.observed import BatchJob, Delete, Pod, StartJob
 from enginetune_operator.tuningjob.reconciler import REFUSED, start
 
 log = logging.getLogger(__name__)
@@ -53,14 +51,10 @@ class ModelReconciler:
             await self._client.call("PUT", f"{path_of('tunedmodels', *key)}/status", document)
         return decision.recheck
 
-    async def _observe(self, key: Key) -> Observed | None:
-        try:
-            document = await self._client.call("GET", path_of("tunedmodels", *key))
-        except ApiError as error:
-            if error.code == HTTPStatus.NOT_FOUND:
-                return None
-            raise
-        observed, find = Observed(document, int(time.time()), list(self.nodes.values())), self._client.find
+    async def _observe(self, key: Key) -> ObservedModel | None:
+        if not (document := await get(self._client, "tunedmodels", *key)):
+            return None
+        observed, find = ObservedModel(document, int(time.time()), list(self.nodes.values())), self._client.find
         uid, model = document["metadata"]["uid"], labels.label_value(model_name(observed))
         self.models[key] = Key(key.namespace, model)
         # The jobs before the engines, so that a job that has succeeded is never seen without its engine.
@@ -76,13 +70,13 @@ class ModelReconciler:
             pods=[Pod.of(pod) for pod in pods],
         )
 
-    async def _upgrades(self, observed: Observed) -> int:
+    async def _upgrades(self, observed: ObservedModel) -> int:
         scopes: list[str | None] = [*self._settings.namespaces] or [None]
         found = [job for scope in scopes for job in await self._client.find("tuningjobs", scope, labels.UPGRADE)]
         owners = {job["metadata"]["labels"].get(labels.TUNED_MODEL_UID) for job in found if jobs.is_tuning(job)}
         return len(owners - {observed.metadata["uid"]})
 
-    async def _carry_out(self, action: Action, namespace: str) -> None:
+    async def _carry_out(self, action: ModelAction, namespace: str) -> None:
         match action:
             case CreateTuningJob():
                 await self._client.call("POST", path_of("tuningjobs", namespace), action.job)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from enginetune.api.base import fingerprint
 from enginetune.api.spec import JobMetadata, TuningJob, TuningJobSpec
 from enginetune.api.tunedmodel import WeightsCheck
-from enginetune_operator.kube.clock import to_moment, to_text
+from enginetune_operator.kube.client import to_moment, to_text
 from enginetune_operator.settings import Settings
-from enginetune_operator.tunedmodel.observed import Action, Observed
+from enginetune_operator.tunedmodel.observed import ModelAction, ObservedModel
 from enginetune_operator.tuningjob.diagnosis import why_failed
 from enginetune_operator.tuningjob.manifests import start_job
 from enginetune_operator.tuningjob.policy import violation
@@ -20,8 +20,8 @@ _LONGEST_LOOK_SECONDS = 3600
 
 
 def look(
-    template: TuningJobSpec, interval: float, observed: Observed, settings: Settings
-) -> tuple[WeightsCheck, list[Action], float]:
+    template: TuningJobSpec, interval: float, observed: ObservedModel, settings: Settings
+) -> tuple[WeightsCheck, list[ModelAction], float]:
     """The latest finding, the actions towards the next, and in how many seconds to go on."""
     metadata, last = observed.metadata, observed.status.weights
     template = template.replace(suspend=False, targets=None)
@@ -31,7 +31,7 @@ def look(
     job = TuningJob(metadata=JobMetadata(name=metadata["name"], namespace=metadata["namespace"]), spec=template)
     stage, _ = stages_of(job, metadata["uid"], settings)
     stage = replace(stage, run=fingerprint(stage.run, last.time)[:10], owner_kind="TunedModel")
-    actions: list[Action] = [action for each in observed.looks if each.name != stage.name for action in stop(each)]
+    actions: list[ModelAction] = [action for each in observed.looks if each.name != stage.name for action in stop(each)]
     if (left := to_moment(last.time) + interval - observed.now) > 0:
         return last, actions, left
     if problem := violation(stage, settings.policy):

@@ -5,11 +5,9 @@ from enginetune.api.base import API_VERSION
 from enginetune.api.catalog import REUSE_KEY, Entry
 from enginetune.api.placement import Lifecycle
 from enginetune.api.spec import DeviceKind, Promotion, SecretRef
-from enginetune_operator.kube.client import Manifest
-from enginetune_operator.kube.clock import to_text
+from enginetune_operator.kube.client import Manifest, to_text
 from enginetune_operator.settings import Settings
-from enginetune_operator.tuningjob.actions import Event, StartJob
-from enginetune_operator.tuningjob.observed import TUNER, is_gpu
+from enginetune_operator.tuningjob.observed import TUNER, JobEvent, StartJob, is_gpu
 from enginetune_operator.tuningjob.stages import Stage, claims_of
 from enginetune_operator.tuningjob.templates import merge, template_of
 
@@ -85,7 +83,7 @@ def kueue_marks(marks: Manifest | None) -> Manifest:
     return {key: value for key, value in (marks or {}).items() if key.startswith(_KUEUE)}
 
 
-def event_manifest(event: Event, owner: Manifest, now: int) -> Manifest:
+def event_manifest(event: JobEvent, owner: Manifest, now: int) -> Manifest:
     involved = {key: owner[key] for key in ("name", "namespace", "uid")}
     return {
         "apiVersion": "v1",

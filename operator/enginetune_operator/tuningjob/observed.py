@@ -1,9 +1,9 @@
-"""The facts about the cluster that the reconciler is given, read from the API's objects."""
+"""The facts about the cluster that the reconciler is given, and the actions that it can ask for."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import ValidationError
 
@@ -12,8 +12,8 @@ from enginetune.api.catalog import REUSE_KEY
 from enginetune.api.protocol import Progress, Report
 from enginetune.api.status import TuningJobStatus
 from enginetune.catalog.rules.listing import Listing
-from enginetune_operator.kube.client import Manifest
-from enginetune_operator.kube.clock import to_moment
+from enginetune_operator.engines import LabelEngine
+from enginetune_operator.kube.client import Manifest, to_moment
 
 TUNER = "tuner"
 """The name of the container that does the work."""
@@ -239,3 +239,52 @@ class Observed:
     def pods_of(self, job: BatchJob) -> list[Pod]:
         """Oldest first."""
         return sorted((pod for pod in self.pods if pod.job_uid == job.uid), key=lambda pod: (pod.created, pod.name))
+
+
+@dataclass(frozen=True)
+class StartJob:
+    """An action that creates a Job."""
+
+    job: Manifest
+    store_secret: Manifest | None
+    """To be created first, and filled with the default store's keys, which the reconciler never sees."""
+
+
+@dataclass(frozen=True)
+class PublishEngine:
+    """An action that creates an Engine."""
+
+    engine: Manifest
+
+
+@dataclass(frozen=True)
+class Delete:
+    """Removes an object in the job's namespace, unless another has taken its name."""
+
+    plural: Literal["jobs", "pods", "tuningjobs"]
+    name: str
+    uid: str
+
+
+Action = StartJob | PublishEngine | LabelEngine | Delete
+
+
+@dataclass(frozen=True)
+class JobEvent:
+    """A Kubernetes Event to record on the TuningJob."""
+
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The reconciler's answer, to be carried out in order. Stopping anywhere is safe: the next makes up for it."""
+
+    actions: tuple[Action, ...] = ()
+    status: TuningJobStatus | None = None
+    """None if the status is right as it is."""
+    events: tuple[JobEvent, ...] = ()
+    recheck: float | None = None
+    """In how many seconds to look again, for changes that no watch reports."""

@@ -9,18 +9,16 @@ from enginetune.api.protocol import Problem
 from enginetune.api.status import Phase, PrepareStatus, TargetStatus, TuningJobStatus
 from enginetune.api.tunedmodel import in_template
 from enginetune.api.validation import parse_job
-from enginetune_operator.kube.clock import to_moment
+from enginetune_operator.kube.client import to_moment
 from enginetune_operator.settings import Settings
-from enginetune_operator.tuningjob import metering
-from enginetune_operator.tuningjob.actions import Action, Decision, Delete
 from enginetune_operator.tuningjob.cataloguing import informed, with_images_compared
 from enginetune_operator.tuningjob.diagnosis import AWAITING_IDENTICAL_JOB, NAMESPACE_BUSY
 from enginetune_operator.tuningjob.events import events_between
-from enginetune_operator.tuningjob.observed import Observed
+from enginetune_operator.tuningjob.observed import Action, Decision, Delete, Observed
 from enginetune_operator.tuningjob.policy import violation
 from enginetune_operator.tuningjob.stages import Stage, stages_of
-from enginetune_operator.tuningjob.status import completed
-from enginetune_operator.tuningjob.steps import FINISHED, Permission, Step, advance, stop
+from enginetune_operator.tuningjob.status import METERING_SECONDS, completed, holds_gpus, metered
+from enginetune_operator.tuningjob.steps import FINISHED, Permission, StageStep, advance, stop
 
 PROGRESS_SECONDS = 3
 REFUSAL_SECONDS = 15
@@ -42,7 +40,7 @@ def reconcile(observed: Observed, settings: Settings) -> Decision:
         actions, status = _advance_all(prepare, targets, observed, settings)
     outdated = [action for job in observed.jobs if job.name not in wanted for action in stop(job)]
 
-    status = metering.metered(completed(status, observed), observed)
+    status = metered(completed(status, observed), observed)
     expiry = _seconds_to_live(status, observed)
     if status != observed.status:
         events = tuple(events_between(observed.status, status))
@@ -93,7 +91,7 @@ def _advance_all(
     return [action for step in (first, *steps) for action in step.actions], status
 
 
-def _explanation(step: Step, observed: Observed) -> dict[str, str | None]:
+def _explanation(step: StageStep, observed: Observed) -> dict[str, str | None]:
     """Returns the reason and the message of a step. A TunedModel's job can be changed only through its template."""
     if not (problem := step.problem):
         return {"reason": None, "message": None}
@@ -101,7 +99,7 @@ def _explanation(step: Step, observed: Observed) -> dict[str, str | None]:
     return {"reason": problem.reason, "message": in_template(problem.message) if has_template else problem.message}
 
 
-def _target_status(stage: Stage, step: Step, recorded: TargetStatus | None, observed: Observed) -> TargetStatus:
+def _target_status(stage: Stage, step: StageStep, recorded: TargetStatus | None, observed: Observed) -> TargetStatus:
     assert stage.target
     status = recorded or TargetStatus(name=stage.target.name)
     if step.result:
@@ -135,4 +133,4 @@ def _recheck(status: TuningJobStatus, expiry: int | None, observed: Observed) ->
         target.reason in (NAMESPACE_BUSY, DamagedStateError.reason) for target in status.targets
     ):
         return REFUSAL_SECONDS
-    return metering.INTERVAL if any(map(metering.holds_gpus, observed.pods)) else RESYNC_SECONDS
+    return METERING_SECONDS if any(map(holds_gpus, observed.pods)) else RESYNC_SECONDS

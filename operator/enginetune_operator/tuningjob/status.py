@@ -1,14 +1,14 @@
-"""Sums the stages up: the phase, the conditions and the columns of `kubectl get`."""
+"""Sums the stages up: the phase, the conditions, the columns of `kubectl get`, and the seconds of GPU time."""
 
 from collections.abc import Sequence
 
 from enginetune.api.protocol import Problem
 from enginetune.api.status import Condition, Phase, PrepareStatus, Summary, TargetStatus, TuningJobStatus
 from enginetune.catalog.rules.regression import regressed_condition
-from enginetune_operator.kube.clock import to_text
+from enginetune_operator.kube.client import to_moment, to_text
 from enginetune_operator.kube.conditions import conditions_of
 from enginetune_operator.tuningjob.diagnosis import NEEDS_ACTION
-from enginetune_operator.tuningjob.observed import Observed
+from enginetune_operator.tuningjob.observed import Observed, Pod
 from enginetune_operator.tuningjob.steps import FINISHED
 
 MAX_STATUS_BYTES = 31 * 1024
@@ -19,6 +19,7 @@ _MESSAGES = {
     Phase.TUNING: "Searching for the fastest correct configuration.",
     Phase.SUSPENDED: "The pods are stopped. Set spec.suspend to false to continue.",
 }
+METERING_SECONDS = 30
 
 
 def completed(status: TuningJobStatus, observed: Observed) -> TuningJobStatus:
@@ -120,3 +121,28 @@ def _within_size(status: TuningJobStatus) -> TuningJobStatus:
             targets=[target.replace(notes=target.notes[:keep], advice=None) for target in status.targets]
         )
     return status
+
+
+def holds_gpus(pod: Pod) -> bool:
+    return bool(pod.gpus and pod.started and not (pod.exit or pod.ended))
+
+
+def metered(status: TuningJobStatus, observed: Observed) -> TuningJobStatus:
+    """Add the time since the last reading to a status.
+
+    Pods vanish, so the total is carried in the status. It is brought up to date when the status is written anyway,
+    when a pod is on its way out, and otherwise once in a while.
+    """
+    since = to_moment(observed.status.metered_until)
+    used = {pod.uid: seconds for pod in observed.pods if (seconds := _gpu_seconds(pod, since, observed.now))}
+    leaving = any(pod.uid in used and (pod.deleting or not holds_gpus(pod)) for pod in observed.pods)
+    if not used or not (leaving or status != observed.status or observed.now - since >= METERING_SECONDS):
+        return status
+    total = (observed.status.gpu_seconds or 0) + sum(used.values())
+    return status.replace(gpu_seconds=total, metered_until=to_text(observed.now))
+
+
+def _gpu_seconds(pod: Pod, since: int, now: int) -> int:
+    # A node's clock may run ahead of the operator's.
+    end = now if holds_gpus(pod) else min(pod.exit.at, now) if pod.exit else 0
+    return pod.gpus * max(0, end - max(pod.started, since)) if pod.started else 0

@@ -7,11 +7,10 @@ from enginetune.api.catalog import Entry
 from enginetune.api.errors import DamagedStateError, InvalidSpecError
 from enginetune.api.protocol import FINAL_EXIT_STATUSES, Problem, Report
 from enginetune.api.status import ModelStatus, Phase, PrepareStatus, TargetOutcome, TargetStatus
-from enginetune.catalog.rules.admission import Outcome, decide, decided_status
-from enginetune_operator.engines.labeller import LabelEngine
-from enginetune_operator.kube.clock import to_text
+from enginetune.catalog.rules.admission import Arrival, decide, decided_status
+from enginetune_operator.engines import LabelEngine
+from enginetune_operator.kube.client import to_text
 from enginetune_operator.settings import Settings
-from enginetune_operator.tuningjob.actions import Action, Delete, PublishEngine
 from enginetune_operator.tuningjob.cataloguing import identical_job, source_of
 from enginetune_operator.tuningjob.diagnosis import (
     ADDING_LIMITS,
@@ -22,7 +21,7 @@ from enginetune_operator.tuningjob.diagnosis import (
     why_waiting,
 )
 from enginetune_operator.tuningjob.manifests import start_job
-from enginetune_operator.tuningjob.observed import BatchJob, Observed, Pod
+from enginetune_operator.tuningjob.observed import Action, BatchJob, Delete, Observed, Pod, PublishEngine
 from enginetune_operator.tuningjob.policy import violation
 from enginetune_operator.tuningjob.stages import Stage
 
@@ -46,7 +45,7 @@ class Permission(Enum):
 
 
 @dataclass(frozen=True)
-class Step:
+class StageStep:
     """The state of one stage, and the actions that advance it."""
 
     phase: Phase
@@ -64,31 +63,31 @@ def advance(
     permission: Permission,
     observed: Observed,
     settings: Settings,
-) -> Step:
+) -> StageStep:
     """`recorded` is what the status says of this very run, if anything."""
     job = observed.job_named(stage.name)
     if recorded and recorded.phase in FINISHED:
         # A finished Job stays for its logs, unless it still holds a node.
         lingers = job and (recorded.reason == "Evicted" or any(pod.lingering for pod in observed.pods_of(job)))
         problem = Problem(reason=recorded.reason, message=recorded.message or "") if recorded.reason else None
-        return Step(recorded.phase, problem, actions=stop(job) if lingers else ())
+        return StageStep(recorded.phase, problem, actions=stop(job) if lingers else ())
     if job and (end := _end(stage, job, observed)):
         return end
     # Kubernetes counts no eviction against a Job, not even of a pod that would fill its next node as well.
     if job and len(evicted := [pod for pod in observed.pods_of(job) if pod.overfilled_node]) > settings.retries:
-        return Step(Phase.FAILED, why_failed(stage, evicted[-1]))
+        return StageStep(Phase.FAILED, why_failed(stage, evicted[-1]))
     if not job and (problem := violation(stage, settings.policy)):
-        return Step(Phase.FAILED, problem)
+        return StageStep(Phase.FAILED, problem)
     if permission is Permission.STOP:
-        return Step(Phase.SUSPENDED if stage.job.spec.suspend else Phase.PENDING, actions=stop(job))
+        return StageStep(Phase.SUSPENDED if stage.job.spec.suspend else Phase.PENDING, actions=stop(job))
     if not job and permission is Permission.GO and stage.damage:
-        return Step(Phase.PENDING, Problem.of(DamagedStateError.reason, stage.damage))
+        return StageStep(Phase.PENDING, Problem.of(DamagedStateError.reason, stage.damage))
     if not job and permission is Permission.GO and stage.name_conflict:
-        return Step(Phase.FAILED, Problem.of(InvalidSpecError.reason, stage.name_conflict))
+        return StageStep(Phase.FAILED, Problem.of(InvalidSpecError.reason, stage.name_conflict))
     if not job and permission is Permission.GO and stage.reusable_engine:
         return _reuse(stage, stage.reusable_engine, observed)
     if not job and permission is Permission.GO and (other := identical_job(stage, observed)):
-        return Step(
+        return StageStep(
             Phase.PENDING, Problem.of(AWAITING_IDENTICAL_JOB, f"The identical job {other.tuning_job} is tuning it.")
         )
     if not job and permission is Permission.GO:
@@ -96,19 +95,19 @@ def advance(
         step = _start(replace(stage, needs_limits=adds_limits), observed, settings)
         return replace(step, problem=_ADDING_LIMITS) if adds_limits and step.actions else step
     if not job:
-        return Step(Phase.PENDING)
+        return StageStep(Phase.PENDING)
     if not job.has_limits and (refusal := observed.pod_refusals.get(job.uid)) and _WANTS_LIMITS in refusal.message:
         # The status has to say so first, as it is all that the next Job is made from.
-        return Step(
+        return StageStep(
             _busy(stage), _ADDING_LIMITS, actions=stop(job) if recorded and recorded.reason == ADDING_LIMITS else ()
         )
     if job.complete and not any(pod.worker == 0 and not pod.failed for pod in observed.pods_of(job)):
         # Its pod vanished before it was read. The next one finds the result in the store.
-        return Step(_busy(stage), actions=stop(job))
+        return StageStep(_busy(stage), actions=stop(job))
     # The Job replaces a failed pod only once all of its containers have ended.
     stuck = [pod for pod in observed.pods_of(job) if pod.lingering and pod.failed and not pod.deleting]
     deletions = tuple(Delete("pods", pod.name, pod.uid) for pod in stuck)
-    return Step(_busy(stage), why_waiting(stage, job, observed), actions=deletions)
+    return StageStep(_busy(stage), why_waiting(stage, job, observed), actions=deletions)
 
 
 def stop(job: BatchJob | None) -> tuple[Delete, ...]:
@@ -120,34 +119,34 @@ def _busy(stage: Stage) -> Phase:
     return Phase.TUNING if stage.target else Phase.PREPARING
 
 
-def _reuse(stage: Stage, known: Entry, observed: Observed) -> Step:
-    entry = decide(observed.catalog, Outcome(known, stage.job.spec.promotion, stage.job.spec.model))
+def _reuse(stage: Stage, known: Entry, observed: Observed) -> StageStep:
+    entry = decide(observed.catalog, Arrival(known, stage.job.spec.promotion, stage.job.spec.model))
     status = TargetStatus(name=entry.slot.target, baseline=entry.spec.baseline)
     actions = (LabelEngine(entry.name, entry.state.to_labels()),) if entry.state != known.state else ()
     result = TargetOutcome(status=decided_status(status, entry, reused=True), engine=entry.spec)
-    return Step(Phase.SUCCEEDED, result=result, actions=actions)
+    return StageStep(Phase.SUCCEEDED, result=result, actions=actions)
 
 
-def _start(stage: Stage, observed: Observed, settings: Settings) -> Step:
+def _start(stage: Stage, observed: Observed, settings: Settings) -> StageStep:
     if refusal := observed.refusals.get(stage.name):
         if refusal.code in _INVALID:
-            return Step(Phase.FAILED, Problem.of("InvalidSpec", f"{refusal.message}. Correct {stage.path}."))
-        return Step(Phase.PENDING, why_refused(stage, refusal))
+            return StageStep(Phase.FAILED, Problem.of("InvalidSpec", f"{refusal.message}. Correct {stage.path}."))
+        return StageStep(Phase.PENDING, why_refused(stage, refusal))
     # Two pods with one worker's number must never share a study.
     if stage.target and any(pod.target == stage.target.name and not pod.ended for pod in observed.pods):
-        return Step(Phase.PENDING, Problem.of("Interrupted", "Waiting for the target's earlier pods to stop."))
+        return StageStep(Phase.PENDING, Problem.of("Interrupted", "Waiting for the target's earlier pods to stop."))
     limit = settings.policy.limits_of(stage.job.metadata.namespace).running_jobs
     running = {job.tuning_job for job in observed.peers if job.is_active}
     has_turn = any(job.is_active and job.is_tuning for job in observed.jobs)
     if stage.target and limit is not None and not has_turn and len(running) >= limit:
-        return Step(Phase.PENDING, Problem.of(NAMESPACE_BUSY, f"This namespace may tune {limit} jobs at a time."))
+        return StageStep(Phase.PENDING, Problem.of(NAMESPACE_BUSY, f"This namespace may tune {limit} jobs at a time."))
     start = start_job(stage, observed.metadata, settings)
     # A full quota on Secrets refuses one that exists too.
     has_secret = any(stage.store_secret(settings.keys_digest) in job.secrets for job in observed.jobs)
-    return Step(_busy(stage), actions=(replace(start, store_secret=None) if has_secret else start,))
+    return StageStep(_busy(stage), actions=(replace(start, store_secret=None) if has_secret else start,))
 
 
-def _end(stage: Stage, job: BatchJob, observed: Observed) -> Step | None:
+def _end(stage: Stage, job: BatchJob, observed: Observed) -> StageStep | None:
     """Goes by the tuner's container, which ends before its pod and its Job say so."""
     pods = observed.pods_of(job)
     for pod in pods:
@@ -157,41 +156,41 @@ def _end(stage: Stage, job: BatchJob, observed: Observed) -> Step | None:
     failed = [pod for pod in pods if pod.failed and pod.disruption is None and not pod.deleting]
     final = [pod for pod in failed if pod.exit and pod.exit.status in FINAL_EXIT_STATUSES]
     if final:
-        return Step(Phase.FAILED, why_failed(stage, final[0]))
+        return StageStep(Phase.FAILED, why_failed(stage, final[0]))
     if job.failure is None:
         return None
     gone = Problem.of("PodFailed", f"The Job {job.name} failed: {job.failure}. Raise spec.retry to try again.")
-    return Step(Phase.FAILED, why_failed(stage, failed[-1]) if failed else gone)
+    return StageStep(Phase.FAILED, why_failed(stage, failed[-1]) if failed else gone)
 
 
-def _result(stage: Stage, job: BatchJob, pod: Pod, report: Report, observed: Observed) -> Step:
+def _result(stage: Stage, job: BatchJob, pod: Pod, report: Report, observed: Observed) -> StageStep:
     if not stage.target and report.model:
-        return Step(Phase.SUCCEEDED, model=report.model)
+        return StageStep(Phase.SUCCEEDED, model=report.model)
     if stage.target and report.engine and report.engine_name and report.target:
         # A job can name its own image, so the pod's word on whose engine this is does not count.
         engine = report.engine.replace(source=source_of(stage))
         new = Entry(name=report.engine_name, created=to_text(observed.now), spec=engine, reuse_key=job.reuse_key)
         return _publish(stage, new, report.target.replace(comparison=engine.comparison), observed)
     if report.problem:
-        return Step(Phase.FAILED, why_failed(stage, pod))
+        return StageStep(Phase.FAILED, why_failed(stage, pod))
     advice = f"Check that {stage.path}.image is an enginetune tuner of the operator's version."
-    return Step(Phase.FAILED, Problem.of("NoResult", f"The pod {pod.name} ended without a result. {advice}"))
+    return StageStep(Phase.FAILED, Problem.of("NoResult", f"The pod {pod.name} ended without a result. {advice}"))
 
 
-def _publish(stage: Stage, new: Entry, status: TargetStatus, observed: Observed) -> Step:
+def _publish(stage: Stage, new: Entry, status: TargetStatus, observed: Observed) -> StageStep:
     try:
-        entry = decide(observed.catalog, Outcome(new, stage.job.spec.promotion, stage.job.spec.model))
+        entry = decide(observed.catalog, Arrival(new, stage.job.spec.promotion, stage.job.spec.model))
     except DamagedStateError as error:
-        return Step(_busy(stage), Problem.from_error(error))
+        return StageStep(_busy(stage), Problem.from_error(error))
     name, result = new.name, TargetOutcome(status=decided_status(status, entry, reused=False), engine=entry.spec)
     refusal = observed.refusals.get(name)
     if observed.engines.get(name) == new.spec.digest:
-        return Step(Phase.SUCCEEDED, result=result)
+        return StageStep(Phase.SUCCEEDED, result=result)
     if name in observed.engines or entry.spec.digest != new.spec.digest or (refusal and refusal.code == _CONFLICT):
         advice = "Delete it if it is not needed, and raise spec.retry."
-        return Step(Phase.FAILED, Problem.of("EngineNameTaken", f"Another Engine is named {name}. {advice}"))
+        return StageStep(Phase.FAILED, Problem.of("EngineNameTaken", f"Another Engine is named {name}. {advice}"))
     if refusal:
         advice = "Check that the CRDs and the tuner's image are of the operator's version."
         problem = Problem.of("Refused", f"The cluster refused the Engine {name}: {refusal.message}. {advice}")
-        return Step(Phase.FAILED if refusal.code in _INVALID else _busy(stage), problem)
-    return Step(Phase.SUCCEEDED, result=result, actions=(PublishEngine(entry.to_object(stage.uid)),))
+        return StageStep(Phase.FAILED if refusal.code in _INVALID else _busy(stage), problem)
+    return StageStep(Phase.SUCCEEDED, result=result, actions=(PublishEngine(entry.to_object(stage.uid)),))

@@ -7,7 +7,7 @@ from enginetune.api.errors import InvalidSpecError
 from enginetune.api.identity import derived_identity
 from enginetune.api.signature import Signature
 from enginetune.api.spec import ModelSource
-from enginetune.catalog.rules.admission import Outcome, decide, name_conflict
+from enginetune.catalog.rules.admission import Arrival, decide, name_conflict
 from enginetune.catalog.rules.compatibility import breaking_changes
 from enginetune.catalog.rules.listing import Listing
 from enginetune.cli.python.tuning import LocalJob
@@ -54,7 +54,7 @@ def conflict(first, second, **named):
         name, version = derived_identity(uri)
         return ModelIdentity(name=name, version=version, digest=uri)
 
-    known = decide(Listing(), Outcome(entry("first", model=identity(first)), source=ModelSource(uri=first)))
+    known = decide(Listing(), Arrival(entry("first", model=identity(first)), source=ModelSource(uri=first)))
     return name_conflict([known], known.spec.source, ModelSource(uri=second, **named), identity(second))
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from enginetune.api.catalog import PromotionState, Slot
 from enginetune.api.engine import Comparison, ShapeChange
 from enginetune.api.spec import Promotion, Target
-from enginetune.catalog.rules.admission import Outcome, decide, reusable, reuse_key
+from enginetune.catalog.rules.admission import Arrival, decide, reusable, reuse_key
 from enginetune.catalog.rules.listing import Listing
 from enginetune.catalog.rules.regression import by_records, concluded, is_slower, regression_note, verdict
 from enginetune.catalog.rules.succession import current_names, current_of, promotion, retirement
@@ -19,7 +19,7 @@ NEW_WEIGHTS = {"name": "token_ids", "digest": "sha256:other"}
 
 
 def admitted(entries, new, found=None):
-    decided = decide(Listing(entries), Outcome(new.replace(spec=new.spec.replace(comparison=found))))
+    decided = decide(Listing(entries), Arrival(new.replace(spec=new.spec.replace(comparison=found))))
     return [*entries, decided], decided.spec.comparison
 
 
@@ -156,7 +156,7 @@ def test_only_the_same_search_in_the_same_slot_is_reused():
 
 def test_reuse_promotes_only_an_engine_whose_job_has_stopped_asking_for_a_person():
     def again(entries, known, promotion=Promotion.AUTO):
-        return decide(Listing(entries), Outcome(known, promotion)).state
+        return decide(Listing(entries), Arrival(known, promotion)).state
 
     first, second = entry("v1", revision=1, ms=5), entry("v2", revision=2, model=NEW_WEIGHTS)
     assert again([first, second], first) == first.state

@@ -10,14 +10,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from enginetune.api.status import Leader
 from enginetune.cli.pod.progress import WorkerMetrics
 from enginetune.serve.metrics import Metrics
-from enginetune_operator import controllers
-from enginetune_operator.controllers import Controllers
+from enginetune_operator import handlers
+from enginetune_operator.handlers import Controllers
 from enginetune_operator.kube.client import ApiError
+from enginetune_operator.kube.controller import Key
 from enginetune_operator.kube.health import Health
-from enginetune_operator.kube.queue import Key
 from enginetune_operator.metrics import exporter
+from enginetune_operator.metrics.exporter import Stopwatch
 from enginetune_operator.metrics.fleet import JobFacts
-from enginetune_operator.metrics.stopwatch import Stopwatch
 from enginetune_operator.store.keeper import Keeper, metrics_of
 from tests.prometheus import promtool, samples
 from tests.unit.operator import builders
@@ -85,7 +85,7 @@ def api(monkeypatch):
 @pytest.fixture
 def scrape(api, monkeypatch):
     """The operator's metrics, after one reconciliation that the API server failed."""
-    monkeypatch.setattr(controllers, "Client", lambda: api)
+    monkeypatch.setattr(handlers, "Client", lambda: api)
     registry, health = CollectorRegistry(), Health(["/api/v1/pods"], {})
     serving = exporter.Exporter(api, ["team"], health, registry)
 

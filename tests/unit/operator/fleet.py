@@ -7,13 +7,13 @@ from enginetune.api.engine import Comparison
 from enginetune.api.spec import Promotion
 from enginetune.api.status import Best
 from enginetune.api.tunedmodel import TunedModelStatus
-from enginetune.catalog.rules.admission import Outcome, decide
+from enginetune.catalog.rules.admission import Arrival, decide
 from enginetune.catalog.rules.listing import Listing, lost_state
-from enginetune_operator.engines.labeller import LabelEngine
-from enginetune_operator.kube.clock import to_text
-from enginetune_operator.tunedmodel.observed import CreateTuningJob, Observed, PatchTuningJob
+from enginetune_operator.engines import LabelEngine
+from enginetune_operator.kube.client import to_text
+from enginetune_operator.tunedmodel.observed import CreateTuningJob, ObservedModel, PatchTuningJob
 from enginetune_operator.tunedmodel.reconcile import reconcile
-from enginetune_operator.tuningjob.actions import StartJob
+from enginetune_operator.tuningjob.observed import StartJob
 from tests.unit.operator.builders import PREPARED, engine, settings, tuning_job
 from tests.unit.operator.world import World
 
@@ -46,7 +46,7 @@ class Fleet:
         looks = self.looks.observe()
         nodes = [{"nvidia.com/gpu.product": product} for product in self.products]
         jobs, engines = copy.deepcopy(list(self.jobs.values())), self.catalog
-        observed = Observed(
+        observed = ObservedModel(
             copy.deepcopy(self.document), self.now, nodes, jobs, engines, looks.jobs, looks.pods, self.other_upgrades
         )
         decision = reconcile(observed, self.settings)
@@ -86,7 +86,7 @@ class Fleet:
             return
         key = f"{self.digest} {self.settings.pods.cuda.image} {job['spec'].get('budget')} {target}"
         known = next((each for each in self.engines.values() if each.reuse_key == key), None)
-        outcome = Outcome(known or self._tuned(job, key, regressed), Promotion(job["spec"].get("promotion", "auto")))
+        outcome = Arrival(known or self._tuned(job, key, regressed), Promotion(job["spec"].get("promotion", "auto")))
         self.engines[name := outcome.entry.name] = decide(self.catalog, outcome)
         best = Best.of(name, self.engines[name].spec).to_wire()
         job["status"]["targets"] = [{"name": target["name"], "phase": "Succeeded", "best": best}]

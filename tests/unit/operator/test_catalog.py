@@ -6,7 +6,7 @@ from enginetune.api import catalog
 from enginetune.api.engine import Comparison, ShapeChange
 from enginetune.api.status import Phase, StoreCheck
 from enginetune.catalog.rules.regression import regression_note
-from enginetune_operator.engines.labeller import relabelling
+from enginetune_operator.engines import relabelling
 from tests.unit.operator.builders import PREPARED, tuned, tuning_job
 from tests.unit.operator.world import World, request_of
 

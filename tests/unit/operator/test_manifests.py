@@ -2,8 +2,7 @@ import re
 
 import pytest
 
-from enginetune_operator.tuningjob.actions import StartJob
-from enginetune_operator.tuningjob.observed import Pod
+from enginetune_operator.tuningjob.observed import Pod, StartJob
 from tests.unit.operator.builders import tuning_job
 from tests.unit.operator.world import World, request_of
 

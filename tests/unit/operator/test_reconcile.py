@@ -4,8 +4,7 @@ from enginetune.api import labels
 from enginetune.api.messages import spec_field
 from enginetune.api.protocol import Problem, Progress, Report
 from enginetune.api.status import Phase, TargetStatus, TrialCounts
-from enginetune_operator.tuningjob.actions import Delete
-from enginetune_operator.tuningjob.observed import Refusal
+from enginetune_operator.tuningjob.observed import Delete, Refusal
 from tests.unit.operator.builders import failure, tuned, tuning_job
 from tests.unit.operator.world import World
 

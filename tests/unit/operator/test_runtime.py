@@ -8,9 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from enginetune_operator.kube.client import ApiError
-from enginetune_operator.kube.controller import Controller
+from enginetune_operator.kube.controller import Controller, Key, WorkQueue
 from enginetune_operator.kube.health import Health
-from enginetune_operator.kube.queue import Key, WorkQueue
 
 OLD, OLDER, NEW = (Key("team", name) for name in ("old", "older", "new"))
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from enginetune.api.catalog import COST, UNKNOWN, Entry
-from enginetune_operator.engines.labeller import repricing
+from enginetune_operator.engines import repricing
 from tests.unit.operator.builders import engine, settings
 from tests.unit.operator.fleet import Fleet
 

@@ -11,10 +11,9 @@ from enginetune.api import labels
 from enginetune.api.protocol import REQUEST_VARIABLE, Request
 from enginetune.api.status import TuningJobStatus
 from enginetune.catalog.rules.listing import Listing
-from enginetune_operator.engines.labeller import LabelEngine
-from enginetune_operator.kube.clock import to_text
-from enginetune_operator.tuningjob.actions import PublishEngine, StartJob
-from enginetune_operator.tuningjob.observed import BatchJob, Observed, Pod, Refusal
+from enginetune_operator.engines import LabelEngine
+from enginetune_operator.kube.client import to_text
+from enginetune_operator.tuningjob.observed import BatchJob, Observed, Pod, PublishEngine, Refusal, StartJob
 from enginetune_operator.tuningjob.reconcile import reconcile
 from tests.unit.operator.builders import PREPARED, settings, tuned
 

@@ -16,7 +16,7 @@ from enginetune.catalog.base import Catalog
 from enginetune.catalog.files import is_whole, store_of
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.locate import fetch_entry
-from enginetune.catalog.rules.admission import Outcome, decide
+from enginetune.catalog.rules.admission import Arrival, decide
 from enginetune.catalog.rules.regression import by_records, not_compared, why_unrelated
 from enginetune.runtime.stored import LocalEngine, catalog_spec
 from enginetune.store import layout
@@ -71,7 +71,7 @@ class Import:
             listing = self.catalog.read(slot.namespace)
             if (taken := listing.named(entry.name)) and taken.state.is_admitted:
                 return taken
-            entry = decide(listing, Outcome(entry, Promotion.AUTO if self.promote else Promotion.MANUAL))
+            entry = decide(listing, Arrival(entry, Promotion.AUTO if self.promote else Promotion.MANUAL))
             self.catalog.add(entry)
         return entry
 

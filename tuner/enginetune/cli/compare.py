@@ -8,10 +8,16 @@ from enginetune.api.engine import CheckResult, Comparison, ShapeChange, StoredEn
 from enginetune.api.errors import IncompatibleEngineError, InconclusiveError, RegressionError
 from enginetune.api.spec import Goal
 from enginetune.catalog.rules.regression import regression_note
-from enginetune.cli import flags
-from enginetune.cli.flags import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_as_json, flag, print_json
+from enginetune.cli.flags import (
+    Json,
+    errors_as_json,
+    flag,
+    print_json,
+    with_catalog,
+)
 from enginetune.cli.help import add_command
 from enginetune.cli.listing import described, print_rows
+from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import out
 
 if TYPE_CHECKING:
@@ -25,7 +31,9 @@ def register(app: typer.Typer) -> None:
     add_command(app, compare, "compare resnet50 resnet50@2026-52", "compare old/ new/ --tolerance 5")
 
 
+@with_catalog()
 def compare(
+    catalog: Catalog,
     first: Annotated[str, typer.Argument(metavar="BEFORE", help=_REFERENCE)],
     second: Annotated[str, typer.Argument(metavar="AFTER", help="The engine that would replace it.")],
     tolerance: Annotated[
@@ -36,13 +44,7 @@ def compare(
         str | None, flag("Compare their outputs on these inputs, and time them on the first.", "FILE")
     ] = None,
     time: Annotated[str, typer.Option(metavar="DURATION", help="How long to time them.")] = "6s",
-    namespace: flags.Namespace = None,
-    target: flags.TargetName = None,
     as_json: Json = False,
-    store: StoreFlag = None,
-    cluster: ClusterFlag = False,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
 ) -> None:
     """Put two engines through the regression check.
 
@@ -52,7 +54,6 @@ def compare(
     from enginetune.cli.python import comparing
 
     with errors_as_json(as_json):
-        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         result = comparing.compare(
             first, second, catalog=catalog, samples=samples, time=time, tolerance=tolerance, recorded=recorded
         )

@@ -9,9 +9,15 @@ import typer
 import enginetune
 from enginetune.api.base import Choice
 from enginetune.api.units import format_bytes
-from enginetune.cli import flags
-from enginetune.cli.flags import ClusterFlag, Context, Json, Kubeconfig, StoreFlag, errors_as_json, flag, print_json
+from enginetune.cli.flags import (
+    Json,
+    errors_as_json,
+    flag,
+    print_json,
+    with_catalog,
+)
 from enginetune.cli.help import add_command, add_group
+from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import err, out
 
 
@@ -29,7 +35,9 @@ def register(app: typer.Typer) -> None:
     add_command(group, triton, "export triton resnet50-gpu-3fa9c2d1 models/ --name resnet")
 
 
+@with_catalog()
 def triton(
+    catalog: Catalog,
     engines: Annotated[
         list[str],
         typer.Argument(metavar="ENGINE...", help="An engine, a model, a folder or a URI. Several: one for each GPU."),
@@ -41,13 +49,7 @@ def triton(
         typer.Option(help="native: Triton's own for the engine's runtime. python: the engine itself, as it was tuned."),
     ] = TritonBackend.NATIVE,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export of that name.")] = False,
-    namespace: flags.Namespace = None,
-    target: flags.TargetName = None,
     as_json: Json = False,
-    store: StoreFlag = None,
-    cluster: ClusterFlag = False,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
 ) -> None:
     """Write a model repository for Triton.
 
@@ -57,7 +59,6 @@ def triton(
 
     python = backend is TritonBackend.PYTHON
     with errors_as_json(as_json):
-        catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
         exported = export([catalog.fetch(engine) for engine in engines], repository, name, force=force, python=python)
     for warning in exported.warnings:
         err.print(f"Warning: {warning}", style="yellow", soft_wrap=True)

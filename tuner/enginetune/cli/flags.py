@@ -1,9 +1,11 @@
 """The flags that several commands share: which catalog to use, where an engine is to run, and --json."""
 
+import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from inspect import Parameter
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,8 +15,7 @@ from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import redact, rendered
 from enginetune.api.spec import BackendName, DeviceKind
 
-if TYPE_CHECKING:  # These are imported late, so that help comes at once.
-    from enginetune.cli.python.catalog import Catalog
+if TYPE_CHECKING:  # It is imported late, so that help comes at once.
     from enginetune.runtime.loading import Platform
 
 
@@ -22,14 +23,12 @@ def flag(help_text: str, metavar: str, *names: str) -> Any:
     return typer.Option(*names, help=help_text, metavar=metavar, show_default=False)
 
 
-StoreFlag = Annotated[
-    str | None, flag("The --output of `enginetune tune`, or a store's URI (default ./enginetune-output).", "DIR|URI")
-]
-ClusterFlag = Annotated[bool, typer.Option("--cluster", help="Use the cluster's catalog even if there is a local one.")]
-Kubeconfig = Annotated[str | None, flag("Use this cluster (default KUBECONFIG, then ~/.kube/config).", "FILE")]
-Context = Annotated[str | None, flag("Use this context of the kubeconfig.", "NAME")]
-Namespace = Annotated[str | None, flag("Only the engines from this namespace.", "NAME", "--namespace", "-n")]
-TargetName = Annotated[str | None, flag("Only the engines of this target.", "NAME")]
+_CATALOG_FLAGS = {
+    "store": flag("The --output of `enginetune tune`, or a store's URI (default ./enginetune-output).", "DIR|URI"),
+    "cluster": typer.Option("--cluster", help="Use the cluster's catalog even if there is a local one."),
+    "kubeconfig": flag("Use this cluster (default KUBECONFIG, then ~/.kube/config).", "FILE"),
+    "context": flag("Use this context of the kubeconfig.", "NAME"),
+}
 Device = Annotated[str | None, flag("cpu, cuda, or a GPU's compute capability such as 9.0.", "KIND")]
 Runtimes = Annotated[
     list[str] | None, flag("A version in place of the installed one, as in onnxruntime=1.30.0.", "BACKEND=VERSION")
@@ -41,17 +40,35 @@ EngineOrModel = Annotated[str, typer.Argument(metavar="ENGINE|MODEL", help="An e
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def catalog(
-    store: str | None,
-    cluster: bool,
-    kubeconfig: str | None,
-    context: str | None,
-    namespace: str | None = None,
-    target: str | None = None,
-) -> "Catalog":
-    from enginetune.cli.python.catalog import Catalog
+def with_catalog(
+    namespace: str = "Only the engines from this namespace.", target: str | None = "Only the engines of this target."
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command the flags that choose a catalog, and passes it that catalog as its first argument.
 
-    return Catalog(store, cluster=cluster, kubeconfig=kubeconfig, context=context, namespace=namespace, target=target)
+    The arguments are the help of --namespace and --target. Without help there is no --target.
+    """
+    options = {"namespace": flag(namespace, "NAME", "--namespace", "-n")}
+    options |= ({"target": flag(target, "NAME")} if target else {}) | _CATALOG_FLAGS
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        def run(**given: Any) -> None:
+            from enginetune.cli.python.catalog import Catalog
+
+            with errors_as_json(given.get("as_json", False)):
+                catalog = Catalog(**{name: given.pop(name) for name in options})
+            command(catalog, **given)
+
+        _, *parameters = inspect.signature(command).parameters.values()
+        for name, option in options.items():
+            kind, default = (bool, False) if name == "cluster" else (str | None, None)
+            parameters.append(
+                Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+            )
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        return run
+
+    return decorate
 
 
 def platform(device: str | None, runtimes: list[str] | None) -> "Platform":

@@ -8,7 +8,9 @@ import typer
 
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.cli import flags
+from enginetune.cli.flags import with_catalog
 from enginetune.cli.help import add_command
+from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import out
 from enginetune.cli.python.settings import absolute
 
@@ -19,7 +21,9 @@ def register(app: typer.Typer) -> None:
     add_command(app, refit, "refit unet-gpu-3fa9c2d1 merged.safetensors --output engines/")
 
 
+@with_catalog()
 def refit(
+    catalog: Catalog,
     engine: Annotated[str, typer.Argument(metavar="ENGINE", help="A folder, a URI, or an engine or a model.")],
     weights: Annotated[
         Path,
@@ -32,18 +36,12 @@ def refit(
     max_relative_error: Annotated[
         float, typer.Option(min=1e-12, metavar="NUMBER", help="The limit of that check.")
     ] = _DEFAULT_LIMITS.max_relative_error,
-    namespace: flags.Namespace = None,
-    target: flags.TargetName = None,
-    store: flags.StoreFlag = None,
-    cluster: flags.ClusterFlag = False,
-    kubeconfig: flags.Kubeconfig = None,
-    context: flags.Context = None,
 ) -> None:
     """Copy a refittable engine with new weights, without building it again."""
     from enginetune.tuning.refit import refit_stored
 
     folder, record = refit_stored(
-        flags.catalog(store, cluster, kubeconfig, context, namespace, target).fetch(engine),
+        catalog.fetch(engine),
         weights,
         output,
         samples=samples and absolute(samples),

@@ -10,11 +10,11 @@ import typer
 from enginetune.api.errors import BadInputError
 from enginetune.catalog.locate import DEFAULT_OUTPUT, Place
 from enginetune.cli import flags
+from enginetune.cli.flags import with_catalog
 from enginetune.cli.help import add_command, add_group
+from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import out
 from enginetune.tuning.report.numbers import count
-
-_Namespace = Annotated[str | None, flags.flag("The job's namespace.", "NAME", "--namespace", "-n")]
 
 
 def register(app: typer.Typer) -> None:
@@ -23,19 +23,15 @@ def register(app: typer.Typer) -> None:
     add_command(group, export, "study export resnet50 study.log", "study export resnet50 study.log --cluster -n team-a")
 
 
+@with_catalog(namespace="The job's namespace.", target="Only this target of the job.")
 def report(
+    catalog: Catalog,
     subject: Annotated[
         str, typer.Argument(metavar="JOB|ENGINE", help="A job's name or file, an engine, or a model's name.")
     ],
     output: Annotated[
         str | None, flags.flag("Where to write it; - is standard output.", "FILE", "--output", "-o")
     ] = None,
-    target: Annotated[str | None, flags.flag("Only this target of the job.", "NAME")] = None,
-    namespace: _Namespace = None,
-    store: flags.StoreFlag = None,
-    cluster: flags.ClusterFlag = False,
-    kubeconfig: flags.Kubeconfig = None,
-    context: flags.Context = None,
 ) -> None:
     """Save the HTML report of an engine or a job.
 
@@ -45,7 +41,7 @@ def report(
     from enginetune.tuning.report.find import find_reports
 
     subject = _name_of(subject)
-    reports = find_reports(subject, Place(store, cluster, kubeconfig, context), namespace, target)
+    reports = find_reports(subject, catalog.place, catalog.namespace, catalog.target)
     if output and len(reports) > 1:
         raise BadInputError(f"{subject} has {len(reports)} targets. Choose one with --target, or leave out --output.")
     for found in reports:
@@ -64,15 +60,12 @@ def _save(content: bytes, path: Path) -> Path:
     return path
 
 
+@with_catalog(namespace="The job's namespace.", target=None)
 def export(
+    catalog: Catalog,
     job: Annotated[str, typer.Argument(metavar="JOB", help="A job's name or file, or an engine.")],
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The journal to write.")],
-    namespace: _Namespace = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
-    store: flags.StoreFlag = None,
-    cluster: flags.ClusterFlag = False,
-    kubeconfig: flags.Kubeconfig = None,
-    context: flags.Context = None,
 ) -> None:
     """Write a job's trials as an Optuna journal.
 
@@ -82,10 +75,10 @@ def export(
 
     if file.exists() and not force:
         raise BadInputError(f"{file} exists. Name another file, or replace it with --force.")
-    place = Place(store, cluster, kubeconfig, context)
+    place = catalog.place
     if place == Place() and Path(DEFAULT_OUTPUT, "jobs").is_dir():
         place = Place(store=DEFAULT_OUTPUT)  # A folder without an engine does not count as a catalog.
-    for run in export_studies(place.open(), _name_of(job), namespace, file):
+    for run in export_studies(place.open(), _name_of(job), catalog.namespace, file):
         out.print(f"{run.name}: {count(len(run.trials), 'trial')}", soft_wrap=True)
     out.print(f"To look at them: {shlex.join(['optuna-dashboard', str(file)])}", soft_wrap=True)
 

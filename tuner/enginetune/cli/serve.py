@@ -13,8 +13,7 @@ from enginetune.api.errors import BadInputError, installed
 from enginetune.api.units import to_bytes, to_seconds
 from enginetune.catalog.leases import leased
 from enginetune.catalog.locate import entry_at
-from enginetune.cli import flags
-from enginetune.cli.flags import ClusterFlag, Context, Kubeconfig, Namespace, StoreFlag, TargetName, flag
+from enginetune.cli.flags import flag, with_catalog
 from enginetune.cli.help import add_command
 from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import out
@@ -34,7 +33,9 @@ def register(app: typer.Typer) -> None:
     add_command(app, serve, "serve resnet50", "serve resnet50 --follow --host 0.0.0.0", "serve ./engine --name resnet")
 
 
+@with_catalog()
 def serve(
+    catalog: Catalog,
     engine_or_model: Annotated[
         str, typer.Argument(metavar="ENGINE|MODEL", help="An engine's name, folder or URI, or a model's name.")
     ],
@@ -54,12 +55,6 @@ def serve(
         int | None, flag(f"The most rows in a request (default {DEFAULT_MAX_ROWS}, or a larger batch size).", "N")
     ] = None,
     drain_timeout: Annotated[str, flag("How long requests get after SIGTERM (default 25s).", "DURATION")] = "25s",
-    namespace: Namespace = None,
-    target: TargetName = None,
-    store: StoreFlag = None,
-    cluster: ClusterFlag = False,
-    kubeconfig: Kubeconfig = None,
-    context: Context = None,
 ) -> None:
     """Serve an engine over HTTP and gRPC.
 
@@ -84,7 +79,6 @@ def serve(
         poll_seconds=poll_seconds if follow else None,
         drain_seconds=_parsed("--drain-timeout", drain_timeout, to_seconds),
     )
-    catalog = flags.catalog(store, cluster, kubeconfig, context, namespace, target)
     source = source_of(engine_or_model, catalog, follow=follow)
     with installed("enginetune serve", "enginetune[serve]"):
         from enginetune.serve import server

@@ -11,7 +11,7 @@ from enginetune.api.spec import Target
 from enginetune.api.status import ModelStatus, TargetOutcome, TargetStatus
 from enginetune.catalog.files import is_whole, prefix_of
 from enginetune.catalog.rules.admission import (
-    Outcome,
+    Arrival,
     decide,
     decided_status,
     hold_note,
@@ -51,7 +51,7 @@ def tune_or_reuse(run: Run, target: Target, model: ModelStatus, observer: Observ
             listing = catalog.read(slot.namespace)
             if not (stored := listing.named(name := outcome.status.best.engine)):
                 raise EngineNotFoundError(f"The engine {name} was removed while the job ran. Run the job again.")
-            entry = decide(listing, Outcome(stored, spec.promotion, spec.model))
+            entry = decide(listing, Arrival(stored, spec.promotion, spec.model))
             if entry != stored:
                 catalog.add(entry)
             current = catalog.read(slot.namespace).current(slot)

@@ -29,7 +29,7 @@ _WHY_HELD = {
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Arrival:
     """An engine that a job or an import brings to the catalog. Its comparison is the one made while it was tuned."""
 
     entry: Entry
@@ -38,7 +38,7 @@ class Outcome:
     """The model of the job. An import has none."""
 
 
-def decide(listing: Listing, outcome: Outcome) -> Entry:
+def decide(listing: Listing, outcome: Arrival) -> Entry:
     """Returns the engine's entry, with its state and the comparison that decided it. Repeating it changes nothing."""
     entry = outcome.entry.replace(lineage=lineage_of(outcome.source.uri)) if outcome.source else outcome.entry
     group = listing.of_slot(entry.slot)
@@ -49,7 +49,7 @@ def decide(listing: Listing, outcome: Outcome) -> Entry:
         return entry.replace(state=state, spec=entry.spec.replace(comparison=found))
     # An engine that waits for a person is decided again, once its job stops asking for one.
     if outcome.promotion is Promotion.AUTO and known.state.held is Hold.MANUAL and is_waiting(group, known):
-        state, _ = _first_decision(others, known.replace(reuse_key=None), Outcome(known))
+        state, _ = _first_decision(others, known.replace(reuse_key=None), Arrival(known))
         return known.replace(state=state.replace(retired=known.state.retired))
     return known
 
@@ -128,7 +128,7 @@ def reusable(group: list[Entry], slot: Slot, key: str) -> list[Entry]:
     return sorted(same, key=lambda e: (not e.held_back, e.state.revision, e.created, e.name), reverse=True)
 
 
-def _first_decision(others: list[Entry], entry: Entry, outcome: Outcome) -> tuple[PromotionState, Comparison | None]:
+def _first_decision(others: list[Entry], entry: Entry, outcome: Arrival) -> tuple[PromotionState, Comparison | None]:
     engine, current = entry.spec, current_of(others, entry.slot)
     found = engine.comparison if current else None
     if current and outcome.source and name_conflict(others, engine.source, outcome.source, engine.model):

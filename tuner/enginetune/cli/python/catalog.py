@@ -61,7 +61,7 @@ class Catalog:
         target: str | None = None,
     ) -> None:
         self.place = Place(os.fspath(store) if store else None, cluster, kubeconfig, context)
-        self._namespace, self._target = namespace, target
+        self.namespace, self.target = namespace, target
         if namespace and not re.fullmatch(DNS_LABEL, namespace):
             raise BadInputError(argument("namespace") + ": give a short name of lower-case letters, digits and dashes.")
 
@@ -162,7 +162,7 @@ class Catalog:
             calls, probes = inputs_for(after, absolute(samples) if samples else None)
             return compare(before, after, calls, _CHECK_SECONDS, probes=probes)
 
-        where = (self._namespace, self._target, model_name, model_version)
+        where = (self.namespace, self.target, model_name, model_version)
         return Import(catalog, side_by_side, *where, promote, into).run(fetched, str(engine))
 
     def promote(self, engine_or_model: str, *, rollback: bool = False, unpin: bool = False) -> Entry:
@@ -208,15 +208,15 @@ class Catalog:
             raise BadInputError(
                 argument("sweep") + ": only a cluster's catalog has other stores. Name the bucket as the store instead."
             )
-        return Pruning(self._opened, self._namespace, model, keep, untouched, dry_run, tuple(sweep), self._target).run()
+        return Pruning(self._opened, self.namespace, model, keep, untouched, dry_run, tuple(sweep), self.target).run()
 
     def read(self, choice: str | None = None) -> Listing:
         """Reads enough of the catalog to look `choice` up. A large cluster answers far sooner for one model."""
         if choice and isinstance(self._opened, ClusterCatalog):
-            listing = self._opened.read(self._namespace, model := choice.partition("@")[0])
+            listing = self._opened.read(self.namespace, model := choice.partition("@")[0])
             if listing.matching(model):
-                return listing.narrowed(self._target)
-        return self._opened.read(self._namespace).narrowed(self._target)
+                return listing.narrowed(self.target)
+        return self._opened.read(self.namespace).narrowed(self.target)
 
     def choose(self, engine_or_model: str, platform: Platform = HERE) -> Entry:
         """Returns the engine of this name, or the one of a model that will load on the platform."""

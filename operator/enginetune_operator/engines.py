@@ -1,15 +1,19 @@
 """Keeps the labels that follow from others: which engine of each slot is current, and what each costs to run."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from itertools import islice
 
 from enginetune.api import labels
 from enginetune.api.catalog import COST, CURRENT, Entry
 from enginetune.catalog.rules.listing import Listing
 from enginetune_operator.kube.client import Client, Manifest, path_of
-from enginetune_operator.kube.queue import Key
+from enginetune_operator.kube.controller import Key
+
+_MODELS_IN_A_LIST = 50
 
 
 @dataclass(frozen=True)
@@ -69,3 +73,38 @@ async def reconcile_labels(client: Client, prices: Mapping[str, float], key: Key
 async def label(client: Client, action: LabelEngine) -> None:
     engine = await client.call("PATCH", path_of("engines", None, action.name), {"metadata": {"labels": action.labels}})
     client.note_version("engines", engine["metadata"]["resourceVersion"])
+
+
+class Survey:
+    """Finds the models whose labels need a change, among all that a watch lists at its start, for `look_at`.
+
+    The API server looks at every Engine to answer a list, so one list for each model would take longer than all else.
+    """
+
+    def __init__(self, client: Client, prices: Mapping[str, float], look_at: Callable[[Key], None]) -> None:
+        self._client, self._prices, self._look_at = client, prices, look_at
+        self._waiting: defaultdict[str, set[str]] = defaultdict(set)
+
+    def add(self, model: Key) -> Key:
+        """Returns the key to reconcile for it."""
+        self._waiting[model.namespace].add(model.name)
+        return Key(model.namespace, "")
+
+    async def reconcile(self, key: Key) -> float | None:
+        waiting = self._waiting[key.namespace]
+        if not (models := sorted(islice(waiting, _MODELS_IN_A_LIST))):
+            return None
+        waiting.difference_update(models)
+        try:
+            selector = f"{labels.NAMESPACE}={key.namespace},{labels.MODEL} in ({','.join(models)})"
+            engines = await self._client.find("engines", None, selector)
+        except BaseException:
+            waiting.update(models)
+            raise
+        by_model: defaultdict[str, list[Manifest]] = defaultdict(list)
+        for engine in engines:
+            by_model[engine["metadata"]["labels"][labels.MODEL]].append(engine)
+        for model, own in by_model.items():
+            if relabelling(own) or repricing(own, self._prices):
+                self._look_at(Key(key.namespace, model))
+        return 0 if waiting else None

@@ -1,1 +1,0 @@
-"""Reconciles the labels of Engines."""
