@@ -22,7 +22,7 @@ class LabelEngine:
 
     name: str
     labels: Mapping[str, str | None]
-    """None removes a label."""
+    """The new value of each label, or None to remove it."""
 
 
 def relabelling(engines: Sequence[Manifest]) -> list[LabelEngine]:
@@ -57,7 +57,7 @@ def _cost(entry: Entry, prices: Mapping[str, float]) -> str | None:
 
 
 def model_key(engine_labels: Manifest, namespaces: Sequence[str]) -> Key | None:
-    """The namespace and the model of an Engine, if this operator looks after that namespace."""
+    """Returns the namespace and the model of an Engine, if this operator looks after that namespace."""
     namespace, model = engine_labels.get(labels.NAMESPACE), engine_labels.get(labels.MODEL)
     is_ours = namespace and model is not None and (not namespaces or namespace in namespaces)
     return Key(str(namespace), str(model)) if is_ours else None

@@ -148,7 +148,7 @@ def kopf_registry(controllers: Controllers, health: Health) -> kopf.OperatorRegi
 
 
 def _is_listed(event: kopf.RawEvent) -> bool:
-    """Whether it only tells of an object at the start of a watch. One that has succeeded needs no look then."""
+    """True if the event only lists an object at the start of a watch. A succeeded job needs no look then."""
     return event["type"] is None
 
 

@@ -13,7 +13,7 @@ class Limits(Record):
 
     budget_time: Duration | None = None
     workers: int | None = None
-    """Of one job, over all its targets."""
+    """The most workers of one job, over all its targets."""
     running_jobs: int | None = None
 
 
@@ -47,26 +47,26 @@ class Settings(Record):
     """The content of the operator's settings file."""
 
     namespaces: list[str] = []
-    """Empty means all."""
+    """The namespaces that the operator looks after. An empty list means all."""
     store_uri: str
     store_credentials: Path | None = None
     """A mounted Secret with the keys of the default store."""
     keys_digest: str = ""
     """Stands for what that Secret held when the operator started."""
     reader_secret: str | None = None
-    """For the bundled store, where each namespace has keys of its own: the name of the Secret for its servers."""
+    """The name of the Secret for a namespace's servers. Only the bundled store has keys for each namespace."""
     namespace_stores: dict[str, Storage] = {}
-    """In place of the default store."""
+    """The stores that some namespaces use in place of the default one."""
     store_patience_seconds: int = 300
     retries: int = 3
     image_pull_policy: str = "IfNotPresent"
     upgrades_at_once: int = 3
     """How many TunedModels are tuned again for a new image at a time."""
     prices: dict[str, float] = {}
-    """For an hour of each device, by a pattern for its name."""
+    """The price of an hour on each device, by a pattern for its name."""
     policy: Policy = Policy()
     pods: PodDefaults
 
     def storage_of(self, job: TuningJob) -> Storage | None:
-        """None for the default store."""
+        """Returns the store of a job, or None for the default one."""
         return job.spec.storage or self.namespace_stores.get(job.metadata.namespace)

@@ -9,7 +9,10 @@ import pytest
 
 import enginetune
 from enginetune.api.errors import InvalidEngineError
+from enginetune.catalog.folder import StoreCatalog
+from enginetune.catalog.importing import Import
 from enginetune.catalog.pull import pull
+from enginetune.catalog.rules.regression import by_records
 from enginetune.runtime.stored import Origin, fetch
 from enginetune.store.objects import Store
 from tests import engines
@@ -220,3 +223,23 @@ def test_a_pull_that_waited_for_another_downloads_nothing(bucket, tmp_path, monk
         list(pool.map(lambda _: pull(origin, None, tmp_path / "shared"), range(3)))
     assert sorted(downloads) == sorted(fetch(str(tmp_path / "shared")).record.files)
     assert not (tmp_path / "shared/.enginetune-pull").exists()
+
+
+def test_an_import_keeps_what_was_decided_during_its_check(store, history, tmp_path):
+    engine, opened = (
+        fetch(str(write_engine(tmp_path / "elsewhere", "theirs-0123abcd"))),
+        StoreCatalog(Store(str(store))),
+    )
+
+    def by_their_records(before, after):
+        return by_records(before.record.name, before.record, after.record, "nothing is timed here")
+
+    def while_another_imports_and_pins_it(before, after):
+        Import(opened, by_their_records).run(engine, "")
+        assert catalog("promote", "theirs-0123abcd").status == 0
+        return by_their_records(before, after)
+
+    assert Import(opened, while_another_imports_and_pins_it).run(engine, "").state.pinned
+    assert [(e.name, e.state.pinned) for e in enginetune.Catalog(store).list(current=True)] == [
+        ("theirs-0123abcd", True)
+    ]

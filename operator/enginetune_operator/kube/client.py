@@ -24,7 +24,7 @@ class ApiError(Exception):
 
     @property
     def is_overtaken(self) -> bool:
-        """Whether somebody else changed or removed the object since it was read."""
+        """True if somebody else changed or removed the object since it was read."""
         return self.code in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 
 
@@ -34,7 +34,7 @@ def path_of(plural: str, namespace: str | None = None, name: str | None = None) 
 
 
 def open_session(*traces: aiohttp.TraceConfig) -> kopf.AiohttpSession:
-    """A session with the pod's current token."""
+    """Opens a session with the pod's current token."""
     login = kopf.login_with_service_account(settings=kopf.OperatorSettings())
     if not login:
         raise kopf.LoginError("The operator runs only in a pod with a service account. Install it with the chart.")
@@ -48,14 +48,14 @@ def open_session(*traces: aiohttp.TraceConfig) -> kopf.AiohttpSession:
 
 
 class Client:
-    """Does not retry: a reconciliation that fails starts again from a fresh look."""
+    """A client for the API server. It does not retry: a reconciliation that fails starts again from a fresh look."""
 
     def __init__(self) -> None:
         self._login = open_session()
         self._newest: dict[str, int] = {}
 
     def note_version(self, plural: str, version: str) -> None:
-        """From now on, `find` takes this kind from the API server's cache, in no older a state than this."""
+        """Lets `find` take this kind from the API server's cache, in no older a state than this version."""
         self._newest[plural] = max(self._newest.get(plural, 0), int(version))
 
     async def call(self, method: str, path: str, body: Manifest | None = None, **query: str) -> Manifest:
@@ -89,7 +89,7 @@ def to_text(moment: int) -> str:
 
 
 def to_moment(text: str | None) -> int:
-    """0 for a time that is absent."""
+    """Returns a time as whole seconds since the epoch, or 0 if it is absent."""
     return int(datetime.fromisoformat(text).timestamp()) if text else 0
 
 

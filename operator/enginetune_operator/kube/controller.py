@@ -36,7 +36,7 @@ class WorkQueue:
         self._taken: set[Key] = set()
         self._changed = asyncio.Event()
         self._last_taken = {True: float("-inf"), False: float("-inf")}
-        """By whether the entry was urgent."""
+        """The time at which a key was last taken, by whether it was urgent."""
 
     def add(self, key: Key, *, urgent: bool = False) -> None:
         if urgent or key in self._urgent:

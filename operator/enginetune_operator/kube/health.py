@@ -25,7 +25,7 @@ class Health:
         self._busy_since = busy_since
 
     def trace(self) -> aiohttp.TraceConfig:
-        """For the session that kopf watches through, as kopf itself does not tell how its watches fare."""
+        """Returns a trace for kopf's session, as kopf itself does not tell how its watches fare."""
 
         async def note(_: aiohttp.ClientSession, __: SimpleNamespace, call: aiohttp.TraceRequestEndParams) -> None:
             if call.response.ok and call.url.query.get("watch") and call.url.path in self.opened:

@@ -131,7 +131,7 @@ class Stopwatch:
             self._seconds[lap.namespace][lap.activity] += now - lap.since
 
     def keep_only(self, uids: Collection[str], listed_at: float) -> None:
-        """A watch that had to start over does not tell what was deleted in between."""
+        """Forgets the other jobs. A watch that had to start over does not tell what was deleted in between."""
         for uid in [uid for uid, lap in self._laps.items() if uid not in uids and lap.since < listed_at]:
             self.forget(uid, listed_at)
 

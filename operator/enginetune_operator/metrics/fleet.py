@@ -34,9 +34,9 @@ class JobFacts:
     completed: int
     gpu_seconds: int
     trials: dict[tuple[str, str], int]
-    """By target and outcome."""
+    """The number of trials, by target and outcome."""
     activity: str | None
-    """queued, preparing or tuning. None while it is stalled or suspended, and once it has ended."""
+    """The activity: queued, preparing or tuning. None while the job is stalled or suspended, and once it has ended."""
 
     @classmethod
     def of(cls, document: Manifest) -> Self:
@@ -70,9 +70,9 @@ class EngineFacts:
     state: str
     created: int
     current: Entry | None
-    """All of it, if it is current."""
+    """The whole entry, if the engine is current."""
     unchecked: bool = False
-    """Held back since the regression check reached no verdict."""
+    """True if the engine is held back since the regression check reached no verdict."""
 
     @classmethod
     def of(cls, document: Manifest) -> Self:

@@ -42,7 +42,7 @@ class Keeper:
     volume_server: str
 
     def usage(self) -> tuple[int, int]:
-        """The bytes that are in use, and those that can be. The reserve counts as neither."""
+        """Returns the bytes that are in use, and those that can be. The reserve counts as neither."""
         disk, held = shutil.disk_usage(self.folder), self._held()
         return disk.used - held, disk.used + disk.free - self._wanted()
 

@@ -27,10 +27,10 @@ class Forwarded:
     """A request as the store is to get it."""
 
     key: str
-    """Empty for the bucket."""
+    """The key of the object, or an empty text for the bucket."""
     query: Mapping[str, str]
     body: bytes | None = None
-    """None leaves it as it comes."""
+    """The body to send. None passes on the body of the request."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class TenantScope:
         return Forwarded("", {**query, "prefix": prefix}, b"")
 
     def answer(self, call: Forwarded, content: bytes) -> bytes:
-        """The answer to a call on the bucket, with the keys as the tenant knows them."""
+        """Returns the answer to a call on the bucket, with the keys as the tenant knows them."""
         root = ElementTree.fromstring(content)
         if prefix := call.query.get("prefix"):
             # A later page of SeaweedFS can run on from the folder `a` into `ab`.
@@ -93,12 +93,12 @@ class TenantScope:
         raise DeniedError(f"This key reaches only {', '.join(owned)}.")
 
     def _must_write(self, key: str, *, is_empty: bool = True) -> None:
-        """A server's key may write nothing but the empty objects that are its leases."""
+        """Refuses a write with a server's key, but for the empty objects that are its leases."""
         if not (self.tenant.writes or (is_empty and layout.LEASE.parse(key))):
             raise DeniedError("This key can only read.")
 
     def _deletion(self, body: bytes) -> bytes:
-        """Written anew, so that the store cannot read a key in it that was not judged here."""
+        """Writes a deletion's list anew, so that the store cannot read a key in it that was not judged here."""
         try:
             keys = [key.text or "" for key in ElementTree.fromstring(body).iterfind("{*}Object/{*}Key")]
         except ElementTree.ParseError:
@@ -112,6 +112,6 @@ class TenantScope:
 
 
 def _is_plain(key: str) -> bool:
-    """SeaweedFS keeps a key as a path, in which these could lead elsewhere."""
+    """True if the key has nothing that could lead elsewhere in a path, as which SeaweedFS keeps it."""
     has_detour = re.search(r"(^|/)\.\.?(/|$)|//|\\|%(2e|2f|5c|25)", key, re.IGNORECASE)
     return key.isprintable() and not has_detour

@@ -9,7 +9,7 @@ from enginetune_operator.store.keys import KEY_ID, SECRET_KEY, Tenant
 
 
 def secret_data(settings: Settings, tenant: Tenant) -> dict[str, str]:
-    """Only the bundled store has keys for each namespace. Any other's are passed on as they are."""
+    """Returns a tenant's keys. Only the bundled store has some for each tenant; any other's pass as they are."""
     assert settings.store_credentials
     data = {path.name: path.read_bytes() for path in settings.store_credentials.iterdir() if path.is_file()}
     if settings.reader_secret:
@@ -29,7 +29,7 @@ def keys_digest(settings: Settings) -> str:
 
 
 def reader_secret(settings: Settings, namespace: str) -> Manifest:
-    """It has no owner, since servers outlive jobs."""
+    """Returns the Secret for a namespace's servers. It has no owner, since servers outlive jobs."""
     metadata = {"name": settings.reader_secret, "labels": {f"{GROUP}/store-keys": "read"}}
     data = secret_data(settings, Tenant(namespace, writes=False))
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}

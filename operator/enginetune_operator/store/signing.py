@@ -21,10 +21,10 @@ class Signable:
 
     method: str
     path: str
-    """As it is sent, with its escapes."""
+    """The path as it is sent, with its escapes."""
     query: Mapping[str, str]
     headers: Mapping[str, str]
-    """By their names in lower case, DATE and PAYLOAD among them."""
+    """The headers by their names in lower case, DATE and PAYLOAD among them."""
     region: str
 
     @property

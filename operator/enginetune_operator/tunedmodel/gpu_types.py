@@ -24,7 +24,7 @@ _LONGEST_NAME = 32
 
 
 def gpu_types(nodes: Iterable[Labels], selector: Labels) -> dict[str, GpuType]:
-    """By the name of their target."""
+    """Returns the GPU types of the nodes that the selector matches, by the name of their target."""
     chosen = (labels for labels in nodes if selector.items() <= labels.items())
     # Sorted, so that of two spellings of one name the same one always counts.
     found = sorted(((_name(words), kind) for labels in chosen for words, kind in _of_node(labels)), key=repr)

@@ -53,7 +53,7 @@ def target_for(name: str, gpu: GpuType, settings: Settings) -> Target:
 def advance(
     spec: TuningJobSpec, has_node: bool, weights: WeightsCheck | None, observed: ObservedModel, settings: Settings
 ) -> JobProgress:
-    """`spec` has one target."""
+    """Returns the progress of the job for a spec's one target, with the actions that create or advance it."""
     assert spec.targets
     target = spec.targets[0]
     defaults = settings.pods.cuda if target.device is DeviceKind.CUDA else settings.pods.cpu
@@ -97,7 +97,7 @@ def advance(
 
 
 def is_tuning(job: Manifest) -> bool:
-    """One that waits for room or for somebody must not hold up an upgrade."""
+    """True if a job is under way. A job that waits for room or for somebody must not hold up an upgrade."""
     conditions = job.get("status", {}).get("conditions", [])
     return all(c["status"] == "True" and c["reason"] not in _WAITS for c in conditions if c["type"] == "Reconciling")
 

@@ -67,5 +67,5 @@ class ModelDecision:
 
     actions: tuple[ModelAction, ...] = ()
     status: TunedModelStatus | None = None
-    """None if the status is right as it is."""
+    """The new status, or None if the old one is right."""
     recheck: float | None = None

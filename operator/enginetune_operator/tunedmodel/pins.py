@@ -15,14 +15,14 @@ class Pins:
 
     group: list[Entry]
     owner: str
-    """Its name, as a label."""
+    """The name of the TunedModel, as a label."""
 
     @property
     def current(self) -> Entry | None:
         return current_of(self.group, self.group[0].slot) if self.group else None
 
     def pin(self, version: str) -> tuple[Changes, Problem | None]:
-        """While no engine is of that version, what serves is pinned, so that nothing else takes over."""
+        """Returns the changes that pin a version. If no engine has it, what serves is pinned, so that it stays."""
         current = self.current
         if current and self._holder not in (None, self.owner):
             advice = f"Give this one another model.name, or run: enginetune catalog promote {current.name} --unpin"
@@ -42,7 +42,7 @@ class Pins:
         return [(chosen, state.replace(pinned_by=self.owner)), *others], None if fitting else unmet
 
     def unpin(self, latest: Entry) -> Changes:
-        """Of the engines that have served or would have but for the pin, the nearest to the latest job's takes over."""
+        """Returns the changes that end the pin. The engine nearest to the latest job's that may serve takes over."""
         if self._holder != self.owner:
             return []
         successor = max(

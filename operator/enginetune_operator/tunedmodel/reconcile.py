@@ -89,7 +89,7 @@ def reconcile(observed: ObservedModel, settings: Settings) -> ModelDecision:
 
 
 def refused(observed: ObservedModel, message: str) -> ModelDecision:
-    """For when the API server has refused one of the actions, as for a quota."""
+    """Returns the decision after the API server has refused one of the actions, as for a quota."""
     problem = Problem.of("Refused", f"The cluster refused a job: {message}")
     return _decision(observed, [], observed.status, problem, stalled=True, rechecks=[REFUSAL_SECONDS])
 
@@ -113,7 +113,7 @@ def _parsed(observed: ObservedModel) -> TunedModelSpec:
 def _targets(
     spec: TunedModelSpec, observed: ObservedModel, settings: Settings
 ) -> list[tuple[Target, GpuType | None, bool]]:
-    """Each with its GPU type if that was found, and whether it can be tuned now."""
+    """Returns each target, with its GPU type if that was found, and whether it can be tuned now."""
 
     def narrowed(target: Target) -> Target:
         return target.replace(node_selector=spec.node_selector | (target.node_selector or {}) or None)
@@ -131,7 +131,7 @@ def _targets(
 def _entry(
     name: str, gpu: GpuType | None, group: list[Entry], progress: jobs.JobProgress, unmet_pin: Problem | None
 ) -> tuple[TunedTarget, bool]:
-    """Also gives whether somebody has to act."""
+    """Returns a target's status, and whether somebody has to act."""
     current = current_of(group, group[0].slot) if group else None
     latest = next((entry for entry in group if entry.name == progress.engine), None)
     problem, stalled = progress.problem, progress.stalled
@@ -153,7 +153,7 @@ def _entry(
 
 
 def _is_revert(latest: Entry, current: Entry) -> bool:
-    """The template has earlier weights again, which alone never undoes a release."""
+    """True if the template has earlier weights again, which alone never undoes a release."""
     differs = latest.spec.model.digest != current.spec.model.digest and latest.spec.source != current.spec.source
     is_past = not latest.held_back or latest.state.held is Hold.SUPERSEDED
     return differs and is_past and not current.state.pinned

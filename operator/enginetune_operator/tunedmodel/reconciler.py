@@ -27,9 +27,9 @@ class ModelReconciler:
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client, self._settings = client, settings
         self.nodes: dict[str, Labels] = {}
-        """By name, as the watch last saw them."""
+        """The labels of each node by its name, as the watch last saw them."""
         self.models: dict[Key, Key] = {}
-        """For each TunedModel, its namespace and its model's label in the catalog."""
+        """The namespace of each TunedModel, and its model's label in the catalog."""
 
     async def reconcile(self, key: Key) -> float | None:
         logs.about(namespace=key.namespace, job=key.name)

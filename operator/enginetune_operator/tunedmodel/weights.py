@@ -22,7 +22,7 @@ _LONGEST_LOOK_SECONDS = 3600
 def look(
     template: TuningJobSpec, interval: float, observed: ObservedModel, settings: Settings
 ) -> tuple[WeightsCheck, list[ModelAction], float]:
-    """The latest finding, the actions towards the next, and in how many seconds to go on."""
+    """Returns the latest finding, the actions towards the next, and in how many seconds to go on."""
     metadata, last = observed.metadata, observed.status.weights
     template = template.replace(suspend=False, targets=None)
     if not last or last.run != fingerprint(template):

@@ -30,7 +30,7 @@ _PULL_FAILURES = ("ErrImageNeverPull", "ErrImagePull", "ImagePullBackOff", "Inva
 
 
 def why_waiting(stage: Stage, job: BatchJob, observed: Observed) -> Problem | None:
-    """The most pressing of the things that hold up a Job that has neither succeeded nor failed."""
+    """Returns the most pressing of the things that hold up a Job that has neither succeeded nor failed."""
     return min(_holdups(stage, job, observed), key=lambda problem: problem.reason not in NEEDS_ACTION, default=None)
 
 

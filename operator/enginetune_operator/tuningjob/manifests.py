@@ -34,7 +34,7 @@ _INJECTED_CONTAINERS = 2
 
 
 def start_job(stage: Stage, owner: Manifest, settings: Settings) -> StartJob:
-    """`owner` is the metadata of the TuningJob."""
+    """Returns the action that starts a stage's Job. `owner` is the metadata of the TuningJob."""
     storage = settings.storage_of(stage.job)
     store_keys, secret = storage.secret_ref if storage else None, None
     if not storage and settings.store_credentials:
@@ -213,7 +213,7 @@ def _request(stage: Stage, image: str, report_bytes: int, settings: Settings) ->
 
 
 def _credentials(stage: Stage, store_keys: SecretRef | None) -> list[Manifest]:
-    """Workers read everything from the store, so only the pod that prepares gets the keys to the sources."""
+    """Returns a pod's Secrets. Workers read only the store, so only the pod that prepares gets the sources' keys."""
     secrets = {"STORE": store_keys}
     if not stage.target:
         model, samples = stage.job.spec.model, stage.job.spec.inputs.samples

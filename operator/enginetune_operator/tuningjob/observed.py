@@ -16,7 +16,7 @@ from enginetune_operator.engines import LabelEngine
 from enginetune_operator.kube.client import Manifest, to_moment
 
 TUNER = "tuner"
-"""The name of the container that does the work."""
+"""The name of the container that prepares or tunes."""
 
 
 def is_gpu(resource: str) -> bool:
@@ -66,7 +66,7 @@ class Pod:
     gpus: int
     memory_limit: str | None
     address: str | None
-    """Set while the tuner runs."""
+    """The pod's IP address, while the tuner runs."""
     unschedulable: str | None
     waiting: tuple[Waiting, ...]
     exit: Exit | None
@@ -120,7 +120,7 @@ class Pod:
 
     @property
     def overfilled_node(self) -> bool:
-        """The kubelet evicted it for using more of the node's memory or disk than it had asked for."""
+        """True if the kubelet evicted the pod for using more of the node's memory or disk than it had asked for."""
         return self.ended and f"Container {TUNER} was using" in (self.complaint or "")
 
     @property
@@ -145,22 +145,22 @@ class BatchJob:
     uid: str
     owner_uid: str | None
     queued: bool
-    """Held back by Kueue, or by hand."""
+    """True if the Job is held back by Kueue, or by hand."""
     complete: bool
     failure: str | None
     deleting: bool
     reuse_key: str | None = None
-    """As it was when the Job started. The chart's images may have changed since."""
+    """The reuse key from when the Job started. The chart's images may have changed since."""
     tuning_job: str | None = None
     completed: int = 0
     created: int = 0
     model: str | None = None
-    """As a label."""
+    """The name of the model, as a label."""
     secrets: tuple[str, ...] = ()
-    """Those that give the tuner its variables."""
+    """The names of the Secrets that give the tuner its variables."""
     has_limits: bool = False
     is_tuning: bool = False
-    """Whether it is a target's."""
+    """True if the Job tunes a target."""
 
     @property
     def is_active(self) -> bool:
@@ -214,7 +214,7 @@ class Observed:
     peers: Sequence[BatchJob] = ()
     """The Jobs with which other TuningJobs of this namespace tune, while a target has yet to start."""
     progress: Mapping[str, Progress] = field(default_factory=dict)
-    """By the name of the pod."""
+    """The progress of each running pod, by its name."""
     pod_refusals: Mapping[str, Refusal] = field(default_factory=dict)
     """The last time that a Job could not create a pod, by the Job's uid."""
     refusals: Mapping[str, Refusal] = field(default_factory=dict)
@@ -237,7 +237,7 @@ class Observed:
         return next((job for job in self.jobs if job.name == name), None)
 
     def pods_of(self, job: BatchJob) -> list[Pod]:
-        """Oldest first."""
+        """Returns the pods of a Job, the oldest first."""
         return sorted((pod for pod in self.pods if pod.job_uid == job.uid), key=lambda pod: (pod.created, pod.name))
 
 
@@ -247,7 +247,7 @@ class StartJob:
 
     job: Manifest
     store_secret: Manifest | None
-    """To be created first, and filled with the default store's keys, which the reconciler never sees."""
+    """A Secret to create first, and to fill with the default store's keys, which the reconciler never sees."""
 
 
 @dataclass(frozen=True)
@@ -284,7 +284,7 @@ class Decision:
 
     actions: tuple[Action, ...] = ()
     status: TuningJobStatus | None = None
-    """None if the status is right as it is."""
+    """The new status, or None if the old one is right."""
     events: tuple[JobEvent, ...] = ()
     recheck: float | None = None
-    """In how many seconds to look again, for changes that no watch reports."""
+    """The seconds after which to look again, for changes that no watch reports."""

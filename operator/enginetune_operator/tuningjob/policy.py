@@ -51,7 +51,7 @@ _PLAIN_MOUNT = re.compile(r"/dev/shm|/(mnt|etc/ssl/certs|var/run/secrets)(/.*)?"
 
 
 def violation(stage: Stage, policy: Policy) -> Problem | None:
-    """What is wrong with the part of a stage's pods that the job's author wrote."""
+    """Returns what is wrong with the part of a stage's pods that the job's author wrote."""
     written = stage.placement.pod_template
     if malformed := next(_malformed(written.spec or {} if written else {}), None):
         return Problem.of("InvalidSpec", f"{stage.path}.podTemplate: {malformed}.")
@@ -68,7 +68,7 @@ def violation(stage: Stage, policy: Policy) -> Problem | None:
 
 
 def _secrets_of(spec: TuningJobSpec, template: Manifest) -> list[str]:
-    """Also every other name in the template, which has many places for that of a Secret."""
+    """Returns the Secrets that a spec names, and every name in the template, which has many places for a Secret."""
     places = (spec.model, spec.inputs.samples, spec.storage)
     names: list[str] = re.findall(r'"(?:name|secretName)": "([^"]*)"', json.dumps(template))
     return [*names, *(place.secret_ref.name for place in places if place and place.secret_ref)]
@@ -84,7 +84,7 @@ def _beyond_limits(spec: TuningJobSpec, limits: Limits) -> str | None:
 
 
 def _malformed(fields: Manifest) -> Iterator[str]:
-    """Only as far as the operator reads a template. The API server checks the rest."""
+    """Yields the faults in the parts of a template that the operator reads. The API server checks the rest."""
     if not isinstance(fields.get("securityContext", {}), dict):
         yield "securityContext needs a mapping"
     resources = fields.get("resources", {})
@@ -159,7 +159,7 @@ def _container_excesses(container: Manifest, policy: Policy) -> Iterator[str]:
 
 
 def _ways_for_code(container: Manifest) -> Iterator[str]:
-    """How a container could run something other than what its image holds."""
+    """Yields the ways in which a container could run something other than what its image holds."""
     name = container.get("name")
     for field in sorted(container.keys() & _RUNS_CODE):
         if field in ("args", "command") or "exec" in str(container[field]):

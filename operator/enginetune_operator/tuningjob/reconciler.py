@@ -56,7 +56,7 @@ class JobObserver:
         # Apart from the client's session, whose token no pod may see.
         self._pods = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=2))
         self.pod_refusals: dict[str, Refusal] = {}
-        """Filled from the watch on Events, since listing those would scan the whole namespace in etcd."""
+        """The refused pods, from the watch on Events. Listing those would scan the whole namespace in etcd."""
 
     async def observe(self, key: Key) -> Observed | None:
         if not (document := await get(self._client, "tuningjobs", *key)):
@@ -102,7 +102,7 @@ class JobObserver:
         )
 
     async def _progress(self, address: str) -> Progress | None:
-        """None for a pod that is starting, or that a network policy hides. Its result arrives all the same."""
+        """Asks a pod for its progress. If it is starting, or a network policy hides it, only its result arrives."""
         url = URL.build(scheme="http", host=address, port=METRICS_PORT, path=PROGRESS_PATH)
         try:
             async with self._pods.get(url, allow_redirects=False, auto_decompress=False) as response:
@@ -234,7 +234,7 @@ async def _create(client: Client, plural: str, namespace: str | None, manifest: 
 
 
 def _depends_on_other_jobs(action: Action) -> bool:
-    """Two jobs must not both be judged against the engine from before them, nor both take the same turn."""
+    """True if jobs must take turns at it: two must not be judged against one engine, nor take one free place."""
     if isinstance(action, StartJob):
         return labels.TARGET in action.job["metadata"]["labels"]
     return isinstance(action, PublishEngine | LabelEngine)

@@ -17,19 +17,19 @@ _CLAIM_URI = re.compile(r"pvc://([a-z0-9]([-a-z0-9.]*[a-z0-9])?)/.")
 
 @dataclass(frozen=True)
 class Stage:
-    """The work of one batch Job."""
+    """One batch Job of a TuningJob, which prepares the model or tunes a target."""
 
     job: TuningJob
     uid: str
     target: Target | None
-    """None for the stage that prepares the model."""
+    """The target to tune, or None for the stage that prepares the model."""
     run: str
     """Changes with every part of the spec that the stage depends on. A result counts only for its own run."""
     defaults: tuple[Placement, ...]
     model: str = ""
-    """Once the model is prepared: its name in the catalog."""
+    """The model's name in the catalog, once it is prepared."""
     reuse_key: str | None = None
-    """Once the model is prepared: equal for targets of identical jobs. None if that cannot be told."""
+    """A key that is equal for the targets of identical jobs. None until the model is prepared, or if unknown."""
     reusable_engine: Entry | None = None
     """What an identical job has published."""
     current: Entry | None = None
@@ -48,11 +48,11 @@ class Stage:
 
     @property
     def path(self) -> str:
-        """Where the stage's scheduling settings are, for messages."""
+        """The field that holds the stage's scheduling settings, for messages."""
         return f"spec.targets[{self.target.name}]" if self.target else "spec.prepare"
 
     def store_secret(self, keys_digest: str) -> str:
-        """The name of its Secret for the default store. All runs of a job share it, until a retry or new keys."""
+        """Names the Secret for the default store. All runs of a job share it, until a retry or new keys."""
         key = fingerprint(self.uid, self.job.spec.retry, keys_digest)
         return f"{self.job.metadata.name[:40].rstrip('.-')}-{key[:10]}-store"
 
@@ -62,14 +62,14 @@ class Stage:
 
     @property
     def name(self) -> str:
-        """Short enough to leave room for an index in the host name of a pod."""
+        """The name of the Job, which leaves room for an index in the host name of a pod."""
         role = self.target.name if self.target else "prepare"
         job = self.job.metadata.name.replace(".", "-")[: 48 - len(role)].rstrip("-")
         return f"{job}-{role}-{self.run}"
 
 
 def stages_of(job: TuningJob, uid: str, settings: Settings) -> tuple[Stage, list[Stage]]:
-    """The stage that prepares, and those that tune."""
+    """Returns the stage that prepares, and those that tune."""
     claims_of(job)
     targets = job.spec.targets or [_DEFAULT_TARGET]
     job = job.replace(spec=job.spec.replace(targets=targets))
@@ -86,7 +86,7 @@ def stages_of(job: TuningJob, uid: str, settings: Settings) -> tuple[Stage, list
 
 
 def claims_of(job: TuningJob) -> list[str]:
-    """The PersistentVolumeClaims that hold the model, the samples or the preprocessor."""
+    """Returns the PersistentVolumeClaims that hold the model, the samples or the preprocessor."""
     claims = set()
     inputs = job.spec.inputs
     sources = {"model": job.spec.model, "inputs.samples": inputs.samples, "inputs.preprocessor": inputs.preprocessor}

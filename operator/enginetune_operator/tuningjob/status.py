@@ -23,7 +23,7 @@ METERING_SECONDS = 30
 
 
 def completed(status: TuningJobStatus, observed: Observed) -> TuningJobStatus:
-    """Fill in all that follows from the stages of a status."""
+    """Fills in all that follows from the stages of a status."""
     assert status.prepare
     before = observed.status
     phase = _phase(status.prepare, status.targets)
@@ -57,7 +57,7 @@ def _phase(prepare: PrepareStatus, targets: Sequence[TargetStatus]) -> Phase:
 
 
 def _headline(phase: Phase, prepare: PrepareStatus, targets: Sequence[TargetStatus]) -> Problem:
-    """The one thing most worth saying about the job."""
+    """Returns the one thing most worth saying about the job."""
     if phase is Phase.SUCCEEDED:
         names = [f"{t.best.engine} (held back)" if _is_held_back(t) else t.best.engine for t in targets if t.best]
         return Problem.of(phase, f"Published {', '.join(names)}.")
@@ -89,7 +89,7 @@ def _conditions(phase: Phase, headline: Problem, observed: Observed) -> list[Con
 
 
 def _regressed(targets: Sequence[TargetStatus], observed: Observed) -> list[Condition]:
-    """Apart from Ready: the job has done its work, and what is in service is as good as before."""
+    """Returns the Regressed condition. It is apart from Ready, as the job has succeeded and the old engine serves."""
     if not (found := regressed_condition(targets, to_text(observed.now))):
         return []
     same = (old for old in observed.status.conditions if (old.type, old.status) == (found.type, found.status))
@@ -113,7 +113,7 @@ def _summary(targets: Sequence[TargetStatus]) -> Summary:
 
 
 def _within_size(status: TuningJobStatus) -> TuningJobStatus:
-    """Eight targets with long notes could pass the limit. The stored engines keep what is dropped here."""
+    """Drops notes until the status fits, as eight targets could pass the limit. The stored engines keep them."""
     keep = max((len(target.notes) + bool(target.advice) for target in status.targets), default=0)
     while keep and len(status.to_json().encode()) > MAX_STATUS_BYTES:
         keep -= 1
@@ -128,7 +128,7 @@ def holds_gpus(pod: Pod) -> bool:
 
 
 def metered(status: TuningJobStatus, observed: Observed) -> TuningJobStatus:
-    """Add the time since the last reading to a status.
+    """Adds the time since the last reading to a status.
 
     Pods vanish, so the total is carried in the status. It is brought up to date when the status is written anyway,
     when a pod is on its way out, and otherwise once in a while.

@@ -64,7 +64,7 @@ def advance(
     observed: Observed,
     settings: Settings,
 ) -> StageStep:
-    """`recorded` is what the status says of this very run, if anything."""
+    """Returns a stage's next step. `recorded` is what the status says of this very run, if anything."""
     job = observed.job_named(stage.name)
     if recorded and recorded.phase in FINISHED:
         # A finished Job stays for its logs, unless it still holds a node.

@@ -12,7 +12,7 @@ _REPLACED_WHOLE = ("resources", "affinity", "seccompProfile")
 
 
 def template_of(placements: Iterable[Placement]) -> Manifest:
-    """A later placement wins. The tuner is the one container in the result; the others have become sidecars."""
+    """Merges placements, of which a later one wins. All containers but the tuner become sidecars."""
     template: Manifest = {"metadata": {}, "spec": {"containers": [{"name": TUNER}]}}
     for placement in placements:
         fields = placement.model_dump(mode="json", exclude_none=True, include=set(Placement.model_fields))
@@ -23,7 +23,7 @@ def template_of(placements: Iterable[Placement]) -> Manifest:
 
 
 def merge(base: Any, over: Any) -> Any:
-    """Mappings merge, and lists add up. An item with a name takes the place of its namesake."""
+    """Merges mappings, and joins lists. An item with a name takes the place of its namesake."""
     if isinstance(base, dict) and isinstance(over, dict):
         return base | {
             key: value if key in _REPLACED_WHOLE else merge(base.get(key), value) for key, value in over.items()
@@ -47,7 +47,7 @@ def _is_tuner(item: object) -> bool:
 
 
 def _with_native_sidecars(template: Manifest) -> Manifest:
-    """The kubelet stops a native sidecar when the tuner ends. An ordinary container would hold the GPU for ever."""
+    """Makes other containers native sidecars, which end with the tuner. Otherwise they would hold the GPU for ever."""
     spec = template.get("spec", {})
     containers = spec.get("containers", [])
     sidecars = [container | {"restartPolicy": "Always"} for container in containers if not _is_tuner(container)]

@@ -54,5 +54,5 @@ def test_what_must_not_serve_is_no_stand_in(current, other, why):
 
 
 def test_a_model_of_the_same_name_in_another_namespace_is_never_taken_in_silence():
-    with pytest.raises(BadInputError, match="--namespace"):
+    with pytest.raises(BadInputError, match="Choose one with namespace"):
         chosen([entry("ours"), entry("theirs", namespace="other", ms=0.1)])

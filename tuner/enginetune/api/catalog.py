@@ -43,7 +43,7 @@ class PromotionState(Record):
     pinned_by: str | None = None
     """The name of the TunedModel that pinned it, as a label. Absent if a person did."""
     regressed: bool = False
-    """Held back by the regression check, and not promoted since."""
+    """True if the regression check held the engine back, and nobody has promoted it since."""
     held: Hold | None = None
     """Any other reason why it is held back."""
     rolled_back_from: str | None = None
@@ -69,7 +69,7 @@ class PromotionState(Record):
         return state if state.is_decided else UNKNOWN
 
     def to_labels(self) -> dict[str, str | None]:
-        """None removes a label."""
+        """Returns the labels that hold the state. None removes a label."""
         return {
             REVISION: str(self.revision) if self.revision else None,
             PINNED: "true" if self.pinned else None,

@@ -33,12 +33,12 @@ HUB_REF = r"refs/(?:pr/\d+|convert/[\w.-]+)"
 
 
 def is_version(text: str) -> bool:
-    """Whether it is a number or a date, such as v1, 2026-52 or checkpoint-500."""
+    """True if the text is a number or a date, such as v1, 2026-52 or checkpoint-500."""
     return _VERSION.fullmatch(text) is not None
 
 
 def derived_identity(uri: str) -> tuple[str, str | None]:
-    """The last part of a path that names something, and the versions or dates in it and below it.
+    """Returns the last part of a path that names something, and the versions or dates in it and below it.
 
     fraud/v1/model.onnx is fraud at v1, and fraud-2026-12-20.onnx is fraud at that date.
     """
@@ -84,7 +84,7 @@ def without_version(name: str) -> str | None:
 
 
 def is_earlier(version: str | None, other: str | None) -> bool:
-    """False unless both are numbers or dates of one form. Other versions, such as commits, have no order."""
+    """True if a version comes before the other. Only numbers or dates of one form have an order, unlike commits."""
     if not (version and other and _has_order(version) and _has_order(other)):
         return False
     ours, theirs = ([int(number) for number in re.findall(r"\d+", text)] for text in (version, other))
@@ -92,7 +92,7 @@ def is_earlier(version: str | None, other: str | None) -> bool:
 
 
 def _has_order(version: str) -> bool:
-    """A week without its year starts over, and a date that ends with its year may begin with the day or the month."""
+    """False for a week without its year, which starts over, and for a date that may begin with the day or month."""
     return bool(_ORDERED.fullmatch(version)) and not re.fullmatch(
         r"(week|w)[-_=]?\d\d?|\D*\d\d?[-_.]?\d\d?[-_.]?20[23]\d", version, re.IGNORECASE
     )

@@ -27,7 +27,7 @@ class BundledStore:
 
     namespace: str
     name: str
-    """Of both its Deployment and its Service."""
+    """The name of both its Deployment and its Service."""
     secret: str
 
 

@@ -11,7 +11,7 @@ from enginetune.api import labels
 from enginetune.api.base import API_VERSION
 from enginetune.api.catalog import REVISION, Entry
 from enginetune.api.errors import ClusterError, InvalidEngineError, UnsuitableStoreError
-from enginetune.api.messages import redact
+from enginetune.api.messages import argument, redact
 from enginetune.catalog.bundled import BUNDLED_URI, BundledStore, find_bundled, forwarded
 from enginetune.catalog.kube import Api, Document, RefusedError
 from enginetune.catalog.rules.listing import Damage, Listing
@@ -23,6 +23,7 @@ from enginetune.store.objects import Store
 
 _ENGINES = f"/apis/{API_VERSION}/engines"
 _CURATE = "Ask for a binding to the chart's ClusterRole whose name ends in -curate."
+_READ = "Ask to be added to the chart's rbac.catalogReaders, or name a TunedModel's " + argument("namespace") + "."
 _ROLES = ("", "ENGINETUNE_STORE_")
 
 
@@ -36,10 +37,10 @@ class ClusterCatalog:
         return f"the cluster at {self._api.server}"
 
     def read(self, namespace: str | None = None, model: str | None = None) -> Listing:
-        """One model's engines are only looked up. Whatever changes the catalog lists them all, and sees the latest."""
+        """Lists the Engines. One model's come from a cache; whatever changes the catalog lists all, and so afresh."""
         wanted = {labels.NAMESPACE: namespace, labels.MODEL: model and labels.label_value(model)}
         selector = ",".join(f"{key}={value}" for key, value in wanted.items() if value)
-        with _advice("Ask to be added to the chart's rbac.catalogReaders, or name a TunedModel's --namespace."):
+        with _advice(_READ):
             try:
                 objects = self._api.find(_ENGINES, selector, cached=bool(model))
             except RefusedError as error:
@@ -49,7 +50,7 @@ class ClusterCatalog:
         return Listing.of_objects(objects, str(self))
 
     def announce(self, entry: Entry) -> None:
-        """An Engine arrives in one write with its state, and its files count for nothing before that."""
+        """Does nothing. An Engine arrives in one write with its state, and its files do not count before that."""
 
     def add(self, entry: Entry) -> None:
         with _advice(_CURATE):
@@ -59,7 +60,7 @@ class ClusterCatalog:
         return nullcontext()  # A removal names the version that it saw.
 
     def change(self, changes: Changes) -> None:
-        """The operator then moves the label that marks the current engine."""
+        """Writes the states. The operator then moves the label that marks the current engine."""
         for entry, state in changes:
             # A prune changes only the annotation, and must not write back labels that a promotion has just moved.
             marks = state.to_labels() if state.to_labels() != entry.state.to_labels() else {}
@@ -107,7 +108,7 @@ class ClusterCatalog:
         return {target["best"]["engine"] for target in targets if "best" in target}
 
     def kept_by_models(self, namespace: str | None) -> dict[tuple[str, str], int]:
-        """How many earlier engines the TunedModels ask for, by namespace and model."""
+        """Returns how many earlier engines the TunedModels ask for, by namespace and model."""
         return {
             (each["metadata"]["namespace"], each["status"]["model"]): each["spec"]["keep"]
             for each in self._tuned_models(namespace)
@@ -115,7 +116,7 @@ class ClusterCatalog:
         }
 
     def _as_tuned_models_show(self, namespace: str) -> list[Document]:
-        """A team's view: the current engines of its TunedModels, in the form of Engines."""
+        """Returns a team's view: the current engines of its TunedModels, in the form of Engines."""
         return [
             {
                 "metadata": {
@@ -164,4 +165,4 @@ def _advice(when_forbidden: str) -> Iterator[None]:
             HTTPStatus.NOT_FOUND: "Is enginetune's chart installed there?",
             HTTPStatus.CONFLICT: "The Engine has just changed: run the command again.",
         }
-        raise ClusterError(f"{error} {advice.get(error.code, '')}".strip()) from None
+        raise ClusterError(f"{error} " + advice[error.code] if error.code in advice else str(error)) from None

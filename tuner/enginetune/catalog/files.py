@@ -22,7 +22,7 @@ def prefix_of(entry: Entry) -> str:
 
 
 def store_of(entry: Entry) -> str | None:
-    """An Engine's URI is its pod's word. It counts only if it is the place of that namespace and that name."""
+    """Returns the store of an engine. Its URI is a pod's word, so it must be the place of its namespace and name."""
     suffix = f"/{prefix_of(entry)}"
     return entry.spec.uri.removesuffix(suffix) if entry.spec.uri.endswith(suffix) else None
 

@@ -99,7 +99,7 @@ class StoreCatalog:
         return str(self._store.folder or redact(self._store.uri))
 
     def read(self, namespace: str | None = None, model: str | None = None) -> Listing:
-        """A command in another process may be changing several files, so this reads until it has seen no change."""
+        """Lists the engines. Another process may be changing several files, so this reads until it sees no change."""
         files = self._files(namespace)
         for _ in range(_READS):
             self._unsealed = {}
@@ -120,7 +120,7 @@ class StoreCatalog:
         self.change([(entry, entry.state)])
 
     def change(self, changes: Changes) -> None:
-        """It also seals the state files that an earlier release wrote. Its caller has read them under the lock."""
+        """Writes the states, and seals those of an earlier release. The caller has read them under the lock."""
         for entry, state in changes:
             self._write(entry.replace(state=state))
         for entry in list(self._unsealed.values()) if changes else ():

@@ -42,7 +42,7 @@ class Import:
     """The store that gets the files. By default that of the current engine, or else the catalog's own."""
 
     def run(self, engine: LocalEngine, origin: str) -> Entry:
-        """Safe to repeat. Files that already lie in their place, as after a restore, are not copied."""
+        """Imports an engine, and is safe to repeat. Files that are in place, as after a restore, are not copied."""
         record = self._renamed(engine.record)
         content = record.to_json(indent=1).encode()
         if record == engine.record:
@@ -52,27 +52,29 @@ class Import:
         current, taken = listing.current(slot), listing.named(record.name)
         if taken and taken.spec.digest != digest:
             raise _name_taken(record.name, self.catalog)
-        is_new = not (taken and taken.state.is_admitted)
-        found = self._check(current, engine, record) if current and is_new else None
-
+        found = self._check(current, engine, record) if current and not (taken and taken.state.is_admitted) else None
         prefix = layout.ENGINE(namespace=slot.namespace, name=record.name)
-        with self.catalog.connect(self._store(taken or current, origin, prefix)) as store:
+        # The check takes a while. The lock keeps a prune from the new files, and the state is read anew under it.
+        with self.catalog.locked(), self.catalog.connect(self._store(taken or current, origin, prefix)) as store:
             spec = catalog_spec(record, store.uri_of(prefix), digest).replace(comparison=found)
             entry = Entry(name=record.name, created=record.created, spec=spec)
             if store.get(layout.ENGINE_RECORD.within(prefix)) not in (None, content):
                 raise _name_taken(prefix, redact(store.uri))
-            if is_new:
+            listing = self.catalog.read(slot.namespace)
+            admitted = next((e for e in listing.of_slot(slot) if e.name == entry.name and e.state.is_admitted), None)
+            if not admitted:
                 self.catalog.announce(entry)
             if not is_whole(store, prefix):
                 for name in engine.record.files:
                     store.put(f"{prefix}/{name}", engine.folder / name)
                 store.put(layout.ENGINE_RECORD.within(prefix), content)
-        with self.catalog.locked():
+            if admitted:
+                return admitted
+            # A cluster has no lock, and its current engine may have changed during the copy.
             listing = self.catalog.read(slot.namespace)
-            if (taken := listing.named(entry.name)) and taken.state.is_admitted:
-                return taken
             entry = decide(listing, Arrival(entry, Promotion.AUTO if self.promote else Promotion.MANUAL))
-            self.catalog.add(entry)
+            if entry != listing.named(entry.name):
+                self.catalog.add(entry)
         return entry
 
     def _renamed(self, record: StoredEngine) -> StoredEngine:
@@ -122,4 +124,6 @@ class Import:
 
 
 def _name_taken(name: str, where: object) -> BadInputError:
-    return BadInputError(f"Another engine is named {name} in {where}. Delete it, or import with --model-version.")
+    return BadInputError(
+        f"Another engine is named {name} in {where}. Delete it, or import with " + argument("model_version") + "."
+    )

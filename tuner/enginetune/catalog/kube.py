@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from enginetune.api.errors import BadInputError, ClusterError, installed
+from enginetune.api.messages import argument
 
 Document = dict[str, Any]
 # From a method, a path, headers and a body to a status and an answer.
@@ -65,14 +66,14 @@ class Api:
         return answer
 
     def find(self, path: str, selector: str = "", *, cached: bool = False) -> list[Document]:
-        """`cached` is answered from the API server's memory: a moment behind, but without reading all of etcd."""
+        """Lists objects. A `cached` list comes from the server's memory: a moment behind, but without reading etcd."""
         query = {"labelSelector": selector} | ({"resourceVersion": "0"} if cached else {})
         items: list[Document] = self.call("GET", path, None, **query).get("items") or []
         return items
 
 
 def _from_pod() -> tuple[str, _Send]:
-    """Without the kubernetes package, so that a tuner's image can be an init container."""
+    """Connects without the kubernetes package, so that a tuner's image can be an init container."""
     import httpx
 
     host, port = os.environ["KUBERNETES_SERVICE_HOST"], int(os.environ.get("KUBERNETES_SERVICE_PORT", "443"))
@@ -93,7 +94,13 @@ def _from_pod() -> tuple[str, _Send]:
 
 def _from_kubeconfig(login: Login) -> tuple[str, _Send]:
     if not login.file:
-        raise BadInputError("There is no kubeconfig. Name one with --kubeconfig or KUBECONFIG, or use --store.")
+        raise BadInputError(
+            "There is no kubeconfig. Set KUBECONFIG or "
+            + argument("kubeconfig")
+            + ", or use "
+            + argument("store")
+            + "."
+        )
     with installed("The catalog of a cluster", "enginetune[operator]"):
         import urllib3
         from kubernetes import client, config

@@ -67,7 +67,7 @@ def _locked(folder: Path, mode: int) -> Iterator[None]:
 
 @contextmanager
 def _renewed(uri: str, key: str, connect: Connect) -> Iterator[None]:
-    """The writes run in a thread, so that an outage of the store holds up neither serving nor stopping."""
+    """Renews a lease in a thread, so that an outage of the store holds up neither serving nor stopping."""
     ended = threading.Event()
 
     def keep() -> None:

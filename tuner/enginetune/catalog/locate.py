@@ -8,6 +8,7 @@ from pathlib import Path
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import ENGINE_FILE
 from enginetune.api.errors import BadInputError, EngineNotFoundError
+from enginetune.api.messages import argument, joined
 from enginetune.catalog.base import Catalog
 from enginetune.catalog.cluster import ClusterCatalog
 from enginetune.catalog.folder import StoreCatalog
@@ -33,11 +34,14 @@ class Place:
     context: str | None = None
 
     def open(self, *, create: bool = False) -> Catalog:
-        """With `create`, a folder that is to get its first engine need not exist."""
+        """Opens the catalog. With `create`, a folder that is to get its first engine need not exist."""
         login = Login(self.kubeconfig, self.context)
         wants_cluster = self.cluster or self.kubeconfig or self.context
         if self.store and wants_cluster:
-            raise BadInputError("Name one catalog: either --store, or --cluster, --kubeconfig and --context.")
+            cluster_arguments = (argument(name) for name in ("cluster", "kubeconfig", "context") if getattr(self, name))
+            raise BadInputError(
+                "Name one catalog: " + argument("store") + " does not go with " + joined(", ", cluster_arguments) + "."
+            )
         if create and (self.store or not (wants_cluster or login.file or login.in_pod)):
             Store(self.store or DEFAULT_OUTPUT)
             return _store_catalog(self.store or DEFAULT_OUTPUT)
@@ -46,7 +50,7 @@ class Place:
         if not (wants_cluster or login.file or login.in_pod):
             raise EngineNotFoundError(
                 f"There is no catalog here: ./{DEFAULT_OUTPUT} has no engines, and there is no kubeconfig. "
-                "Name the --output of `enginetune tune` with --store, or a cluster with --kubeconfig."
+                "Set " + argument("store") + " to the output of a job, or name a " + argument("kubeconfig") + "."
             )
         return ClusterCatalog(Api(login))
 
@@ -86,5 +90,5 @@ def origin_of(catalog: Catalog, entry: Entry) -> Iterator[Origin]:
 
 def _store_catalog(uri: str) -> StoreCatalog:
     if (folder := local_path(uri)) and not folder.is_dir():
-        raise BadInputError(f"There is no folder {folder}. Give --store the --output of `enginetune tune`.")
+        raise BadInputError(f"There is no folder {folder}. Set " + argument("store") + " to the output of a job.")
     return StoreCatalog(Store(uri, retry_timeout=RETRY_TIMEOUT_SECONDS))

@@ -23,7 +23,7 @@ def repository_for(prefix: str, entry: Entry) -> str:
 def mirror(
     catalog: Catalog, listing: Listing, prefix: str, base: str | None, is_reachable: Callable[[Entry], bool]
 ) -> tuple[list[str], list[str]]:
-    """Push each engine that has been current under its name, and point the tag of each target at its current one.
+    """Pushes each engine that has been current under its name, and points the tag of each target at its current one.
 
     Returns the tags that were written, and why any others were not.
     """

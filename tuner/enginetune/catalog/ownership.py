@@ -151,7 +151,7 @@ def _holds_trials(store: Store, prefix: str) -> bool:
 
 
 def _is_in_a_study(store: Store, jobs: dict[str, list[Listed]], namespace: str, name: str) -> bool:
-    """Each trial in a journal has the name of the engine that its run is to publish."""
+    """True if a journal names the engine. Each trial has the name of the engine that its run is to publish."""
     mention = json.dumps({"run": name})[1:-1].encode()
     return any(
         mention in (store.get(file.key) or b"")

@@ -37,16 +37,16 @@ class Pruning:
     catalog: Catalog
     namespace: str | None = None
     model: str | None = None
-    """With a model, only its engines go."""
+    """The only model whose engines may go, if there is one."""
     keep: int = 1
     """How many engines of each slot stay to roll back to."""
     untouched: timedelta = timedelta(days=1)
     """How long a study or a model must have been left alone to go."""
     dry_run: bool = False
     sweep: tuple[str, ...] = ()
-    """Stores to clear of abandoned work besides the catalog's own. Any other may be a tenant's."""
+    """The stores to clear of abandoned files besides the catalog's own. Any other may be a tenant's."""
     target: str | None = None
-    """With a target, only its engines go."""
+    """The only target whose engines may go, if there is one."""
     may_go: Callable[[Entry], bool] = lambda _: True
     """Narrows the engines further."""
     keep_for: Mapping[tuple[str, str], int] = field(default_factory=dict)
@@ -63,10 +63,10 @@ class Pruning:
         problems = dict.fromkeys(each for each in found if isinstance(each, str))
         return [each for each in found if isinstance(each, Removal)], list(problems)
 
-    def _in_store(self, uri: str, work: Callable[[Store], _Findings]) -> _Findings:
+    def _in_store(self, uri: str, clear: Callable[[Store], _Findings]) -> _Findings:
         try:
             with self.catalog.connect(uri) as store:
-                yield from work(store)
+                yield from clear(store)
         except EnginetuneError as error:
             yield str(error)
 

@@ -10,6 +10,7 @@ from enginetune.api.errors import (
     EngineNotFoundError,
     IncompatibleEngineError,
 )
+from enginetune.api.messages import argument
 from enginetune.api.spec import BackendName, DeviceKind, Goal
 from enginetune.backends.registry import backend
 from enginetune.catalog.rules.admission import hold_note, why_held
@@ -29,7 +30,7 @@ class Resolution:
 
 
 def resolve(entries: list[Entry], platform: Platform) -> Resolution:
-    """`entries` are those of one model. Current engines come first, then the GPU, then the very same device."""
+    """Picks among one model's engines. Current engines come first, then the GPU, then the very same device."""
     _check_one_owner(entries)
     choices, reasons = [], {}
     for slot, group in by_slot(entries).items():
@@ -48,7 +49,7 @@ def resolve(entries: list[Entry], platform: Platform) -> Resolution:
 
 
 def stand_for(entries: list[Entry], platform: Platform, *, versioned: bool = False) -> Entry:
-    """The engine that a model's name stands for where it need not load: the current one, or that of the version."""
+    """Returns the engine that a model stands for where it need not load: the current one, or the version's."""
     _check_one_owner(entries)
     leaders = [foremost(group) for group in by_slot(entries).values()]
     if not (eligible := [entry for entry in leaders if versioned or not entry.held_back]):
@@ -59,11 +60,13 @@ def stand_for(entries: list[Entry], platform: Platform, *, versioned: bool = Fal
     if loadable := [Resolution(entry, None) for entry in eligible if not mismatch(entry.spec, platform)]:
         return min(loadable, key=lambda choice: _preference(choice, platform)).entry
     targets = ", ".join(sorted(entry.slot.target for entry in eligible))
-    raise BadInputError(f"{entries[0].slot.model} has engines for the targets {targets}. Choose one with --target.")
+    raise BadInputError(
+        f"{entries[0].slot.model} has engines for the targets {targets}. Choose one with " + argument("target") + "."
+    )
 
 
 def stale(entries: list[Entry], versions: Mapping[BackendName, str]) -> tuple[dict[str, str], set[BackendName]]:
-    """For each engine that these versions, or else the installed ones, cannot load: the version in question.
+    """Maps each engine that these versions, or else the installed ones, cannot load to the version in question.
 
     Also gives the back ends whose version is not known.
     """
@@ -81,16 +84,16 @@ def stale(entries: list[Entry], versions: Mapping[BackendName, str]) -> tuple[di
 
 
 def _check_one_owner(entries: list[Entry]) -> None:
-    """Otherwise any team could put its engine into another's service, by giving a model the same name."""
+    """Refuses to pick among namespaces. A team could otherwise serve in another's place, by taking its model's name."""
     if len(namespaces := sorted({entry.slot.namespace for entry in entries})) > 1:
         raise BadInputError(
             f"The namespaces {', '.join(namespaces)} each have engines of {entries[0].slot.model}. "
-            "Choose one with --namespace."
+            "Choose one with " + argument("namespace") + "."
         )
 
 
 def _why_barred(entry: Entry, line: list[Entry]) -> str | None:
-    """An earlier engine stands in for the current one on a platform that is not yet upgraded, but only then."""
+    """Says why an engine may not serve. An earlier one may only where the platform is not yet upgraded."""
     if entry not in line:
         return f"is held back, as {why_held(entry.state)}. To accept it: enginetune catalog promote {entry.name}"
     current = line[0]

@@ -21,7 +21,7 @@ _UNLIMITED = 10_000
 
 
 def as_json(entry: Entry, currents: set[str] | None, stale_on: str | None = None) -> dict[str, Any]:
-    """`currents` is None for an engine outside any catalog."""
+    """Returns an entry as JSON. `currents` is None for an engine outside any catalog."""
     state = (
         {} if currents is None else {"current": entry.name in currents, **entry.state.replace(retired=None).to_wire()}
     )
@@ -30,7 +30,7 @@ def as_json(entry: Entry, currents: set[str] | None, stale_on: str | None = None
 
 
 def print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """One line a row however narrow the terminal, as kubectl does, so that names can be copied."""
+    """Prints one line for each row however narrow the terminal, as kubectl does, so that names can be copied."""
     table = Table(*headings, box=None, pad_edge=False, padding=(0, 1))
     for row in rows:
         table.add_row(*row)

@@ -89,7 +89,7 @@ def serve(
 
 
 def source_of(reference: str, catalog: Catalog, *, follow: bool) -> Source:
-    """Where to find the engine that a user names."""
+    """Returns the source of the engine that a user names."""
     if catalog.is_location(reference):
         return LocationSource(reference, catalog)
     if follow and not (listing := catalog.read(reference)).matching(reference) and (entry := listing.named(reference)):
@@ -139,7 +139,7 @@ class LocationSource:
 
 @contextmanager
 def _pulled(catalog: Catalog, reference: str, digest: str) -> Iterator[Engine]:
-    """Not through the cache of `enginetune.load`, which would keep every engine that was ever served."""
+    """Loads an engine past the cache of `enginetune.load`, which would keep every engine that was ever served."""
     with scratch_folder() as folder, load(catalog.pull(reference, folder).folder, digest=digest) as engine:
         yield engine
 

@@ -61,7 +61,7 @@ def tune_or_reuse(run: Run, target: Target, model: ModelStatus, observer: Observ
 
 
 def _turn_for(run: Run, key: str, observer: Observer) -> AbstractContextManager[object]:
-    """Of two identical jobs at once, the second waits and then reuses the first one's engine."""
+    """Takes a lock, so that the second of two identical jobs waits and then reuses the first one's engine."""
     assert run.store.folder
     lock = filelock.FileLock(run.store.folder / layout.REUSE_LOCK(namespace=run.job.metadata.namespace, key=key))
     try:

@@ -120,7 +120,7 @@ def open_run(job: TuningJob, output: Path) -> Iterator[Run]:
 
 
 def _choose_targets(job: TuningJob, name: str | None) -> tuple[list[Target], list[str]]:
-    """One target for each kind of device that is here, and notes on the others."""
+    """Returns one target for each kind of device that is here, and notes on the others."""
     targets = job.spec.targets or [Target(name="gpu"), Target(name="cpu", device=DeviceKind.CPU)]
     if name is not None:
         names = [target.name for target in targets]

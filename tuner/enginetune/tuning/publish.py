@@ -67,7 +67,7 @@ def publish(
     compare: Callable[[StoredEngine, Path], Comparison | None],
     reuse_key: str | None,
 ) -> None:
-    """`compare` holds the new engine against the current one."""
+    """Stores the winner as an engine. `compare` holds the new engine against the current one."""
     winner, trials = findings.winner, findings.trials
     (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
     record = _record(run, name, target, context, findings).replace(reuse_key=reuse_key)
@@ -90,7 +90,7 @@ def store_engine(run: Run, record: StoredEngine, folder: Path) -> None:
 
 
 def _remove_strays(run: Run, name: str) -> None:
-    """An attempt that was cut short may have left another back end's file, which loading would refuse."""
+    """Deletes the files of another back end that an attempt which was cut short left. Loading would refuse them."""
     prefix = run.engine_prefix(name)
     listed = parse_record(run.store.get(f"{prefix}/{ENGINE_FILE}") or b"", prefix).files
     run.store.delete(
@@ -99,7 +99,7 @@ def _remove_strays(run: Run, name: str) -> None:
 
 
 def _commit(run: Run, name: str) -> FolderCommit:
-    """An earlier attempt at the run may still be alive, and be publishing another winner under the same name."""
+    """Returns the commit of an engine's folder. An earlier attempt may still be publishing under the same name."""
     return FolderCommit(run.store, run.engine_prefix(name), ENGINE_FILE, layout.STAGING.within(run.prefix, name=name))
 
 

@@ -24,7 +24,7 @@ class Run:
     uid: str = layout.LOCAL_UID
     """Tells a job from an earlier one of the same name."""
     catalog: StoreCatalog | None = None
-    """Absent in a pod, whose engine the operator admits."""
+    """The catalog of the store. It is absent in a pod, whose engine the operator admits."""
 
     @property
     def prefix(self) -> str:

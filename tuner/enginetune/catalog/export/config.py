@@ -96,7 +96,7 @@ def _optimization(record: StoredEngine, interface: Interface, options: Translati
 
 
 def _graph_specs(record: StoredEngine, interface: Interface) -> list[Message]:
-    """Triton replays a graph only for the very shapes that it was captured with."""
+    """Returns the calls to capture. Triton replays a graph only for the very shapes that it was captured with."""
     batched, full = interface.batched, candidate_of(record).rows_per_run
     calls = [(full, sizes_at(record, shape)) for shape in ("opt", "min", "max")]
     calls += [(min(each.rows, full) if batched else full, each.dims) for each in record.calls.variants or []]

@@ -38,7 +38,7 @@ class TritonPythonModel:
         self._spare_lanes = threading.Semaphore(self._engine.concurrency - 1)
 
     def execute(self, requests: list[Any]) -> None:
-        """Start a batch, and return once a lane is free. Until then Triton goes on filling the next batch."""
+        """Starts a batch, and returns once a lane is free. Until then Triton goes on filling the next batch."""
         senders = [request.get_response_sender() for request in requests]
         self._lanes.submit(self._answer, [self._inputs(request) for request in requests], senders)
         self._spare_lanes.acquire()
@@ -60,7 +60,7 @@ class TritonPythonModel:
             self._spare_lanes.release()
 
     def _responses(self, calls: list[Arrays]) -> list[Any]:
-        """A batch that fails is halved, until the calls at fault are alone."""
+        """Runs a batch. A batch that fails is halved, until the calls at fault are alone."""
         try:
             return [_response(outputs) for outputs in run_joined(self._engine.run, self._engine.signature, calls)]
         except Exception as error:
@@ -77,13 +77,13 @@ def _response(outputs: Arrays) -> Any:
 
 
 def _packed(array: Array) -> Array:
-    """With an axis, and with the strides that Triton expects. NumPy gives an empty array others."""
+    """Returns the array with an axis, and with the strides that Triton expects even of an empty one."""
     array = np.require(np.atleast_1d(array), requirements=["C", "W"])
     strides = dense_strides(array.shape, array.dtype)
     return np.lib.stride_tricks.as_strided(array, strides=strides)
 
 
 def _report_unraisable(event: "sys.UnraisableHookArgs") -> None:
-    """Triton marks a DLPack capsule as used by a name that NumPy does not know, and so complains of for each output."""
+    """Hides NumPy's complaint, for each output, of the name by which Triton marks a DLPack capsule as used."""
     if "PyCapsule_GetPointer" not in str(event.exc_value):
         sys.__unraisablehook__(event)

@@ -18,7 +18,7 @@ _NOT_OF_THE_MODEL = {WEIGHT_MAP_FILE, REPORT_FILE, TRIALS_FILE}
 
 
 def native_model(name: str, engines: list[LocalEngine]) -> tuple[Config, dict[str, Path]]:
-    """The configuration, and the files by their names in the version's folder. The first engine's settings count."""
+    """Returns the configuration, from the first engine's settings, and the files by their names in the version."""
     first = engines[0]
     for engine in engines:
         _check_servable(engine.record)
@@ -48,7 +48,7 @@ def _check_servable(record: StoredEngine) -> None:
 
 
 def _check_siblings(engines: list[LocalEngine]) -> list[str]:
-    """Triton picks a file by the GPU, but has one configuration for all of them."""
+    """Refuses engines that cannot share a model, and returns warnings. Triton has one configuration for all GPUs."""
     first = engines[0]
     if other := next(
         (e.record for e in engines if not is_compiled(e.record) or e.record.backend != first.record.backend), None

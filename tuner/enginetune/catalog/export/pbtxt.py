@@ -12,12 +12,12 @@ Message: TypeAlias = Mapping[str, object]
 
 
 def entries(mapping: Mapping[str, object]) -> list[Message]:
-    """A map field."""
+    """Returns a mapping as the value of a map field."""
     return [{"key": key, "value": value} for key, value in mapping.items()]
 
 
 def to_text(message: Message) -> str:
-    """None, and a list without items, leave a field out."""
+    """Returns a message as text. None, and a list without items, leave a field out."""
     return "".join(f"{line}\n" for line in _lines(message))
 
 

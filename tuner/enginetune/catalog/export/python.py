@@ -18,7 +18,7 @@ _ENTRY_POINT = Path(__file__).with_name("model.py")
 
 
 def python_model(name: str, engines: list[LocalEngine]) -> tuple[Config, dict[str, Path]]:
-    """The configuration, and the files by their names in the version's folder."""
+    """Returns the configuration, and the files by their names in the version's folder."""
     if len(engines) > 1:
         raise BadInputError("--backend python takes one engine. Export each with its --name.")
     engine, record = engines[0], engines[0].record

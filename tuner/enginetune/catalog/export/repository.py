@@ -30,7 +30,7 @@ class Exported(Record):
 def export(
     engines: list[LocalEngine], repository: Path, name: str | None = None, *, force: bool = False, python: bool = False
 ) -> Exported:
-    """Several engines are plans of one model for different GPUs. With `python`, Triton runs the engine itself."""
+    """Exports an engine, or one model's plans for different GPUs. With `python`, Triton runs the engine itself."""
     first = engines[0].record
     name = name or re.sub(r"[^\w.-]+", "-", first.model.name, flags=re.ASCII).strip(".-")[:128] or "model"
     if not re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII):

@@ -30,7 +30,7 @@ class Tensor:
 
     spec: TensorSpec
     dtype: str | None
-    """Absent where only the plan knows, from which Triton then reads it."""
+    """The type, or None where only the plan knows it, from which Triton then reads it."""
     dims: tuple[int, ...]
 
     def message(self, batched: bool) -> Message:
@@ -61,14 +61,14 @@ class Interface:
 
     @property
     def batched(self) -> bool:
-        """Triton joins requests only along a first axis of any size, which every tensor must have."""
+        """True if Triton can join requests, which takes a first axis of any size in every tensor."""
         return self.rows_are_independent and all(
             tensor.spec.batch_axis == 0 and tensor.dims[:1] == (ANY_SIZE,) for tensor in self.tensors
         )
 
 
 def is_compiled(record: StoredEngine) -> bool:
-    """Whether its model is a file that only its back end can read, which is then for one kind of GPU."""
+    """True if the engine's model is a file that only its back end can read, which is then for one kind of GPU."""
     return backend(record.backend).files[0] != MODEL_FILE
 
 
@@ -91,12 +91,12 @@ def interface_of(engine: LocalEngine) -> Interface:
 
 
 def shape_of(spec: TensorSpec, record: StoredEngine, shape: str) -> list[int]:
-    """At min, opt or max."""
+    """Returns a tensor's shape at min, opt or max."""
     return full_shape(spec, record, sizes_at(record, shape))
 
 
 def full_shape(spec: TensorSpec, record: StoredEngine, dims: Mapping[str, int]) -> list[int]:
-    """In a full batch. An axis whose size only the data decides has ANY_SIZE."""
+    """Returns a tensor's shape in a full batch. An axis whose size only the data decides has ANY_SIZE."""
     sizes = dict(dims) | {record.signature.batch_dim or "": candidate_of(record).rows_per_run}
     return [axis if isinstance(axis, int) else sizes.get(axis, ANY_SIZE) for axis in spec.shape]
 

@@ -8,7 +8,7 @@ from enginetune.api.signature import Signature, TensorSpec, interface_of
 
 
 def breaking_changes(before: EngineDescription, after: EngineDescription) -> list[str] | None:
-    """What callers of `before` would trip over. None if the two descriptions hold too little to tell."""
+    """Returns what callers of `before` would trip over, or None if the two descriptions hold too little to tell."""
     if isinstance(before, StoredEngine) and isinstance(after, StoredEngine):
         return list(dict.fromkeys(_by_signatures(before.signature, after.signature)))
     problems = [

@@ -20,7 +20,7 @@ class Damage:
     namespace: str
     name: str
     model: str | None
-    """None if no readable file names the model. Then it could be any model of the namespace."""
+    """The model's name, or None if no readable file has it. Then it could be any model of the namespace."""
     target: str | None
     message: str
     """Names the file, and the way to repair it."""

@@ -3,6 +3,7 @@
 from enginetune.api.catalog import Entry, PromotionState, Slot
 from enginetune.api.engine import Hold
 from enginetune.api.errors import BadInputError, EngineNotFoundError
+from enginetune.api.messages import argument
 from enginetune.catalog.rules import succession
 from enginetune.catalog.rules.admission import is_waiting, why_held
 from enginetune.catalog.rules.listing import Listing, stop_for
@@ -20,7 +21,8 @@ def promotion_of(choice: str, listing: Listing, *, rollback: bool, unpin: bool) 
         return _repair(listing, named, pin=not unpin)
     if len(slots := by_slot(candidates := [named] if named else listing.of_model(choice))) > 1:
         raise BadInputError(
-            f"{choice} stands for {'; '.join(map(str, slots))}. Choose one with --namespace and --target."
+            f"{choice} stands for {'; '.join(map(str, slots))}. "
+            "Choose one with " + argument("namespace") + " and " + argument("target") + "."
         )
     (slot,) = slots
     group, current = listing.of_slot(slot), listing.current(slot)
@@ -36,7 +38,7 @@ def promotion_of(choice: str, listing: Listing, *, rollback: bool, unpin: bool) 
 
 
 def _repair(listing: Listing, chosen: Entry, *, pin: bool) -> Changes:
-    """A person has said which engine is current. The others whose state was lost are held back."""
+    """Makes current the engine that a person has named, and holds back the others whose state was lost."""
     group = [entry for entry in listing.entries if entry.slot == chosen.slot]
     stop_for([each for each in listing.damage_in(chosen.slot) if each.name not in {entry.name for entry in group}])
     lost = [entry for entry in group if entry.state.is_unknown and entry != chosen]
@@ -47,12 +49,14 @@ def _repair(listing: Listing, chosen: Entry, *, pin: bool) -> Changes:
 
 
 def _earlier(group: list[Entry], slot: Slot, named: Entry | None) -> Entry:
-    """An engine that is named is the one to leave, if it is current, and else the one to go back to."""
+    """Returns the engine to go back to. That is the named one, unless it is current and so the one to leave."""
     current, earlier = current_of(group, slot), earlier_engines(group, slot)
     left = current.state.rolled_back_from if current else None
     if named and named != current and named.name != left:
         if named not in earlier:
-            raise BadInputError(f"{named.name} is not among those to roll back to. Promote it without --rollback.")
+            raise BadInputError(
+                f"{named.name} is not among those to roll back to. Promote it without " + argument("rollback") + "."
+            )
         return named
     if current and left:
         return current  # It has been done. A command that is run twice must not go back twice.
@@ -62,7 +66,7 @@ def _earlier(group: list[Entry], slot: Slot, named: Entry | None) -> Entry:
 
 
 def _waiting(model: str, candidates: list[Entry], group: list[Entry]) -> Entry:
-    """Only the newest counts: promoting a model must not release an older engine because this week's was held back."""
+    """Returns a model's newest engine, if it waits. An older one must not serve because this week's was held back."""
     newest = max(candidates, key=lambda entry: (entry.created, entry.held_back, entry.state.revision))
     if is_waiting(group, newest) or newest == current_of(group, newest.slot):
         return newest

@@ -24,14 +24,14 @@ _SCORED_ON_LABELS = ("accuracy", "regression")
 
 
 def is_slower(change: ShapeChange, tolerance: float | None = None) -> bool:
-    """Side by side, the whole interval has to lie beyond the tolerance."""
+    """True if the later engine is slower. Side by side, the whole interval has to lie beyond the tolerance."""
     if change.high is None:
         return change.speedup < 1 / (1 + (RECORDED_TOLERANCE if tolerance is None else tolerance))
     return change.high < 1 / (1 + (SIDE_BY_SIDE_TOLERANCE if tolerance is None else tolerance))
 
 
 def concluded(found: Comparison, tolerance: float | None = None, max_drop: float | None = None) -> Comparison:
-    """The comparison with its result. `max_drop` is how much worse the task may score."""
+    """Returns the comparison with its result. `max_drop` is how much worse the task may score."""
     problems, task = list(found.problems), found.task
     if task and task.low > (max_drop or 0):
         problems.append(f"its {task.metric} is {task.value:.4g}, not {task.original:.4g}, on {task.samples} samples")
@@ -51,7 +51,7 @@ def concluded(found: Comparison, tolerance: float | None = None, max_drop: float
 
 
 def why_unrelated(before: EngineDescription, after: EngineDescription) -> str | None:
-    """Why no measurement can show that `after` may replace `before`: what serves one may not load the other."""
+    """Says why no measurement can show that `after` may replace `before`: what serves one may not load the other."""
     if before.device.kind is not after.device.kind or (
         after.device.kind is DeviceKind.CUDA and before.device.name != after.device.name
     ):
@@ -66,7 +66,7 @@ def not_compared(name: str, after: EngineDescription, why: str) -> Comparison:
 def by_records(
     name: str, before: EngineDescription, after: EngineDescription, why: str, tolerance: float | None = None
 ) -> Comparison:
-    """Compare what each engine has on record from its own tuning. `why` says why they cannot run side by side."""
+    """Compares what each engine has on record from its own tuning. `why` says why they cannot run side by side."""
     breaking, same_weights = breaking_changes(before, after), before.model.digest == after.model.digest
     constant = [] if same_weights else after.constant_outputs or []
     problems = [constant_output(output) for output in constant if output not in (before.constant_outputs or ())]
@@ -92,7 +92,7 @@ def sizes_at(engine: EngineDescription, shape: str) -> dict[str, int]:
 
 
 def verdict(comparison: Comparison) -> str:
-    """One line, which gives what is worse, or else the worst shape and how it was measured."""
+    """Returns one line that gives what is worse, or else the worst shape and how it was measured."""
     if comparison.problems:
         return f"unlike {comparison.against}, {'; '.join(comparison.problems)}"
     if not comparison.shapes:
@@ -112,14 +112,14 @@ def verdict(comparison: Comparison) -> str:
 
 
 def regression_note(comparison: Comparison) -> str:
-    """The result and the verdict."""
+    """Returns the result and the verdict in one line."""
     if comparison.result is CheckResult.NOT_COMPARED:
         return f"Not compared with {verdict(comparison)}"
     return f"{comparison.result.words.capitalize()}: {verdict(comparison)}"
 
 
 def regressed_condition(targets: Sequence[TargetStatus], since: str) -> Condition | None:
-    """For the worst result among the targets. None until some target has met the check."""
+    """Returns the condition for the worst result among the targets, or None until one has met the check."""
     compared = [(target.name, target.comparison) for target in targets if target.comparison]
     if not compared:
         return None

@@ -85,7 +85,7 @@ class Catalog:
         return entry_for(name, self.read(name))
 
     def resolve(self, model: str, platform: Platform = HERE) -> Entry:
-        """The engine of a model that will load here. Raises IncompatibleEngineError with the reasons if none will."""
+        """Returns the model's engine that loads here, or raises IncompatibleEngineError with the reasons."""
         listing = self.read(model)
         if not listing.matching(model) and listing.named(model):
             raise listing.not_found("model", model, (entry.slot.model for entry in listing.entries))
@@ -97,14 +97,14 @@ class Catalog:
         return load(fetch_entry(self._opened, entry).folder, digest=digest, any_version=any_version)
 
     def fetch(self, engine: str | os.PathLike[str]) -> LocalEngine:
-        """The verified files of an engine in a folder or at a URI, of that name, or current for a model."""
+        """Returns the verified files of the engine in a folder, at a URI, of that name, or current for a model."""
         reference = os.fspath(engine)
         if not isinstance(engine, str) or self.is_location(reference):
             return fetch(reference)
         return fetch_entry(self._opened, self.show(reference))
 
     def is_location(self, reference: str) -> bool:
-        """Whether it stands for a folder or a URI. In a catalog that was named, a name counts before a folder."""
+        """True if a reference is a folder or a URI. In a catalog that was named, a name counts before a folder."""
         if is_path(reference) or self.place == Place():
             return is_location(reference)
         return is_location(reference) and not self._has(reference)
