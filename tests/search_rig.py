@@ -4,9 +4,9 @@ from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.option import Option, OptionStage
 from enginetune.store.objects import Store
 from enginetune.tuning.measure.messages import Repair, Repaired
-from enginetune.tuning.observer import Observer
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.loop import SearchLoop
+from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Axis, Branch, Space

@@ -20,9 +20,9 @@ from enginetune.catalog.folder import StoreCatalog
 from enginetune.runtime.stored import fetch
 from enginetune.store.objects import Store
 from enginetune.tuning import cataloguing
-from enginetune.tuning.observer import Observer
 from enginetune.tuning.publish import engine_name, published, store_engine
 from enginetune.tuning.run import Run
+from enginetune.tuning.search.observer import Observer
 from enginetune_operator.kube.client import to_text
 from tests import builders
 from tests.engines import write_engine

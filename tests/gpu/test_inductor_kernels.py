@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from enginetune.backends.inductor.fused.attention import attend, row_states
 from enginetune.backends.inductor.fused.convolution import FIRST, LAST, convolution
 from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Epilogue
 from enginetune.backends.inductor.fused.linear import linear
+from enginetune.backends.inductor.operators.attention import attend, row_states
 from enginetune.backends.inductor.operators.windows import Window
 from enginetune.backends.inductor.scope import Scope
 

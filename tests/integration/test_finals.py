@@ -11,9 +11,9 @@ from enginetune.child import ChildFailure, FailureKind
 from enginetune.model.prepared import Example, PreparedModel, Purpose, ShapePoint, write_examples
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.supervisor import Supervisor
-from enginetune.tuning.observer import Observer
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.finals import Finals
+from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.space_builder import build_space
 from enginetune.tuning.search.trial import Attempt, judge
 from tests.builders import candidate, evaluation, timing, tuning_context

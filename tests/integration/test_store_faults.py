@@ -57,7 +57,6 @@ def test_a_refusal_names_its_fix_and_is_not_repeated(server, status, code, advic
         server.errors = [(status, code)]
         with pytest.raises(UnsuitableStoreError, match=advice) as raised:
             call(*arguments)
-        assert not raised.value.transient
         assert "a-private-token" not in str(raised.value)
     assert len(server.requests) == len(calls)
 

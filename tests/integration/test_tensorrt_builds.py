@@ -222,7 +222,7 @@ def test_rtx_is_not_offered_what_leaves_its_plans_the_same(cnn, monkeypatch):
     }
     with pytest.raises(CandidateError, match=r"TensorRT-RTX \S+ does not support builder_optimization_level, max_aux"):
         build(cnn, **ignored)
-    monkeypatch.setattr("enginetune.backends.tensorrt.library.IGNORED", frozenset())
+    monkeypatch.setattr("enginetune.backends.tensorrt.options.unsupported", set)
     assert alike(build(cnn, **ignored), build(cnn))
 
 

@@ -11,8 +11,8 @@ from enginetune.api.errors import UnsupportedGpuError
 from enginetune.api.protocol import FINAL_EXIT_STATUSES
 from enginetune.backends.onnxruntime import backend as onnxruntime_backend
 from enginetune.tuning.local import open_run
-from enginetune.tuning.observer import Observer
 from enginetune.tuning.prepare import prepare
+from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.target import tune_target
 from tests.builders import job
 from tests.doubles.switch import pretend_gpu, stand_in_tensorrt

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from enginetune.cli.python.loading import load
     from enginetune.cli.python.tuning import tune, validate
     from enginetune.runtime.engine import Engine
-    from enginetune.tuning.observer import Observer
+    from enginetune.tuning.search.observer import Observer
 
 __all__ = ["Catalog", "Engine", "EnginetuneError", "Observer", "compare", "load", "tune", "validate"]
 __version__ = "0.2.0"
@@ -33,7 +33,7 @@ _HOMES = {
     "validate": "cli.python.tuning",
     "compare": "cli.python.comparing",
     "Catalog": "cli.python.catalog",
-    "Observer": "tuning.observer",
+    "Observer": "tuning.search.observer",
 }
 
 

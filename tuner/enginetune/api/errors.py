@@ -16,8 +16,6 @@ class EnginetuneError(Exception):
 
     reason: ClassVar[str] = "TuningFailed"
     exit_status: ClassVar[int] = 1
-    # Whether the same work can succeed later with nothing changed by the user.
-    transient: ClassVar[bool] = False
 
     @property
     def fields(self) -> list[str]:
@@ -129,14 +127,12 @@ class StoreUnreachableError(EnginetuneError):
     """The object store does not answer."""
 
     reason = "StoreUnreachable"
-    transient = True
 
 
 class DownloadFailedError(EnginetuneError):
     """A model or its samples could not be downloaded."""
 
     reason = "DownloadFailed"
-    transient = True
 
 
 class DiskFullError(EnginetuneError):

@@ -15,7 +15,7 @@ from enginetune.api.engine import EngineSpec
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.messages import RecordWithMentions, Text, redact
 from enginetune.api.spec import TuningJob
-from enginetune.api.status import MAX_KEPT_NODES, Best, ModelStatus, TargetOutcome, TargetStatus, brief
+from enginetune.api.status import MAX_KEPT_NODES, ModelStatus, TargetOutcome, TargetStatus, brief
 
 REQUEST_VARIABLE = "ENGINETUNE_REQUEST"
 METRICS_PORT = 9090
@@ -98,13 +98,6 @@ class Report(Record):
     def of_outcome(cls, outcome: TargetOutcome) -> Self:
         name = outcome.status.best.engine if outcome.status.best else None
         return cls(target=outcome.status.replace(best=None, comparison=None), engine_name=name, engine=outcome.engine)
-
-    @property
-    def outcome(self) -> TargetOutcome | None:
-        if not (self.target and self.engine and self.engine_name):
-            return None
-        status = self.target.replace(best=Best.of(self.engine_name, self.engine), comparison=self.engine.comparison)
-        return TargetOutcome(status=status, engine=self.engine)
 
     def encode(self, limit: int = MAX_REPORT_BYTES) -> str:
         """Returns the report in at most `limit` bytes. It drops notes and node names, which the stored engine keeps."""

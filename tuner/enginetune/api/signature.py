@@ -15,6 +15,11 @@ class TensorSpec(Record):
     batch_axis: int | None = None
     """The axis that counts independent rows. Absent for settings, and where rows are not independent."""
 
+    @property
+    def form(self) -> str:
+        """The type and the shape, as in float32[batch, 3]."""
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
 
 class Signature(Record):
     """The inputs and outputs of a model, and the sizes that its axes may take."""

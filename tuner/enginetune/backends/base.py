@@ -1,6 +1,7 @@
 """The declaration of a back end: its options, passes, precisions and files, and how it builds and loads a model."""
 
 import math
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -77,6 +78,8 @@ class Backend(ABC):
     """The files that a build may hold, the model first. Loading refuses any of these that was not tested."""
     runtime_options: tuple[Option, ...] = ()
     """The back end's options, apart from those of its rewrites."""
+    rewrites_at: str
+    """The place of the back end's `Rewrites`, as MODULE:NAME. Loading an engine does not import it."""
     refits: bool = False
     """Whether the back end builds engines that take new weights."""
     fixes_batch: bool = False
@@ -89,9 +92,10 @@ class Backend(ABC):
     """How long a build may take before it counts as hung."""
 
     @property
-    @abstractmethod
     def rewrites(self) -> "Rewrites":
         """The back end's passes and precisions."""
+        found: Rewrites = pkgutil.resolve_name(self.rewrites_at)
+        return found
 
     @property
     def options(self) -> dict[str, Option]:

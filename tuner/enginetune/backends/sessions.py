@@ -27,14 +27,12 @@ class DeviceSession(Protocol):
 
     def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
         """Queue one run into outputs of the session's own, which last until its next run."""
-        ...
 
     def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
         """Returns a call that queues one run on these tensors. With CUDA_GRAPH on, it must not wait for the stream.
 
         The engine keeps the call for as long as any graph that was captured from it.
         """
-        ...
 
 
 @runtime_checkable
@@ -51,7 +49,6 @@ class Profiling(Protocol):
 
     def layer_times(self) -> list[LayerTime]:
         """The typical time of each layer in the runs so far."""
-        ...
 
 
 @runtime_checkable
@@ -65,4 +62,3 @@ class Refitting(Protocol):
         and queues the work on its stream. Calls are bound and captured again afterwards,
         unless the session's `reads_weights_in_place` is true and no address is new.
         """
-        ...

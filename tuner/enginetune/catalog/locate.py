@@ -15,7 +15,7 @@ from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.kube import Api, Login
 from enginetune.catalog.resolve import stand_for
 from enginetune.catalog.rules.listing import Listing
-from enginetune.runtime.loading import HERE, Platform
+from enginetune.runtime.loading import HERE
 from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, LocalEngine, Origin, catalog_spec, fetch
 from enginetune.store import layout
 from enginetune.store.connect import local_path
@@ -55,9 +55,9 @@ class Place:
         return ClusterCatalog(Api(login))
 
 
-def entry_for(reference: str, listing: Listing, platform: Platform = HERE) -> Entry:
+def entry_for(reference: str, listing: Listing) -> Entry:
     """Returns the engine of this name, or the one that a model's name stands for."""
-    return listing.named(reference) or stand_for(listing.of_model(reference), platform, versioned="@" in reference)
+    return listing.named(reference) or stand_for(listing.of_model(reference), HERE, versioned="@" in reference)
 
 
 def is_location(reference: str) -> bool:

@@ -15,7 +15,7 @@ from enginetune.api.spec import BackendName, DeviceKind, Goal
 from enginetune.backends.registry import backend
 from enginetune.catalog.rules.admission import hold_note, why_held
 from enginetune.catalog.rules.succession import by_slot, foremost, succession
-from enginetune.runtime.loading import Platform, mismatch, runs_with
+from enginetune.runtime.loading import Platform, mismatch
 
 _MOST_REASONS = 12
 
@@ -78,7 +78,7 @@ def stale(entries: list[Entry], versions: Mapping[BackendName, str]) -> tuple[di
         except BackendUnavailableError:
             unknown.add(name)
             continue
-        if not runs_with(entry.spec, version):
+        if not backend(name).runs(entry.spec, version):
             found[entry.name] = version
     return found, unknown
 

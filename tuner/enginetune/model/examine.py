@@ -10,15 +10,14 @@ from enginetune.api.errors import BadInputError
 from enginetune.api.signature import Signature
 from enginetune.api.spec import TuningJobSpec
 from enginetune.model import notes
-from enginetune.model.call_setup import CallSetup, CallSetupFinder
 from enginetune.model.inputs.declared import declared_inputs, tensor_spec
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.interface import largest_batch, settle_signature, settle_state
-from enginetune.model.loading import opset
 from enginetune.model.loading.facts import graph_facts
 from enginetune.model.loading.fetch import ModelFile, fetch_model
 from enginetune.model.loading.tidy import standard_opset, tidy
 from enginetune.model.loading.weights import gather_weights
+from enginetune.model.opset import OLDEST_KEPT, OLDEST_RUN, converted, converted_if_faithful, is_older
 from enginetune.model.outputs import check_output_names
 from enginetune.model.prepared import (
     CALLS_FILE,
@@ -34,6 +33,7 @@ from enginetune.model.prepared import (
     write_examples,
 )
 from enginetune.model.reference import call_probes
+from enginetune.model.reference.call_setup import CallSetup, CallSetupFinder
 from enginetune.model.reference.examples import make_examples, why_uninformative
 from enginetune.model.reference.further_examples import FurtherExamples, other_branches
 from enginetune.model.reference.session import Reference
@@ -53,8 +53,8 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
     frozen = tidy(model, spec.inputs.values)
     check_output_names(spec.accuracy, [value.name for value in model.graph.output])
     original_opset = standard_opset(model)
-    if opset.is_older(model, opset.OLDEST_RUN):
-        model = opset.converted(model)
+    if is_older(model, OLDEST_RUN):
+        model = converted(model)
     reference = Reference(model, path, scratch)
 
     samples = _read_samples(spec, model, file, scratch)
@@ -85,8 +85,8 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
     task, task_notes = _write_task(spec, samples, signature, further, folder)
     del reference, finder, further
 
-    if opset.is_older(model, opset.OLDEST_KEPT):
-        model = opset.converted_if_faithful(model, [group[0] for group in examples.values()], path, scratch) or model
+    if is_older(model, OLDEST_KEPT):
+        model = converted_if_faithful(model, [group[0] for group in examples.values()], path, scratch) or model
     path.write_bytes(model.SerializeToString())
 
     reached = flow.reach(name for name in varying if name not in spec.inputs.values)

@@ -12,11 +12,11 @@ from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.units import format_bytes
 from enginetune.api.validation import suggestion
 from enginetune.model import limits
-from enginetune.model.call_setup import CallSetup
 from enginetune.model.inputs.axes import describe, is_named_batch
 from enginetune.model.inputs.declared import tensor_spec
 from enginetune.model.inputs.meaning import is_setting
 from enginetune.model.prepared import Example, ShapePoint
+from enginetune.model.reference.call_setup import CallSetup
 
 _MAX_BATCH = 65536
 

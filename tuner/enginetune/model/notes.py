@@ -6,13 +6,13 @@ from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature
 from enginetune.api.spec import Goal, TuningJobSpec
-from enginetune.model.call_setup import CallSetup
 from enginetune.model.inputs.axes import is_named_batch
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.inputs.meaning import Kind
-from enginetune.model.loading.opset import OLDEST_KEPT
+from enginetune.model.opset import OLDEST_KEPT
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import ModelFacts, Purpose
+from enginetune.model.reference.call_setup import CallSetup
 
 
 def opset_notes(original: int, prepared: int) -> Iterator[str]:

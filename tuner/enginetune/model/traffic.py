@@ -9,9 +9,9 @@ from enginetune.api.errors import InvalidSpecError
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature
 from enginetune.api.spec import Traffic
-from enginetune.model.call_setup import CallSetup
 from enginetune.model.inputs.axes import terms_of
 from enginetune.model.prepared import Example, Purpose, ShapePoint
+from enginetune.model.reference.call_setup import CallSetup
 from enginetune.model.reference.examples import example_at
 from enginetune.model.reference.session import Reference
 

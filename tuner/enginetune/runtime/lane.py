@@ -28,15 +28,12 @@ class Lane(Protocol):
 
         A lane on a GPU also takes arrays that are there, and leaves the outputs in `on_gpu` there in its own types.
         """
-        ...
 
     def prepare(self, inputs: Arrays) -> None:
         """Make whatever later calls of these shapes can reuse."""
-        ...
 
     def keep(self, inputs: Arrays) -> Arrays:
         """Returns some inputs as a sequence holds its state. A GPU's lane copies them there, in its own types."""
-        ...
 
 
 class HostLane:

@@ -77,13 +77,9 @@ def mismatch(engine: EngineDescription, platform: Platform = HERE, *, any_versio
         installed = platform.version_of(engine.backend, device)
     except (DeviceUnavailableError, BackendUnavailableError) as error:
         return f"was tuned for {engine.backend} {engine.runtime_version} on {tuned.name}. {error}"
-    if not any_version and not runs_with(engine, installed):
+    if not any_version and not backend(engine.backend).runs(engine, installed):
         return (
             f"was tuned with {engine.backend} {engine.runtime_version}, but the version here is {installed}. "
             "Install that version, or tune again."
         )
     return None
-
-
-def runs_with(engine: EngineDescription, version: str) -> bool:
-    return backend(engine.backend).runs(engine, version)

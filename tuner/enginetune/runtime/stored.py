@@ -2,9 +2,9 @@
 
 import json
 import os
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -17,8 +17,11 @@ from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.backends.registry import backend, backend_names
 from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
 from enginetune.store.connect import local_path
-from enginetune.store.objects import bytes_digest, file_digest
-from enginetune.store.oci.base import Repository, open_repository
+from enginetune.store.objects import Store, bytes_digest, file_digest, replacing
+from enginetune.store.oci import OCI_SCHEME
+
+if TYPE_CHECKING:
+    from enginetune.store.oci.image import EngineImage
 
 RETRY_TIMEOUT_SECONDS = 30
 TRIALS_FILE = "trials.jsonl"
@@ -41,20 +44,24 @@ class Origin:
     """The folder of an engine: on this machine, in a store, or in an image."""
 
     uri: str
-    store: Repository | None = None
+    store: "Store | EngineImage | None" = None
     """The store that holds the folder, or None for a folder on this machine."""
 
     @classmethod
     def at(cls, uri: str) -> "Origin":
         uri = uri.removesuffix(ENGINE_FILE) or "." if Path(uri).name == ENGINE_FILE else uri
-        return cls(uri, None if local_path(uri) else open_repository(uri, RETRY_TIMEOUT_SECONDS))
+        if uri.startswith(OCI_SCHEME):
+            from enginetune.store.oci.image import EngineImage
+
+            return cls(uri, EngineImage(uri))
+        return cls(uri, None if local_path(uri) else Store(uri, retry_timeout=RETRY_TIMEOUT_SECONDS))
 
     def __str__(self) -> str:
         return redact(self.uri)
 
     def read(self, digest: str | None = None) -> tuple[StoredEngine, bytes]:
         """The record, and engine.json as it is stored."""
-        content = self.store.get(ENGINE_FILE) if self.store else self._read_here()
+        content = self._get(ENGINE_FILE)
         if content is None and (folder := local_path(self.uri)) and not folder.is_dir():
             raise InvalidEngineError(
                 f"There is no folder {self}. Use the URI that `enginetune tune` printed, which is the job's best.uri."
@@ -70,6 +77,14 @@ class Origin:
             )
         return parse_record(content, str(self)), content
 
+    def read_file(self, record: StoredEngine, name: str) -> bytes:
+        """Returns one small file of the engine, after checking it against its digest."""
+        if (content := self._get(name)) is None:
+            raise self.missing(name)
+        if bytes_digest(content) != record.files.get(name):
+            raise self.damaged(name)
+        return content
+
     def missing(self, name: str) -> InvalidEngineError:
         return InvalidEngineError(f"{self} lacks its file {name}. Copy the whole folder again, or tune again.")
 
@@ -78,9 +93,11 @@ class Origin:
             f"{name} in {self} does not have the digest that was tested. Copy it again, or tune again."
         )
 
-    def _read_here(self) -> bytes | None:
+    def _get(self, name: str) -> bytes | None:
+        if self.store:
+            return self.store.get(name)
         folder = local_path(self.uri)
-        return (folder / ENGINE_FILE).read_bytes() if folder and (folder / ENGINE_FILE).is_file() else None
+        return (folder / name).read_bytes() if folder and (folder / name).is_file() else None
 
 
 def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = None) -> LocalEngine:
@@ -103,9 +120,8 @@ def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = 
         ]:
             raise InvalidEngineError(f"{strays[0]} in {origin} has no digest in {ENGINE_FILE}. Copy the engine again.")
         if origin.store and not (folder / ENGINE_FILE).exists():
-            # Under another name first, since other processes share the cache.
-            (partial := folder / f"{uuid.uuid4().hex}.partial").write_bytes(content)
-            partial.replace(folder / ENGINE_FILE)
+            with replacing(folder / ENGINE_FILE) as file:  # Other processes share the cache.
+                file.write(content)
     except OSError as error:
         advice = " Set XDG_CACHE_HOME to a folder with room that you may write." if origin.store else ""
         raise InvalidEngineError(f"Cannot use {error.filename or origin}: {error.strerror}.{advice}") from None

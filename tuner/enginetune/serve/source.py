@@ -21,11 +21,9 @@ class Source(Protocol):
 
     def current(self) -> str:
         """The digest of the engine that should serve now."""
-        ...
 
     def load(self, digest: str) -> AbstractContextManager[Engine]:
         """Load the engine that `current` last named. Leaving the block closes it, and removes any download."""
-        ...
 
 
 @contextmanager

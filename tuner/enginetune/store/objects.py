@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import BinaryIO, Literal, TypeVar
 
 from obstore.exceptions import AlreadyExistsError, BaseError, GenericError
 from obstore.store import ObjectStore
@@ -85,6 +85,18 @@ def durable_rename(source: Path, target: Path) -> None:
     make_folder(target.parent)
     source.replace(target)
     sync(target.parent)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file for writing, which takes this name only once it is whole."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def part_bytes(size: int) -> int:
@@ -218,19 +230,13 @@ class Store:
     def download(self, key: str, path: Path) -> bool:
         """Copies an object to a file, which appears only when it is whole. Returns False if there is no such object."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
         with self._errors():
             try:
                 answer = self._downloader.get(key)
             except FileNotFoundError:
                 return False
-            try:
-                with partial.open("wb") as file:
-                    for chunk in answer.stream():
-                        file.write(chunk)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with replacing(path) as file:
+                file.writelines(answer.stream())
         return True
 
     def resume(self, key: str, path: Path) -> bool:

@@ -22,9 +22,9 @@ from enginetune.catalog.rules.admission import (
 from enginetune.catalog.rules.succession import current_of
 from enginetune.device.discover import describe
 from enginetune.store import layout
-from enginetune.tuning.observer import Observer
 from enginetune.tuning.publish import published
 from enginetune.tuning.run import Run
+from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.space_builder import runtime_versions
 from enginetune.tuning.target import tune_target
 

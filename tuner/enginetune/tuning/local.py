@@ -3,11 +3,10 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -21,7 +20,7 @@ from enginetune.api.errors import (
 )
 from enginetune.api.spec import DeviceKind, Target, TuningJob
 from enginetune.api.status import Condition, ModelStatus, Phase, TargetStatus, TuningJobStatus, brief
-from enginetune.api.validation import parse_job, suggestion
+from enginetune.api.validation import suggestion
 from enginetune.catalog.folder import StoreCatalog, job_scratch
 from enginetune.catalog.locate import DEFAULT_OUTPUT
 from enginetune.catalog.rules.regression import regressed_condition
@@ -29,25 +28,23 @@ from enginetune.device.discover import describe
 from enginetune.store.objects import Store
 from enginetune.tuning.cataloguing import tune_or_reuse
 from enginetune.tuning.jobfile import read_jobs
-from enginetune.tuning.observer import Observer
 from enginetune.tuning.prepare import prepare
 from enginetune.tuning.run import Run
+from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.space_builder import check_device
 
 
 def tune(
-    job: TuningJob | Mapping[str, Any] | str | os.PathLike[str],
+    job: TuningJob,
     *,
     output: str | os.PathLike[str] = DEFAULT_OUTPUT,
     target: str | None = None,
     observer: Observer | None = None,
 ) -> TuningJobStatus:
-    """Tune a job, given as a file or as its content, and publish each engine below `output`.
+    """Tunes a job, and publishes each engine below `output`.
 
     Running it again with the same `output` resumes. Raises an EnginetuneError if no engine was published.
     """
-    if not isinstance(job, TuningJob):
-        job = parse_job(job) if isinstance(job, Mapping) else read_job(Path(job))
     observer = observer or Observer()
     targets, skipped = _choose_targets(job, target)
     with open_run(job, Path(output)) as run:

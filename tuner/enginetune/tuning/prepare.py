@@ -7,7 +7,7 @@ from pathlib import Path
 from enginetune.api.errors import DiskFullError
 from enginetune.api.status import ModelStatus, brief
 from enginetune.model.prepare import prepare_model
-from enginetune.runtime.refit.choice import check_refit
+from enginetune.runtime.refit.choice import chosen_weights
 from enginetune.tuning.prepared_store import inputs_digest, keep_prepared
 from enginetune.tuning.reporting import failure_reported
 from enginetune.tuning.run import Run
@@ -17,24 +17,21 @@ from enginetune.tuning.search.job_options import check_options
 def prepare(run: Run) -> ModelStatus:
     """Does all that needs no GPU, so that a wrong job fails here. Repeating it mends what it stored before."""
     with failure_reported(run, None):
-        return _prepare(run)
-
-
-def _prepare(run: Run) -> ModelStatus:
-    check_options(run.job.spec)
-    run.store.check()
-    run.scratch.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=run.scratch) as temporary:
-            folder = Path(temporary) / "prepared"
-            folder.mkdir()
-            model = prepare_model(run.job.spec, folder)
-            info, inputs = model.info, inputs_digest(model)
-            check_refit(run.job.spec, folder)
-            keep_prepared(run, model)
-    except OSError as error:
-        if error.errno != errno.ENOSPC:
-            raise
-        raise DiskFullError(f"The disk that holds {run.scratch} is full. Free some space and run again.") from None
-    identity = run.model_identity(info)
-    return ModelStatus(**dict(identity), inputs_digest=inputs, data=info.data, notes=brief(info.notes))
+        check_options(run.job.spec)
+        run.store.check()
+        run.scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            with tempfile.TemporaryDirectory(dir=run.scratch) as temporary:
+                folder = Path(temporary) / "prepared"
+                folder.mkdir()
+                model = prepare_model(run.job.spec, folder)
+                info, inputs = model.info, inputs_digest(model)
+                if run.job.spec.refit:
+                    chosen_weights(run.job.spec.refit, model.path)
+                keep_prepared(run, model)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise DiskFullError(f"The disk that holds {run.scratch} is full. Free some space and run again.") from None
+        identity = run.model_identity(info)
+        return ModelStatus(**dict(identity), inputs_digest=inputs, data=info.data, notes=brief(info.notes))

@@ -1,8 +1,6 @@
 """Tunes one target, as one of its workers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from enginetune.api.catalog import Entry
 from enginetune.api.figures import DeviceInfo
@@ -14,7 +12,6 @@ from enginetune.runtime.loading import candidate_of
 from enginetune.store.layout import LOCAL_UID
 from enginetune.tuning.findings import decide
 from enginetune.tuning.measure.supervisor import Supervisor
-from enginetune.tuning.observer import Observer
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity, study_identity
 from enginetune.tuning.publish import count_trials, engine_name, publish, published
 from enginetune.tuning.regression.check import RegressionCheck
@@ -24,7 +21,8 @@ from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.caches import SharedCaches
 from enginetune.tuning.search.finals import Finals
 from enginetune.tuning.search.hints import leave_hint, read_hints
-from enginetune.tuning.search.loop import SearchLoop, Stop
+from enginetune.tuning.search.loop import SearchLoop
+from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.profiler import SMALL_MODEL_BYTES, Profiler
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.repairs import Repairs
@@ -63,13 +61,18 @@ def tune_target(
             check_device(device, run.job.spec.search.backends)  # Before the model is fetched.
             folder = run.scratch / target.name
             context = TuningContext(fetch_prepared(run, identity), run.job.spec, device, folder, observer.stage)
-            with _searched(run, target, name, context, clock, worker, observer, current) as searched:
+            context.folder.mkdir(parents=True, exist_ok=True)
+            with Supervisor(context) as child:
+                profiler = Profiler(child) if context.model.info.facts.weight_bytes >= SMALL_MODEL_BYTES else None
+                if current:
+                    clock.set_aside(clock.race_seconds + _CHECK_START_SECONDS)
+                search = _search(run, target, name, context, child, profiler, clock, worker, observer, current)
+                stop = search.run()
                 if worker != 0:
                     return None
-                study = searched.search.wait_for_others()
+                study = search.wait_for_others()
                 trials = study.trials
-                finals = Finals(context, study.space, trials, searched.child, clock, observer)
-                findings = decide(finals, searched.stop, searched.profiler)
+                findings = decide(Finals(context, study.space, trials, child, clock, observer), stop, profiler)
             observer.stage("Publishing")
             check = RegressionCheck(run.store, context, current, clock.race_seconds)
             publish(run, name, target, context, findings, check.compare, reuse_key)
@@ -85,57 +88,42 @@ def tune_target(
     return outcome
 
 
-@dataclass(frozen=True)
-class _Searched:
-    """A search that has stopped, and its child process, which the finals go on to use."""
-
-    search: SearchLoop
-    stop: Stop
-    child: Supervisor
-    profiler: Profiler | None
-
-
-@contextmanager
-def _searched(
+def _search(
     run: Run,
     target: Target,
     name: str,
     context: TuningContext,
+    child: Supervisor,
+    profiler: Profiler | None,
     clock: Clock,
     worker: int,
     observer: Observer,
     current: Entry | None,
-) -> Iterator[_Searched]:
-    """Runs this worker's search, and keeps its child process for the block."""
+) -> SearchLoop:
+    """Opens the study, and sets up this worker's part of the search."""
     spec, device = context.spec, context.device
     shared = _why_shared(device)
-    context.folder.mkdir(parents=True, exist_ok=True)
     space, versions = build_space(context), runtime_versions(device, spec.search.backends)
     space = replace(space, notes=(shared, *space.notes)) if shared else space
     study = open_study(run, target.name, study_identity(run), device, versions)
-    if current:
-        clock.set_aside(clock.race_seconds + _CHECK_START_SECONDS)
     caches = SharedCaches(run.store, context, versions)
     hints = [*([candidate_of(current.spec)] if current else []), *read_hints(run.store, context)]
 
-    with Supervisor(context) as child:
-        child.start()
-        caches.sync()
-        profiler = Profiler(child) if context.model.info.facts.weight_bytes >= SMALL_MODEL_BYTES else None
-        search = SearchLoop(
-            spec=spec,
-            study=Study(run.store, study, space, spec, name, worker),
-            proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, hints, spec.search.sampler),
-            repairs=Repairs(context),
-            child=child,
-            clock=clock,
-            worker=worker,
-            listener=observer,
-            on_snapshot=lambda snapshot: observer.progress(_progress(target, space, snapshot.trials)),
-            after_trial=caches.sync,
-            examine=profiler.evidence if profiler else lambda *_: None,
-        )
-        yield _Searched(search, search.run(), child, profiler)
+    child.start()
+    caches.sync()
+    return SearchLoop(
+        spec=spec,
+        study=Study(run.store, study, space, spec, name, worker),
+        proposer=Proposer(space, spec.objective.goal, spec.search.seed + worker, hints, spec.search.sampler),
+        repairs=Repairs(context),
+        child=child,
+        clock=clock,
+        worker=worker,
+        listener=observer,
+        on_snapshot=lambda snapshot: observer.progress(_progress(target, space, snapshot.trials)),
+        after_trial=caches.sync,
+        examine=profiler.evidence if profiler else lambda *_: None,
+    )
 
 
 def _why_shared(device: DeviceInfo) -> str | None:

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError
@@ -15,9 +14,6 @@ from enginetune.backends.inductor import options
 from enginetune.backends.inductor.manifest import FILES
 from enginetune.backends.sessions import DeviceSession, HostSession
 from enginetune.device import host
-
-if TYPE_CHECKING:
-    from enginetune.backends.rewriting.declarations import Rewrites
 
 # In less, a build would use up the time in which the other back ends could have been searched.
 _SHORTEST_BUDGET_SECONDS = 90
@@ -33,17 +29,12 @@ class Inductor(Backend):
     packages = ("torch", "triton")
     files = FILES
     runtime_options = options.ALL
+    rewrites_at = "enginetune.backends.inductor.rewrites:REWRITES"
     refits = True
     fixes_batch = True
     slow_builds = True
     drafts = True
     build_seconds = 1200
-
-    @property
-    def rewrites(self) -> "Rewrites":
-        from enginetune.backends.inductor.rewrites import REWRITES
-
-        return REWRITES
 
     def version(self, device: DeviceInfo) -> str:
         from enginetune.backends.inductor.library import version

@@ -20,9 +20,9 @@ from enginetune.backends import shared_cache
 from enginetune.backends.base import BuildRequest
 from enginetune.backends.inductor import compiler
 from enginetune.backends.inductor.choices import Choices
-from enginetune.backends.inductor.fused.attention import READS_CACHE
 from enginetune.backends.inductor.library import gpu_settings
 from enginetune.backends.inductor.manifest import MANIFEST_FILE, PROGRAM_FILE, WEIGHTS_FILE, Manifest, Port
+from enginetune.backends.inductor.operators.attention import READS_CACHE
 from enginetune.backends.inductor.options import BUILD
 from enginetune.backends.inductor.program import Program
 from enginetune.backends.inductor.scope import Scope

@@ -23,7 +23,6 @@ class Runnable(Protocol):
 
     def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
         """Computes into `outputs`, or into new tensors."""
-        ...
 
 
 class Executable:

@@ -12,10 +12,10 @@ from torch.fx import traceback
 
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.executable import copied_into
-from enginetune.backends.inductor.fused.attention import AttentionStep
 from enginetune.backends.inductor.fused.layers import Layer, match_layer
 from enginetune.backends.inductor.fused.steps import LayerStep, packing_key
 from enginetune.backends.inductor.operators import OPERATORS
+from enginetune.backends.inductor.operators.attention import AttentionStep
 from enginetune.backends.inductor.options import PACK_MATMULS
 from enginetune.backends.inductor.scope import NodeCall, Result, Scope
 from enginetune.backends.inductor.sizes import computed_sizes

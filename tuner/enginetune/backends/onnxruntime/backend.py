@@ -1,7 +1,6 @@
 """ONNX Runtime as a back end."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnxruntime
 
@@ -18,9 +17,6 @@ from enginetune.backends.triton import Translation
 from enginetune.device.architectures import architectures_in, check_code_for
 from enginetune.graph.recipe import MODEL_FILE
 
-if TYPE_CHECKING:
-    from enginetune.backends.rewriting.declarations import Rewrites
-
 # ONNX Runtime has no call that tells which GPUs it was compiled for. On any other, each kernel fails at its launch.
 _CUDA_PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 
@@ -33,13 +29,8 @@ class OnnxRuntime(Backend):
     devices = frozenset(DeviceKind)
     packages = ("onnxruntime", "onnxruntime-gpu", "nvidia-cuda-runtime", "nvidia-cudnn-cu13")
     runtime_options = options.ALL
+    rewrites_at = "enginetune.backends.onnxruntime.rewrites:REWRITES"
     refits = True
-
-    @property
-    def rewrites(self) -> "Rewrites":
-        from enginetune.backends.onnxruntime.rewrites import REWRITES
-
-        return REWRITES
 
     def version(self, device: DeviceInfo) -> str:
         if device.kind is DeviceKind.CUDA and CUDA not in onnxruntime.get_available_providers():

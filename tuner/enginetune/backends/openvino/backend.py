@@ -1,7 +1,5 @@
 """OpenVINO as a back end. Whatever needs the library is imported on first use."""
 
-from typing import TYPE_CHECKING
-
 from enginetune.api.engine import EngineDescription
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind, Precision
@@ -10,9 +8,6 @@ from enginetune.backends.openvino import options
 from enginetune.backends.sessions import HostSession
 from enginetune.backends.triton import Translation
 from enginetune.graph.recipe import MODEL_FILE
-
-if TYPE_CHECKING:
-    from enginetune.backends.rewriting.declarations import Rewrites
 
 _IN_TRITON = (options.HINT, options.STREAMS, options.THREADS)
 
@@ -25,12 +20,7 @@ class OpenVino(Backend):
     devices = frozenset({DeviceKind.CPU})
     packages = ("openvino",)
     runtime_options = options.ALL
-
-    @property
-    def rewrites(self) -> "Rewrites":
-        from enginetune.backends.openvino.rewrites import REWRITES
-
-        return REWRITES
+    rewrites_at = "enginetune.backends.openvino.rewrites:REWRITES"
 
     def version(self, device: DeviceInfo) -> str:
         from enginetune.backends.openvino.library import VERSION

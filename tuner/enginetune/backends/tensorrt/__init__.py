@@ -2,3 +2,6 @@
 
 `backend` and `options` import without TensorRT. The modules that import `library` are loaded on first use.
 """
+
+PLAN_FILE = "model.plan"
+ORIGINALS_FILE = "refittable.safetensors"

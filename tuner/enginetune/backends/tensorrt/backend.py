@@ -2,23 +2,18 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from enginetune.api.engine import EngineDescription
-from enginetune.api.errors import BackendUnavailableError, BadInputError, UnsupportedGpuError
+from enginetune.api.errors import BackendUnavailableError, BadInputError, InvalidSpecError, UnsupportedGpuError
 from enginetune.api.figures import DeviceInfo
+from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Backend, BuildRequest, LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.sessions import DeviceSession
-from enginetune.backends.tensorrt import options
+from enginetune.backends.tensorrt import ORIGINALS_FILE, PLAN_FILE, options
 from enginetune.backends.triton import Translation
 
-if TYPE_CHECKING:
-    from enginetune.backends.rewriting.declarations import Rewrites
-
-PLAN_FILE = "model.plan"
-ORIGINALS_FILE = "refittable.safetensors"
 # A build stops itself before it would count as hung, which keeps the process and what it has timed.
 _SHARE_FOR_BUILDING = 0.9
 
@@ -32,14 +27,9 @@ class TensorRt(Backend):
     packages = ("tensorrt-cu13-libs",)
     files = (PLAN_FILE, ORIGINALS_FILE)
     runtime_options = options.ALL
+    rewrites_at = "enginetune.backends.tensorrt.rewrites:REWRITES"
     refits = True
     build_seconds = 1800.0
-
-    @property
-    def rewrites(self) -> "Rewrites":
-        from enginetune.backends.tensorrt.rewrites import REWRITES
-
-        return REWRITES
 
     def version(self, device: DeviceInfo) -> str:
         if device.kind is not DeviceKind.CUDA:
@@ -51,9 +41,21 @@ class TensorRt(Backend):
         return VERSION
 
     def check(self, context: TuningContext) -> None:
-        from enginetune.backends.tensorrt.survey import check_job
+        """Refuses a model that TensorRT cannot parse, and options that the installed release lacks."""
+        from enginetune.backends.tensorrt.library import TITLE
+        from enginetune.backends.tensorrt.survey import problem_with, survey_of
 
-        check_job(context)
+        named, where = context.spec.search.options.get(self.name, {}), spec_field("search.options", self.name)
+        for option in options.ALL:
+            is_set = any(option.takes.parse(value) != option.default for value in named.get(option.name, []))
+            if is_set and option.name in options.unsupported():
+                raise BackendUnavailableError(f"{TITLE} does not support {option.name}. Leave it out of " + where + ".")
+        knobs = survey_of(context).knobs
+        for route in named.get(options.BUILD_ROUTE.name, []):
+            if problem := problem_with(route, knobs):
+                raise InvalidSpecError(
+                    spec_field("search.options", self.name, options.BUILD_ROUTE.name) + f": {problem}"
+                )
 
     def build(self, request: BuildRequest) -> Path:
         from enginetune.backends.tensorrt.builder import build

@@ -1,8 +1,4 @@
-"""Keeps the weights of a BatchNormalization refittable.
-
-Given four constants, the parser merges them into a scale and a bias under names of its own. Given tensors, it computes
-the same with layers, and each constant keeps its name.
-"""
+"""Keeps the weights of a BatchNormalization refittable."""
 
 import tempfile
 from collections.abc import Collection, Iterator

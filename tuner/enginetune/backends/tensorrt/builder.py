@@ -13,8 +13,7 @@ from enginetune.api.spec import Precision
 from enginetune.api.units import to_bytes
 from enginetune.backends import shared_cache
 from enginetune.backends.base import BuildRequest
-from enginetune.backends.tensorrt import library, options
-from enginetune.backends.tensorrt.backend import PLAN_FILE
+from enginetune.backends.tensorrt import PLAN_FILE, library, options
 from enginetune.backends.tensorrt.batch_norms import with_named_statistics
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure
@@ -44,7 +43,7 @@ def build(request: BuildRequest) -> Path:
     """Returns the folder of a plan. It is cached, as a second build could choose other kernels than those timed."""
     graph, candidate, refittable = request.graph, request.candidate, request.refittable
     chosen = options.for_build(candidate.options)
-    if ignored := sorted(chosen.keys() & library.IGNORED):
+    if ignored := sorted(chosen.keys() & options.unsupported()):
         raise CandidateError(f"{library.TITLE} does not support {', '.join(ignored)}")
     tf32, rows = candidate.precision is not Precision.FP32, candidate.rows_per_run
 

@@ -10,23 +10,11 @@ from typing import TYPE_CHECKING
 
 from enginetune.api.errors import BackendMissingError, BackendUnavailableError, is_absent
 from enginetune.api.figures import DeviceInfo
-from enginetune.backends.tensorrt import options
 
 # Each product's usual name, then that of its bindings, which can be installed without the package that wraps them.
 _MODULES = ("tensorrt", "tensorrt_bindings", "tensorrt_rtx", "tensorrt_rtx_bindings")
 _OLDEST = (10, 13)  # The first release for CUDA 13, which ONNX Runtime needs.
 _OLDEST_GPU = (7, 5)
-_NOT_IN_RTX = frozenset(
-    {
-        options.AUX_STREAMS.name,
-        options.HARDWARE_COMPATIBILITY.name,
-        options.LEVEL.name,
-        options.SPARSITY.name,
-        options.TACTIC_SOURCES.name,
-        options.TILING.name,
-        options.VERSION_COMPATIBLE.name,
-    }
-)
 
 
 def _find() -> ModuleType:
@@ -56,19 +44,17 @@ else:
 
 __all__ = ["trt"]
 
-_IS_RTX = "rtx" in trt.__name__
+IS_RTX = "rtx" in trt.__name__
 _NUMBER = str(trt.__version__)
-VERSION = f"rtx-{_NUMBER}" if _IS_RTX else _NUMBER
-TITLE = f"TensorRT-RTX {_NUMBER}" if _IS_RTX else f"TensorRT {_NUMBER}"
-HAS_TIMING_CACHE = not _IS_RTX
-_HAS_BUILD_ROUTES = not _IS_RTX and hasattr(trt.IBuilderConfig, "build_route")
-# The options that this release accepts and does nothing with, or does not have.
-IGNORED = (_NOT_IN_RTX if _IS_RTX else frozenset()) | (set() if _HAS_BUILD_ROUTES else {options.BUILD_ROUTE.name})
+VERSION = f"rtx-{_NUMBER}" if IS_RTX else _NUMBER
+TITLE = f"TensorRT-RTX {_NUMBER}" if IS_RTX else f"TensorRT {_NUMBER}"
+HAS_TIMING_CACHE = not IS_RTX
+HAS_BUILD_ROUTES = not IS_RTX and hasattr(trt.IBuilderConfig, "build_route")
 
 
 def why_unsupported(device: DeviceInfo) -> str | None:
     gpu = f"{device.name} (compute capability {device.compute_capability})"
-    if _IS_RTX:
+    if IS_RTX:
         supported = _rtx_name(device) in trt.ComputeCapability.__members__
         return None if supported else f"{TITLE} does not support {gpu}. Install enginetune[gpu,tensorrt]."
     if device.capability < _OLDEST_GPU:
@@ -83,14 +69,14 @@ def create_network(builder: trt.Builder) -> trt.INetworkDefinition:
 
 def aim(config: trt.IBuilderConfig, device: DeviceInfo) -> None:
     """Makes RTX build for this GPU alone, as TensorRT does, and not for all GPUs that it supports."""
-    if _IS_RTX:
+    if IS_RTX:
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.__members__[_rtx_name(device)], 0)
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Else it may allocate while being captured.
 
 
 def all_build_routes(config: trt.IBuilderConfig) -> str:
-    return str(config.all_build_routes) if _HAS_BUILD_ROUTES else ""
+    return str(config.all_build_routes) if HAS_BUILD_ROUTES else ""
 
 
 def set_build_route(config: trt.IBuilderConfig, route: str) -> None:
@@ -105,7 +91,7 @@ def load_lean_runtime() -> None:
 
 def tune_runtime(config: trt.IRuntimeConfig) -> object:
     """Returns what has to live as long as the contexts that are made with this configuration."""
-    if not _IS_RTX:
+    if not IS_RTX:
         return None
     # RTX compiles on the GPU's machine. By default it swaps kernels in the background, under timings and captures.
     config.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER

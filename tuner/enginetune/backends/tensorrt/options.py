@@ -32,9 +32,7 @@ def _why_not_replayable(context: TuningContext) -> str | None:
 
 
 def _is_full_tensorrt(_: TuningContext) -> bool:
-    from enginetune.backends.tensorrt.library import IGNORED
-
-    return LEVEL.name not in IGNORED
+    return LEVEL.name not in unsupported()
 
 
 def _has_several_sizes(context: TuningContext) -> bool:
@@ -160,3 +158,12 @@ def for_tactics(options: Mapping[str, str]) -> dict[str, str]:
     """Returns the candidate's options, besides the level, that change which kernels the builder may choose."""
     deciding = (WORKSPACE, TILING, TACTIC_SOURCES, SPARSITY, VERSION_COMPATIBLE, HARDWARE_COMPATIBILITY)
     return {o.name: options[o.name] for o in deciding if o.is_set_in(options)}
+
+
+def unsupported() -> set[str]:
+    """Returns the options that the installed release accepts and does nothing with, or does not have."""
+    from enginetune.backends.tensorrt import library
+
+    not_in_rtx = (AUX_STREAMS, HARDWARE_COMPATIBILITY, LEVEL, SPARSITY, TACTIC_SOURCES, TILING, VERSION_COMPATIBLE)
+    names = {option.name for option in not_in_rtx} if library.IS_RTX else set()
+    return names if library.HAS_BUILD_ROUTES else names | {BUILD_ROUTE.name}

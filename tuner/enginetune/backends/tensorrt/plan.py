@@ -11,8 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from enginetune.api.errors import CandidateError
-from enginetune.backends.tensorrt import library
-from enginetune.backends.tensorrt.backend import PLAN_FILE
+from enginetune.backends.tensorrt import PLAN_FILE, library
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure
 from enginetune.backends.tensorrt.network import name_in_model

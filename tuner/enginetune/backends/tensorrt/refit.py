@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from enginetune.api.errors import CandidateError
 from enginetune.api.messages import spec_field
-from enginetune.backends.tensorrt.backend import ORIGINALS_FILE
+from enginetune.backends.tensorrt import ORIGINALS_FILE
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure
 from enginetune.backends.tensorrt.plan import NUMPY_TYPES, Plan

@@ -7,13 +7,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from enginetune.api.base import Record
-from enginetune.api.errors import BackendUnavailableError, CandidateError, InvalidSpecError
-from enginetune.api.messages import spec_field
-from enginetune.api.spec import BackendName
+from enginetune.api.errors import BackendUnavailableError, CandidateError
 from enginetune.api.validation import suggestion
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.values import DEFAULT
-from enginetune.backends.tensorrt import library, options
+from enginetune.backends.tensorrt import library
 from enginetune.backends.tensorrt.network import Network
 from enginetune.child import ChildFailure, run_in_child
 
@@ -57,7 +55,7 @@ def worth_trying(knobs: Mapping[str, Knob], operators: Mapping[str, int]) -> Ite
             yield from (f"{name}={value}" for value in knobs[name].values if value != knobs[name].default)
 
 
-def _problem_with(route: str, knobs: Mapping[str, Knob]) -> str | None:
+def problem_with(route: str, knobs: Mapping[str, Knob]) -> str | None:
     """Returns what is wrong with a route, or None. TensorRT itself would ignore a wrong value in silence."""
     for setting in [] if route == DEFAULT else route.split():
         name, _, value = setting.partition("=")
@@ -74,24 +72,6 @@ class ModelSurvey(Record):
     shape_inputs: list[str] = []
     """Inputs whose values decide shapes. They are read on the host."""
     knobs: dict[str, Knob] = {}
-
-
-def check_job(context: TuningContext) -> None:
-    """Refuses a model that TensorRT cannot parse, and options that the installed release lacks."""
-    named = context.spec.search.options.get(BackendName.TENSORRT, {})
-    for option in options.ALL:
-        if option.name in library.IGNORED and {option.takes.parse(v) for v in named.get(option.name, [])} - {
-            option.default
-        }:
-            raise BackendUnavailableError(
-                f"{library.TITLE} does not support {option.name}. Leave it out of "
-                + spec_field("search.options", "tensorrt")
-                + "."
-            )
-    knobs = survey_of(context).knobs
-    for route in named.get(options.BUILD_ROUTE.name, []):
-        if problem := _problem_with(route, knobs):
-            raise InvalidSpecError(spec_field("search.options", "tensorrt", options.BUILD_ROUTE.name) + f": {problem}")
 
 
 def survey_of(context: TuningContext) -> ModelSurvey:

@@ -37,7 +37,7 @@ def _by_signatures(before: Signature, after: Signature) -> Iterator[str]:
         yield from (f"it has a further {kind}, {name}" for name in new if name not in old)
         for first, second in ((spec, new[name]) for name, spec in old.items() if name in new):
             if _differ(first, second):
-                yield f"its {kind} {first.name} is {_text(second)}, not {_text(first)}"
+                yield f"its {kind} {first.name} is {second.form}, not {first.form}"
             elif kind == "input":
                 yield from _narrower_axes(first, before, second, after)
     needed = before.values.keys() - after.values.keys()
@@ -71,7 +71,3 @@ def _narrower(axis: str, was: tuple[int, float], now: tuple[int, float]) -> str:
         return "any size" if high == math.inf else str(low) if low == high else f"{low} to {high}"
 
     return f"it serves {axis} at {text(*now)}, not at {text(*was)}"
-
-
-def _text(spec: TensorSpec) -> str:
-    return f"{spec.dtype}[{', '.join(map(str, spec.shape))}]"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from enginetune.api.signature import Signature, TensorSpec
+from enginetune.api.signature import Signature
 from enginetune.api.spec import SETTINGS, TuningJob
 from enginetune.api.status import ModelStatus, TuningJobStatus
 from enginetune.api.validation import parse_job
@@ -18,10 +18,11 @@ from enginetune.catalog.locate import DEFAULT_OUTPUT
 from enginetune.cli.python.jobs import Source, document_of, is_model, overrides_of
 from enginetune.cli.python.progress import TerminalProgress
 from enginetune.cli.python.settings import Wording, add_parameters
+from enginetune.store import layout
 from enginetune.tuning import local
-from enginetune.tuning.observer import Observer
 from enginetune.tuning.prepare import prepare
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity
+from enginetune.tuning.search.observer import Observer
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -39,8 +40,8 @@ class Validation:
         name = f"{model.name} at version {model.version}" if model.version else model.name
         batch = f"any size, on {signature.batch_dim}" if signature.batch_dim else f"tuned at {signature.fixed_batch}"
         lines = [f"{self.job.metadata.name} is ready to tune.", f"Model   {name}, {model.digest}"]
-        lines += [f"Input   {_tensor(spec)}" for spec in signature.inputs]
-        lines += [f"Output  {_tensor(spec)}" for spec in signature.outputs]
+        lines += [f"Input   {spec.name}: {spec.form}" for spec in signature.inputs]
+        lines += [f"Output  {spec.name}: {spec.form}" for spec in signature.outputs]
         lines += [f"Axis    {name}: min {r.min}, opt {r.opt}, max {r.max}" for name, r in signature.dims.items()]
         return "\n".join(
             [*lines, f"Batch   {batch}", f"Data    {model.data}", *(f"Note: {note}" for note in model.notes)]
@@ -65,7 +66,7 @@ class LocalJob:
         as_flags: bool = False,
     ) -> Self:
         """Applies the keywords to the source. Samples that are given as values are saved below `folder`."""
-        overrides = overrides_of(keywords, folder / "samples")
+        overrides = overrides_of(keywords, folder / layout.SAMPLES())
         wording = Wording(as_flags, None if is_model(source) else overrides.keys())
         document = document_of(source, name, overrides)
         with wording.applied_to_errors():
@@ -139,7 +140,3 @@ def validate(job: Source, *, name: str | None = None, exact: bool = False, **set
     """
     with tempfile.TemporaryDirectory() as folder:
         return LocalJob.of(job, name, settings | {"exact": exact}, Path(folder)).validate()
-
-
-def _tensor(spec: TensorSpec) -> str:
-    return f"{spec.name}: {spec.dtype}[{', '.join(map(str, spec.shape))}]"

@@ -21,7 +21,7 @@ _MADE_UP = re.compile(r"unk__\d+|.*_dim_?0|.*_dynamic_axes_\d+|DynamicDimension\
 
 
 def describe(spec: TensorSpec) -> str:
-    return f"{spec.name} {spec.dtype}[{', '.join(map(str, spec.shape))}]"
+    return f"{spec.name} {spec.form}"
 
 
 def axis_names(inputs: Sequence[TensorSpec]) -> list[str]:

@@ -6,13 +6,13 @@ import numpy as np
 
 from enginetune.api.signature import Signature
 from enginetune.api.spec import DimRange
-from enginetune.model.call_setup import CallSetup
 from enginetune.model.inputs.axes import terms_of
 from enginetune.model.inputs.calls import crop, one_for, pad_axis, starts_with_content
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.inputs.meaning import Kind, indexed_table
 from enginetune.model.inputs.synthetic import Padding, padded
 from enginetune.model.prepared import Arrays, Example, Purpose, ShapePoint
+from enginetune.model.reference.call_setup import CallSetup
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.session import Reference, RunError
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginetune.api.errors import InvalidSamplesError
-from enginetune.model.call_setup import CallSetup
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.inputs.meaning import Kind, Meaning
 from enginetune.model.inputs.samples import LABEL
 from enginetune.model.inputs.synthetic import Padding, padded
 from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, Purpose, ShapePoint, arrays_digest
+from enginetune.model.reference.call_setup import CallSetup
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.examples import affordable
 from enginetune.model.reference.session import Reference, RunError

@@ -7,16 +7,10 @@ import onnx
 
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.messages import spec_field
-from enginetune.api.spec import Refit, TuningJobSpec
+from enginetune.api.spec import Refit
 from enginetune.api.validation import suggestion
-from enginetune.model.prepared import MODEL_FILE
 
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE}
-
-
-def check_refit(spec: TuningJobSpec, prepared: Path) -> None:
-    if spec.refit:
-        chosen_weights(spec.refit, prepared / MODEL_FILE)
 
 
 def chosen_weights(refit: Refit, model: Path) -> list[str]:

@@ -1,1 +1,3 @@
-"""The places from which engines are fetched: object stores and OCI registries."""
+"""Engines as images in OCI registries."""
+
+OCI_SCHEME = "oci://"

@@ -8,7 +8,6 @@ import re
 import shutil
 import tarfile
 import tempfile
-import uuid
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from pathlib import Path
 
 from enginetune.api.engine import ENGINE_FILE
 from enginetune.api.errors import InvalidEngineError
-from enginetune.store.objects import bytes_digest
+from enginetune.store.objects import bytes_digest, replacing
 from enginetune.store.oci.registry import Registry
 
 FOLDER = "models"
@@ -54,13 +53,8 @@ class EngineImage:
             member = next((m for m in archive if m.name == f"{FOLDER}/{key}" and m.isfile()), None)
             if not (member and (source := archive.extractfile(member))):
                 return False
-            partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-            try:
-                with partial.open("wb") as file:
-                    shutil.copyfileobj(source, file, _CHUNK_BYTES)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with replacing(path) as file:
+                shutil.copyfileobj(source, file, _CHUNK_BYTES)
         return True
 
     def resume(self, key: str, path: Path) -> bool:

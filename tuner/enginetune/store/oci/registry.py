@@ -20,7 +20,7 @@ from oras.container import Container
 from enginetune.api.errors import BadInputError, InvalidEngineError, RegistryError
 from enginetune.api.messages import redact
 from enginetune.store.objects import bytes_digest
-from enginetune.store.oci.base import OCI_SCHEME
+from enginetune.store.oci import OCI_SCHEME
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 PLAIN_HTTP = "ENGINETUNE_PLAIN_HTTP"

@@ -10,8 +10,6 @@ from enginetune.catalog.base import Catalog
 from enginetune.catalog.locate import DEFAULT_OUTPUT, Place, entry_for, is_location, origin_of
 from enginetune.runtime.stored import REPORT_FILE, Origin
 from enginetune.store import layout
-from enginetune.store.connect import local_path
-from enginetune.store.objects import bytes_digest
 from enginetune.tuning.report import failures
 from enginetune.tuning.report.failures import JobPart
 
@@ -83,13 +81,4 @@ def _of_entry(catalog: Catalog, entry: Entry) -> Found:
 
 def _of_engine(origin: Origin, digest: str | None = None) -> Found:
     record, _ = origin.read(digest)
-    if origin.store:
-        content = origin.store.get(REPORT_FILE)
-    else:
-        path = (local_path(origin.uri) or Path()) / REPORT_FILE
-        content = path.read_bytes() if path.is_file() else None
-    if content is None:
-        raise origin.missing(REPORT_FILE)
-    if bytes_digest(content) != record.files.get(REPORT_FILE):
-        raise origin.damaged(REPORT_FILE)
-    return Found(record.name, f"the engine of target {record.source.target}", content)
+    return Found(record.name, f"the engine of target {record.source.target}", origin.read_file(record, REPORT_FILE))

@@ -14,9 +14,9 @@ from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
 from enginetune.backends.registry import backend, backend_names
 from enginetune.catalog.base import Catalog
-from enginetune.runtime.stored import TRIALS_FILE, Origin
+from enginetune.catalog.locate import origin_of
+from enginetune.runtime.stored import TRIALS_FILE
 from enginetune.store import layout
-from enginetune.store.objects import bytes_digest
 from enginetune.tuning.search.params import frozen
 from enginetune.tuning.search.space import BACKEND, BATCH, CONCURRENCY, PRECISION
 from enginetune.tuning.search.study import last_run
@@ -58,16 +58,9 @@ def export_studies(catalog: Catalog, job: str, namespace: str | None, file: Path
 
 def _published(catalog: Catalog, entries: list[Entry]) -> Iterator[Recorded]:
     for entry in entries:
-        with catalog.connect(entry.spec.uri) as store:
-            origin = Origin(entry.spec.uri, store)
+        with origin_of(catalog, entry) as origin:
             record, _ = origin.read(entry.spec.digest)
-            if TRIALS_FILE not in record.files:
-                continue
-            content = store.get(TRIALS_FILE)
-        if content is None:
-            raise origin.missing(TRIALS_FILE)
-        if bytes_digest(content) != record.files[TRIALS_FILE]:
-            raise origin.damaged(TRIALS_FILE)
+            content = origin.read_file(record, TRIALS_FILE) if TRIALS_FILE in record.files else b""
         if trials := [Trial.model_validate_json(line) for line in content.splitlines()]:
             yield Recorded(entry.name, entry.spec.source.namespace, datetime.fromisoformat(entry.created), trials)
 

@@ -28,7 +28,7 @@ from enginetune.tuning.search.finalists import (
     loses_somewhere,
     needs_race,
 )
-from enginetune.tuning.search.loop import Listener
+from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.trial import (
     SAFE,
@@ -72,7 +72,7 @@ class Finals:
     trials: list[Trial]
     child: Supervisor
     clock: Clock
-    listener: Listener
+    listener: Observer
     notes: list[str] = field(default_factory=list)
     default_builds: list[TradeOff] = field(default_factory=list)
     _violations: list[tuple[Violation, Candidate]] = field(default_factory=list)

@@ -8,9 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Protocol, TypeVar
 
-from enginetune.api.base import Record
 from enginetune.api.errors import EnginetuneError
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import TuningJobSpec
@@ -22,14 +20,15 @@ from enginetune.tuning.measure.messages import (
     BUILDING,
     Evaluate,
     Evaluation,
-    EvaluatorRequest,
     Repair,
     Repaired,
     Rewrite,
     Rewritten,
 )
+from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock, Costs
 from enginetune.tuning.search.finalists import FINALISTS, finals_cost
+from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.proposer import PROPOSALS, Proposer
 from enginetune.tuning.search.repairs import Repairs
@@ -39,7 +38,6 @@ from enginetune.tuning.search.study import Claim, Snapshot, Study
 from enginetune.tuning.search.trial import Attempt, Outcome, Trial, cost_of, ranked
 
 logger = logging.getLogger(__name__)
-R = TypeVar("R", bound=Record)
 
 # A trial has to beat the best by this much to count as a gain, and to keep the search going.
 _GAIN = 0.99
@@ -69,20 +67,6 @@ class Stop:
     """The candidates that the opening still held, and the seconds that each would take."""
 
 
-class Executor(Protocol):
-    """The process that answers the search's requests."""
-
-    def ask(self, request: EvaluatorRequest, answer: type[R], timeout: float) -> R: ...
-
-
-class Listener(Protocol):
-    """A follower of the search."""
-
-    def stage(self, text: str) -> None: ...
-
-    def trial(self, trial: Trial) -> None: ...
-
-
 @dataclass
 class SearchLoop:
     """One worker's search loop."""
@@ -91,10 +75,10 @@ class SearchLoop:
     study: Study
     proposer: Proposer
     repairs: Repairs
-    child: Executor
+    child: Supervisor
     clock: Clock
     worker: int
-    listener: Listener
+    listener: Observer
     on_snapshot: Callable[[Snapshot], None] = lambda _: None
     after_trial: Callable[[], None] = lambda: None
     examine: Callable[[Trial, list[Trial], float], Evidence | None] = lambda *_: None

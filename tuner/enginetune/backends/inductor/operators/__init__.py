@@ -1,6 +1,6 @@
 """The lowering of each operator to ATen. Importing a module of this package adds its operators to the table."""
 
-from enginetune.backends.inductor.operators import (
+from enginetune.backends.inductor.operators import (  # noqa: F401
     elementwise,
     indexing,
     layout,
@@ -14,16 +14,4 @@ from enginetune.backends.inductor.operators import (
 )
 from enginetune.backends.inductor.operators.table import OPERATORS
 
-__all__ = [
-    "OPERATORS",
-    "elementwise",
-    "indexing",
-    "layout",
-    "norms",
-    "products",
-    "quantization",
-    "reductions",
-    "resampling",
-    "transformer",
-    "windows",
-]
+__all__ = ["OPERATORS"]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from enginetune.backends.inductor.fused.attention import attend, row_states
+from enginetune.backends.inductor.operators.attention import attend, row_states
 from enginetune.backends.inductor.operators.table import lowers
 from enginetune.backends.inductor.scope import NodeCall
 

@@ -131,7 +131,7 @@ def attend(
         name: functools.partial(_masked, library, query, key, value, mask, scale) for name, library in libraries.items()
     }
     if is_fast:
-        from enginetune.backends.inductor.fused.triton_attention import tiled_attentions
+        from enginetune.backends.inductor.operators.triton_attention import tiled_attentions
 
         kernels |= tiled_attentions(query, key, value, mask, scale)
     facts = ("attention", query, key, value, mask and mask.bias, mask and mask.has_result is None)

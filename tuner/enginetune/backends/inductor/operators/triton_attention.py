@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 if TYPE_CHECKING:
-    from enginetune.backends.inductor.fused.attention import KernelMask
+    from enginetune.backends.inductor.operators.attention import KernelMask
 
 # Queries, keys, warps and stages.
 _TILES = ((64, 64, 4, 3), (128, 64, 8, 3))
