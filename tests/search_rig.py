@@ -6,11 +6,11 @@ from enginetune.store.objects import Store
 from enginetune.tuning.measure.messages import Repair, Repaired
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.loop import SearchLoop
-from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Axis, Branch, Space
 from enginetune.tuning.search.study import Study
+from enginetune.tuning.search.trial import Observer
 from tests.builders import evaluation, tuning_context
 
 

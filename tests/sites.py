@@ -19,10 +19,10 @@ from enginetune.catalog.files import check_store
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.runtime.stored import fetch
 from enginetune.store.objects import Store
-from enginetune.tuning import cataloguing
+from enginetune.tuning import local
 from enginetune.tuning.publish import engine_name, published, store_engine
 from enginetune.tuning.run import Run
-from enginetune.tuning.search.observer import Observer
+from enginetune.tuning.search.trial import Observer
 from enginetune_operator.kube.client import to_text
 from tests import builders
 from tests.engines import write_engine
@@ -68,8 +68,8 @@ class Folder(Site):
         def tune_target(run, target, *, observer, current, reuse_key):
             return published(run, name := engine_name(run, target)) or self.search(job, name, reuse_key)
 
-        with mock.patch.object(cataloguing, "tune_target", tune_target):
-            cataloguing.tune_or_reuse(self.run_of(job), Target(name="cpu", device="cpu"), job.model, Observer())
+        with mock.patch.object(local, "tune_target", tune_target):
+            local.tune_or_reuse(self.run_of(job), Target(name="cpu", device="cpu"), job.model, Observer())
 
     def run_of(self, job):
         return replace(super().run_of(job), catalog=StoreCatalog(self.store))

@@ -11,11 +11,10 @@ import pytest
 
 from enginetune.api.errors import CandidateError, InvalidInputsError
 from enginetune.api.spec import DeviceKind
-from enginetune.backends.base import LoadRequest
+from enginetune.backends.base import LoadRequest, Profiling, Refitting
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.backends.registry import backend
-from enginetune.backends.sessions import Profiling, Refitting
 from enginetune.device.cuda import Buffer
 from enginetune.device.discover import describe
 from enginetune.graph.recipe import Graph

@@ -5,7 +5,8 @@ import pytest
 from cuda.bindings import driver, runtime
 
 from enginetune.device import cuda
-from enginetune.runtime.cuda import capture, memsets
+from enginetune.runtime.cuda import capture
+from enginetune.runtime.cuda.capture import replace_memsets
 from enginetune.runtime.cuda.driver import call, compiled
 from enginetune.runtime.cuda.transfer import download, upload
 
@@ -20,7 +21,7 @@ def test_a_replayed_memset_keeps_its_bytes_and_its_place_in_the_order(monkeypatc
     expected = np.full(source.shape, 255, np.uint8)
     upload(expected, source, stream)
     stream.wait()
-    monkeypatch.setattr(capture, "replace_memsets", lambda graph: counts.append(memsets.replace_memsets(graph)))
+    monkeypatch.setattr(capture, "replace_memsets", lambda graph: counts.append(replace_memsets(graph)))
     last = len(expected) - size - 8
 
     def enqueue():

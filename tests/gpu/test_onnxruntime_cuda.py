@@ -139,7 +139,7 @@ import ctypes
 from enginetune.api.errors import CandidateError
 from enginetune.api.spec import DeviceKind
 from enginetune.runtime.cuda import driver
-from enginetune.runtime.cuda import memsets
+from enginetune.runtime.cuda import capture
 from enginetune.device import cuda
 from enginetune.tuning.measure.failures import kind_of
 
@@ -147,7 +147,7 @@ stream = cuda.Stream()
 cuda.runtime.cudaMalloc(2**50)
 print(kind_of(CandidateError(), DeviceKind.CUDA))
 (graph,) = driver.call(driver.driver.cuGraphCreate, 0)
-zeroing = driver.compiled(memsets._PLAIN, memsets._NAME)
+zeroing = driver.compiled(capture._PLAIN, capture._NAME)
 driver.add_kernel(graph, [], zeroing, (1, 1), ctypes.c_uint64(8), ctypes.c_uint32(1))
 driver.driver.cuGraphLaunch(driver.call(driver.driver.cuGraphInstantiate, graph, 0)[0], stream.handle)
 print(kind_of(CandidateError(), DeviceKind.CUDA))

@@ -5,7 +5,7 @@ import pytest
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import DeviceKind
 from enginetune.device import cuda
-from enginetune.tuning.measure.refits import on_gpu
+from enginetune.tuning.measure.builder import on_gpu
 from tests.refit_contract import RefitContract, new_weights
 
 

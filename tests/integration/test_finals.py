@@ -13,9 +13,8 @@ from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.finals import Finals
-from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.space_builder import build_space
-from enginetune.tuning.search.trial import Attempt, judge
+from enginetune.tuning.search.trial import Attempt, Observer, judge
 from tests.builders import candidate, evaluation, timing, tuning_context
 
 

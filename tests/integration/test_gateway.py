@@ -17,8 +17,8 @@ from enginetune.api.errors import UnsuitableStoreError
 from enginetune.catalog.ownership import cache_folders
 from enginetune.store import objects
 from enginetune.store.objects import Store
+from enginetune_operator.store.gateway import DATE, PAYLOAD, Signable
 from enginetune_operator.store.keys import Tenant
-from enginetune_operator.store.signing import DATE, PAYLOAD, Signable
 from tests.s3 import KEYS, free_ports
 
 URI = "s3://enginetune"

@@ -14,10 +14,8 @@ import enginetune
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.base import Backend
-from enginetune.backends.options.option import Option, OptionStage
-from enginetune.backends.options.values import one_of
-from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
-from enginetune.backends.rewriting.precisions import FP32
+from enginetune.backends.options.option import Option, OptionStage, one_of
+from enginetune.backends.rewriting.declarations import FP32, Pass, PassPhase, Rewrites
 from enginetune.graph.ir.edit import Editor, made_by
 from tests import engines
 from tests.models import Net, tensor
@@ -60,7 +58,8 @@ class Toy(Backend):
     files = ("program.json",)
     runtime_options = (PACE,)
     rewrites = Rewrites(
-        (Pass(cancel_negations, Phase.STRUCTURE, (CANCEL,)), Pass(drop_softmax, Phase.STRUCTURE, (NEVER,))), (FP32,)
+        (Pass(cancel_negations, PassPhase.STRUCTURE, (CANCEL,)), Pass(drop_softmax, PassPhase.STRUCTURE, (NEVER,))),
+        (FP32,),
     )
 
     def version(self, device):

@@ -15,7 +15,7 @@ import enginetune
 from enginetune.api.errors import CandidateError, InvalidInputsError, InvalidSpecError
 from enginetune.api.spec import Refit
 from enginetune.backends.onnxruntime.sessions import CpuSession
-from enginetune.runtime.refit.choice import chosen_weights
+from enginetune.runtime.refit.trace import chosen_weights
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator

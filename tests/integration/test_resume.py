@@ -23,9 +23,9 @@ from enginetune.tuning.jobfile import read_jobs
 from enginetune.tuning.local import tune
 from enginetune.tuning.prepared_store import fetch_prepared, keep_prepared, prepared_identity, study_identity
 from enginetune.tuning.run import Run
-from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.space_builder import runtime_versions
 from enginetune.tuning.search.study import last_run
+from enginetune.tuning.search.trial import Observer
 from enginetune.tuning.studies import open_study, study_prefix
 from tests.builders import job, quick_job
 from tests.damage import DAMAGES

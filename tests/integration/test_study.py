@@ -23,8 +23,8 @@ from enginetune.model.prepare import prepare_model
 from enginetune.store.journal import ObjectJournal
 from enginetune.store.objects import Store
 from enginetune.tuning.measure.floor import count_operations
-from enginetune.tuning.search.hints import leave_hint
-from enginetune.tuning.search.observer import Observer
+from enginetune.tuning.search.caches import leave_hint
+from enginetune.tuning.search.trial import Observer
 from tests import engines
 from tests.builders import candidate, quick_job, spec, timing, tuning_context
 from tests.damage import DAMAGES

@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import enginetune
-from enginetune.api.calls import Size
 from enginetune.api.errors import InvalidInputsError
+from enginetune.api.signature import Size
 from enginetune.device.cuda import Stream
 from enginetune.model.prepared import Purpose
 from enginetune.runtime.cuda import runner
@@ -15,7 +15,7 @@ from enginetune.tuning import local
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.variants import Use
-from enginetune.tuning.report import reproduce
+from enginetune.tuning.report.page import command
 from tests import traps
 from tests.builders import assert_close, candidate, context_for, job, original, quick_job, tuning_context
 from tests.doubles.pipeline import stand_in_pipeline
@@ -51,7 +51,7 @@ def test_the_record_and_the_report_have_each_size_of_the_traffic(on_cpu):
     assert sizes == pytest.approx({"1 row of seq=8": 0.8, "8 rows of seq=40": 0.2, **unused})
     page = (store / "engines/default" / target.best.engine / "report.html").read_text()
     assert all(size in page for size in sizes)
-    assert "--traffic rows=1,seq=8,share=0.8" in reproduce.command(tuning.spec, "cpu", 0, candidate())
+    assert "--traffic rows=1,seq=8,share=0.8" in command(tuning.spec, "cpu", 0, candidate())
 
 
 def test_the_regression_check_times_the_traffic(on_cpu):

@@ -12,7 +12,7 @@ from enginetune.api.protocol import FINAL_EXIT_STATUSES
 from enginetune.backends.onnxruntime import backend as onnxruntime_backend
 from enginetune.tuning.local import open_run
 from enginetune.tuning.prepare import prepare
-from enginetune.tuning.search.observer import Observer
+from enginetune.tuning.search.trial import Observer
 from enginetune.tuning.target import tune_target
 from tests.builders import job
 from tests.doubles.switch import pretend_gpu, stand_in_tensorrt

@@ -10,7 +10,7 @@ import pytest
 
 import enginetune
 from enginetune.runtime.stored import fetch
-from enginetune.tuning.search.observer import Observer
+from enginetune.tuning.search.trial import Observer
 from tests import engines
 from tests.builders import quick_job
 from tests.engines import assert_original_outputs, installed_apart

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from enginetune.api.calls import Size
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.signature import Size
 from enginetune.api.spec import DimRange
 from enginetune.model.examine import examine_model
 from enginetune.model.prepared import Purpose

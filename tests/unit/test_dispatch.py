@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from enginetune.api.calls import Size
+from enginetune.api.signature import Size
 from enginetune.api.spec import Goal
 from enginetune.runtime.dispatch import Dispatcher
 from enginetune.tuning.measure import timing

@@ -12,7 +12,7 @@ from enginetune.api.validation import parse_job
 from enginetune.backends import manual
 from enginetune.cli import manual as fields
 from enginetune.tuning.jobfile import read_jobs
-from enginetune.tuning.search.job_options import check_options
+from enginetune.tuning.search.space_builder import check_options
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -12,10 +12,9 @@ from enginetune.backends import shared_cache
 from enginetune.backends.registry import backend
 from enginetune.child import ChildFailure
 from enginetune.store.objects import Store
-from enginetune.tuning.search.caches import SharedCaches
+from enginetune.tuning.search.caches import SharedCaches, leave_hint, read_hints
 from enginetune.tuning.search.explain import reversals
 from enginetune.tuning.search.finalists import finalists, needs_race
-from enginetune.tuning.search.hints import leave_hint, read_hints
 from enginetune.tuning.search.loop import StopReason
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Branch, Space

@@ -12,9 +12,8 @@ from enginetune.backends import registry
 from enginetune.backends.onnxruntime import backend
 from enginetune.backends.onnxruntime.options import PROVIDER_OPTIONS
 from enginetune.backends.registry import backend_names
-from enginetune.tuning.search.job_options import check_options
 from enginetune.tuning.search.space import Branch, Space
-from enginetune.tuning.search.space_builder import build_space
+from enginetune.tuning.search.space_builder import build_space, check_options
 from tests.builders import candidate, spec, tuning_context
 from tests.search_rig import axis
 

@@ -7,7 +7,7 @@ import pytest
 
 from enginetune.api.spec import Goal
 from enginetune.tuning.measure import timing
-from enginetune.tuning.measure.statistics import ratio, typical
+from enginetune.tuning.measure.timing import ratio, typical
 from enginetune.tuning.search.finalists import ranking
 from tests import builders
 from tests.builders import candidate

@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING
 from enginetune.api.errors import EnginetuneError
 
 if TYPE_CHECKING:
-    from enginetune.cli.python.catalog import Catalog
+    from enginetune.cli.python.catalog import Catalog, load
     from enginetune.cli.python.comparing import compare
-    from enginetune.cli.python.loading import load
     from enginetune.cli.python.tuning import tune, validate
     from enginetune.runtime.engine import Engine
-    from enginetune.tuning.search.observer import Observer
+    from enginetune.tuning.search.trial import Observer
 
 __all__ = ["Catalog", "Engine", "EnginetuneError", "Observer", "compare", "load", "tune", "validate"]
 __version__ = "0.2.0"
@@ -28,12 +27,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Imported on first use: the operator imports this package, and has neither NumPy nor ONNX.
 _HOMES = {
     "Engine": "runtime.engine",
-    "load": "cli.python.loading",
+    "load": "cli.python.catalog",
     "tune": "cli.python.tuning",
     "validate": "cli.python.tuning",
     "compare": "cli.python.comparing",
     "Catalog": "cli.python.catalog",
-    "Observer": "tuning.search.observer",
+    "Observer": "tuning.search.trial",
 }
 
 

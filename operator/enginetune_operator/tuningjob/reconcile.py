@@ -13,11 +13,10 @@ from enginetune_operator.kube.client import to_moment
 from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob.cataloguing import informed, with_images_compared
 from enginetune_operator.tuningjob.diagnosis import AWAITING_IDENTICAL_JOB, NAMESPACE_BUSY
-from enginetune_operator.tuningjob.events import events_between
 from enginetune_operator.tuningjob.observed import Action, Decision, Delete, Observed
 from enginetune_operator.tuningjob.policy import violation
 from enginetune_operator.tuningjob.stages import Stage, stages_of
-from enginetune_operator.tuningjob.status import METERING_SECONDS, completed, holds_gpus, metered
+from enginetune_operator.tuningjob.status import METERING_SECONDS, completed, events_between, holds_gpus, metered
 from enginetune_operator.tuningjob.steps import FINISHED, Permission, StageStep, advance, stop
 
 PROGRESS_SECONDS = 3

@@ -8,8 +8,8 @@ from enginetune.api.identity import derived_identity
 from enginetune.api.signature import Signature
 from enginetune.api.spec import ModelSource
 from enginetune.catalog.rules.admission import Arrival, decide, name_conflict
-from enginetune.catalog.rules.compatibility import breaking_changes
 from enginetune.catalog.rules.listing import Listing
+from enginetune.catalog.rules.regression import breaking_changes
 from enginetune.cli.python.tuning import LocalJob
 from enginetune.runtime.stored import catalog_spec
 from tests.engines import entry, record

@@ -3,7 +3,7 @@
 import pytest
 
 from enginetune.api.errors import BadInputError, IncompatibleEngineError
-from enginetune.catalog.resolve import resolve
+from enginetune.catalog.locate import resolve
 from enginetune.cli.flags import platform
 from tests.engines import H100, L4, entry
 

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 from enginetune.api.spec import DeviceKind
 from enginetune.cli.app import build_app
 from enginetune.tuning import local
-from enginetune.tuning.report import reproduce
+from enginetune.tuning.report.page import JOB_FILE, command, job_file
 from tests.builders import candidate, job
 
 CONDITIONS = {
@@ -25,12 +25,12 @@ CONDITIONS = {
 def test_the_command_asks_for_that_trial_under_the_same_conditions(beyond_flags, tmp_path, monkeypatch):
     original = job("/models/a b;$HOME.onnx", **CONDITIONS | beyond_flags)
     monkeypatch.chdir(tmp_path)
-    if content := reproduce.job_file(original):
-        (tmp_path / reproduce.JOB_FILE).write_text(content)
+    if content := job_file(original):
+        (tmp_path / JOB_FILE).write_text(content)
     asked = []
     monkeypatch.setattr(local, "tune", lambda job, **given: asked.append((job.spec, given)) or local.final_status(None))
 
-    line = reproduce.command(original.spec, DeviceKind.CUDA, 9, candidate("fp16", 8, 2, prefer_nhwc="1"))
+    line = command(original.spec, DeviceKind.CUDA, 9, candidate("fp16", 8, 2, prefer_nhwc="1"))
     result = CliRunner().invoke(build_app(), shlex.split(line)[1:])
 
     assert result.exit_code == 0, result.output

@@ -6,13 +6,12 @@ from contextlib import asynccontextmanager, contextmanager
 import numpy as np
 import pytest
 
-from enginetune.api.calls import CallRules
-from enginetune.api.signature import Signature, TensorSpec
+from enginetune.api.signature import CallRules, Signature, TensorSpec
 from enginetune.serve.errors import Failure, RequestError
 from enginetune.serve.follow import Follower
 from enginetune.serve.served import ServedEngine
 from enginetune.serve.service import Service
-from enginetune.serve.settings import ServerSettings
+from enginetune.serve.source import ServerSettings
 from enginetune.serve.tensors import Tensor
 from tests.engines import record
 

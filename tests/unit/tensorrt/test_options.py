@@ -12,7 +12,7 @@ from enginetune.api.errors import BackendUnavailableError, InvalidSpecError
 from enginetune.api.figures import DeviceInfo
 from enginetune.backends.registry import backend
 from enginetune.backends.tensorrt.sparsity import has_sparse_weights
-from enginetune.tuning.search.job_options import check_options
+from enginetune.tuning.search.space_builder import check_options
 from tests.builders import spec
 from tests.doubles.switch import unloaded_tensorrt
 from tests.models import Net, tensor

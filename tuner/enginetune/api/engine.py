@@ -5,7 +5,6 @@ from typing import Literal
 from pydantic import Field, model_validator
 
 from enginetune.api.base import Choice, Record
-from enginetune.api.calls import CallRules, SizeResult
 from enginetune.api.figures import (
     Accuracy,
     DeviceInfo,
@@ -18,7 +17,7 @@ from enginetune.api.figures import (
     TaskAccuracy,
 )
 from enginetune.api.messages import RecordWithMentions, Text
-from enginetune.api.signature import Signature
+from enginetune.api.signature import CallRules, Signature, SizeResult
 from enginetune.api.spec import BackendName, DimRange, Goal, Io, Precision
 
 ENGINE_FILE = "engine.json"

@@ -1,6 +1,7 @@
 """Parses durations and sizes as people write them. The CRD checks the same patterns."""
 
 import re
+from datetime import UTC, datetime
 from typing import Annotated
 
 from pydantic import BeforeValidator, WithJsonSchema
@@ -57,3 +58,8 @@ ByteSize = Annotated[
     BeforeValidator(_size),
     WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": SIZE_PATTERN, "maxLength": 32}),
 ]
+
+
+def timestamp() -> str:
+    """Returns the present time as Kubernetes writes it, which is also how every record stores it."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

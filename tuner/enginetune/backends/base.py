@@ -1,27 +1,107 @@
-"""The declaration of a back end: its options, passes, precisions and files, and how it builds and loads a model."""
+"""The declaration of a back end, the requests that it is given, and the interfaces of the models that it loads."""
 
 import math
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError, BadInputError
-from enginetune.api.figures import DeviceInfo
+from enginetune.api.figures import DeviceInfo, LayerTime
 from enginetune.api.spec import BackendName, DeviceKind
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.option import Option
-from enginetune.backends.sessions import DeviceSession, HostSession
-from enginetune.backends.triton import USE_PYTHON, Translation
+from enginetune.device.tensor import DeviceTensor
 from enginetune.graph.recipe import GRAPH_FILES, Graph
-from enginetune.model.prepared import PreparedModel
+from enginetune.model.prepared import Array, Arrays, PreparedModel
 
+USE_PYTHON = "With --backend python, Triton runs the engine itself, with every tuned setting."
 if TYPE_CHECKING:
     from enginetune.backends.rewriting.declarations import Rewrites
+
+
+class HostSession(Protocol):
+    """A loaded model on the CPU. Safe to call from several threads."""
+
+    input_types: Mapping[str, np.dtype[Any]]
+
+    def run(self, inputs: Arrays) -> Arrays: ...
+
+
+class DeviceSession(Protocol):
+    """A loaded model that queues its work on one CUDA stream. One thread uses it at a time."""
+
+    input_types: Mapping[str, np.dtype[Any]]
+    notes: list[str]
+    """What a user should know of how the model runs, such as operators that are left on the CPU."""
+
+    def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
+        """Queue one run into outputs of the session's own, which last until its next run."""
+
+    def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
+        """Returns a call that queues one run on these tensors. With CUDA_GRAPH on, it must not wait for the stream.
+
+        The engine keeps the call for as long as any graph that was captured from it.
+        """
+
+
+@runtime_checkable
+class Overlapping(Protocol):
+    """An optional capability of a session on a GPU, which OVERLAP needs."""
+
+    waiting_kernels: Collection[str]
+    """The names of the kernels that touch no memory before `griddepcontrol.wait`."""
+
+
+@runtime_checkable
+class Profiling(Protocol):
+    """An optional capability of a session whose request asked for a profile."""
+
+    def layer_times(self) -> list[LayerTime]:
+        """The typical time of each layer in the runs so far."""
+
+
+@runtime_checkable
+class Refitting(Protocol):
+    """An optional capability of a session that was built from a graph with refittable weights."""
+
+    def refit(self, weights: Mapping[str, Array | DeviceTensor]) -> None:
+        """Replace some of those weights, named, shaped and typed as in that graph. The caller has checked all that.
+
+        A session on a GPU gets DeviceTensors, which stay valid and unchanged until the next refit of the same name,
+        and queues the work on its stream. Calls are bound and captured again afterwards,
+        unless the session's `reads_weights_in_place` is true and no address is new.
+        """
+
+
+@dataclass
+class Translation:
+    """An engine's tuned settings in Triton's words, and a warning for each that it has no words for."""
+
+    parameters: dict[str, str] = field(default_factory=dict)
+    provider: dict[str, str] = field(default_factory=dict)
+    """The parameters of the execution accelerator `cuda`."""
+    level: int | None = None
+    """The level of graph optimization."""
+    cuda_graphs: bool = False
+    model_filename: str | None = None
+    """The name of the model's file, if Triton would look for another."""
+    weights_in_folder: bool = False
+    """Whether a model with external weights is a folder that has the model's name."""
+    takes_scalars: bool = False
+    """Whether the back end lets one value stand for a tensor without axes, which Triton's protocol lacks."""
+    server_flags: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def cannot(self, name: str, value: str, consequence: str | None = None) -> None:
+        consequence = consequence or "It runs with the default, so the speed may differ"
+        self.warnings.append(f"Triton cannot express {name}={value}. {consequence}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from enginetune.catalog.rules.succession import Changes
 from enginetune.store.objects import Store
 
 
-class Catalog(Protocol):
+class CatalogBackend(Protocol):
     """Reads and writes the entries of a folder, a bucket or a cluster. The rules that decide are in `rules`."""
 
     def read(self, namespace: str | None = None, model: str | None = None) -> Listing:

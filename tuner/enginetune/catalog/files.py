@@ -2,12 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import InvalidEngineError
 from enginetune.api.status import StoreCheck
+from enginetune.api.units import timestamp
 from enginetune.runtime.stored import Origin, parse_record
 from enginetune.store import layout
 from enginetune.store.objects import Store, bytes_digest
@@ -52,7 +52,7 @@ def is_whole(store: Store, prefix: str, digest: str | None = None) -> bool:
 
 def check_store(store: Store, namespace: str, model_digest: str) -> StoreCheck:
     """Lists the whole engines of some weights for the operator, which decides on reuse and cannot read a store."""
-    time = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    time = timestamp()
 
     def look(key: str) -> tuple[str, str] | None:
         prefix, content = key.rpartition("/")[0], store.get(key) or b""

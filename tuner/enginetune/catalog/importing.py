@@ -12,7 +12,7 @@ from enginetune.api.engine import ENGINE_FILE, Comparison, StoredEngine
 from enginetune.api.errors import BadInputError, EnginetuneError
 from enginetune.api.messages import argument, redact
 from enginetune.api.spec import DNS_LABEL, ModelSource, Promotion
-from enginetune.catalog.base import Catalog
+from enginetune.catalog.base import CatalogBackend
 from enginetune.catalog.files import is_whole, store_of
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.locate import fetch_entry
@@ -30,7 +30,7 @@ _NAME_LENGTH = 54
 class Import:
     """One import, with its settings. Where a name is absent, the engine keeps its own."""
 
-    catalog: Catalog
+    catalog: CatalogBackend
     compare: Callable[[LocalEngine, LocalEngine], Comparison]
     """Measures the current engine against the new one."""
     namespace: str | None = None

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import EnginetuneError
-from enginetune.catalog.base import Catalog
+from enginetune.catalog.base import CatalogBackend
 from enginetune.catalog.locate import origin_of
 from enginetune.catalog.rules.listing import Listing
 from enginetune.runtime.stored import fetch
-from enginetune.store.oci.push import push, pushed_manifest
+from enginetune.store.oci.image import push, pushed_manifest
 from enginetune.store.oci.registry import Registry
 
 
@@ -21,7 +21,7 @@ def repository_for(prefix: str, entry: Entry) -> str:
 
 
 def mirror(
-    catalog: Catalog, listing: Listing, prefix: str, base: str | None, is_reachable: Callable[[Entry], bool]
+    catalog: CatalogBackend, listing: Listing, prefix: str, base: str | None, is_reachable: Callable[[Entry], bool]
 ) -> tuple[list[str], list[str]]:
     """Pushes each engine that has been current under its name, and points the tag of each target at its current one.
 

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from enginetune.api.errors import BadInputError, EnginetuneError
-from enginetune.catalog import resolve as resolving
-from enginetune.catalog.locate import entry_at
+from enginetune.catalog.locate import entry_at, stale_engines
 from enginetune.catalog.rules.admission import hold_note
 from enginetune.catalog.rules.regression import regression_note
 from enginetune.cli import flags, listing
@@ -74,7 +73,7 @@ def list_engines(
         entries, currents = catalog.list(model, current=current), catalog.read(model).currents
         versions: dict[str, str] = {}
         if stale:
-            versions, unknown = resolving.stale(entries, flags.platform(None, runtime).versions)
+            versions, unknown = stale_engines(entries, flags.platform(None, runtime).versions)
             entries = [entry for entry in entries if entry.name in versions]
             for name in sorted(unknown):
                 logger.warning(

@@ -8,13 +8,7 @@ from enginetune.api.engine import CheckResult, Comparison, ShapeChange, StoredEn
 from enginetune.api.errors import IncompatibleEngineError, InconclusiveError, RegressionError
 from enginetune.api.spec import Goal
 from enginetune.catalog.rules.regression import regression_note
-from enginetune.cli.flags import (
-    Json,
-    errors_as_json,
-    flag,
-    print_json,
-    with_catalog,
-)
+from enginetune.cli.flags import Json, errors_as_json, flag, print_json, with_catalog
 from enginetune.cli.help import add_command
 from enginetune.cli.listing import described, print_rows
 from enginetune.cli.python.catalog import Catalog

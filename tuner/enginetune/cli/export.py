@@ -9,13 +9,7 @@ import typer
 import enginetune
 from enginetune.api.base import Choice
 from enginetune.api.units import format_bytes
-from enginetune.cli.flags import (
-    Json,
-    errors_as_json,
-    flag,
-    print_json,
-    with_catalog,
-)
+from enginetune.cli.flags import Json, errors_as_json, flag, print_json, with_catalog
 from enginetune.cli.help import add_command, add_group
 from enginetune.cli.python.catalog import Catalog
 from enginetune.cli.python.console import err, out

@@ -15,7 +15,7 @@ from enginetune.catalog.rules.regression import regression_note
 from enginetune.cli.python.console import out
 
 if TYPE_CHECKING:
-    from enginetune.catalog.removal import Removal
+    from enginetune.catalog.prune import Removal
 
 _UNLIMITED = 10_000
 

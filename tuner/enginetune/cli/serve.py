@@ -20,8 +20,7 @@ from enginetune.cli.python.console import out
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import load
 from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, Origin
-from enginetune.serve.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, ServerSettings
-from enginetune.serve.source import Source, scratch_folder
+from enginetune.serve.source import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, ServedSource, ServerSettings, scratch_folder
 from enginetune.store.connect import local_path
 from enginetune.store.objects import Store
 
@@ -88,7 +87,7 @@ def serve(
     server.serve(source, settings, lambda line: out.print(Text(line), soft_wrap=True))
 
 
-def source_of(reference: str, catalog: Catalog, *, follow: bool) -> Source:
+def source_of(reference: str, catalog: Catalog, *, follow: bool) -> ServedSource:
     """Returns the source of the engine that a user names."""
     if catalog.is_location(reference):
         return LocationSource(reference, catalog)

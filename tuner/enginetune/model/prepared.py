@@ -12,10 +12,9 @@ import numpy.typing as npt
 
 from enginetune.api.accuracy import Task
 from enginetune.api.base import Record
-from enginetune.api.calls import CallRules
 from enginetune.api.figures import DataKind
 from enginetune.api.messages import Text
-from enginetune.api.signature import Signature
+from enginetune.api.signature import CallRules, Signature
 from enginetune.api.spec import Traffic
 
 Array: TypeAlias = npt.NDArray[Any]

@@ -5,8 +5,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from enginetune.api.calls import Size
-from enginetune.api.signature import Signature, TensorSpec
+from enginetune.api.signature import Signature, Size, TensorSpec
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.lane import Cuts
 

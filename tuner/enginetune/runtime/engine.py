@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from enginetune.api.calls import CallRules, Size
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.messages import spec_field
-from enginetune.api.signature import Signature, TensorSpec
+from enginetune.api.signature import CallRules, Signature, Size, TensorSpec
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate

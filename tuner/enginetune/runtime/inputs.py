@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from enginetune.api.calls import Size
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.messages import spec_field
-from enginetune.api.signature import Signature, TensorSpec
+from enginetune.api.signature import Signature, Size, TensorSpec
 from enginetune.model.inputs.axes import terms_of
 from enginetune.model.prepared import Array, Arrays
 

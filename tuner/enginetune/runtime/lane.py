@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from enginetune.backends.sessions import HostSession
+from enginetune.backends.base import HostSession
 from enginetune.model.prepared import Arrays
 
 Cuts = Mapping[str, tuple[int | None, ...]]

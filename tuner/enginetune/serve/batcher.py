@@ -11,7 +11,7 @@ from enginetune.runtime.rows import run_joined
 from enginetune.serve.batch_queue import BatchQueue, QueuedCall, batch_key, can_batch
 from enginetune.serve.errors import Failure, RequestError
 from enginetune.serve.metrics import Metrics
-from enginetune.serve.settings import ServerSettings
+from enginetune.serve.source import ServerSettings
 
 logger = logging.getLogger(__name__)
 

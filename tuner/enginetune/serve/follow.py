@@ -12,8 +12,7 @@ from typing import TypeVar
 from enginetune.api.errors import EnginetuneError
 from enginetune.serve.served import ServedEngine
 from enginetune.serve.service import Service
-from enginetune.serve.settings import ServerSettings
-from enginetune.serve.source import Source
+from enginetune.serve.source import ServedSource, ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ T = TypeVar("T")
 class Follower:
     """Polls a source, and swaps in each engine that it names. It owns the engines, of which at most two are loaded."""
 
-    def __init__(self, source: Source, service: Service, settings: ServerSettings) -> None:
+    def __init__(self, source: ServedSource, service: Service, settings: ServerSettings) -> None:
         self._source = source
         self._service = service
         self._settings = settings

@@ -48,7 +48,7 @@ _REQUEST = TypeAdapter(_Request)
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class InferRequest:
     """An inference request."""
 
     id: str | None
@@ -59,7 +59,7 @@ class Request:
     """Whether the request wants bytes for the outputs that it does not name."""
 
 
-def decode(body: bytes, json_length: str | None) -> Request:
+def decode(body: bytes, json_length: str | None) -> InferRequest:
     """Parses a request's body. `json_length` is the value of the header that says where the JSON ends."""
     end = len(body) if json_length is None else _json_end(json_length, len(body))
     document = _parse(body[:end].removeprefix(BOM_UTF8), has_header=json_length is not None)
@@ -87,10 +87,10 @@ def decode(body: bytes, json_length: str | None) -> Request:
     for output in document.get("outputs") or ():
         check_parameters(output["name"], parameters := output.get("parameters") or {})
         outputs[output["name"]] = parameters.get("binary_data", wants_bytes)
-    return Request(document.get("id"), inputs, outputs, wants_bytes)
+    return InferRequest(document.get("id"), inputs, outputs, wants_bytes)
 
 
-def encode(request: Request, answer: Answer, model: str) -> tuple[bytes, int | None]:
+def encode(request: InferRequest, answer: Answer, model: str) -> tuple[bytes, int | None]:
     """The body of the response, and the length of its JSON if it has binary tensors."""
     outputs, binary = [], []
     for name, array in answer.outputs.items():

@@ -11,8 +11,7 @@ from enginetune.runtime.inputs import InputChecker
 from enginetune.serve.batcher import Batcher
 from enginetune.serve.errors import Failure, RequestError, quoted
 from enginetune.serve.metrics import Metrics
-from enginetune.serve.settings import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, ServerSettings
-from enginetune.serve.source import Source
+from enginetune.serve.source import DEFAULT_MAX_QUEUE, DEFAULT_MAX_ROWS, ServedSource, ServerSettings
 from enginetune.serve.tensors import DATATYPES, Tensor, to_array
 from enginetune.serve.warm_up import warm_up
 
@@ -34,7 +33,7 @@ class ServedEngine:
     """
 
     def __init__(
-        self, source: Source, digest: str, settings: ServerSettings, replaces: "ServedEngine | None" = None
+        self, source: ServedSource, digest: str, settings: ServerSettings, replaces: "ServedEngine | None" = None
     ) -> None:
         with ExitStack() as stack:
             engine = stack.enter_context(source.load(digest))

@@ -25,8 +25,7 @@ from enginetune.api.base import Record
 from enginetune.api.errors import DiskFullError, StoreFullError, StoreUnreachableError, UnsuitableStoreError
 from enginetune.api.messages import redact
 from enginetune.store import layout
-from enginetune.store.connect import connect, local_path
-from enginetune.store.refusals import advice_on_refusal, cause_of, is_outage
+from enginetune.store.connect import advice_on_refusal, cause_of, connect, is_outage, local_path
 
 R = TypeVar("R", bound=Record)
 T = TypeVar("T")

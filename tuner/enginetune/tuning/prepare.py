@@ -7,11 +7,11 @@ from pathlib import Path
 from enginetune.api.errors import DiskFullError
 from enginetune.api.status import ModelStatus, brief
 from enginetune.model.prepare import prepare_model
-from enginetune.runtime.refit.choice import chosen_weights
+from enginetune.runtime.refit.trace import chosen_weights
 from enginetune.tuning.prepared_store import inputs_digest, keep_prepared
 from enginetune.tuning.reporting import failure_reported
 from enginetune.tuning.run import Run
-from enginetune.tuning.search.job_options import check_options
+from enginetune.tuning.search.space_builder import check_options
 
 
 def prepare(run: Run) -> ModelStatus:

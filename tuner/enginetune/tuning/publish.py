@@ -1,25 +1,18 @@
-"""The publish stage: from a confirmed winner to a stored engine, and from that to a target's outcome."""
+"""The last stages of a target: from the finals to a stored engine, and from that to the target's outcome."""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 
 from enginetune.api.base import fingerprint
-from enginetune.api.calls import SizeResult
 from enginetune.api.catalog import Entry
-from enginetune.api.engine import (
-    ENGINE_FILE,
-    Comparison,
-    Contribution,
-    EngineSource,
-    StoredEngine,
-    TradeOff,
-)
+from enginetune.api.engine import ENGINE_FILE, Comparison, Contribution, EngineSource, StoredEngine, TradeOff
 from enginetune.api.figures import LayerTime, Performance
+from enginetune.api.signature import SizeResult
 from enginetune.api.spec import BackendName, Target
 from enginetune.api.status import Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
+from enginetune.api.units import timestamp
 from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.catalog.files import is_whole, verified
@@ -30,10 +23,17 @@ from enginetune.store import layout
 from enginetune.store.commit import FolderCommit
 from enginetune.store.objects import bytes_digest, file_digest, folder_digests
 from enginetune.tuning.measure.variants import Use, rules_for
+from enginetune.tuning.measure.workloads import mix_for
 from enginetune.tuning.regression.answers import constant_outputs
 from enginetune.tuning.reporting import engine_report
 from enginetune.tuning.run import Run
-from enginetune.tuning.search.finals import Winner
+from enginetune.tuning.search import advice
+from enginetune.tuning.search.bisection import Bisection
+from enginetune.tuning.search.explain import Explainer
+from enginetune.tuning.search.finals import Finals, Winner
+from enginetune.tuning.search.loop import Stop
+from enginetune.tuning.search.profiler import Profiler
+from enginetune.tuning.search.steadiness import unsteadiness
 from enginetune.tuning.search.trial import Trial, pareto_front, precision_by_batch
 
 _MOST_CONSTANT_OUTPUTS = 8
@@ -154,7 +154,7 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
     )
     return StoredEngine(
         name=name,
-        created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        created=timestamp(),
         source=EngineSource(namespace=run.job.metadata.namespace, job=run.job.metadata.name, target=target.name),
         model=run.model_identity(info),
         device=context.device,
@@ -195,3 +195,63 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
         notes=[*figures.accuracy.doubts(spec.accuracy), *findings.notes, *figures.notes],
         files=folder_digests(winner.folder),
     )
+
+
+def run_finals(finals: Finals, stop: Stop, profiler: Profiler | None) -> Findings:
+    """Runs the finals, and returns the winner with its notes and advice."""
+    space, trials, goal = finals.space, finals.trials, finals.context.spec.objective.goal
+    winner = finals.run()
+    built, figures = winner.built, winner.figures
+    finals.listener.stage("Measuring what each setting and each layer adds")
+    explainer = Explainer(space, trials, finals.child, finals.clock)
+    floor = explainer.floor(built, profiler) if profiler else None
+    baseline = space.baseline(built.batch_size, built.concurrency)
+    unsteady = unsteadiness(trials, space, goal, baseline, figures.baseline)
+    traffic = _by_size(finals.context, winner)
+    next_steps = [
+        advice.slower_sizes(traffic),
+        advice.longer_budget(stop, trials, space),
+        advice.looser_limit(trials, winner.trial),
+        advice.distance_from_floor(built, figures.timing, *floor) if floor else None,
+    ]
+    notes = [
+        "The search ended because " + stop.reason.value,
+        _range_of_gains(traffic),
+        unsteady,
+        *finals.notes,
+        *Bisection(space, trials).notes(),
+    ]
+    return Findings(
+        winner=winner,
+        trials=trials,
+        layers=explainer.layers(winner.trial) if winner.trial else [],
+        contributions=explainer.contributions(winner.trial) if winner.trial else [],
+        default_builds=finals.default_builds,
+        baseline_backend=space.baseline_backend,
+        notes=[*filter(None, notes), *space.notes],
+        traffic=traffic,
+        advice=list(filter(None, next_steps)),
+    )
+
+
+def _by_size(context: TuningContext, winner: Winner) -> list[SizeResult]:
+    figures, mix = winner.figures, mix_for(context.model, winner.built.batch_size, context.batch_sizes)
+    results = [
+        SizeResult(size=size, share=share, latency_ms=own.latency_ms)
+        for (size, share), own in zip(mix.items(), figures.timing.sizes, strict=False)
+    ]
+    # A baseline that has won stands for itself, and has no gain to show.
+    if not figures.baseline or figures.baseline == figures.timing:
+        return results
+    return [
+        result.replace(baseline_ms=other.latency_ms, speedup=own.speedup_over(other))
+        for result, own, other in zip(results, figures.timing.sizes, figures.baseline.sizes, strict=True)
+    ]
+
+
+def _range_of_gains(traffic: list[SizeResult]) -> str | None:
+    gains = sorted((each.speedup.value, str(each.size)) for each in traffic if each.speedup)
+    if not gains:
+        return None
+    (least, worst), (most, best) = gains[0], gains[-1]
+    return f"The speed-up covers {len(gains)} sizes of call: from {least:.2f}x at {worst} to {most:.2f}x at {best}"

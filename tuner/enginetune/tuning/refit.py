@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import BadInputError, InvalidInputsError, LimitsNotMetError
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import Inputs, ModelSource, SamplesSource, TuningJobSpec
+from enginetune.api.units import timestamp
 from enginetune.model.prepare import prepare_model
 from enginetune.model.prepared import Purpose
 from enginetune.runtime.loading import load
@@ -66,7 +66,7 @@ def _renamed(record: StoredEngine, folder: Path) -> StoredEngine:
     digest = bytes_digest(f"{record.model.digest} {file_digest(folder / WEIGHTS_FILE)}".encode())
     return record.replace(
         name=f"{record.name.rpartition('-')[0]}-{digest[-8:]}",
-        created=datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        created=timestamp(),
         model=record.model.replace(digest=digest, version=None),
         # No job has asked for these weights, and nobody has looked at their answers.
         reuse_key=None,

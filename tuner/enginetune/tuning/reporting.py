@@ -5,16 +5,16 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import EnginetuneError, StoreUnreachableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import redact
 from enginetune.api.protocol import Problem
+from enginetune.api.units import timestamp
 from enginetune.store.objects import Store
 from enginetune.tuning.report.data import ReportData, installed_versions
-from enginetune.tuning.report.failures import JobPart, sealed
+from enginetune.tuning.report.find import JobPart, sealed
 from enginetune.tuning.report.page import render
 from enginetune.tuning.run import Run
 from enginetune.tuning.search.trial import Trial
@@ -48,7 +48,7 @@ def report_failure(
     if isinstance(error, StoreUnreachableError):
         return
     reason, message = (error.reason, error) if isinstance(error, EnginetuneError) else ("InternalError", repr(error))
-    problem, now = Problem(reason=reason, message=str(message)), datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    problem, now = Problem(reason=reason, message=str(message)), timestamp()
     data = ReportData(run.job, now, target, device, trials, problem=problem, versions=installed_versions())
     key, content = _failure_key(run, target), sealed(_page(data).encode())
     if _briefly(run, lambda store: store.put(key, content)):

@@ -10,26 +10,23 @@ from enginetune.backends.context import TuningContext
 from enginetune.device.discover import describe
 from enginetune.runtime.loading import candidate_of
 from enginetune.store.layout import LOCAL_UID
-from enginetune.tuning.findings import decide
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity, study_identity
-from enginetune.tuning.publish import count_trials, engine_name, publish, published
-from enginetune.tuning.regression.check import RegressionCheck
+from enginetune.tuning.publish import count_trials, engine_name, publish, published, run_finals
+from enginetune.tuning.regression.compare import RegressionCheck
 from enginetune.tuning.reporting import clear_failure, report_failure
 from enginetune.tuning.run import Run
 from enginetune.tuning.search.budget import Clock
-from enginetune.tuning.search.caches import SharedCaches
+from enginetune.tuning.search.caches import SharedCaches, leave_hint, read_hints
 from enginetune.tuning.search.finals import Finals
-from enginetune.tuning.search.hints import leave_hint, read_hints
 from enginetune.tuning.search.loop import SearchLoop
-from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.profiler import SMALL_MODEL_BYTES, Profiler
 from enginetune.tuning.search.proposer import Proposer
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.space_builder import build_space, check_device, runtime_versions
 from enginetune.tuning.search.study import Study
-from enginetune.tuning.search.trial import Trial, ranked
+from enginetune.tuning.search.trial import Observer, Trial, ranked
 from enginetune.tuning.studies import open_study
 
 # The regression check starts a process and loads two engines.
@@ -72,7 +69,7 @@ def tune_target(
                     return None
                 study = search.wait_for_others()
                 trials = study.trials
-                findings = decide(Finals(context, study.space, trials, child, clock, observer), stop, profiler)
+                findings = run_finals(Finals(context, study.space, trials, child, clock, observer), stop, profiler)
             observer.stage("Publishing")
             check = RegressionCheck(run.store, context, current, clock.race_seconds)
             publish(run, name, target, context, findings, check.compare, reuse_key)

@@ -8,11 +8,10 @@ from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend, BuildRequest, LoadRequest
+from enginetune.backends.base import Backend, BuildRequest, DeviceSession, HostSession, LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
 from enginetune.backends.inductor.manifest import FILES
-from enginetune.backends.sessions import DeviceSession, HostSession
 from enginetune.device import host
 
 # In less, a build would use up the time in which the other back ends could have been searched.
@@ -68,14 +67,14 @@ class Inductor(Backend):
         return build(request)
 
     def load_host(self, request: LoadRequest) -> HostSession:
-        from enginetune.backends.inductor.sessions import CpuSession
+        from enginetune.backends.inductor.sessions import InductorCpuSession
 
-        return CpuSession(request)
+        return InductorCpuSession(request)
 
     def load_device(self, request: LoadRequest, stream: int) -> DeviceSession:
-        from enginetune.backends.inductor.sessions import CudaSession
+        from enginetune.backends.inductor.sessions import InductorCudaSession
 
-        return CudaSession(request, stream)
+        return InductorCudaSession(request, stream)
 
     def cpu_flags(self, device: DeviceInfo) -> list[str] | None:
         """Returns all flags of the CPU, as a program may use every instruction set of the CPU that compiled it."""

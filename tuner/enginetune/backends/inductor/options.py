@@ -2,9 +2,8 @@
 
 from enginetune.api.spec import Precision
 from enginetune.backends.options.conditions import CONVOLUTION, GPU, MATMULS, condition, has_operator
-from enginetune.backends.options.option import LayerKind, Option, OptionStage
+from enginetune.backends.options.option import LayerKind, Option, OptionStage, one_of
 from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PREFETCH, STREAMS
-from enginetune.backends.options.values import one_of
 
 MEASURED = "measured"
 """The value with which each shape of layer gets the kernel that is fastest for it."""

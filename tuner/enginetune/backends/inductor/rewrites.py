@@ -12,8 +12,7 @@ from onnx_ir.passes import common
 from enginetune.api.spec import Precision
 from enginetune.backends.inductor.fused.layers import CHANNEL_MULTIPLE
 from enginetune.backends.options.shared import NARROW_IO, RESHAPE_STEM
-from enginetune.backends.rewriting import precisions as standard
-from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
+from enginetune.backends.rewriting.declarations import BF16, FP8, FP16, FP32, INT8, TF32, Pass, PassPhase, Rewrites
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import Editor, attribute, is_private, made_by, operands, scalar, split_constant
 from enginetune.graph.passes import fusion
@@ -90,19 +89,19 @@ def _fold_query_scales(graph: ir.Model) -> int:
 
 REWRITES = Rewrites(
     passes=(
-        Pass(narrow_io, Phase.PRECISION, (_NARROW_IO,)),
-        Pass(pin_dimensions, Phase.SHAPES),
-        Pass(pool_first, Phase.SHAPES, (_STEM,)),
-        Pass(space_to_depth, Phase.SHAPES, (_STEM,)),
-        Pass(pin_dimensions, Phase.SHAPES),
-        Pass(_fuse_layers, Phase.SHAPES),
+        Pass(narrow_io, PassPhase.PRECISION, (_NARROW_IO,)),
+        Pass(pin_dimensions, PassPhase.SHAPES),
+        Pass(pool_first, PassPhase.SHAPES, (_STEM,)),
+        Pass(space_to_depth, PassPhase.SHAPES, (_STEM,)),
+        Pass(pin_dimensions, PassPhase.SHAPES),
+        Pass(_fuse_layers, PassPhase.SHAPES),
     ),
     precisions=(
-        standard.FP32,
-        standard.TF32,
-        replace(standard.FP16, lowering=_fp16),
-        replace(standard.BF16, lowering=_bf16),
-        replace(standard.INT8, lowering=_int8),
-        replace(standard.FP8, lowering=_fp8),
+        FP32,
+        TF32,
+        replace(FP16, lowering=_fp16),
+        replace(BF16, lowering=_bf16),
+        replace(INT8, lowering=_int8),
+        replace(FP8, lowering=_fp8),
     ),
 )

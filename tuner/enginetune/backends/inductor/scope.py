@@ -92,9 +92,9 @@ class NodeCall:
         self._unread.discard(name)
         return self.node.attributes[name].value if name in self.node.attributes else default
 
-    def axes(self, index: int = 1) -> list[int] | None:
+    def axes(self) -> list[int] | None:
         """Returns the node's axes, which are an attribute in older operator sets and an input in newer ones."""
-        given = self.numbers(index, self.attribute("axes"))
+        given = self.numbers(1, self.attribute("axes"))
         return None if given is None else list(given)
 
     def type_attribute(self, name: str, default: torch.dtype) -> torch.dtype:

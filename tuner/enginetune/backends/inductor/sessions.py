@@ -44,7 +44,7 @@ class _Session:
         return layer_times(run, self._executable.manifest.steps, on_gpu=on_gpu)
 
 
-class CpuSession(_Session):
+class InductorCpuSession(_Session):
     """A program on the CPU, with a runner for each call in flight."""
 
     def __init__(self, request: LoadRequest) -> None:
@@ -61,7 +61,7 @@ class CpuSession(_Session):
         return self._layer_times(lambda: self._program.run(self._last_inputs), on_gpu=False)
 
 
-class CudaSession(_Session):
+class InductorCudaSession(_Session):
     """A program that queues its work on a given stream."""
 
     reads_weights_in_place = True

@@ -8,12 +8,10 @@ from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend, BuildRequest, LoadRequest
+from enginetune.backends.base import Backend, BuildRequest, DeviceSession, HostSession, LoadRequest, Translation
 from enginetune.backends.onnxruntime import options
 from enginetune.backends.onnxruntime.sessions import CUDA, CpuSession, CudaSession
 from enginetune.backends.onnxruntime.triton import output_shapes, translate
-from enginetune.backends.sessions import DeviceSession, HostSession
-from enginetune.backends.triton import Translation
 from enginetune.device.architectures import architectures_in, check_code_for
 from enginetune.graph.recipe import MODEL_FILE
 

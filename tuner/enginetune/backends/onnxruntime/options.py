@@ -5,14 +5,21 @@ from collections.abc import Mapping
 from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.rewrite_options import FUSE_TRANSFORMER
-from enginetune.backends.options.conditions import CPU, GPU, MEMORY_LIMIT, Condition, condition, has_operator, is_on_gpu
-from enginetune.backends.options.option import LayerKind, Option, OptionStage
+from enginetune.backends.options.conditions import (
+    CPU,
+    GPU,
+    MEMORY_LIMIT,
+    Requirement,
+    condition,
+    has_operator,
+    is_on_gpu,
+)
+from enginetune.backends.options.option import SWITCH, LayerKind, Option, OptionStage, Values, one_of, whole_number
 from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, STREAMS, thread_counts
-from enginetune.backends.options.values import SWITCH, Values, one_of, whole_number
 
 _THREADS = whole_number(0, 4096)
 _ANY_NUMBER = whole_number(0, 2**64 - 1)
-_CONVOLUTIONS = Condition(
+_CONVOLUTIONS = Requirement(
     "a convolution",
     lambda c: (
         None
@@ -25,7 +32,7 @@ _CUDNN = (GPU, _CONVOLUTIONS)
 
 
 def _unsearched(
-    name: str, summary: str, default: str = "0", takes: Values = SWITCH, requires: tuple[Condition, ...] = ()
+    name: str, summary: str, default: str = "0", takes: Values = SWITCH, requires: tuple[Requirement, ...] = ()
 ) -> Option:
     return Option(name, OptionStage.SESSION, summary, takes, default, requires, searched_with=None)
 

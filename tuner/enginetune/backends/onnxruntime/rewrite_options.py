@@ -17,9 +17,8 @@ from enginetune.backends.options.conditions import (
     is_on_gpu,
     runs_in_bulk,
 )
-from enginetune.backends.options.option import Option, OptionStage
+from enginetune.backends.options.option import Option, OptionStage, one_of
 from enginetune.backends.options.shared import PIN_DIMENSIONS, has_axis_to_pin
-from enginetune.backends.options.values import one_of
 
 _FLOATS = frozenset({Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16})
 _STATIC_SCALES = calibration(Precision.INT8, "Static int8")

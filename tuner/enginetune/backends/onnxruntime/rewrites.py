@@ -8,10 +8,13 @@ from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, separate_rows
-from enginetune.backends.onnxruntime.passes.embeddings import fuse_constant_embeddings
-from enginetune.backends.onnxruntime.passes.projections import drop_projection_biases, pack_projections
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
-from enginetune.backends.onnxruntime.passes.transformer import fuse_gelus_and_norms
+from enginetune.backends.onnxruntime.passes.transformer import (
+    drop_projection_biases,
+    fuse_constant_embeddings,
+    fuse_gelus_and_norms,
+    pack_projections,
+)
 from enginetune.backends.onnxruntime.rewrite_options import (
     FUSE_TRANSFORMER,
     PACK_PROJECTIONS,
@@ -23,15 +26,24 @@ from enginetune.backends.onnxruntime.rewrite_options import (
 from enginetune.backends.options.conditions import (
     MATMULS,
     WEIGHTED_LAYERS,
-    Condition,
+    Requirement,
     calibration,
     has_operator,
     is_convolutional,
     is_on_gpu,
 )
 from enginetune.backends.options.shared import NARROW_IO
-from enginetune.backends.rewriting import precisions as standard
-from enginetune.backends.rewriting.declarations import USUAL_OPSET, Pass, Phase, PrecisionSupport, Rewrites
+from enginetune.backends.rewriting.declarations import (
+    BF16,
+    FP16,
+    FP32,
+    TF32,
+    USUAL_OPSET,
+    Pass,
+    PassPhase,
+    PrecisionSupport,
+    Rewrites,
+)
 from enginetune.graph.ir.edit import CONTRIB
 from enginetune.graph.passes.normalize import fold_constants, pin_dimensions, pin_image_size
 from enginetune.graph.passes.stem import pool_first, space_to_depth
@@ -89,37 +101,37 @@ def _why_no_scales(context: TuningContext) -> str | None:
 
 REWRITES = Rewrites(
     passes=(
-        Pass(pin_image_size, Phase.STRUCTURE, (RESHAPE_STEM,), needs=(PIN,)),
-        Pass(fuse_attention, Phase.STRUCTURE, (FUSE_TRANSFORMER,)),
-        Pass(pack_projections, Phase.STRUCTURE, (PACK_PROJECTIONS,), needs=(FUSE_TRANSFORMER,)),
-        Pass(drop_projection_biases, Phase.STRUCTURE, (FUSE_TRANSFORMER,)),
-        Pass(fuse_gelus_and_norms, Phase.STRUCTURE, (FUSE_TRANSFORMER,)),
-        Pass(pool_first, Phase.STRUCTURE, (RESHAPE_STEM,)),
-        Pass(fold_constants, Phase.STRUCTURE, (RESHAPE_STEM,)),
-        Pass(space_to_depth, Phase.CALIBRATED, (RESHAPE_STEM,)),
-        Pass(fold_constants, Phase.CALIBRATED, (RESHAPE_STEM,)),
-        Pass(narrow_io, Phase.PRECISION, (NARROW_IO,)),
-        Pass(separate_rows, Phase.SHAPES, precision=Precision.INT8),
-        Pass(pin_dimensions, Phase.SHAPES, (PIN,)),
-        Pass(make_sizes_on_device, Phase.SHAPES, (PIN,), device=DeviceKind.CUDA),
-        Pass(fuse_constant_embeddings, Phase.SHAPES, (FUSE_TRANSFORMER,), needs=(PIN,), device=DeviceKind.CUDA),
+        Pass(pin_image_size, PassPhase.STRUCTURE, (RESHAPE_STEM,), needs=(PIN,)),
+        Pass(fuse_attention, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),
+        Pass(pack_projections, PassPhase.STRUCTURE, (PACK_PROJECTIONS,), needs=(FUSE_TRANSFORMER,)),
+        Pass(drop_projection_biases, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),
+        Pass(fuse_gelus_and_norms, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),
+        Pass(pool_first, PassPhase.STRUCTURE, (RESHAPE_STEM,)),
+        Pass(fold_constants, PassPhase.STRUCTURE, (RESHAPE_STEM,)),
+        Pass(space_to_depth, PassPhase.CALIBRATED, (RESHAPE_STEM,)),
+        Pass(fold_constants, PassPhase.CALIBRATED, (RESHAPE_STEM,)),
+        Pass(narrow_io, PassPhase.PRECISION, (NARROW_IO,)),
+        Pass(separate_rows, PassPhase.SHAPES, precision=Precision.INT8),
+        Pass(pin_dimensions, PassPhase.SHAPES, (PIN,)),
+        Pass(make_sizes_on_device, PassPhase.SHAPES, (PIN,), device=DeviceKind.CUDA),
+        Pass(fuse_constant_embeddings, PassPhase.SHAPES, (FUSE_TRANSFORMER,), needs=(PIN,), device=DeviceKind.CUDA),
     ),
     precisions=(
-        standard.FP32,
-        standard.TF32,
-        replace(standard.FP16, lowering=_fp16),
+        FP32,
+        TF32,
+        replace(FP16, lowering=_fp16),
         replace(
-            standard.BF16,
-            requires=(*standard.BF16.requires, Condition("mostly MatMuls", _why_no_bf16)),
+            BF16,
+            requires=(*BF16.requires, Requirement("mostly MatMuls", _why_no_bf16)),
             lowering=_bf16,
             opset=USUAL_OPSET,
         ),
         PrecisionSupport(
             Precision.INT8,
             (
-                Condition("a CPU", _why_no_int8),
+                Requirement("a CPU", _why_no_int8),
                 WEIGHTED_LAYERS,
-                Condition("a MatMul or samples", _why_no_scales, "int8"),
+                Requirement("a MatMul or samples", _why_no_scales, "int8"),
             ),
             _int8,
             (QUANTIZATION,),

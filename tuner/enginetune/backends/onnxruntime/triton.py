@@ -7,10 +7,10 @@ import onnxruntime
 from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.spec import DeviceKind, Precision
+from enginetune.backends.base import Translation
 from enginetune.backends.onnxruntime import options
 from enginetune.backends.onnxruntime.sessions import CPU, session_options
 from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH
-from enginetune.backends.triton import Translation
 
 # From ONNX Runtime's name of a session option to that of Triton's parameter.
 _PARAMETERS = {

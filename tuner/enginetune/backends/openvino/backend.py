@@ -3,10 +3,8 @@
 from enginetune.api.engine import EngineDescription
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind, Precision
-from enginetune.backends.base import Backend, LoadRequest
+from enginetune.backends.base import Backend, HostSession, LoadRequest, Translation
 from enginetune.backends.openvino import options
-from enginetune.backends.sessions import HostSession
-from enginetune.backends.triton import Translation
 from enginetune.graph.recipe import MODEL_FILE
 
 _IN_TRITON = (options.HINT, options.STREAMS, options.THREADS)
@@ -28,9 +26,9 @@ class OpenVino(Backend):
         return VERSION
 
     def load_host(self, request: LoadRequest) -> HostSession:
-        from enginetune.backends.openvino.session import Session
+        from enginetune.backends.openvino.session import OpenVinoSession
 
-        return Session(request)
+        return OpenVinoSession(request)
 
     def why_not_on(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
         if engine.precision not in (Precision.BF16, Precision.FP16):

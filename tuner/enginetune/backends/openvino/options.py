@@ -2,9 +2,8 @@
 
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.conditions import condition
-from enginetune.backends.options.option import Option, OptionStage
+from enginetune.backends.options.option import DEFAULT, SWITCH, Option, OptionStage, one_of, whole_number
 from enginetune.backends.options.shared import thread_counts
-from enginetune.backends.options.values import DEFAULT, SWITCH, one_of, whole_number
 
 
 def _stream_counts(context: TuningContext) -> tuple[str, ...]:

@@ -7,10 +7,9 @@ import onnx_ir as ir
 
 from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
-from enginetune.backends.options.conditions import WEIGHTED_LAYERS, Condition, calibration, condition
+from enginetune.backends.options.conditions import WEIGHTED_LAYERS, Requirement, calibration, condition
 from enginetune.backends.options.shared import PIN_DIMENSIONS
-from enginetune.backends.rewriting.declarations import Pass, Phase, PrecisionSupport, Rewrites
-from enginetune.backends.rewriting.precisions import BF16
+from enginetune.backends.rewriting.declarations import BF16, Pass, PassPhase, PrecisionSupport, Rewrites
 from enginetune.graph.ir.edit import operands
 from enginetune.graph.passes.normalize import pin_dimensions
 from enginetune.graph.precision.lowering import Half, StaticQuantizer
@@ -47,7 +46,7 @@ class Bf16(Half):
         return super().apply(graph, {str(node.name) for node in graph.graph.all_nodes() if node.name not in lowered})
 
 
-def _instructions_for(precision: Precision) -> Condition:
+def _instructions_for(precision: Precision) -> Requirement:
     def has_instructions(_: TuningContext) -> bool:
         from enginetune.backends.openvino.library import has_instructions_for
 
@@ -60,7 +59,7 @@ def _instructions_for(precision: Precision) -> Condition:
 _PIN = replace(PIN_DIMENSIONS, first_guess="1")
 
 REWRITES = Rewrites(
-    passes=(Pass(pin_dimensions, Phase.SHAPES, (_PIN,)),),
+    passes=(Pass(pin_dimensions, PassPhase.SHAPES, (_PIN,)),),
     precisions=(
         PrecisionSupport(Precision.FP32, enforced=True),
         PrecisionSupport(Precision.FP16, (_instructions_for(Precision.FP16),)),

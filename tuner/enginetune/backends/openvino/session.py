@@ -14,12 +14,12 @@ from enginetune.backends.base import LoadRequest
 from enginetune.backends.openvino import options
 from enginetune.backends.openvino.library import DEVICE, TYPES, core, ov
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.values import SWITCH
+from enginetune.backends.options.option import SWITCH
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.model.prepared import Arrays
 
 
-class Session:
+class OpenVinoSession:
     """A compiled model, with one infer request for each call in flight."""
 
     def __init__(self, request: LoadRequest) -> None:

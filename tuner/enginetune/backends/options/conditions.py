@@ -13,7 +13,7 @@ _LARGE_BATCH = 16
 
 
 @dataclass(frozen=True)
-class Condition:
+class Requirement:
     """A test of the tuning context, in words for the manual and for a job's notes."""
 
     text: str
@@ -24,11 +24,11 @@ class Condition:
     """The name by which a note reports what was skipped. Without it, only a job that asks for that is told why."""
 
 
-def condition(text: str, holds: Callable[[TuningContext], object], announces: str | None = None) -> Condition:
-    return Condition(text, lambda context: None if holds(context) else f"it needs {text}", announces)
+def condition(text: str, holds: Callable[[TuningContext], object], announces: str | None = None) -> Requirement:
+    return Requirement(text, lambda context: None if holds(context) else f"it needs {text}", announces)
 
 
-def first_unmet(conditions: Iterable[Condition], context: TuningContext) -> tuple[Condition, str] | None:
+def first_unmet(conditions: Iterable[Requirement], context: TuningContext) -> tuple[Requirement, str] | None:
     """The first condition that does not hold, and the reason. Later ones are not tested."""
     return next(((each, reason) for each in conditions if (reason := each.why_not(context))), None)
 
@@ -52,11 +52,11 @@ def runs_in_bulk(context: TuningContext) -> bool:
     return max(batches) >= _LARGE_BATCH if batches else context.spec.objective.goal is Goal.THROUGHPUT
 
 
-def compute_capability(major: int, minor: int) -> Condition:
+def compute_capability(major: int, minor: int) -> Requirement:
     return condition(f"compute capability {major}.{minor}", lambda context: context.device.capability >= (major, minor))
 
 
-def calibration(precision: Precision, announces: str) -> Condition:
+def calibration(precision: Precision, announces: str) -> Requirement:
     """Returns a condition that needs real samples, unless the job names the precision: made-up ranges say little."""
 
     def why_not(context: TuningContext) -> str | None:
@@ -69,7 +69,7 @@ def calibration(precision: Precision, announces: str) -> Condition:
             + spec_field("search.precisions")
         )
 
-    return Condition("samples", why_not, announces)
+    return Requirement("samples", why_not, announces)
 
 
 def _why_not_capturable(context: TuningContext) -> str | None:
@@ -86,4 +86,4 @@ CPU = condition("a CPU", lambda context: not is_on_gpu(context))
 MEMORY_LIMIT = condition("a limit on memory", lambda context: context.spec.objective.max_memory)
 CONVOLUTION = condition("a convolution", lambda context: has_operator(context, "Conv"))
 WEIGHTED_LAYERS = condition("a convolution or a MatMul", lambda context: has_operator(context, "Conv", *MATMULS))
-CAPTURABLE = Condition("no control flow, random operator or data-dependent shape", _why_not_capturable, "CUDA graphs")
+CAPTURABLE = Requirement("no control flow, random operator or data-dependent shape", _why_not_capturable, "CUDA graphs")

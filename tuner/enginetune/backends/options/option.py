@@ -1,4 +1,4 @@
-"""The declaration of an option, and the kinds of layer that one can act on."""
+"""The declaration of an option, the values that it takes, and the kinds of layer that it can act on."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,13 +7,62 @@ from enum import StrEnum
 from typing import TypeAlias, TypeVar
 
 from enginetune.api.spec import Precision
+from enginetune.api.units import to_bytes
 from enginetune.backends.context import TuningContext
-from enginetune.backends.options.conditions import Condition
-from enginetune.backends.options.values import SWITCH, Values
+from enginetune.backends.options.conditions import Requirement
 
+DEFAULT = "default"
+"""The value that leaves a choice to the runtime."""
 T = TypeVar("T")
 Varying: TypeAlias = T | Callable[[TuningContext], T]
 """A value, or a function that gives it for a model, a device and a job."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """A set of values. All are text, as they are in a stored engine."""
+
+    description: str
+    """The set in words, which continue "it takes"."""
+    parse: Callable[[str], str | None]
+    """Gives the one spelling of a value, or None for one outside the set."""
+    listed: tuple[str, ...] = ()
+    """All the values, where they are few."""
+
+    def or_default(self) -> "Values":
+        return Values(
+            f"{DEFAULT} or {self.description}",
+            lambda text: DEFAULT if text.lower() == DEFAULT else self.parse(text),
+            (DEFAULT, *self.listed) if self.listed else (),
+        )
+
+
+def one_of(*words: str) -> Values:
+    """Returns a set of a few words, which are accepted in upper or lower case and searched in this order."""
+    spellings = {word.lower(): word for word in words}
+    return Values(f"one of {', '.join(sorted(words))}", lambda text: spellings.get(text.lower()), words)
+
+
+def whole_number(low: int, high: int) -> Values:
+    def parse(text: str) -> str | None:
+        return str(int(text)) if re.fullmatch("[0-9]{1,20}", text) and low <= int(text) <= high else None
+
+    return Values(f"a number from {low} to {high}", parse)
+
+
+def matching(pattern: str, description: str) -> Values:
+    return Values(description, lambda text: text if re.fullmatch(pattern, text) else None)
+
+
+def _parse_size(text: str) -> str | None:
+    try:
+        return text if to_bytes(text) < 2**63 else None
+    except (ValueError, OverflowError):
+        return None
+
+
+SWITCH = Values("0 or 1", lambda text: {"0": "0", "false": "0", "1": "1", "true": "1"}.get(text.lower()), ("0", "1"))
+SIZE = Values("a size, such as 512Mi or 4Gi", _parse_size)
 
 
 class LayerKind(StrEnum):
@@ -59,9 +108,9 @@ class Option:
     """What the option does, for the report and the manual."""
     takes: Values = SWITCH
     default: str = "0"
-    requires: tuple[Condition, ...] = ()
+    requires: tuple[Requirement, ...] = ()
     """The conditions without which the option has no effect. It is then ignored, even if a job names it."""
-    searched_with: tuple[Condition, ...] | None = ()
+    searched_with: tuple[Requirement, ...] | None = ()
     """The further conditions under which it is searched by default. With None, a job has to name it."""
     searched_values: Varying[tuple[str, ...]] = ()
     """The values that are searched, if not all that are listed."""
@@ -85,7 +134,7 @@ class Option:
     """Whether the option derives new weights from the model's, which a refit could not follow."""
     mends_quantized_models: bool = False
     """Whether the option can correct the answers of a model that comes quantized, in any precision."""
-    limited_by: Condition | None = None
+    limited_by: Requirement | None = None
     """The condition without which `searched_values` leaves some values out. A job cannot name those either."""
 
     def value_in(self, options: Mapping[str, str]) -> str:

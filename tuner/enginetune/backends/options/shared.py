@@ -14,8 +14,7 @@ from enginetune.backends.options.conditions import (
     is_on_gpu,
     runs_in_bulk,
 )
-from enginetune.backends.options.option import LayerKind, Option, OptionStage
-from enginetune.backends.options.values import whole_number
+from enginetune.backends.options.option import LayerKind, Option, OptionStage, whole_number
 
 # Weights up to this size stay in a recent GPU's cache from call to call.
 _CACHED_BYTES = 16 * 2**20

@@ -1,4 +1,4 @@
-"""The declarations of passes and precisions, with which a back end says what graphs it wants."""
+"""The declarations with which a back end says what graphs it wants, and the precisions as most back ends have them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,16 +7,16 @@ from enum import IntEnum
 import onnx_ir as ir
 
 from enginetune.api.spec import DeviceKind, Precision
-from enginetune.backends.options.conditions import Condition
+from enginetune.backends.options.conditions import GPU, WEIGHTED_LAYERS, Requirement, calibration, compute_capability
 from enginetune.backends.options.option import Option
-from enginetune.graph.precision.lowering import Lowering
+from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
 from enginetune.graph.stages import PassInput
 
 USUAL_OPSET = 17
 """The first operator set that has LayerNormalization."""
 
 
-class Phase(IntEnum):
+class PassPhase(IntEnum):
     """A group of passes. The graph is cached after each, so what varies most among trials comes last."""
 
     STRUCTURE = 1
@@ -35,7 +35,7 @@ class Pass:
 
     run: Callable[[ir.Model, PassInput], int]
     """Changes the graph in place, and returns the number of changes. A pass that only prepares for others returns 0."""
-    phase: Phase
+    phase: PassPhase
     options: tuple[Option, ...] = ()
     """The pass runs if any of these options is set, or always if there are none. Its changes count for them."""
     needs: tuple[Option, ...] = ()
@@ -53,7 +53,7 @@ class PrecisionSupport:
     """A precision that a back end runs, when it does, and how a graph is brought to it."""
 
     precision: Precision
-    requires: tuple[Condition, ...] = ()
+    requires: tuple[Requirement, ...] = ()
     lowering: Callable[[PassInput], Lowering] | None = None
     """Converts a graph to the precision. Without it the graph stays in fp32, and the runtime has a switch."""
     options: tuple[Option, ...] = ()
@@ -78,3 +78,35 @@ class Rewrites:
 
     def support(self, precision: Precision) -> PrecisionSupport | None:
         return next((support for support in self.precisions if support.precision is precision), None)
+
+
+def _fp16(given: PassInput) -> Half:
+    return Half(given, ir.DataType.FLOAT16)
+
+
+def _bf16(given: PassInput) -> Lowering:
+    return Half(given, ir.DataType.BFLOAT16)
+
+
+def _int8(given: PassInput) -> Lowering:
+    return StaticQuantizer(given, ir.DataType.INT8, rest=_fp16(given))
+
+
+def _fp8(given: PassInput) -> Lowering:
+    return StaticQuantizer(given, ir.DataType.FLOAT8E4M3FN, rest=_fp16(given))
+
+
+FP32 = PrecisionSupport(Precision.FP32)
+TF32 = PrecisionSupport(Precision.TF32, (GPU, compute_capability(8, 0)))
+FP16 = PrecisionSupport(Precision.FP16, (GPU, compute_capability(6, 0)), _fp16)
+# Operator set 22 is the first with bf16 convolutions, and 19 the first with fp8 and 16-bit scales in Q/DQ nodes.
+BF16 = PrecisionSupport(Precision.BF16, (GPU, compute_capability(8, 0)), _bf16, opset=22)
+INT8 = PrecisionSupport(
+    Precision.INT8,
+    (GPU, compute_capability(7, 5), WEIGHTED_LAYERS, calibration(Precision.INT8, "int8")),
+    _int8,
+    opset=19,
+)
+FP8 = PrecisionSupport(
+    Precision.FP8, (GPU, compute_capability(8, 9), WEIGHTED_LAYERS, calibration(Precision.FP8, "fp8")), _fp8, opset=19
+)

@@ -12,9 +12,8 @@ import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError, EnginetuneError
 from enginetune.api.spec import Precision
-from enginetune.backends.options.option import Option
-from enginetune.backends.options.values import SWITCH
-from enginetune.backends.rewriting.declarations import Pass, Phase, PrecisionSupport, Rewrites
+from enginetune.backends.options.option import SWITCH, Option
+from enginetune.backends.rewriting.declarations import Pass, PassPhase, PrecisionSupport, Rewrites
 from enginetune.graph.passes.normalize import normalize
 from enginetune.graph.precision.lowering import Lowering
 from enginetune.graph.recipe import Graph, Recipe
@@ -31,7 +30,7 @@ class _Step:
     """A pass, the normalization or the lowering, as one recipe runs it."""
 
     name: str
-    phase: Phase
+    phase: PassPhase
     run: Callable[[ir.Model, PassInput], int]
     options: tuple[Option, ...] = ()
     settings: object = None
@@ -50,7 +49,7 @@ class Rewriter:
     def rewrite(self, recipe: Recipe) -> Graph:
         """Returns the graph for a recipe, or raises CandidateError if it cannot be built."""
         with as_failed_candidate(recipe):
-            effective, stage, changes = self._run(recipe, Phase.SHAPES)
+            effective, stage, changes = self._run(recipe, PassPhase.SHAPES)
             path = stage.path()
         ineffective = tuple(sorted(recipe.options.keys() - effective.options.keys()))
         return Graph(path, self._built_precision(recipe, changes), ineffective)
@@ -60,18 +59,18 @@ class Rewriter:
         support = self._support(recipe)
         if support.lowering is None:
             return None
-        stage = self._run(recipe, Phase.CALIBRATED)[1]
-        return support.lowering(self._input(recipe, stage, support.options, Phase.PRECISION))
+        stage = self._run(recipe, PassPhase.CALIBRATED)[1]
+        return support.lowering(self._input(recipe, stage, support.options, PassPhase.PRECISION))
 
     def options_before_lowering(self, recipe: Recipe) -> dict[str, str]:
         """Returns the recipe's options that decide the names and the errors of the nodes that are lowered."""
-        steps = [step for step in self._steps(recipe) if step.phase < Phase.PRECISION or step.name == _LOWERING]
+        steps = [step for step in self._steps(recipe) if step.phase < PassPhase.PRECISION or step.name == _LOWERING]
         return {o.name: o.value_in(recipe.options) for s in steps for o in s.options if o.is_set_in(recipe.options)}
 
-    def _run(self, recipe: Recipe, last: Phase) -> tuple[Recipe, GraphStage, Counter[str]]:
+    def _run(self, recipe: Recipe, last: PassPhase) -> tuple[Recipe, GraphStage, Counter[str]]:
         """Returns the recipe without ineffective options, the graph after phase `last`, and each step's changes."""
         steps, stage, changes = self._steps(recipe), GraphStage.original(self.model, self.cache), Counter[str]()
-        for phase in (phase for phase in Phase if phase <= last):
+        for phase in (phase for phase in PassPhase if phase <= last):
             if current := [step for step in steps if step.phase is phase]:
                 stage = self._then(stage, current, recipe)
                 changes = _changes_in(stage.path())
@@ -94,12 +93,16 @@ class Rewriter:
             # Two back ends may lower one precision in different ways.
             settings = (recipe.precision, lowering.__module__, lowering.__qualname__, keep)
             lower = _Step(
-                _LOWERING, Phase.PRECISION, lambda g, given: lowering(given).apply(g, keep), support.options, settings
+                _LOWERING,
+                PassPhase.PRECISION,
+                lambda g, given: lowering(given).apply(g, keep),
+                support.options,
+                settings,
             )
             steps.insert(0, lower)
         first = _Step(
             "normalize",
-            Phase.STRUCTURE,
+            PassPhase.STRUCTURE,
             lambda g, given: normalize(g, support.opset, given.largest, merges_weights=not recipe.refittable),
             settings=(support.opset, recipe.refittable),
         )
@@ -110,7 +113,7 @@ class Rewriter:
 
         def change(graph: ir.Model) -> None:
             # The original may itself be a published engine, with the counts of another run.
-            changes = {} if steps[0].phase is Phase.STRUCTURE else json.loads(graph.metadata_props[_CHANGES])
+            changes = {} if steps[0].phase is PassPhase.STRUCTURE else json.loads(graph.metadata_props[_CHANGES])
             for step, given in zip(steps, inputs, strict=True):
                 changes[step.name] = changes.get(step.name, 0) + step.run(graph, given)
             graph.metadata_props[_CHANGES] = json.dumps(changes)
@@ -118,10 +121,10 @@ class Rewriter:
         keys = [(s.name, s.settings, i.device, i.values, i.batch_size) for s, i in zip(steps, inputs, strict=True)]
         return stage.then(change, keys)
 
-    def _input(self, recipe: Recipe, stage: GraphStage, options: Sequence[Option], phase: Phase) -> PassInput:
+    def _input(self, recipe: Recipe, stage: GraphStage, options: Sequence[Option], phase: PassPhase) -> PassInput:
         values = {option.name: option.value_in(recipe.options) for option in options if option.takes is not SWITCH}
         return PassInput(
-            self.model, recipe.device.kind, stage, values, recipe.batch_size if phase is Phase.SHAPES else None
+            self.model, recipe.device.kind, stage, values, recipe.batch_size if phase is PassPhase.SHAPES else None
         )
 
     def _support(self, recipe: Recipe) -> PrecisionSupport:

@@ -8,11 +8,9 @@ from enginetune.api.errors import BackendUnavailableError, BadInputError, Invali
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend, BuildRequest, LoadRequest
+from enginetune.backends.base import Backend, BuildRequest, DeviceSession, LoadRequest, Translation
 from enginetune.backends.context import TuningContext
-from enginetune.backends.sessions import DeviceSession
 from enginetune.backends.tensorrt import ORIGINALS_FILE, PLAN_FILE, options
-from enginetune.backends.triton import Translation
 
 # A build stops itself before it would count as hung, which keeps the process and what it has timed.
 _SHARE_FOR_BUILDING = 0.9

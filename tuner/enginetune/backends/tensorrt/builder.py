@@ -14,11 +14,10 @@ from enginetune.api.units import to_bytes
 from enginetune.backends import shared_cache
 from enginetune.backends.base import BuildRequest
 from enginetune.backends.tensorrt import PLAN_FILE, library, options
-from enginetune.backends.tensorrt.batch_norms import with_named_statistics
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure
 from enginetune.backends.tensorrt.network import Network
-from enginetune.backends.tensorrt.refit import save_originals
+from enginetune.backends.tensorrt.refit import save_originals, with_named_statistics
 from enginetune.backends.tensorrt.shapes import optimization_profiles
 from enginetune.graph.cache import StepCache
 

@@ -6,9 +6,17 @@ from dataclasses import replace
 from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options import shared
-from enginetune.backends.options.conditions import Condition, compute_capability, condition, has_operator
-from enginetune.backends.options.option import LayerKind, Option, OptionStage
-from enginetune.backends.options.values import DEFAULT, SIZE, matching, one_of, whole_number
+from enginetune.backends.options.conditions import Requirement, compute_capability, condition, has_operator
+from enginetune.backends.options.option import (
+    DEFAULT,
+    SIZE,
+    LayerKind,
+    Option,
+    OptionStage,
+    matching,
+    one_of,
+    whole_number,
+)
 
 
 def _is_pruned(context: TuningContext) -> bool:
@@ -139,7 +147,7 @@ CUDA_GRAPH = replace(
     shared.CUDA_GRAPH,
     requires=(
         *shared.CUDA_GRAPH.requires,
-        Condition("no input that decides shapes", _why_not_replayable, "CUDA graphs"),
+        Requirement("no input that decides shapes", _why_not_replayable, "CUDA graphs"),
     ),
 )
 

@@ -1,7 +1,9 @@
-"""Saves the first values of a plan's refittable weights beside it, and replaces weights in the loaded plan."""
+"""Keeps a plan's weights refittable, saves their first values beside it, and replaces them in the loaded plan."""
 
 import math
-from collections.abc import Collection, Mapping
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,9 @@ from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.log import LOG, failure
 from enginetune.backends.tensorrt.plan import NUMPY_TYPES, Plan
 from enginetune.device.tensor import DeviceTensor
+from enginetune.graph.ir.edit import Editor, operands, typed
+from enginetune.graph.recipe import MODEL_FILE
+from enginetune.graph.stages import save
 from enginetune.model.prepared import Array
 
 
@@ -98,3 +103,29 @@ class Refitter:
         if not self._refitter.set_named_weights(name, trt.Weights(held.dtype, address, held.size), location):
             raise failure(f"take new weights for {name!r}")
         self._given[name] = values
+
+
+@contextmanager
+def with_named_statistics(graph: Path, refittable: Collection[str], scratch: Path) -> Iterator[Path]:
+    """Yields the graph, or a copy in which refittable weights reach each BatchNormalization through a Cast.
+
+    Given four constants, the parser merges them into a scale and a bias under names of its own. Given tensors, it
+    computes the same with layers, and each constant keeps its name.
+    """
+    model = ir.load(graph) if refittable else None
+    if model is None or not _cast_statistics(model, refittable):
+        yield graph
+        return
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        save(model, Path(folder))
+        yield Path(folder, MODEL_FILE)
+
+
+def _cast_statistics(model: ir.Model, refittable: Collection[str]) -> int:
+    editor, count = Editor(model), 0
+    for node in editor.nodes("BatchNormalization"):
+        for index, value in enumerate(operands(node)):
+            if index and value.name in refittable:
+                node.replace_input_with(index, typed(editor.add(node, "Cast", value, to=value.dtype), value))
+                count += 1
+    return count

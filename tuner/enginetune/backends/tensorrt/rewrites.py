@@ -6,8 +6,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from enginetune.backends.options.shared import NARROW_IO, PIN_DIMENSIONS
-from enginetune.backends.rewriting.declarations import Pass, Phase, Rewrites
-from enginetune.backends.rewriting.precisions import BF16, FP8, FP16, FP32, INT8, TF32
+from enginetune.backends.rewriting.declarations import BF16, FP8, FP16, FP32, INT8, TF32, Pass, PassPhase, Rewrites
 from enginetune.graph.ir.edit import attribute, operands
 from enginetune.graph.passes.normalize import pin_dimensions
 from enginetune.graph.precision.half import narrow_io
@@ -39,6 +38,9 @@ def _fp8(given: PassInput) -> Lowering:
 
 
 REWRITES = Rewrites(
-    passes=(Pass(pin_dimensions, Phase.SHAPES, (PIN_DIMENSIONS,)), Pass(narrow_io, Phase.PRECISION, (NARROW_IO,))),
+    passes=(
+        Pass(pin_dimensions, PassPhase.SHAPES, (PIN_DIMENSIONS,)),
+        Pass(narrow_io, PassPhase.PRECISION, (NARROW_IO,)),
+    ),
     precisions=(FP32, TF32, FP16, BF16, INT8, replace(FP8, lowering=_fp8)),
 )

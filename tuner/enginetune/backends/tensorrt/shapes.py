@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from enginetune.api.calls import Size
-from enginetune.api.signature import Signature, TensorSpec
+from enginetune.api.signature import Signature, Size, TensorSpec
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.tensorrt.library import trt
 from enginetune.backends.tensorrt.network import Network, name_in_model

@@ -10,7 +10,7 @@ from enginetune.api.base import Record
 from enginetune.api.errors import BackendUnavailableError, CandidateError
 from enginetune.api.validation import suggestion
 from enginetune.backends.context import TuningContext
-from enginetune.backends.options.values import DEFAULT
+from enginetune.backends.options.option import DEFAULT
 from enginetune.backends.tensorrt import library
 from enginetune.backends.tensorrt.network import Network
 from enginetune.child import ChildFailure, run_in_child

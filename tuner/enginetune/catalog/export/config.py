@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import BadInputError
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.base import USE_PYTHON, Translation
 from enginetune.backends.options.shared import PIN_DIMENSIONS, STREAMS
 from enginetune.backends.registry import backend
-from enginetune.backends.triton import USE_PYTHON, Translation
 from enginetune.catalog.export.pbtxt import Message, Word, entries, to_text
 from enginetune.catalog.export.tensors import ANY_SIZE, Interface, full_shape, is_compiled, largest_bytes, shape_of
 from enginetune.catalog.rules.regression import sizes_at

@@ -8,7 +8,7 @@ from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import DeviceKind
 from enginetune.catalog.export.config import HEADER, Config
 from enginetune.catalog.export.pbtxt import Word, entries, to_text
-from enginetune.catalog.export.tensors import ANY_SIZE, Tensor
+from enginetune.catalog.export.tensors import ANY_SIZE, TritonTensor
 from enginetune.runtime.stored import LocalEngine
 from enginetune.serve.batch_queue import can_batch
 
@@ -58,5 +58,7 @@ def _why_not_batched(signature: Signature) -> str | None:
     return None
 
 
-def _tensor(spec: TensorSpec) -> Tensor:
-    return Tensor(spec, spec.dtype, tuple(axis if isinstance(axis, int) and axis else ANY_SIZE for axis in spec.shape))
+def _tensor(spec: TensorSpec) -> TritonTensor:
+    return TritonTensor(
+        spec, spec.dtype, tuple(axis if isinstance(axis, int) and axis else ANY_SIZE for axis in spec.shape)
+    )

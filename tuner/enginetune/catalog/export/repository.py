@@ -1,19 +1,26 @@
-"""Writes one model into a repository: NAME/config.pbtxt, and its files in NAME/1."""
+"""Writes one model into a repository: NAME/config.pbtxt, and in NAME/1 the files that Triton's back end reads."""
 
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from enginetune.api.base import Record
+from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import BadInputError
-from enginetune.catalog.export.config import HEADER
-from enginetune.catalog.export.native import native_model
+from enginetune.backends.base import USE_PYTHON
+from enginetune.backends.registry import backend
+from enginetune.catalog.export.config import HEADER, Config, configure, translate
 from enginetune.catalog.export.python import python_model
-from enginetune.runtime.stored import LocalEngine
+from enginetune.catalog.export.tensors import interface_of, is_compiled
+from enginetune.graph.recipe import MODEL_FILE
+from enginetune.runtime.loading import candidate_of
+from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
+from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, LocalEngine
 
 CONFIG_FILE = "config.pbtxt"
+_NOT_OF_THE_MODEL = {WEIGHT_MAP_FILE, REPORT_FILE, TRIALS_FILE}
 
 
 class Exported(Record):
@@ -70,3 +77,69 @@ def _write(folder: Path, config: str, files: Mapping[str, Path], force: bool) ->
             fresh.rename(folder)
     except OSError as error:
         raise BadInputError(f"Cannot write {folder}: {error.strerror}. Name another place.") from None
+
+
+def native_model(name: str, engines: list[LocalEngine]) -> tuple[Config, dict[str, Path]]:
+    """Returns the configuration, from the first engine's settings, and the files by their names in the version."""
+    first = engines[0]
+    for engine in engines:
+        _check_servable(engine.record)
+    if len(engines) == 1:
+        return configure(name, first.record, interface_of(first), {}), _files(first)
+    warnings = _check_siblings(engines)
+    plan = Path(backend(first.record.backend).files[0])
+    names = {capability: f"{plan.stem}-{capability}{plan.suffix}" for capability in map(_capability, engines)}
+    config = configure(name, first.record, interface_of(first), names)
+    config.warnings.extend(warnings)
+    return config, {names[_capability(engine)]: engine.folder / plan for engine in engines}
+
+
+def _capability(engine: LocalEngine) -> str:
+    return ".".join(map(str, engine.record.device.capability))
+
+
+def _check_servable(record: StoredEngine) -> None:
+    if WEIGHTS_FILE in record.files:
+        raise BadInputError(
+            f"{record.name} gets its weights when enginetune loads it, so Triton would serve the old ones. "
+            f"Tune the model that has the new weights. {USE_PYTHON}"
+        )
+    translate(record)  # Refuses a back end that Triton lacks.
+    if (file := backend(record.backend).files[0]) not in record.files:
+        raise BadInputError(f"{record.name} has no {file}. Tune again.")
+
+
+def _check_siblings(engines: list[LocalEngine]) -> list[str]:
+    """Refuses engines that cannot share a model, and returns warnings. Triton has one configuration for all GPUs."""
+    first = engines[0]
+    if other := next(
+        (e.record for e in engines if not is_compiled(e.record) or e.record.backend != first.record.backend), None
+    ):
+        raise BadInputError(
+            f"Only the plans of one back end can share a model, and {other.name} is not one. Export it alone."
+        )
+    if len(set(map(_capability, engines))) < len(engines):
+        raise BadInputError("Two of the engines are for one compute capability. Give one for each kind of GPU.")
+    shared: dict[str, Callable[[LocalEngine], object]] = {
+        "the model": lambda engine: engine.record.model.digest,
+        f"the version of {backend(first.record.backend).title}": lambda engine: engine.record.runtime_version,
+        "the batch size": lambda engine: candidate_of(engine.record).rows_per_run,
+        "the shapes or the types": interface_of,
+    }
+    for what, of in shared.items():
+        if differing := next((engine.record.name for engine in engines if of(engine) != of(first)), None):
+            raise BadInputError(f"{first.record.name} and {differing} differ in {what}. Export each with its --name.")
+    return [
+        f"{record.name} was tuned with another concurrency or other run-time options. Those of the first count."
+        for record in (engine.record for engine in engines[1:])
+        if (record.concurrency, translate(record)) != (first.record.concurrency, translate(first.record))
+    ]
+
+
+def _files(engine: LocalEngine) -> dict[str, Path]:
+    if is_compiled(engine.record):
+        model = backend(engine.record.backend).files[0]
+        return {model: engine.folder / model}
+    names = [name for name in engine.record.files if name not in _NOT_OF_THE_MODEL]
+    prefix = f"{MODEL_FILE}/" if len(names) > 1 and translate(engine.record).weights_in_folder else ""
+    return {prefix + name: engine.folder / name for name in names}

@@ -25,7 +25,7 @@ _TYPES |= {"bool": "bool", "bfloat16": "bf16", "float16": "fp16", "float32": "fp
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TritonTensor:
     """An input or an output, as Triton sees it."""
 
     spec: TensorSpec
@@ -50,13 +50,13 @@ class Tensor:
 class Interface:
     """The inputs and outputs of an exported model."""
 
-    inputs: list[Tensor]
-    outputs: list[Tensor]
+    inputs: list[TritonTensor]
+    outputs: list[TritonTensor]
     rows_are_independent: bool = True
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[TritonTensor]:
         return self.inputs + self.outputs
 
     @property
@@ -101,18 +101,18 @@ def full_shape(spec: TensorSpec, record: StoredEngine, dims: Mapping[str, int]) 
     return [axis if isinstance(axis, int) else sizes.get(axis, ANY_SIZE) for axis in spec.shape]
 
 
-def largest_bytes(tensor: Tensor, record: StoredEngine) -> int:
+def largest_bytes(tensor: TritonTensor, record: StoredEngine) -> int:
     count = math.prod(abs(size) for size in shape_of(tensor.spec, record, "max"))
     return count * np.dtype(tensor.dtype or tensor.spec.dtype).itemsize
 
 
-def _of_graph(spec: TensorSpec, declared: onnx.TypeProto.Tensor) -> Tensor:
+def _of_graph(spec: TensorSpec, declared: onnx.TypeProto.Tensor) -> TritonTensor:
     dims = tuple(dim.dim_value if dim.HasField("dim_value") else ANY_SIZE for dim in declared.shape.dim)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type).name
-    return Tensor(spec, dtype, dims if declared.HasField("shape") else (ANY_SIZE,) * len(spec.shape))
+    return TritonTensor(spec, dtype, dims if declared.HasField("shape") else (ANY_SIZE,) * len(spec.shape))
 
 
-def _of_plan(spec: TensorSpec, record: StoredEngine) -> Tensor:
+def _of_plan(spec: TensorSpec, record: StoredEngine) -> TritonTensor:
     smallest = shape_of(spec, record, "min")
     if spec.batch_axis is not None and not PIN_DIMENSIONS.is_set_in(record.options):
         smallest[spec.batch_axis] = 1
@@ -120,4 +120,4 @@ def _of_plan(spec: TensorSpec, record: StoredEngine) -> Tensor:
     may_be_narrow = spec.dtype == "float32" and NARROW_IO.is_set_in(record.options)
     dims = tuple(least if least == most else ANY_SIZE for least, most in sizes)
     # A plan has no float64. Its parser makes that float32.
-    return Tensor(spec, None if may_be_narrow else {"float64": "float32"}.get(spec.dtype, spec.dtype), dims)
+    return TritonTensor(spec, None if may_be_narrow else {"float64": "float32"}.get(spec.dtype, spec.dtype), dims)

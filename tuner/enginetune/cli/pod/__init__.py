@@ -71,7 +71,7 @@ def prepare_model(request: Request, scratch: Path) -> Report:
 
 
 def tune_as_worker(request: Request, scratch: Path, worker: int, state: PodState) -> Report:
-    from enginetune.tuning.search.observer import Observer
+    from enginetune.tuning.search.trial import Observer
     from enginetune.tuning.target import tune_target
 
     class PodObserver(Observer):

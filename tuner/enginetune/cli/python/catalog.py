@@ -1,4 +1,4 @@
-"""`enginetune.Catalog`."""
+"""The class `enginetune.Catalog`, and `enginetune.load`, which opens an engine by its folder, its URI or its name."""
 
 import builtins
 import functools
@@ -12,25 +12,24 @@ from pathlib import Path
 
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import Comparison
-from enginetune.api.errors import BadInputError
+from enginetune.api.errors import BadInputError, EngineNotFoundError, InvalidEngineError
 from enginetune.api.messages import argument
 from enginetune.api.spec import DNS_LABEL
 from enginetune.api.units import to_seconds
 from enginetune.catalog import base
 from enginetune.catalog import pull as pulling
-from enginetune.catalog import resolve as resolving
 from enginetune.catalog.cluster import ClusterCatalog
 from enginetune.catalog.files import verified
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.leases import leased
-from enginetune.catalog.locate import Place, entry_for, fetch_entry, is_location, is_path, origin_of
-from enginetune.catalog.prune import Pruning
-from enginetune.catalog.removal import Removal, delete
+from enginetune.catalog.locate import Place, entry_for, fetch_entry, is_location, is_path, origin_of, resolve, stand_for
+from enginetune.catalog.prune import Pruning, Removal, delete
 from enginetune.catalog.rules.admission import why_held
 from enginetune.catalog.rules.listing import Listing, stop_for
 from enginetune.catalog.rules.promote import promotion_of
+from enginetune.runtime import loading
 from enginetune.runtime.engine import Engine
-from enginetune.runtime.loading import HERE, Platform, load
+from enginetune.runtime.loading import HERE, Platform
 from enginetune.runtime.stored import LocalEngine, Origin, fetch
 
 _CHECK_SECONDS = 6
@@ -94,7 +93,7 @@ class Catalog:
     def load(self, engine_or_model: str, *, digest: str | None = None, any_version: bool = False) -> Engine:
         """Load an engine by its name, or the one of a model that `resolve` gives."""
         entry = self.show(engine_or_model) if any_version else self.choose(engine_or_model, HERE)
-        return load(fetch_entry(self._opened, entry).folder, digest=digest, any_version=any_version)
+        return loading.load(fetch_entry(self._opened, entry).folder, digest=digest, any_version=any_version)
 
     def fetch(self, engine: str | os.PathLike[str]) -> LocalEngine:
         """Returns the verified files of the engine in a folder, at a URI, of that name, or current for a model."""
@@ -124,7 +123,7 @@ class Catalog:
         self, engine: str | os.PathLike[str], uri: str, *, base: str | None = None, architecture: str = "amd64"
     ) -> str:
         """Copy an engine to oci://REGISTRY/REPOSITORY[:TAG], alone or on a `base` image. Returns its URI by digest."""
-        from enginetune.store.oci.push import push
+        from enginetune.store.oci.image import push
         from enginetune.store.oci.registry import Registry
 
         Registry(uri)  # A wrong reference fails before a download.
@@ -225,8 +224,8 @@ class Catalog:
             return named
         candidates = listing.of_model(engine_or_model)
         if "@" in engine_or_model:
-            return resolving.stand_for(candidates, platform, versioned=True)
-        found = resolving.resolve(candidates, platform)
+            return stand_for(candidates, platform, versioned=True)
+        found = resolve(candidates, platform)
         if found.passed_over:
             logger.warning("Taking an earlier engine, since the current one does not load: %s", found.passed_over)
         return found.entry
@@ -236,9 +235,30 @@ class Catalog:
         return leased(entry.spec.uri, self._opened.connect)
 
     @functools.cached_property
-    def _opened(self) -> base.Catalog:
+    def _opened(self) -> base.CatalogBackend:
         return self.place.open()
 
     def _has(self, name: str) -> bool:
         listing = self.read()
         return bool(listing.matching(name) or listing.damage_of(name) or listing.named(name))
+
+
+def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version: bool = False) -> Engine:
+    """Load an engine with its tuned settings.
+
+        engine = enginetune.load("resnet50")
+        engine = enginetune.load("oci://registry.example.com/models/resnet50:h100")
+
+    It takes a folder, a file://, s3://, gs://, az:// or oci:// URI, or the name of a model or an engine in the catalog
+    of ./enginetune-output, or else of the cluster. For another catalog, see `Catalog.load`.
+
+    Every file is checked against its digest, and `digest` pins engine.json itself. The device and the runtime must
+    be those that it was tuned for. `any_version` tries another version of the runtime, on which it was not tested.
+    """
+    if not isinstance(uri, str) or is_location(uri):
+        return loading.load(uri, digest=digest, any_version=any_version)
+    try:
+        return Catalog().load(uri, digest=digest, any_version=any_version)
+    except EngineNotFoundError as error:
+        what = f"{uri} has no engine.json" if os.path.lexists(uri) else f"There is no folder {uri}"
+        raise InvalidEngineError(f"{what}. {error}") from None

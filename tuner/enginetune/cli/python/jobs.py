@@ -18,7 +18,7 @@ from enginetune.api.identity import is_version
 from enginetune.api.settings import FieldPath
 from enginetune.api.spec import SETTINGS, TuningJob
 from enginetune.api.validation import parse_job, suggestion
-from enginetune.backends.options.values import DEFAULT
+from enginetune.backends.options.option import DEFAULT
 from enginetune.backends.registry import backend_names
 from enginetune.cli.python.settings import absolute
 from enginetune.model.inputs.samples import MOST_SAMPLES
@@ -26,7 +26,7 @@ from enginetune.model.prepared import arrays_digest
 from enginetune.model.sample_formats.records import decode
 from enginetune.tuning.local import read_job
 from enginetune.tuning.measure import task_metrics
-from enginetune.tuning.search.job_options import OTHER_OPTIONS
+from enginetune.tuning.search.space_builder import OTHER_OPTIONS
 
 Source = TuningJob | Mapping[str, Any] | str | os.PathLike[str]
 

@@ -13,8 +13,7 @@ from enginetune.api.status import Best, TargetStatus, TuningJobStatus
 from enginetune.api.units import format_bytes
 from enginetune.backends.registry import BASELINE, baseline_title
 from enginetune.cli.python.console import err, out
-from enginetune.tuning.search.observer import Observer
-from enginetune.tuning.search.trial import Outcome, Trial
+from enginetune.tuning.search.trial import Observer, Outcome, Trial
 
 _STYLES = {Outcome.COMPLETED: "green", Outcome.REJECTED: "yellow", Outcome.FAILED: "red"}
 

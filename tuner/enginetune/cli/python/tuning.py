@@ -22,7 +22,7 @@ from enginetune.store import layout
 from enginetune.tuning import local
 from enginetune.tuning.prepare import prepare
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity
-from enginetune.tuning.search.observer import Observer
+from enginetune.tuning.search.trial import Observer
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 

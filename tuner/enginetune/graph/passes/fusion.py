@@ -8,8 +8,7 @@ from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import Editor, attribute, constant, kind, operands, scalar, typed
 from enginetune.graph.ir.shapes import Shape, Shapes
 from enginetune.graph.patterns.attention import Attention, match_attention
-from enginetune.graph.patterns.gelu import Gelu, match_gelu
-from enginetune.graph.patterns.norms import match_group_norm
+from enginetune.graph.patterns.formulas import Gelu, match_gelu, match_group_norm
 
 
 def fuse_attention(graph: ir.Model, shapes: Shapes, accepts: Callable[[Attention], bool] = lambda _: True) -> int:

@@ -7,19 +7,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from enginetune.graph.ir.edit import (
-    Editor,
-    attribute,
-    constant,
-    kind,
-    made_by,
-    operands,
-    sole_reader,
-    typed,
-)
+from enginetune.graph.ir.edit import Editor, attribute, constant, kind, made_by, operands, sole_reader, typed
 from enginetune.graph.ir.fold import fold, pin
 from enginetune.graph.ir.shapes import Shapes
-from enginetune.graph.patterns.norms import match_layer_norm
+from enginetune.graph.patterns.formulas import match_layer_norm
 from enginetune.graph.stages import PassInput
 
 _LAYER_NORM_OPSET = 17

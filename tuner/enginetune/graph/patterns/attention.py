@@ -9,15 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import (
-    attribute,
-    is_private,
-    made_by,
-    operands,
-    scalar,
-    sole_reader,
-    split_constant,
-)
+from enginetune.graph.ir.edit import attribute, is_private, made_by, operands, scalar, sole_reader, split_constant
 from enginetune.graph.ir.neutral import MaskKind
 from enginetune.graph.ir.shapes import Shapes
 

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import (
-    constant,
-    made_by,
-    split_constant,
-)
+from enginetune.graph.ir.edit import constant, made_by, split_constant
 from enginetune.model.prepared import Array
 
 

@@ -6,14 +6,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import (
-    Editor,
-    attribute,
-    kind,
-    made_by,
-    operands,
-    subgraphs,
-)
+from enginetune.graph.ir.edit import Editor, attribute, kind, made_by, operands, subgraphs
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from enginetune.api.calls import Size
-from enginetune.api.signature import Signature, TensorSpec
+from enginetune.api.signature import Signature, Size, TensorSpec
 from enginetune.model.inputs.axes import shape_at
 from enginetune.model.prepared import Arrays
 

@@ -1,5 +1,6 @@
 """Decides how to call a model: the sizes of its axes, where each input's values come from, and its batch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import onnx
@@ -7,22 +8,35 @@ import onnx
 from enginetune.api.errors import BadInputError, InvalidModelError, InvalidSamplesError, InvalidSpecError
 from enginetune.api.messages import joined, spec_field
 from enginetune.api.spec import DimRange, Goal, TuningJobSpec
-from enginetune.model.inputs import axes, ties
-from enginetune.model.inputs.declared import declared_inputs, given_dims, shape_unranked_inputs
+from enginetune.model.inputs import axes
+from enginetune.model.inputs.declared import (
+    InputAxis,
+    axes_named,
+    declared_inputs,
+    given_dims,
+    name_of,
+    named_apart,
+    seen_apart,
+    set_apart,
+    shape_unranked_inputs,
+    subsets,
+    untie,
+)
 from enginetune.model.inputs.feed import Feed
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.inputs.meaning import Kind, meanings
 from enginetune.model.inputs.samples import SampleMatcher
 from enginetune.model.loading.tidy import rename_axes
-from enginetune.model.prepared import Arrays, Example, ShapePoint
-from enginetune.model.reference.axis_probes import free_axes, runs, true_sum
+from enginetune.model.prepared import Arrays, Example, Purpose, ShapePoint
 from enginetune.model.reference.batching import Batchable, NotBatchable, needs_a_full_row, probe_batch
 from enginetune.model.reference.examples import first_example, unrepeatable_outputs
-from enginetune.model.reference.session import Reference
+from enginetune.model.reference.session import Reference, RunError
 
 _MOST_TRIAL_BYTES = 256 * 2**20
 _MOST_UNCUT_ROWS = 16
 _TRACED_BATCHES = (1, 2, 3, 4, 8, 10, 16, 32, 64)
+# These describe another input, even in a model that happens to run when they do not fit it.
+_DESCRIBING = (Kind.MASK, Kind.PADDING_MASK, Kind.POSITIONS)
 
 
 @dataclass(frozen=True)
@@ -58,8 +72,8 @@ class CallSetupFinder:
     ) -> None:
         self._spec, self._model, self._reference, self._found = spec, model, reference, found
         shape_unranked_inputs(model, found, spec.inputs.values)
-        for group in ties.named_apart(declared_inputs(model), spec.inputs.dims):
-            ties.untie(model, group)
+        for group in named_apart(declared_inputs(model), spec.inputs.dims):
+            untie(model, group)
         declared = declared_inputs(model)
         self._given = given_dims(declared, spec.inputs)
         in_traffic = {name for call in spec.inputs.traffic or () for name in call.dims if not axes.is_named_batch(name)}
@@ -74,31 +88,31 @@ class CallSetupFinder:
         try:
             return self._untied(self._batched())
         except InvalidSamplesError as refusal:
-            if self._found is None or not (apart := ties.seen_apart(self._inputs, self._found, self._batch)):
+            if self._found is None or not (apart := seen_apart(self._inputs, self._found, self._batch)):
                 raise
             # The samples differ where the names say that they cannot. If they run, the names are wrong.
             for group in apart:
                 self._untie(group)
             try:
-                return self._untied(replace(self._batched(), untied=tuple(map(ties.name_of, apart))))
+                return self._untied(replace(self._batched(), untied=tuple(map(name_of, apart))))
             except BadInputError:
                 raise refusal from None
 
     def _read_model(self) -> None:
         self._inputs, self.flow = declared_inputs(self._model), Flow(self._model)
 
-    def _untie(self, group: list[ties.InputAxis]) -> None:
+    def _untie(self, group: list[InputAxis]) -> None:
         """Makes these axes a new one, which keeps the range that the job gave the old one."""
         shared = next(spec.shape[group[0][1]] for spec in self._inputs if spec.name == group[0][0])
-        self._given |= {ties.name_of(group): self._given[str(shared)]} if shared in self._given else {}
-        ties.untie(self._model, group)
+        self._given |= {name_of(group): self._given[str(shared)]} if shared in self._given else {}
+        untie(self._model, group)
         self._read_model()
 
     def _untied(self, setup: CallSetup) -> CallSetup:
         for name in setup.dims:
             if group := free_axes(self._reference, setup.feed, setup.dims, name):
                 self._untie(group)
-                feed, own = replace(setup.feed, inputs=self._inputs), ties.name_of(group)
+                feed, own = replace(setup.feed, inputs=self._inputs), name_of(group)
                 dims = setup.dims | {own: setup.dims[name]}
                 return self._untied(replace(setup, feed=feed, dims=dims, untied=(*setup.untied, own)))
         return setup
@@ -237,3 +251,46 @@ def _ask_for_unknown_values(feed: Feed) -> None:
     ]
     if questions:
         raise InvalidSpecError(joined("\n", questions))
+
+
+def runs(reference: Reference, feed: Feed, sizes: Mapping[str, int]) -> bool:
+    try:
+        reference.run_again(feed.call(Purpose.SEARCH, 0, sizes))
+    except RunError:
+        return False
+    return True
+
+
+def free_axes(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], name: str) -> list[InputAxis] | None:
+    """Finds axes of this name that may be both longer and shorter than the others of that name."""
+    dim, group = dims[name], axes_named(name, feed.inputs)
+    low, high = (dim.opt, dim.max) if 1 < dim.opt < dim.max else (max(dim.min, 2), dim.max)  # 1 would be broadcast.
+    is_summed = any(name == other or name in terms for other in dims if (terms := axes.terms_of(other, list(dims))))
+    if low >= high or is_summed or name == feed.batch:
+        return None
+    usual = axes.sizes_at(dims, ShapePoint.OPT, feed.batch)
+    for some in subsets(group):
+        sides = some, [each for each in group if each not in some]
+        if all(any(feed.meanings[key].kind not in _DESCRIBING for key, _ in side) for side in sides):
+            apart, own = replace(feed, inputs=set_apart(feed.inputs, some)), name_of(some)
+            if all(runs(reference, apart, usual | {name: a, own: b}) for a, b in ((low, high), (high, low))):
+                return some
+    return None
+
+
+def true_sum(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], name: str) -> str:
+    """Returns the name of a summed axis that holds at every size.
+
+    An exporter that traced one token writes `past + 1` for what is really `past + tokens`.
+    """
+    terms = axes.terms_of(name, list(dims))
+    others = [
+        other for other in dims if other not in (name, feed.batch, *terms) and not axes.terms_of(other, list(dims))
+    ]
+    numbers = [term for term in terms if term.isdecimal()]
+    guesses = [[other if term in numbers else term for term in terms] for other in others if len(numbers) == 1]
+    for parts in [terms, *guesses] if guesses else []:
+        summed = {**dims, name: axes.sum_of(parts, dims)}
+        if all(runs(reference, feed, axes.sizes_at(summed, point, feed.batch)) for point in ShapePoint):
+            return name if parts is terms else " + ".join(parts)
+    return name

@@ -12,10 +12,16 @@ from enginetune.api.spec import DimRange
 from enginetune.api.validation import suggestion
 from enginetune.model.inputs.samples import LABEL
 from enginetune.model.prepared import Array, Arrays
-from enginetune.model.sample_formats import images, records
+from enginetune.model.sample_formats import records
 from enginetune.model.sample_formats.arrays import read_sample_files
-from enginetune.model.sample_formats.preprocessor import Preprocessor, class_numbers
-from enginetune.model.sample_formats.texts import text_calls
+from enginetune.model.sample_formats.preprocessor import (
+    Preprocessor,
+    class_folders,
+    class_numbers,
+    image_calls,
+    image_paths,
+    text_calls,
+)
 from enginetune.model.sources import Source
 
 
@@ -48,9 +54,9 @@ class SampleReader:
     def read(self, source: Source) -> Samples:
         if source.path.suffix.lower() in records.SUFFIXES and (file := source.get(source.path)):
             return self._from_records(records.read_records(file, source.path.suffix.lower(), source.show(source.path)))
-        if paths := images.image_paths(source):
-            calls = images.image_calls(source, paths, self.inputs, self.preprocessor)
-            return self._from_folders(calls, images.class_folders(source, paths))
+        if paths := image_paths(source):
+            calls = image_calls(source, paths, self.inputs, self.preprocessor)
+            return self._from_folders(calls, class_folders(source, paths))
         found = read_sample_files(source, [spec.name for spec in self.inputs])
         calls = found if isinstance(found, list) else [found]
         if self.wants_labels and (key := self._label_key(list(calls[0]))):

@@ -9,8 +9,7 @@ from obstore.exceptions import BaseError
 from enginetune.api.errors import DownloadFailedError, SourceNotFoundError
 from enginetune.api.messages import redact
 from enginetune.model.sources.base import Role, Source, check_download_size, save_download
-from enginetune.store.connect import connect
-from enginetune.store.refusals import advice_on_refusal, cause_of
+from enginetune.store.connect import advice_on_refusal, cause_of, connect
 
 RETRY_TIMEOUT_SECONDS = 30
 

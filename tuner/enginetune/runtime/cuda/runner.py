@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from enginetune.backends.sessions import DeviceSession, Overlapping, Refitting
+from enginetune.backends.base import DeviceSession, Overlapping, Refitting
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays

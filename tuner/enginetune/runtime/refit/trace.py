@@ -1,19 +1,22 @@
-"""Follows weights through the rewrites, by rewriting a model with perturbed weights too and looking at what differs.
+"""Selects a job's refittable weights, and follows them through the rewrites.
 
-No rewrite has to keep books, and one that mixes a weight into something else cannot go unnoticed.
+That is done by rewriting a model with perturbed weights too, and looking at what differs. No rewrite has to keep books,
+and one that mixes a weight into something else cannot go unnoticed.
 """
 
 import shutil
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from enginetune.api.errors import CandidateError
+from enginetune.api.errors import CandidateError, InvalidSpecError
 from enginetune.api.messages import spec_field
-from enginetune.api.spec import Precision
+from enginetune.api.spec import Precision, Refit
+from enginetune.api.validation import suggestion
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
@@ -31,9 +34,31 @@ from enginetune.model.prepared import (
 from enginetune.runtime.refit.weight_map import Weight, WeightMap, WeightSlot
 from enginetune.runtime.refit.weights import onnx_weights
 
+_FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE}
 _ADVICE = "so it could not be refitted; name fewer weights in " + spec_field("refit.weights") + " to allow this"
 _CHANGE = 0.1
 _EXAMPLES = 3
+
+
+def chosen_weights(refit: Refit, model: Path) -> list[str]:
+    """Returns the floating-point weights that match. Shapes, indices and a Resize's scales are never refittable."""
+    graph = onnx.load(model, load_external_data=False).graph
+    scales = {name for node in graph.node if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
+    names = [t.name for t in graph.initializer if t.data_type in _FLOATS and t.dims and t.name not in scales]
+    chosen: set[str] = set()
+    for pattern in refit.weights:
+        # Exporters often number the weights, and keep the layers' names on the nodes.
+        read = {name for node in graph.node if _matches(node.name, pattern) for name in node.input}
+        if not (matches := {name for name in names if _matches(name, pattern)} or read.intersection(names)):
+            raise InvalidSpecError(
+                spec_field("refit.weights") + f": no weight matches {pattern!r}; {suggestion(pattern, names)}"
+            )
+        chosen |= matches
+    return [name for name in names if name in chosen]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 def make_perturbed(model: PreparedModel, names: Collection[str], folder: Path) -> PreparedModel:

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import DeviceKind
 from enginetune.api.validation import suggestion
-from enginetune.backends.sessions import Refitting
+from enginetune.backends.base import Refitting
 from enginetune.device.tensor import DeviceTensor, is_on_gpu
 from enginetune.model.prepared import Array, Arrays
 from enginetune.runtime.refit.weight_map import Weight, WeightMap, WeightSlot

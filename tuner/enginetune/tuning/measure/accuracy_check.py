@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginetune.api.accuracy import AccuracyLimits, Metric, Task
-from enginetune.api.calls import Size
 from enginetune.api.figures import TaskAccuracy
+from enginetune.api.signature import Size
 from enginetune.model.inputs.calls import crop, starts_with_content
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, PreparedModel, Purpose, ShapePoint

@@ -11,12 +11,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from enginetune.api.errors import BackendMissingError, BackendUnavailableError, UnsupportedGpuError
 from enginetune.api.figures import Latency, RefitFigures
 from enginetune.api.spec import DeviceKind, Io
+from enginetune.backends.base import Profiling
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, STREAMS
 from enginetune.backends.registry import backend
 from enginetune.backends.rewriting.repair import repair
-from enginetune.backends.sessions import Profiling
 from enginetune.device.memory import MemoryMeter
 from enginetune.device.turns import turn_at
 from enginetune.graph.recipe import Recipe

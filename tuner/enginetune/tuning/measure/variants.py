@@ -2,7 +2,7 @@
 
 from enum import IntEnum, auto
 
-from enginetune.api.calls import CallRules, Size
+from enginetune.api.signature import CallRules, Size
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate

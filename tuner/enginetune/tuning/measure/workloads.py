@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from enginetune.api.calls import Size
+from enginetune.api.signature import Size
 from enginetune.api.spec import Io
 from enginetune.model.inputs.calls import usual_size
 from enginetune.model.prepared import Arrays, ExampleKind, PreparedModel, Purpose, ShapePoint

@@ -1,23 +1,36 @@
 """Compares two engines: side by side where both load on this machine, else by their recorded figures."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from enginetune.api.accuracy import Metric, Task
 from enginetune.api.base import Record
+from enginetune.api.catalog import Entry
 from enginetune.api.engine import CheckResult, Comparison, EngineDescription, StoredEngine
-from enginetune.catalog.rules.compatibility import breaking_changes
-from enginetune.catalog.rules.regression import SHAPES, by_records, concluded, labelled_task
+from enginetune.api.errors import EnginetuneError
+from enginetune.backends.context import TuningContext
+from enginetune.catalog.files import is_whole, prefix_of
+from enginetune.catalog.rules.regression import (
+    SHAPES,
+    breaking_changes,
+    by_records,
+    concluded,
+    labelled_task,
+    not_compared,
+    why_unrelated,
+)
 from enginetune.child import ChildFailure, run_in_child
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Arrays, PreparedModel
 from enginetune.runtime.loading import HERE, mismatch
-from enginetune.runtime.stored import LocalEngine
+from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, LocalEngine, Origin, fetch
+from enginetune.store.objects import Store
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.measure.timing import MIN_ROUNDS
-from enginetune.tuning.regression.inputs import Calls, Probes
+from enginetune.tuning.regression.inputs import Calls, Probes, from_prepared, probes_of
 from enginetune.tuning.regression.side_by_side import SPARE_TIME, ComparisonRequest, ComparisonResult, run_both
 
 _LOADING_SECONDS = 300
@@ -143,3 +156,43 @@ def _can_be_scored(model: PreparedModel) -> bool:
     """True if the model's task can be scored here. A metric's function exists only in the process that tuned."""
     task = model.info.task
     return task is not None and (task.function is None or task.function in task_metrics.functions)
+
+
+@dataclass(frozen=True)
+class RegressionCheck:
+    """Compares a winner with the current engine, side by side where that loads here."""
+
+    store: Store
+    context: TuningContext
+    current: Entry | None
+    seconds: float
+
+    def compare(self, winner: StoredEngine, folder: Path) -> Comparison | None:
+        """No trouble with the old engine can keep the new one from being published."""
+        if not (current := self.current) or current.name == winner.name:
+            return None
+        if why := why_unrelated(current.spec, winner):
+            return not_compared(current.name, winner, why)
+        self.context.report(f"Comparing with the current engine, {current.name}")
+        if not current.spec.uri.startswith(f"{self.store.uri}/"):
+            return by_records(current.name, current.spec, winner, "it is in another store")
+        remote = None if self.store.folder else Store(current.spec.uri, retry_timeout=RETRY_TIMEOUT_SECONDS)
+        origin = Origin(current.spec.uri, remote)
+        try:
+            if why := why_not_here(current.spec):
+                return by_records(current.name, origin.read(current.spec.digest)[0], winner, why)
+            before = fetch(origin, current.spec.digest, self.context.folder / "current")
+        except EnginetuneError as error:
+            found = by_records(current.name, current.spec, winner, f"its files cannot be used ({error.reason})")
+            if (
+                found.problems
+                or is_whole(self.store, prefix_of(current), current.spec.digest)
+                or current.spec.model.digest != winner.model.digest
+            ):
+                return found
+            # The same model at any speed is better than an engine that nobody can load.
+            return not_compared(current.name, winner, "it has lost its files").replace(result=CheckResult.PASSED)
+        model, task = self.context.model, self.context.spec.accuracy.task
+        probes = probes_of(model, task.max_drop if task else None)
+        found = compare(before, LocalEngine(folder, winner, ""), from_prepared(model), self.seconds, probes=probes)
+        return found.replace(against=current.name)

@@ -1,17 +1,62 @@
-"""Fetches the report of an engine, or the latest of each target of a job. No model file is downloaded."""
+"""Finds the report of an engine, or the latest of each target of a job. No model file is downloaded.
 
+The report of a failed run stays until the same part of a job of that name succeeds.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from enginetune.api.catalog import Entry
-from enginetune.api.errors import BadInputError
+from enginetune.api.errors import BadInputError, DamagedStateError
+from enginetune.api.messages import redact
 from enginetune.api.validation import suggestion
-from enginetune.catalog.base import Catalog
+from enginetune.catalog.base import CatalogBackend
 from enginetune.catalog.locate import DEFAULT_OUTPUT, Place, entry_for, is_location, origin_of
 from enginetune.runtime.stored import REPORT_FILE, Origin
 from enginetune.store import layout
-from enginetune.tuning.report import failures
-from enginetune.tuning.report.failures import JobPart
+from enginetune.store.objects import Store, bytes_digest
+
+_SEAL = b"<!-- sha256:"
+
+
+class JobPart(NamedTuple):
+    """The part of a job that can fail: preparing its model, or one of its targets."""
+
+    namespace: str
+    job: str
+    target: str | None
+    """The target's name, or None for the part that prepares the model."""
+
+    @property
+    def failure_key(self) -> str:
+        form = layout.TARGET_FAILURE if self.target else layout.PREPARE_FAILURE
+        return form(**self._asdict())
+
+
+def sealed(page: bytes) -> bytes:
+    """Returns a failure's report as it is stored: after a comment that holds its digest."""
+    return f"<!-- {bytes_digest(page)} -->\n".encode() + page
+
+
+def read_failure(store: Store, part: JobPart) -> bytes | None:
+    """Returns the report of a part's failure, if there is one. Those of 0.2.0 and earlier have no digest."""
+    content = store.get(part.failure_key)
+    if content is None or not _SEAL.startswith(content[: len(_SEAL)]):
+        return content
+    if sealed(page := content.partition(b"\n")[2]) != content:
+        raise DamagedStateError(
+            f"The report of a failure, {redact(store.uri_of(part.failure_key))}, is damaged. "
+            "Run the job again for a new one, or delete the file."
+        )
+    return page
+
+
+def failed_parts(store: Store, namespace: str | None) -> Iterator[JobPart]:
+    for key in store.sizes(layout.PREPARE_FAILURE.listing(namespace=namespace)):
+        if found := layout.PREPARE_FAILURE.parse(key) or layout.TARGET_FAILURE.parse(key):
+            yield JobPart(found["namespace"], found["job"], found.get("target"))
 
 
 @dataclass(frozen=True)
@@ -59,22 +104,22 @@ def _choose(parts: list[JobPart], job: str, target: str | None) -> list[JobPart]
 
 
 def _failures(
-    catalog: Catalog, own: list[Entry], namespace: str | None, job: str
+    catalog: CatalogBackend, own: list[Entry], namespace: str | None, job: str
 ) -> tuple[dict[JobPart, Found], list[str]]:
     """Returns the job's failures and all jobs that have any, from its latest engine's store or else the usual one."""
     roots = [split[0] for entry in own[-1:] if (split := layout.ENGINE.split(entry.spec.uri))]
     found, jobs = {}, []
     for root in roots or catalog.stores():
         with catalog.connect(root) as store:
-            for part in failures.failed_parts(store, namespace):
+            for part in failed_parts(store, namespace):
                 jobs.append(part.job)
-                if part.job == job and (content := failures.read_failure(store, part)):
+                if part.job == job and (content := read_failure(store, part)):
                     about = f"target {part.target} failed" if part.target else "the model could not be prepared"
                     found[part] = Found(f"{job}-{part.target or 'prepare'}", about, content)
     return found, jobs
 
 
-def _of_entry(catalog: Catalog, entry: Entry) -> Found:
+def _of_entry(catalog: CatalogBackend, entry: Entry) -> Found:
     with origin_of(catalog, entry) as origin:
         return _of_engine(origin, entry.spec.digest)
 

@@ -2,8 +2,8 @@
 
 import math
 
-from enginetune.api.calls import SizeResult
 from enginetune.api.messages import spec_field
+from enginetune.api.signature import SizeResult
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.measure.messages import OperationCount, Rates

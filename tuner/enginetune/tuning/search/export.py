@@ -13,7 +13,7 @@ from optuna.storages.journal import JournalFileBackend
 from enginetune.api.catalog import Entry
 from enginetune.api.errors import BadInputError
 from enginetune.backends.registry import backend, backend_names
-from enginetune.catalog.base import Catalog
+from enginetune.catalog.base import CatalogBackend
 from enginetune.catalog.locate import origin_of
 from enginetune.runtime.stored import TRIALS_FILE
 from enginetune.store import layout
@@ -34,7 +34,7 @@ class Recorded:
     trials: list[Trial]
 
 
-def export_studies(catalog: Catalog, job: str, namespace: str | None, file: Path) -> list[Recorded]:
+def export_studies(catalog: CatalogBackend, job: str, namespace: str | None, file: Path) -> list[Recorded]:
     """Writes one study for each engine of the job, and one for each search that is still going on or has failed."""
     entries = (listing := catalog.read(namespace)).entries
     own = [entry for entry in entries if job in (entry.spec.source.job, entry.name)]
@@ -56,7 +56,7 @@ def export_studies(catalog: Catalog, job: str, namespace: str | None, file: Path
     return list(runs.values())
 
 
-def _published(catalog: Catalog, entries: list[Entry]) -> Iterator[Recorded]:
+def _published(catalog: CatalogBackend, entries: list[Entry]) -> Iterator[Recorded]:
     for entry in entries:
         with origin_of(catalog, entry) as origin:
             record, _ = origin.read(entry.spec.digest)
@@ -65,7 +65,7 @@ def _published(catalog: Catalog, entries: list[Entry]) -> Iterator[Recorded]:
             yield Recorded(entry.name, entry.spec.source.namespace, datetime.fromisoformat(entry.created), trials)
 
 
-def _unpublished(catalog: Catalog, job: str, namespace: str | None, entries: list[Entry]) -> Iterator[Recorded]:
+def _unpublished(catalog: CatalogBackend, job: str, namespace: str | None, entries: list[Entry]) -> Iterator[Recorded]:
     roots = [split[0] for entry in entries if (split := layout.ENGINE.split(entry.spec.uri))]
     for root in dict.fromkeys([*roots, *catalog.stores()]):
         with catalog.connect(root) as store:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
-from enginetune.tuning.measure.statistics import Interval, ratio, typical
-from enginetune.tuning.measure.timing import Timing
+from enginetune.tuning.measure.timing import Interval, Timing, ratio, typical
 from enginetune.tuning.search.budget import confirmation_cost, failure_cost, race_cost
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.trial import Trial, cost_of, is_safe, ranked

@@ -28,10 +28,10 @@ from enginetune.tuning.search.finalists import (
     loses_somewhere,
     needs_race,
 )
-from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.trial import (
     SAFE,
+    Observer,
     Outcome,
     Trial,
     Violation,

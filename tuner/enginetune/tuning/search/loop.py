@@ -16,26 +16,17 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.child import ChildFailure
 from enginetune.device.host import memory_limit
-from enginetune.tuning.measure.messages import (
-    BUILDING,
-    Evaluate,
-    Evaluation,
-    Repair,
-    Repaired,
-    Rewrite,
-    Rewritten,
-)
+from enginetune.tuning.measure.messages import BUILDING, Evaluate, Evaluation, Repair, Repaired, Rewrite, Rewritten
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock, Costs
 from enginetune.tuning.search.finalists import FINALISTS, finals_cost
-from enginetune.tuning.search.observer import Observer
 from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.proposer import PROPOSALS, Proposer
 from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.steadiness import reference_for
 from enginetune.tuning.search.study import Claim, Snapshot, Study
-from enginetune.tuning.search.trial import Attempt, Outcome, Trial, cost_of, ranked
+from enginetune.tuning.search.trial import Attempt, Observer, Outcome, Trial, cost_of, ranked
 
 logger = logging.getLogger(__name__)
 

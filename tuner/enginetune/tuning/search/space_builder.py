@@ -1,4 +1,4 @@
-"""Builds a job's search space from what the back ends declare, narrowed or extended by the job."""
+"""Builds a job's search space from what the back ends declare, narrowed or extended by the job's options."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -7,17 +7,55 @@ from dataclasses import dataclass, field
 from enginetune.api.errors import BackendUnavailableError, InvalidSpecError, UnsupportedGpuError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import joined, spec_field
-from enginetune.api.spec import BackendName, Precision
+from enginetune.api.spec import BackendName, Precision, TuningJobSpec
+from enginetune.api.validation import suggestion
 from enginetune.backends.base import Backend
 from enginetune.backends.context import TuningContext
-from enginetune.backends.options.conditions import Condition, first_unmet
-from enginetune.backends.options.option import Option, OptionStage, resolve
+from enginetune.backends.options.conditions import Requirement, first_unmet
+from enginetune.backends.options.option import DEFAULT, Option, OptionStage, resolve
 from enginetune.backends.registry import BASELINE, backend, backend_names
-from enginetune.tuning.search.job_options import OTHER_OPTIONS, named_values
 from enginetune.tuning.search.space import Axis, Branch, Space
 
+OTHER_OPTIONS = "*"
+"""The name for all options that a job does not list. `"*": [default]` keeps those at their defaults."""
 _UNREDUCED = (Precision.FP32, Precision.TF32)
 _QUANTIZED = (Precision.INT8, Precision.FP8)
+
+
+def check_options(spec: TuningJobSpec) -> None:
+    """Refuses what is wrong on any device, before one is taken."""
+    known = backend_names()
+    for section, names in (("backends", spec.search.backends or []), ("options", spec.search.options)):
+        if unknown := [name for name in names if name not in known]:
+            raise InvalidSpecError(
+                spec_field("search", section) + f": no back end is named {unknown[0]}; {suggestion(unknown[0], known)}"
+            )
+    for name in spec.search.options:
+        named_values(spec, name)
+
+
+def named_values(spec: TuningJobSpec, name: BackendName) -> dict[str, tuple[str, ...]]:
+    """Returns the values that a job gives for a back end's options, each in its one spelling."""
+    found = {}
+    for option, values in spec.search.options.get(name, {}).items():
+        if (option, values) == (OTHER_OPTIONS, [DEFAULT]):
+            continue
+        where, declared = spec_field("search.options", name, option), _declared(name, option)
+        if declared is None:
+            raise InvalidSpecError(where + f": no such option; {suggestion(option, backend(name).options)}")
+        parsed = {value: declared.takes.parse(value) for value in values}
+        if wrong := [value for value in values if parsed[value] is None]:
+            raise InvalidSpecError(where + f": {wrong[0]!r} cannot be right, as it takes {declared.takes.description}.")
+        found[option] = tuple(dict.fromkeys(filter(None, parsed.values())))
+    return found
+
+
+def _declared(name: BackendName, option: str) -> Option | None:
+    """Finds an option. Another back end's rewrite counts too, as a job may give one list of rewrites to all."""
+    if own := backend(name).options.get(option):
+        return own
+    others = (backend(other).options.get(option) for other in backend_names())
+    return next((other for other in others if other and other.stage is OptionStage.GRAPH), None)
 
 
 def runtime_versions(device: DeviceInfo, named: Collection[str] | None = None) -> dict[str, str]:
@@ -206,7 +244,7 @@ class BranchBuilder:
             mends_baseline=option.mends_quantized_models and context.model.info.facts.precision in _QUANTIZED,
         )
 
-    def _announce(self, unmet: Condition, reason: str) -> None:
+    def _announce(self, unmet: Requirement, reason: str) -> None:
         if unmet.announces:
             self.notes.append(f"{unmet.announces} skipped: " + reason)
 

@@ -1,4 +1,4 @@
-"""A finished trial, its verdict under a job's limits, and the trade-offs among trials."""
+"""A finished trial, its verdict under a job's limits, the trade-offs among trials, and the hooks that follow them."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from enginetune.api.base import Record
 from enginetune.api.engine import TradeOff
 from enginetune.api.messages import Text, spec_field
 from enginetune.api.spec import Goal, Precision, TuningJobSpec
+from enginetune.api.status import TargetStatus
 from enginetune.api.units import format_bytes
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.measure.messages import Confirmation, Evaluation
@@ -175,3 +176,16 @@ def _accurate(trials: list[Trial], spec: TuningJobSpec) -> list[TradeOff]:
     return [
         trade_off(trial, trial.evaluation.timing) for trial in trials if trial.evaluation and is_accurate(trial, spec)
     ]
+
+
+class Observer:
+    """A follower of a job, for `enginetune.tune`. Override the methods that you need."""
+
+    def stage(self, text: str) -> None:
+        """What this worker is doing now."""
+
+    def trial(self, trial: Trial) -> None:
+        """This worker has finished a trial."""
+
+    def progress(self, status: TargetStatus) -> None:
+        """The counts and the best so far, over all workers."""

@@ -6,13 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir import neutral
-from enginetune.graph.ir.edit import (
-    CONTRIB,
-    Editor,
-    attribute,
-    operands,
-    typed,
-)
+from enginetune.graph.ir.edit import CONTRIB, Editor, attribute, operands, typed
 from enginetune.graph.ir.fold import fold
 from enginetune.graph.ir.neutral import MaskKind
 from enginetune.graph.ir.shapes import Shapes
