@@ -153,6 +153,7 @@ def add_trials_with_deleted_options(store):
 def test_a_study_a_hint_and_a_current_engine_with_deleted_options_lend_no_timing_to_another_program(tmp_path):
     store, search = tmp_path / "store", {"backends": ["onnxruntime"], "precisions": ["fp32"]}
     job = quick_job(write_model("control_cnn", tmp_path), search=search)
+    job = job.replace(spec=job.spec.replace(model=job.spec.model.replace(name="control_cnn")))
     with pytest.raises(KeyboardInterrupt):
         enginetune.tune(job, output=store, observer=StopAfterTheBaseline())
     add_trials_with_deleted_options(store)

@@ -11,11 +11,11 @@ from enginetune.backends.options.option import LayerKind, OptionStage
 from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import BUILDING, OperationCount
 from enginetune.tuning.search import advice
-from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.finalists import finalists
 from enginetune.tuning.search.params import candidate_of, choices_in
 from enginetune.tuning.search.profiler import read_profile
+from enginetune.tuning.search.repairs import Bisection
 from enginetune.tuning.search.sampler import GuidedSampler
 from enginetune.tuning.search.space import Branch, Space
 from enginetune.tuning.search.space_builder import build_space

@@ -6,16 +6,19 @@ from enginetune.api import labels
 from enginetune.api.base import API_VERSION, GROUP, fingerprint
 from enginetune.api.placement import Lifecycle, Resources
 from enginetune.api.protocol import Problem
-from enginetune.api.spec import DeviceKind, Promotion, Target, TuningJobSpec
+from enginetune.api.spec import DeviceKind, JobMetadata, Promotion, Target, TuningJob, TuningJobSpec
 from enginetune.api.status import Phase
 from enginetune.api.tunedmodel import GpuType, WeightsCheck
 from enginetune_operator.kube.client import Manifest, to_moment, to_text
 from enginetune_operator.settings import Settings
 from enginetune_operator.tunedmodel.observed import CreateTuningJob, ModelAction, ObservedModel, PatchTuningJob
 from enginetune_operator.tuningjob import observed as tuningjob
-from enginetune_operator.tuningjob.diagnosis import NAMESPACE_BUSY
-from enginetune_operator.tuningjob.manifests import kueue_marks
+from enginetune_operator.tuningjob.diagnosis import NAMESPACE_BUSY, why_failed
+from enginetune_operator.tuningjob.manifests import kueue_marks, start_job
 from enginetune_operator.tuningjob.observed import Delete
+from enginetune_operator.tuningjob.policy import violation
+from enginetune_operator.tuningjob.stages import stages_of
+from enginetune_operator.tuningjob.steps import stop
 from enginetune_operator.tuningjob.templates import template_of
 
 AWAITING_UPGRADE = "AwaitingUpgrade"
@@ -26,6 +29,9 @@ _WAITS = (NAMESPACE_BUSY, "Queued", "QuotaExceeded", "Unschedulable")
 _ASKED, _IMAGE = f"{GROUP}/asked", f"{GROUP}/image"
 _FIRST_BACKOFF_SECONDS = 120
 _LONGEST_BACKOFF_SECONDS = 24 * 3600
+LOOKING_SECONDS = 3
+# A look that has not ended by then, as for a missing Secret, gives way to the next.
+_LONGEST_LOOK_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -130,3 +136,37 @@ def _follow(job: Manifest, spec: TuningJobSpec, actions: tuple[ModelAction, ...]
         actions += (PatchTuningJob(name, {"retry": retry + 1}),)
     problem = Problem.of(problem.reason, f"{problem.message} It is tried again at {to_text(due)}.")
     return JobProgress(name, problem, stalled=True, actions=actions, recheck=max(1, due - now))
+
+
+def look(
+    template: TuningJobSpec, interval: float, observed: ObservedModel, settings: Settings
+) -> tuple[WeightsCheck, list[ModelAction], float]:
+    """Looks for new weights at the model's URI, with the Job that prepares a model. The operator fetches nothing.
+
+    Returns the latest finding, the actions towards the next, and in how many seconds to go on.
+    """
+    metadata, last = observed.metadata, observed.status.weights
+    template = template.replace(suspend=False, targets=None)
+    if not last or last.run != fingerprint(template):
+        # The jobs for this template fetch the model themselves, so the first look is one interval away.
+        last = WeightsCheck(time=to_text(observed.now), run=fingerprint(template))
+    job = TuningJob(metadata=JobMetadata(name=metadata["name"], namespace=metadata["namespace"]), spec=template)
+    stage, _ = stages_of(job, metadata["uid"], settings)
+    stage = replace(stage, run=fingerprint(stage.run, last.time)[:10], owner_kind="TunedModel")
+    actions: list[ModelAction] = [action for each in observed.looks if each.name != stage.name for action in stop(each)]
+    if (left := to_moment(last.time) + interval - observed.now) > 0:
+        return last, actions, left
+    if problem := violation(stage, settings.policy):
+        return last.replace(time=to_text(observed.now), message=problem.message), actions, interval
+    if not (running := next((each for each in observed.looks if each.name == stage.name), None)):
+        return last, [*actions, start_job(stage, metadata, settings)], LOOKING_SECONDS
+
+    pods = sorted((pod for pod in observed.pods if pod.job_uid == running.uid), key=lambda pod: pod.created)
+    began = last.replace(time=to_text(running.created))
+    for pod in pods:
+        if pod.exit and pod.exit.report and pod.exit.report.model:
+            return began.replace(digest=pod.exit.report.model.digest, message=None), actions, LOOKING_SECONDS
+    if running.failure is not None or running.complete or observed.now - running.created > _LONGEST_LOOK_SECONDS:
+        cause = why_failed(stage, pods[-1]).message if pods else f"The Job {running.name} had no pod."
+        return last.replace(time=to_text(observed.now), digest=None, message=cause), actions, LOOKING_SECONDS
+    return last, actions, LOOKING_SECONDS

@@ -12,14 +12,15 @@ from enginetune.api.validation import parse_job
 from enginetune.catalog.rules.admission import hold_note
 from enginetune.catalog.rules.succession import current_of
 from enginetune_operator.engines import LabelEngine
-from enginetune_operator.kube.conditions import conditions_of
 from enginetune_operator.settings import Settings
-from enginetune_operator.tunedmodel import jobs, weights
+from enginetune_operator.tunedmodel import jobs
 from enginetune_operator.tunedmodel.gpu_types import gpu_types
+from enginetune_operator.tunedmodel.jobs import look
 from enginetune_operator.tunedmodel.observed import ModelAction, ModelDecision, ObservedModel
 from enginetune_operator.tunedmodel.pins import Pins
 from enginetune_operator.tuningjob.reconcile import REFUSAL_SECONDS, RESYNC_SECONDS
 from enginetune_operator.tuningjob.stages import claims_of
+from enginetune_operator.tuningjob.status import conditions_of
 from enginetune_operator.tuningjob.steps import stop
 
 _NO_GPU = Problem.of("NoGpuNode", "No node has the label of a GPU. Check spec.nodeSelector, or list targets.")
@@ -38,7 +39,7 @@ def reconcile(observed: ObservedModel, settings: Settings) -> ModelDecision:
     rechecks: list[float] = []
     check = None
     if spec.check_interval and not template.suspend:
-        check, actions, due = weights.look(template, to_seconds(spec.check_interval), observed, settings)
+        check, actions, due = look(template, to_seconds(spec.check_interval), observed, settings)
         rechecks.append(due)
     else:
         actions += [action for job in observed.looks for action in stop(job)]

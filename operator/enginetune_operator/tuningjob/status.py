@@ -1,6 +1,6 @@
 """Sums the stages up: phase, conditions, columns and seconds of GPU time, and the Events that tell of a change."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from enginetune.api.catalog import PromotionState
 from enginetune.api.engine import Hold
@@ -9,7 +9,6 @@ from enginetune.api.status import Condition, Phase, PrepareStatus, Summary, Targ
 from enginetune.catalog.rules.admission import hold_note
 from enginetune.catalog.rules.regression import regressed_condition, regression_note
 from enginetune_operator.kube.client import to_moment, to_text
-from enginetune_operator.kube.conditions import conditions_of
 from enginetune_operator.tuningjob.diagnosis import NEEDS_ACTION, ROUTINE
 from enginetune_operator.tuningjob.observed import JobEvent, Observed, Pod
 from enginetune_operator.tuningjob.steps import FINISHED
@@ -181,3 +180,21 @@ def _stage_events(
             check = f"{regression_note(found)}. " if found else ""
             message = f"{prefix}{check}{hold_note(best.engine, PromotionState(held=after.held))}"
             yield JobEvent("Regressed" if regressed else "HeldBack", message, warning=after.held is not Hold.MANUAL)
+
+
+def conditions_of(
+    holds: Mapping[str, bool], headline: Problem, earlier: Sequence[Condition], generation: int, now: int
+) -> list[Condition]:
+    """Builds the conditions that kstatus reads."""
+    since = {(old.type, old.status == "True"): old.last_transition_time for old in earlier}
+    return [
+        Condition(
+            type=kind,
+            status="True" if true else "False",
+            reason=headline.reason,
+            message=headline.message if true or kind == "Ready" else "",
+            last_transition_time=since.get((kind, true), to_text(now)),
+            observed_generation=generation,
+        )
+        for kind, true in holds.items()
+    ]

@@ -57,7 +57,7 @@ class Pages:
                 job("garbled", "NoSuchPhase"),
             ],
             "engines": [
-                engine("first", 1),
+                engine("first", 1, "revision", "1"),
                 engine("third", 3, "current", latencyMs={"p50": 1.0, "p99": 1.5}),
                 engine("second", 2, "current"),
                 engine("slower", 4, "regressed"),

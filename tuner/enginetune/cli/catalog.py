@@ -107,11 +107,7 @@ def show(
 
 @with_catalog()
 def resolve(
-    catalog: Catalog,
-    model: Model,
-    device: Device = None,
-    runtime: Runtimes = None,
-    as_json: Json = False,
+    catalog: Catalog, model: Model, device: Device = None, runtime: Runtimes = None, as_json: Json = False
 ) -> None:
     """Name the engine that will load here, or say why none will.
 

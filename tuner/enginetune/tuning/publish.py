@@ -28,11 +28,11 @@ from enginetune.tuning.regression.answers import constant_outputs
 from enginetune.tuning.reporting import engine_report
 from enginetune.tuning.run import Run
 from enginetune.tuning.search import advice
-from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.explain import Explainer
 from enginetune.tuning.search.finals import Finals, Winner
 from enginetune.tuning.search.loop import Stop
 from enginetune.tuning.search.profiler import Profiler
+from enginetune.tuning.search.repairs import Bisection
 from enginetune.tuning.search.steadiness import unsteadiness
 from enginetune.tuning.search.trial import Trial, pareto_front, precision_by_batch
 

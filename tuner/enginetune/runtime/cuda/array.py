@@ -1,25 +1,74 @@
 """An array on the GPU that can be cut, joined and padded like one of NumPy's. Importing this needs the gpu extra."""
 
+import contextlib
 import functools
 import itertools
 import math
+import sys
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from enginetune.device.cuda import DeviceMemory, Stream
+from enginetune.device.cuda import CudaError, DeviceMemory, Event, PinnedMemory, Stream
 from enginetune.device.tensor import DeviceTensor, dense_strides
 from enginetune.model.prepared import Array
-from enginetune.runtime.cuda.block_pool import BlockPool
 
+Block = DeviceMemory | PinnedMemory
 _SPARE_BYTES = 1 << 29  # Of each size of block.
 _LARGEST_PITCH = (1 << 31) - 1
 _ALIGNMENT = 16
 
 _thread = threading.local()
+
+
+class PooledBlock:
+    """A block of memory that returns to its pool when this object is dropped."""
+
+    __slots__ = ("_block", "_pool", "pointer", "streams")
+
+    def __init__(self, block: Block, pool: "weakref.ref[BlockPool]") -> None:
+        self._block, self._pool, self.pointer = block, pool, block.pointer
+        self.streams: set[int] = set()
+        """The caller's streams that use the block. They may still have kernels queued for it when it is dropped."""
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Returns the block to its pool. Without a pool the block is freed, before which CUDA waits for all streams."""
+        if not is_exiting() and (pool := self._pool()):
+            pool.give_back(self._block, self.streams)
+
+
+class BlockPool:
+    """A pool of blocks of one size, since allocating a block takes longer than running many a model does."""
+
+    def __init__(self, allocate: Callable[[], Block], most_spare: int, ready: int = 0) -> None:
+        self._allocate, self._self = allocate, weakref.ref(self)
+        self._spares: deque[tuple[Block, list[Event]]] = deque(((allocate(), []) for _ in range(ready)), most_spare)
+        # Held here too, or the garbage collector would free a block along with the PooledBlock that gives it back.
+        self._in_use: set[Block] = set()
+
+    @property
+    def in_use(self) -> int:
+        return len(self._in_use)
+
+    def take(self) -> PooledBlock:
+        try:
+            block, ends = self._spares.popleft()
+        except IndexError:
+            block, ends = self._allocate(), []
+        for end in ends:
+            end.wait()
+        self._in_use.add(block)
+        return PooledBlock(block, self._self)
+
+    def give_back(self, block: Block, streams: set[int]) -> None:
+        self._in_use.discard(block)
+        with contextlib.suppress(CudaError):
+            self._spares.append((block, [Event(stream) for stream in streams]))
 
 
 @dataclass(eq=False, slots=True)  # Not frozen, as a call makes dozens, and frozen ones are slow to make.

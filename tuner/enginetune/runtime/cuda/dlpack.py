@@ -12,8 +12,7 @@ import numpy as np
 from enginetune.device.cuda import wait_for
 from enginetune.device.tensor import DLPACK_CUDA, dense_strides
 from enginetune.model.prepared import Array
-from enginetune.runtime.cuda.array import GpuArray, own_stream
-from enginetune.runtime.cuda.block_pool import PooledBlock
+from enginetune.runtime.cuda.array import GpuArray, PooledBlock, own_stream
 
 _DEFAULT_STREAM, _NO_STREAM = 1, -1
 _TYPES = {(6, 8): np.dtype(bool), (4, 16): np.dtype(ml_dtypes.bfloat16)} | {

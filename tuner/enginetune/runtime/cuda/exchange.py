@@ -15,8 +15,7 @@ from enginetune.device.cuda import Stream
 from enginetune.device.discover import describe
 from enginetune.device.tensor import DeviceTensor, is_on_gpu
 from enginetune.model.prepared import Array
-from enginetune.runtime.cuda.array import GpuArray, free_spare_memory, own_stream
-from enginetune.runtime.cuda.block_pool import PooledBlock
+from enginetune.runtime.cuda.array import GpuArray, PooledBlock, free_spare_memory, own_stream
 from enginetune.runtime.cuda.dlpack import GpuTensor, borrow
 from enginetune.runtime.cuda.packing import ALIGNMENT, MOST_SHAPE_VALUES
 from enginetune.runtime.cuda.transfer import read_back, upload

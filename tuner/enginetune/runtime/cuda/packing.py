@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from enginetune.device.tensor import dense_strides
-from enginetune.runtime.cuda.array import GpuArray
-from enginetune.runtime.cuda.block_pool import PooledBlock
+from enginetune.runtime.cuda.array import GpuArray, PooledBlock
 
 # An input this small may decide shapes, and a back end reads those on the host.
 MOST_SHAPE_VALUES = 64

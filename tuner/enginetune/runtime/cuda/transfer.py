@@ -13,8 +13,7 @@ from enginetune.device.cuda import PinnedMemory, Stream, bytes_at
 from enginetune.device.host import usable_cores
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array, Arrays
-from enginetune.runtime.cuda.array import GpuArray, own_stream
-from enginetune.runtime.cuda.block_pool import BlockPool
+from enginetune.runtime.cuda.array import BlockPool, GpuArray, own_stream
 
 # One core fills pinned memory several times slower than the bus empties it. So a large array is
 # staged in pieces by a few threads, and each piece leaves for the GPU as soon as it is there.

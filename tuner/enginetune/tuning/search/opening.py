@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from enginetune.api.spec import BackendName, Goal, Precision
 from enginetune.backends.options.candidate import Candidate
-from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.profiler import Evidence
+from enginetune.tuning.search.repairs import Bisection
 from enginetune.tuning.search.space import BATCH, Space
 from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
 

@@ -13,11 +13,11 @@ from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
 from enginetune.api.spec import Goal, Precision, SamplerName
 from enginetune.backends.options.candidate import Candidate
-from enginetune.tuning.search.bisection import Bisection
 from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.opening import ApplyRepair, Opening
 from enginetune.tuning.search.params import choices_in, frozen, params_of
 from enginetune.tuning.search.profiler import Evidence
+from enginetune.tuning.search.repairs import Bisection
 from enginetune.tuning.search.sampler import MAX_ENUMERATED, GuidedSampler
 from enginetune.tuning.search.space import BACKEND, Space
 from enginetune.tuning.search.trial import ACCURACY, Trial, is_safe, ranked

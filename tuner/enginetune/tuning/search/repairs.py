@@ -1,13 +1,16 @@
-"""Decides which rejected precisions to repair, and hands each repair on to the candidates that can use it."""
+"""Saves what it can of a failed candidate: finds the options at fault, and repairs a rejected precision."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from enginetune.api.base import fingerprint
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.tuning.measure.builder import recipe_of, rewriter_for
-from enginetune.tuning.search.trial import Trial, cost_of, is_accurate, ranked
+from enginetune.tuning.measure.messages import BUILDING
+from enginetune.tuning.search.space import Space
+from enginetune.tuning.search.trial import Outcome, Trial, cost_of, is_accurate, ranked
 
 # By family: the nodes to keep, or None where no repair was found.
 Found = Mapping[str, Sequence[str] | None]
@@ -76,3 +79,83 @@ def _is_lowered(candidate: Candidate) -> bool:
     """True if the graph decides the precision, and not a switch of the runtime. Only then can nodes be kept."""
     support = backend(candidate.backend).rewrites.support(candidate.precision)
     return support is not None and support.lowering is not None
+
+
+@dataclass
+class Investigation:
+    """The state of the search for the cause of a failed trial."""
+
+    trial: Trial
+    culprits: list[str] = field(default_factory=list)
+    """The options without which the candidate runs. It is empty if the candidate fails with no options too."""
+    probe: Candidate | None = None
+    """The candidate to try next, or None once the cause is known."""
+
+
+class _UntriedError(Exception):
+    def __init__(self, candidate: Candidate) -> None:
+        self.candidate = candidate
+
+
+class Bisection:
+    """Works each investigation out from the trials alone, so any worker can take the next step."""
+
+    def __init__(self, space: Space, trials: list[Trial]) -> None:
+        self._space, self._trials = space, trials
+        self._ran = {trial.candidate.replace(keep=()): trial.outcome is not Outcome.FAILED for trial in trials}
+        self._broken = {space.build_of(trial.candidate) for trial in trials if trial.step == BUILDING}
+
+    def is_doomed(self, candidate: Candidate) -> bool:
+        """True if the candidate needs a build that has failed."""
+        return bool(self._broken) and self._space.build_of(candidate) in self._broken
+
+    def investigations(self) -> Iterator[Investigation]:
+        """Yields one for each back end and precision whose first tuned trial failed. Later trials are single steps."""
+        tuned = [trial for trial in reversed(self._trials) if trial.candidate.options]
+        firsts = {(trial.candidate.backend, trial.candidate.precision): trial for trial in tuned}
+        for trial in sorted(firsts.values(), key=lambda trial: trial.number):
+            if trial.outcome is Outcome.FAILED:
+                investigation = Investigation(trial)
+                try:
+                    self._blame(trial.candidate.replace(keep=()), investigation.culprits)
+                except _UntriedError as untried:
+                    investigation.probe = untried.candidate
+                yield investigation
+
+    def notes(self) -> list[str]:
+        found = []
+        for investigation in self.investigations():
+            if investigation.culprits and not investigation.probe:
+                failed = investigation.trial.candidate
+                options = " and ".join(f"{name}={failed.options[name]}" for name in investigation.culprits)
+                found.append(
+                    f"{failed.backend} in {failed.precision} ran without {options}: {investigation.trial.reason}"
+                )
+        return found
+
+    def _blame(self, failed: Candidate, culprits: list[str]) -> None:
+        # The latest first, so that an option goes before those that it needs.
+        axes = [axis for axis in reversed(self._space.axes_of(failed)) if axis.name in failed.options]
+        for name in (axis.name for axis in axes if axis.option.fragile):
+            if self._runs_without(failed, [name]):
+                return culprits.append(name)
+        names = [axis.name for axis in axes]
+        if not self._runs_without(failed, names):
+            return culprits.clear()
+        fails, runs = 0, len(names)
+        while runs - fails > 1:
+            middle = (fails + runs) // 2
+            fails, runs = (fails, middle) if self._runs_without(failed, names[:middle]) else (middle, runs)
+        culprits.append(name := names[runs - 1])
+        if not self._runs_without(failed, [name]) and (rest := self._space.reset(failed, [name])) not in (None, failed):
+            assert rest
+            self._blame(rest, culprits)
+        return None
+
+    def _runs_without(self, failed: Candidate, names: list[str]) -> bool:
+        other = self._space.reset(failed, names)
+        if other is None or self.is_doomed(other):
+            return False
+        if other not in self._ran:
+            raise _UntriedError(other)
+        return self._ran[other]

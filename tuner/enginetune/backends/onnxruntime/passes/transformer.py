@@ -23,7 +23,7 @@ from enginetune.graph.ir.edit import (
 )
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.passes import fusion
-from enginetune.graph.patterns.linear import match_linear
+from enginetune.graph.patterns.formulas import match_linear
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
