@@ -34,7 +34,7 @@ def test_loose_spellings_mean_the_same_in_a_cluster(namespace):
     assert answer.returncode == 0, answer.stderr
     stored = json.loads(answer.stdout)
     assert parse_job(stored) == parse_job(job)
-    assert stored["spec"]["accuracy"] == {"maxRelativeError": 0.01}
+    assert stored["spec"]["accuracy"] == {"maxRelativeError": 0.01, "outputs": {}}
 
 
 @pytest.mark.parametrize(
