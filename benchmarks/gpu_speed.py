@@ -1,6 +1,6 @@
 """Tunes the models of the zoo on a GPU, then races each loaded engine against its rivals in one process.
 
-    python -m benchmarks.gpu_speed                # the nine
+    python -m benchmarks.gpu_speed                # every family
     python -m benchmarks.gpu_speed --together 5   # in a third of the time, but the searches disturb each other
     python -m benchmarks.gpu_speed swin-tiny
 
@@ -26,14 +26,14 @@ import numpy as np
 from torch._inductor.async_compile import shutdown_compile_workers
 
 import enginetune
-from benchmarks import rivals, zoo
+from benchmarks import families, rivals, zoo
 from enginetune.api.spec import DeviceKind, Goal
 from enginetune.device.turns import turn_at
 from enginetune.store.connect import local_path
 from enginetune.tuning.measure import timing
 
-CASES = zoo.CASES | zoo.OTHERS
-FAIR_RIVAL = "torch.compile in a graph"
+CASES = zoo.CASES | zoo.OTHERS | families.CASES
+FAIR_RIVAL, DEFAULTS = "torch.compile in a graph", "ONNX Runtime"
 SAMPLES = 16
 
 
@@ -44,15 +44,11 @@ def run_case(name: str, arguments: argparse.Namespace, start: Any, done: Any, re
         try:
             zoo.export(case, model)
             with ThreadPoolExecutor(1) as pool:
-                tuned = pool.submit(tune, name, model, arguments.output, start)
+                tuned = pool.submit(tune_case, name, model, arguments.output, start)
                 tuned.add_done_callback(lambda _: done.release())
                 # Compiling the rivals at once would take cores from the searches. They have most use for them at first.
                 time.sleep(arguments.head_start)
-                others = {
-                    FAIR_RIVAL: rivals.torch_compile(case, inputs, in_a_graph=True),
-                    "torch.compile": rivals.torch_compile(case, inputs, in_a_graph=False),
-                    "ONNX Runtime": rivals.defaults(model, inputs),
-                }
+                others = rivals.strongest(case, inputs) | {DEFAULTS: rivals.defaults(model, inputs)}
             result = tuned.result()
         finally:
             ready.wait()
@@ -62,16 +58,20 @@ def run_case(name: str, arguments: argparse.Namespace, start: Any, done: Any, re
     shutdown_compile_workers()  # Or the process would wait for them.
 
 
-def tune(name: str, model: Path, output: Path, start: Any) -> dict:
+def tune_case(name: str, model: Path, output: Path, start: Any) -> dict:
     case, samples = CASES[name], model.with_name("samples.npz")
     # For random weights, random inputs are the real ones.
     np.savez(samples, **{key: tensor.numpy() for key, tensor in case.example(SAMPLES).items()})
+    start.wait()
+    return tune(name, model, output, case.seconds, "--batch-size", str(case.batch), "--samples", samples)
+
+
+def tune(name: str, model: Path, output: Path, seconds: int, *flags: object) -> dict:
     command = [sys.executable, "-m", "enginetune", "tune", model, "--json", "--output", model.with_name("store")]
-    command += ["--batch-size", str(case.batch), "--samples", samples, "--time", f"{case.seconds}s", "--io", "device"]
+    command += ["--time", f"{seconds}s", "--io", "device"]
     # Resident tensors have the tuned graph's types, which must be the rivals'.
-    command += ["--target", "gpu", "--option", "onnxruntime.narrow_io=0"]
+    command += ["--target", "gpu", "--option", "onnxruntime.narrow_io=0", *flags]
     with (output / f"{name}.log").open("w") as log:
-        start.wait()
         started = time.monotonic()
         status = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=log).stdout)
     result, engine = status["targets"][0], local_path(status["targets"][0]["best"]["uri"])
@@ -114,14 +114,15 @@ def report(names: list[str], folder: Path) -> None:
         print(f"  {best['backend']} {best['precision']} {best['options']}: {ours:.3f} ms")
         for rival, ms in result["raceMs"].items():
             print(f"  {rival:25} {ms:7.3f} ms  {ms / ours:.2f}x  outputs differ by {result['difference'][rival]:.4f}")
-            gains.setdefault(rival, []).append(ms / ours)
+        gains.setdefault(DEFAULTS, []).append(result["raceMs"].pop(DEFAULTS) / ours)
+        gains.setdefault(FAIR_RIVAL, []).append(min(result["raceMs"].values()) / ours)
     for rival, values in gains.items():
         print(f"Over {rival}: {statistics.geometric_mean(values):.2f}x in geometric mean, {min(values):.2f}x at worst")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=list(zoo.CASES), help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--together", type=int, default=1, help="how many searches share the GPU")
     parser.add_argument("--head-start", type=float, default=120, help="seconds before the rivals are compiled")
     parser.add_argument("--output", type=Path, default=Path("enginetune-output/gpu-speed"))

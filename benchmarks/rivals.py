@@ -41,24 +41,45 @@ def defaults(path: Path, inputs: dict[str, Tensor]) -> Rival:
     return Rival(call, output)
 
 
-def torch_compile(case: zoo.Case, inputs: dict[str, Tensor], *, in_a_graph: bool) -> Rival:
-    """Frozen weights, fp16, channels last, SDPA attention and cuDNN's benchmark mode.
+def strongest(case: zoo.Case, inputs: dict[str, Tensor]) -> dict[str, Rival]:
+    """Returns torch.compile in a graph, in each layout that can matter to the model. A race counts the faster."""
+    has_images = any(isinstance(layer, torch.nn.Conv2d) for layer in case.module("sdpa").modules())
+    layouts = {"channels last": True, "channels first": False} if has_images else {"one layout": True}
+    return {name: torch_compile(case, inputs, channels_last=choice) for name, choice in layouts.items()}
 
-    Without `in_a_graph` it is the mode `reduce-overhead`. With it, it is the default mode, captured on fixed tensors,
-    which leaves no Python and no copies of the inputs.
+
+def _attention_for(inputs: dict[str, Tensor]) -> str:
+    """While it is compiled, transformers makes up a mask for a model that has none, and SDPA then computes in fp32."""
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    AttentionInterface.register("unmasked", sdpa_attention_forward)
+    return "sdpa" if "attention_mask" in inputs else "unmasked"
+
+
+def torch_compile(case: zoo.Case, inputs: dict[str, Tensor], *, channels_last: bool) -> Rival:
+    """Frozen weights, fp16, SDPA attention and cuDNN's benchmark mode, compiled for just these sizes.
+
+    It is captured on fixed tensors, which leaves no Python and no copies of the inputs.
     """
     torch._inductor.config.freezing = True
     torch.backends.cudnn.benchmark = True
+    torch._dynamo.config.recompile_limit = 64  # Every rival is a compilation of the one function below.
     torch.set_grad_enabled(False)
-    module = zoo.build(case, "sdpa").cuda().half().to(memory_format=torch.channels_last)
+    torch._inductor.config.layout_optimization = channels_last
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    module = zoo.build(case, _attention_for(inputs)).cuda().half().to(memory_format=layout)
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            layer.flatten_parameters()
     tensors = [tensor.cuda() for tensor in inputs.values()]
 
     def narrowed(tensor: Tensor) -> Tensor:
         is_image = tensor.ndim == 4 and tensor.shape[1] <= 4
         tensor = tensor.half() if tensor.is_floating_point() else tensor
-        return tensor.contiguous(memory_format=torch.channels_last) if is_image else tensor
+        return tensor.contiguous(memory_format=layout) if is_image else tensor
 
-    @torch.compile(mode="default" if in_a_graph else "reduce-overhead")
+    @torch.compile(dynamic=False)
     def forward(*given: Tensor) -> Tensor:
         return module(*map(narrowed, given)).float().contiguous()
 
@@ -66,12 +87,11 @@ def torch_compile(case: zoo.Case, inputs: dict[str, Tensor], *, in_a_graph: bool
         output = forward(*tensors).cpu()
     # Freezing folds whatever it takes for a constant, so make sure that the inputs still count.
     assert not torch.equal(output, forward(tensors[0].flip(-1), *tensors[1:]).cpu())
-    if in_a_graph:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            forward(*tensors)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        forward(*tensors)
 
     def call() -> object:
-        graph.replay() if in_a_graph else forward(*tensors)
+        graph.replay()
         torch.cuda.current_stream().synchronize()
         return tensors, forward  # Keeps their memory alive.
 
