@@ -35,8 +35,6 @@ class BackendContract:
     device = DeviceKind.CPU
     options = {}
     """Those that cannot apply to a model are left out for it."""
-    lacks = {}
-    """The hard models that the back end has to leave alone, and words of its note."""
 
     @pytest.fixture
     def build(self, tmp_path):
@@ -46,10 +44,6 @@ class BackendContract:
             search = fields.pop("search", {}) | {"backends": ["onnxruntime", self.backend]}
             context = tuning_context(name, tmp_path, self.device, search=search, **fields)
             space = build_space(context)
-            if name in self.lacks:
-                assert self.backend not in space.branches
-                assert any(self.lacks[name] in note for note in space.notes), space.notes
-                pytest.skip(f"{self.backend} is rightly left out, with a note")
             offered = {option.name for option in space.branches[self.backend].options}
             options = {name: value for name, value in self.options.items() if name in offered}
             return context, candidate("fp32", batch_size, concurrency, self.backend, **options)

@@ -14,3 +14,11 @@ def gpu():
     except EnginetuneError as error:
         pytest.skip(f"needs an NVIDIA GPU: {error}")
     return device
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return torch

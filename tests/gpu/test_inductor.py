@@ -17,8 +17,8 @@ pytestmark = pytest.mark.usefixtures("shared_programs")
 CAPTURED = {"enable_cuda_graph": "1", "overlap_launches": "1"}
 
 
-class TestContract(test_onnxruntime_cuda.TestDefaults):
-    backend, lacks, options = "inductor", test_inductor.TestContract.lacks, CAPTURED
+class TestContract(test_inductor.InductorContract, test_onnxruntime_cuda.TestDefaults):
+    backend, options = "inductor", CAPTURED
 
 
 class TestRefit(test_onnxruntime_refit.TestExact):

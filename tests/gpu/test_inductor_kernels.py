@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from enginetune.backends.inductor.fused.convolution import FIRST, LAST, convolution
 from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Epilogue
+from enginetune.backends.inductor.fused.layers import Piece
 from enginetune.backends.inductor.fused.linear import linear
 from enginetune.backends.inductor.operators.attention import attend, row_states
 from enginetune.backends.inductor.operators.windows import Window
@@ -121,3 +122,58 @@ def test_attention_of_one_query(scope, keys):
     query, key, value = (random(2, 4, tokens, 32) for tokens in (1, keys, keys))
     expected = functional.scaled_dot_product_attention(query.float(), key.float(), value.float())
     assert (attend(scope, None, query, key, value, None, None) - expected).norm() < 0.002 * expected.norm()
+
+
+@pytest.mark.parametrize(("kernel", "groups"), [(1, 1), (3, 48)])
+def test_gated_convolutions(scope, kernel, groups):
+    x, weight, bias = (
+        random(3, 19, 22, 48).permute(FIRST),
+        random(48, 48 // groups, kernel, kernel, scale=0.1),
+        random(48),
+    )
+    sums = functional.conv2d(x.float(), weight.float(), bias.float(), 1, kernel // 2, 1, groups).permute(LAST)
+    window = Window((kernel,) * 2, (1, 1), (1, 1), (kernel // 2,) * 2, (kernel // 2,) * 2)
+    epilogue = Epilogue(HALF, bias=bias, is_gated=True)
+    convolution(
+        scope,
+        None,
+        x,
+        lambda order, _: weight.permute(order).contiguous(),
+        48,
+        window,
+        groups,
+        epilogue,
+        one_scale=True,
+    )
+    assert_all_close(scope, sums[..., :24] * sums[..., 24:], 0.005, "cudnn", "triton")
+
+
+@pytest.mark.parametrize(("kernel", "places"), [(3, [(16, 48)]), (1, [(16, 48)]), (1, [(0, 32), (48, 16), (16, 64)])])
+def test_convolutions_of_pieces(scope, kernel, places):
+    pieces = [Piece(random(3, 19, 22, 80), *place) for place in places]
+    x = torch.cat([piece.whole.narrow(3, piece.start, piece.count) for piece in pieces], 3).permute(FIRST)
+    weight = random(40, x.shape[1], kernel, kernel, scale=0.1)
+    sums = functional.conv2d(x.float(), weight.float(), None, 1, kernel // 2).permute(LAST)
+    epilogue, expected = epilogue_for(sums, HALF, "silu", has_residual=False)
+    window = Window((kernel,) * 2, (1, 1), (1, 1), (kernel // 2,) * 2, (kernel // 2,) * 2)
+    convolution(
+        scope,
+        None,
+        x,
+        lambda order, _: weight.permute(order).contiguous(),
+        40,
+        window,
+        1,
+        epilogue,
+        one_scale=True,
+        pieces=pieces,
+    )
+    assert_all_close(scope, expected, 0.005, "cudnn", "triton")
+
+
+def test_a_gather_that_is_transposed():
+    from enginetune.backends.inductor.operators.triton_gather import gathered_and_transposed
+
+    x, indices = random(2, 3, 70, 50), torch.randint(-60, 60, (70, 133), device="cuda")
+    expected = x.gather(-1, (indices % 50).expand(2, 3, -1, -1)) * ((indices >= -50) & (indices < 50))
+    assert torch.equal(gathered_and_transposed(x, indices), expected.mT)

@@ -9,14 +9,6 @@ from enginetune.tuning.measure.builder import on_gpu
 from tests.refit_contract import RefitContract, new_weights
 
 
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of PyTorch")
-    return torch
-
-
 class TestExact(RefitContract):
     device = DeviceKind.CUDA
 

@@ -80,7 +80,7 @@ DAMAGES = {
     "half a record": (lambda folder: (folder / "engine.json").write_text('{"name": "fi'), "is damaged"),
     "an unlisted model": (lambda folder: edit(folder, without_the_model), "model.onnx in .* has no digest"),
     "no files": (lambda folder: edit(folder, lambda _: {"files": {}}), "lists none"),
-    "a later format": (lambda folder: edit(folder, lambda _: {"formatVersion": 2}), "format version 2"),
+    "a later format": (lambda folder: edit(folder, lambda _: {"formatVersion": 3}), "format version 3"),
 }
 
 

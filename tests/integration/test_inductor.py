@@ -4,10 +4,13 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+import torch
 
+from enginetune.api.errors import CandidateError
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor.manifest import PROGRAM_FILE
+from enginetune.backends.inductor.patches import patches_for
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
 from enginetune.runtime.engine import Inspector
@@ -16,6 +19,7 @@ from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.variants import Use
+from enginetune.tuning.search.space_builder import build_space
 from tests.backend_contract import BackendContract
 from tests.builders import candidate
 from tests.engines import record
@@ -27,9 +31,22 @@ from tests.unit.test_shared_cache import DAMAGES
 pytestmark = pytest.mark.usefixtures("shared_programs")
 
 
-class TestContract(BackendContract):
+class InductorContract(BackendContract):
     backend = "inductor"
-    lacks = {"scalar_inputs": "depend on the data", "control_flow": "no lowering for If"}
+
+    def test_control_flow_takes_either_branch(self, load):
+        """Nearly all of this model is inside its control flow. test_programs.py has those that are cut."""
+        with pytest.raises(CandidateError, match="too little to compile beside If, Loop"):
+            load("control_flow", batch_size=1)
+
+    def test_graph_capture_is_not_offered_for_control_flow(self, build):
+        """Its compiled parts have none, so it is offered on a GPU."""
+        options = build_space(build("control_flow")[0]).branches[self.backend].options
+        assert ("enable_cuda_graph" in {option.name for option in options}) == (self.device is DeviceKind.CUDA)
+
+
+class TestContract(InductorContract):
+    pass
 
 
 class TestRefit(RefitContract):
@@ -118,3 +135,14 @@ def test_an_engine_for_a_cpu_is_matched_by_its_flags_or_else_by_its_name():
     assert reason("Other", own) is reason("Older", own[:2]) is reason(here.name, None) is None
     assert f"a CPU with avx1024, which {here.name} here lacks" in reason(here.name, [*own, "avx1024"])
     assert f"was compiled for Other, and may not run on {here.name}" in reason("Other", None)
+
+
+def test_each_patch_finds_its_target():
+    assert [name for owner, name, _ in patches_for(on_gpu=True) if not hasattr(owner, name)] == []
+    accesses = patches_for(on_gpu=True)[-1][2](
+        None, None, {"x": torch.ones(1), "result": torch.ones(1), "count": 1}, {}
+    )
+    assert [[each.name for each in deps] for deps in (accesses.read_writes.reads, accesses.read_writes.writes)] == [
+        ["x"],
+        ["result"],
+    ]

@@ -10,6 +10,7 @@ import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
 
+from enginetune.api.errors import LackingNodesError
 from enginetune.backends.inductor.operators import OPERATORS
 from enginetune.backends.inductor.program import Draft
 from enginetune.backends.inductor.tensors import UnsupportedError, from_array, to_array
@@ -66,7 +67,7 @@ def outcomes():
             try:
                 problems.append(difference(case, answer(case, inputs, variables), expected))
                 ran = True
-            except UnsupportedError:
+            except (LackingNodesError, UnsupportedError):
                 continue
             except Exception as error:
                 problems.append(f"{type(error).__name__}: {error}"[:200])

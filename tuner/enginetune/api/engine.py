@@ -224,15 +224,34 @@ class Contribution(Record):
     """The error without it, if the other settings cannot run then."""
 
 
+class Program(Record):
+    """One build of a model's graph, or of a part of it."""
+
+    backend: BackendName
+    sizes: str = "any"
+    """The sizes that it takes, in words."""
+    part: int | None = None
+    """Its place among the parts, which run in turn. Absent if it has the whole graph."""
+    nodes: int | None = None
+    """How many nodes the part has."""
+    operators: list[str] | None = None
+    """The operators for which the part was left to ONNX Runtime."""
+    is_original: bool | None = None
+    """True for the original model, which takes the calls that no other program does."""
+
+
 class StoredEngine(EngineDescription, RecordWithMentions):
     """The content of engine.json. It is written last, so a folder that has it is whole."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
+    """It is 2 for an engine that has `programs`, or no `accuracy`. A release that reads only 1 would misread those."""
     name: str
     created: str
     """An RFC 3339 time."""
     signature: Signature
     calls: CallRules = CallRules()
+    programs: list[Program] | None = None
+    """What runs where. Absent for one program that takes every call."""
     traffic: list[SizeResult] = []
     """The sizes that the speed-up covers, the usual one first. Empty if that is the only one."""
     reuse_key: str | None = Field(default=None, alias="work")

@@ -4,7 +4,7 @@ A message says what is wrong, where, and what to do about it. It names a field w
 of enginetune.api.messages, never as plain text.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
@@ -76,6 +76,10 @@ class InvalidInputsError(BadInputError, ValueError):
     """The arrays given to an engine do not fit its model, or the ranges that it was tuned for."""
 
     reason = "InvalidInputs"
+
+
+class OutsideDomainError(InvalidInputsError):
+    """A program was not built for a call. An engine then gives the call to the original model."""
 
 
 class DamagedStateError(BadInputError):
@@ -185,6 +189,14 @@ class CandidateError(EnginetuneError):
     """One configuration cannot be built or run. That costs a trial, not the job."""
 
     reason = "CandidateFailed"
+
+
+class LackingNodesError(CandidateError):
+    """A back end cannot take some nodes of a graph. The graph can then be cut at those."""
+
+    def __init__(self, message: str, nodes: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.nodes = nodes
 
 
 class OutOfTimeError(CandidateError):

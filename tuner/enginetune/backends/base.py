@@ -3,10 +3,10 @@
 import math
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -24,6 +24,19 @@ from enginetune.model.prepared import Array, Arrays, PreparedModel
 USE_PYTHON = "With --backend python, Triton runs the engine itself, with every tuned setting."
 if TYPE_CHECKING:
     from enginetune.backends.rewriting.declarations import Rewrites
+
+
+class Span(NamedTuple):
+    """The sizes that a program takes for one axis."""
+
+    low: int
+    high: int
+    multiple: int = 1
+
+
+def fits(shape: Sequence[int], spans: Sequence[Span]) -> bool:
+    pairs = zip(shape, spans, strict=False)
+    return len(shape) == len(spans) and all(low <= n <= high and not n % multiple for n, (low, high, multiple) in pairs)
 
 
 class HostSession(Protocol):
@@ -57,6 +70,15 @@ class Overlapping(Protocol):
 
     waiting_kernels: Collection[str]
     """The names of the kernels that touch no memory before `griddepcontrol.wait`."""
+
+
+@runtime_checkable
+class Preparing(Protocol):
+    """An optional capability of a session on a GPU that captures CUDA graphs of its own."""
+
+    def prepare(self, inputs: Mapping[str, DeviceTensor]) -> None:
+        """Makes whatever later runs of these shapes can reuse."""
+        ...
 
 
 @runtime_checkable
@@ -119,6 +141,8 @@ class BuildRequest:
     """A folder for `shared_cache`, whose files reach all workers and later jobs."""
     refittable: Collection[str] = ()
     """The names of the graph's weights that a refit may replace."""
+    frequent: Sequence[Arrays] = ()
+    """A batch of inputs at each size that is worth a program of its own."""
     draft: bool = False
     """Whether the build only has to give the right answers, and need not be compiled."""
     seconds: float = math.inf
@@ -137,6 +161,17 @@ class LoadRequest:
     """Whether the folder was built as a draft."""
     profile: bool = False
     """Whether the session is to record the time of each layer."""
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The calls that a build takes."""
+
+    sizes: Sequence[str] = ()
+    """The sizes of each of its programs, in words. It is empty for a build that is just one, for every size."""
+    is_complete: bool = True
+    """Whether it takes every call. For any other, its session raises OutsideDomainError."""
+    notes: Sequence[str] = ()
 
 
 class Backend(ABC):
@@ -164,6 +199,8 @@ class Backend(ABC):
     """Whether the back end builds engines that take new weights."""
     fixes_batch: bool = False
     """Whether a build takes only the batch size that it was built for, unless DYNAMIC_BATCH is set."""
+    has_static_shapes: bool = False
+    """Whether the shapes of a build's inputs always decide those of its outputs."""
     slow_builds: bool = False
     """Whether builds are so slow that the search first tries every candidate that can reuse one."""
     drafts: bool = False
@@ -197,8 +234,14 @@ class Backend(ABC):
         """Raises BackendUnavailableError if the back end cannot take the model or the job. This precedes any build."""
 
     def build(self, request: BuildRequest) -> Path:
-        """Returns a folder that holds all that loading needs, and nothing else."""
+        """Returns a folder that holds all that loading needs, and nothing else.
+
+        After a LackingNodesError, the graph is cut at those nodes, and each part that it can take is built.
+        """
         return request.graph.path.parent
+
+    def coverage(self, folder: Path) -> Coverage:
+        return Coverage()
 
     def load_host(self, request: LoadRequest) -> HostSession:
         raise BackendUnavailableError(f"{self.title} does not run on a CPU.")

@@ -18,7 +18,7 @@ from enginetune.api.errors import InvalidEngineError
 from enginetune.api.messages import redact
 from enginetune.catalog.rules.listing import Damage, Listing, lost_state
 from enginetune.catalog.rules.succession import Changes
-from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, catalog_spec, engine_file_names, parse_record
+from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, catalog_spec, is_engine_file, parse_record
 from enginetune.store import layout
 from enginetune.store.objects import Listed, Store, bytes_digest
 
@@ -132,7 +132,9 @@ class StoreCatalog:
 
     def discard(self, damage: Damage) -> None:
         prefix = layout.ENGINE(namespace=damage.namespace, name=damage.name)
-        self._store.delete(*{f"{prefix}/{file}" for file in engine_file_names()} & self._store.sizes(prefix).keys())
+        self._store.delete(
+            *(key for key in self._store.sizes(prefix) if is_engine_file(key.removeprefix(f"{prefix}/")))
+        )
         self._forget(damage.namespace, damage.name)
 
     def connect(self, uri: str) -> AbstractContextManager[Store]:

@@ -15,7 +15,7 @@ from enginetune.api.engine import ENGINE_FILE
 from enginetune.backends.registry import backend_names
 from enginetune.catalog.files import prefix_of
 from enginetune.catalog.folder import is_announcement
-from enginetune.runtime.stored import TRIALS_FILE, engine_file_names, parse_record
+from enginetune.runtime.stored import TRIALS_FILE, is_engine_file, parse_record
 from enginetune.store import layout
 from enginetune.store.objects import Listed, Store, bytes_digest
 
@@ -102,12 +102,12 @@ def cache_folders(store: Store) -> dict[str, list[Listed]]:
 
 def unfinished_engines(store: Store, namespace: str | None, jobs: dict[str, list[Listed]]) -> dict[str, list[Listed]]:
     """Returns our files in each folder of an engine whose publishing or removal was cut short."""
-    found, names = {}, engine_file_names()
+    found = {}
     for prefix, files in _folders(store, layout.ENGINE, namespace).items():
         place = layout.ENGINE.parse(prefix) or {}
         if not _ENGINE_NAME.fullmatch(place["name"]) or any(layout.ENGINE_RECORD.parse(file.key) for file in files):
             continue
-        ours = [file for file in files if _below(prefix, file) in names]
+        ours = [file for file in files if is_engine_file(_below(prefix, file))]
         if ours and (
             is_announcement(store.get(layout.STATE(**place)))
             or _holds_trials(store, prefix)

@@ -36,5 +36,7 @@ class Graph:
     """An ONNX file named MODEL_FILE. Its external weights, if any, are the other files in its folder."""
     precision: Precision
     """The precision that was really built, which is fp32 if a conversion found nothing to convert."""
+    assumes_values: bool = False
+    """Whether the graph is right only for the values that the job has fixed for some inputs."""
     ineffective: tuple[str, ...] = ()
     """The recipe's options that changed nothing. The graph is that of the recipe without them."""

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from enginetune.api.base import fingerprint
 from enginetune.api.spec import DeviceKind
 from enginetune.graph.cache import StepCache
-from enginetune.graph.ir.shapes import Shapes
+from enginetune.graph.ir.shapes import Ranges, Shapes
 from enginetune.graph.recipe import MODEL_FILE, WEIGHTS_FILE
 from enginetune.model.prepared import PreparedModel
 
@@ -74,9 +74,8 @@ class PassInput:
     batch_size: int | None = None
 
     @property
-    def largest(self) -> dict[str, int]:
-        """The largest size of each named axis."""
-        return {name: dim.max for name, dim in self.model.info.signature.dims.items()}
+    def ranges(self) -> Ranges:
+        return {name: (dim.min, dim.max) for name, dim in self.model.info.signature.dims.items()}
 
     def shapes(self, graph: ir.Model) -> Shapes:
-        return Shapes(graph, self.largest)
+        return Shapes(graph, self.ranges)

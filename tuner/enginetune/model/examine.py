@@ -187,6 +187,7 @@ def _write_calls(
             index_limits=limits,
             state=state,
         ),
+        multiples=call_probes.multiples(reference, setup) or None,
         takes_ones=call_probes.takes_ones(reference, signature, ends, limits),
     )
     (folder / CALLS_FILE).write_text(facts.to_json(indent=1), encoding="utf-8")

@@ -118,6 +118,8 @@ class CallFacts(Record):
     rules: CallRules = CallRules()
     takes_ones: bool = False
     """True if inputs of ones give outputs of the usual shapes, so that an engine can warm up without samples."""
+    multiples: dict[str, int] | None = None
+    """The axes whose sizes the model refuses next to a multiple of some power of two, with that power."""
 
 
 @dataclass(frozen=True)

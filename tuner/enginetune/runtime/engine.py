@@ -2,27 +2,30 @@
 
 import functools
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from enginetune.api.engine import StoredEngine
-from enginetune.api.errors import InvalidInputsError
+from enginetune.api.errors import InvalidInputsError, OutsideDomainError
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import CallRules, Signature, Size, TensorSpec
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PIN_DIMENSIONS, PREFETCH
+from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, PIN_DIMENSIONS
 from enginetune.backends.registry import backend
 from enginetune.model.inputs.calls import ones, pad_axis, starts_with_content
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
 from enginetune.runtime.inputs import InputChecker, wrong_sum
-from enginetune.runtime.lane import HostLane, Lane, LanePool
+from enginetune.runtime.lane import Lane, LanePool
+from enginetune.runtime.lanes import Original, open_lanes
+from enginetune.runtime.programs import ORIGINAL_FOLDER, Programs
 from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
 from enginetune.runtime.rows import join_rows, take_rows
 from enginetune.runtime.sequence import Steps
@@ -49,8 +52,17 @@ class Engine:
         refit_plan: WeightMap | None = None,
         rules: CallRules | None = None,
         record: StoredEngine | None = None,
+        programs: Programs | None = None,
+        original: Path | None = None,
     ) -> None:
+        """`refit_plan`, `programs` and `original` stand in for files that a build gets only when it is published."""
         folder, candidate, self._record = request.folder, request.candidate, record
+        self._programs = programs = programs or Programs.read(folder)
+        self.on_original_call: Callable[[], object] = lambda: None
+        """Is told of each batch that counts in `original_calls`."""
+        self._original = None
+        if programs.has_original:
+            self._original = Original(original or folder / ORIGINAL_FOLDER, signature, device, candidate.concurrency)
         self.rules = rules = rules or CallRules()
         self.signature = signature
         self.batch_size = candidate.batch_size
@@ -69,10 +81,10 @@ class Engine:
         if device is DeviceKind.CUDA:
             from enginetune.runtime.cuda import exchange
 
-            self._exchange = exchange.Exchange(signature, read_on_host={*rules.index_limits, *rules.empty_values})
-            self._lanes = _cuda_lanes(request, signature, rules)
-        else:
-            self._lanes = _host_lanes(request, signature)
+            self._exchange = exchange.Exchange(
+                signature, read_on_host={*rules.index_limits, *rules.empty_values, *programs.assumed}
+            )
+        self._lanes = open_lanes(request, programs, signature, device, rules)
         self._pool = LanePool(self._lanes)
         self._weight_map = refit_plan or WeightMap.read(folder)
         self._refitter: DeviceRefitter | None = None
@@ -82,7 +94,8 @@ class Engine:
         for variant in rules.variants or []:
             arrays, _ = self._checker.check(ones(signature, variant, rules.index_limits))
             for lane in self._lanes:
-                lane.prepare(arrays)
+                with suppress(OutsideDomainError):
+                    lane.prepare(arrays)
 
     @property
     def record(self) -> StoredEngine:
@@ -94,7 +107,12 @@ class Engine:
     @property
     def notes(self) -> list[str]:
         """What a user should know of how the engine runs, such as operators that are left on the CPU."""
-        return self._lanes[0].notes
+        return [*self._programs.notes, *self._lanes[0].notes]
+
+    @property
+    def original_calls(self) -> int:
+        """How many batches no tuned program took, so that the original model answered them."""
+        return self._original.calls if self._original else 0
 
     def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Run the model, with the original's names and types in and out.
@@ -144,8 +162,16 @@ class Engine:
         arrays, rows = self._checker.check(inputs)
         if rows is not None and (rows > self.batch_size or self._dispatcher.rows not in (None, rows)):
             raise InvalidInputsError(f"A resident batch needs the tuned {self.batch_size} rows, but has {rows}.")
-        with self._lane() as lane:
-            assert isinstance(lane, CudaLane)
+        with self._lane() as tuned, ExitStack() as stack:
+            lane = tuned
+            try:
+                if self._original:
+                    self._run_tuned(tuned, arrays, (), ())
+            except OutsideDomainError:
+                assert self._original
+                lane = stack.enter_context(self._original.lane())
+            if not isinstance(lane, CudaLane):
+                raise InvalidInputsError("This engine has no program on the GPU for such a batch. Call run instead.")
             yield Resident(lane, arrays)
 
     def refit(self, weights: "Weights") -> None:
@@ -178,8 +204,9 @@ class Engine:
         for _ in self._lanes:  # Lanes take turns.
             with self._lane() as lane:
                 for batch in batches:
-                    lane.prepare(batch)
-                    lane.run(batch, self._outputs)
+                    with suppress(OutsideDomainError):
+                        lane.prepare(batch)
+                    self._run_batch(lane, batch, self._outputs, ())
 
     def close(self) -> None:
         """Free the engine's memory, once the calls in flight have ended."""
@@ -187,6 +214,7 @@ class Engine:
             lanes, self._lanes, self._refitter = self._lanes, [], None
             for _ in lanes:
                 self._pool.take()
+            self._original = None
             self._pool.close()
             if self._exchange:
                 self._exchange.close()
@@ -257,6 +285,19 @@ class Engine:
         return route
 
     def _run_batch(self, lane: Lane, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
+        try:
+            return self._run_tuned(lane, arrays, names, on_gpu)
+        except OutsideDomainError:
+            if not self._original:
+                raise
+        self.on_original_call()
+        with self._original.lane() as exact:
+            return exact.run(arrays, names, on_gpu)
+
+    def _run_tuned(self, lane: Lane, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
+        for name in self._programs.assumed:
+            if not np.array_equal(arrays[name], self._checker.settings[name]):
+                raise OutsideDomainError(f"The engine was built for another value of {name!r}.")
         route = self._route(arrays)
         return self._run_padded(lane, arrays, names, *route, on_gpu) if route else lane.run(arrays, names, on_gpu)
 
@@ -296,8 +337,9 @@ class Inspector:
         engine = self._engine
         arrays, _ = engine._checker.check(inputs)
         own = size_of(engine.signature, shapes_of(arrays))
-        with engine._lane() as lane:
+        with engine._lane() as lane, suppress(OutsideDomainError):
             return engine._run_padded(lane, arrays, engine._outputs, own, variant)
+        return engine.run(inputs)
 
     def run_without_graph(self, inputs: Mapping[str, Any]) -> Arrays:
         """Runs a call of a variant's own size without that variant's CUDA graph."""
@@ -320,27 +362,3 @@ def _route(dispatcher: Dispatcher, signature: Signature, shapes: Shapes, *, may_
     own = size_of(signature, shapes)
     target = (dispatcher if may_pad else replace(dispatcher, paddable=())).dispatch(own)
     return None if target == own else (own, target)
-
-
-def _host_lanes(request: LoadRequest, signature: Signature) -> list[Lane]:
-    candidate = request.candidate
-    session = backend(candidate.backend).load_host(request)
-    return [HostLane(session, {spec.name: np.dtype(spec.dtype) for spec in signature.outputs})] * candidate.concurrency
-
-
-def _cuda_lanes(request: LoadRequest, signature: Signature, rules: CallRules) -> list[Lane]:
-    from enginetune.runtime.cuda.lane import CudaLane
-    from enginetune.runtime.cuda.runner import CudaRunner
-
-    candidate = request.candidate
-    runner = functools.partial(
-        CudaRunner,
-        functools.partial(backend(candidate.backend).load_device, request),
-        capture=CUDA_GRAPH.is_set_in(candidate.options),
-        prefetch=PREFETCH.is_set_in(candidate.options),
-        overlap=OVERLAP.is_set_in(candidate.options),
-        fixed_shapes=not signature.data_dependent_shapes,
-        prepared_only=rules.variants is not None,
-        state=rules.state,
-    )
-    return [CudaLane([runner() for _ in range(candidate.streams)], signature) for _ in range(candidate.concurrency)]

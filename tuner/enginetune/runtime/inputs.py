@@ -21,7 +21,7 @@ class InputChecker:
         self._signature = signature
         self._index_limits = index_limits or {}
         self._types = {spec.name: np.dtype(spec.dtype) for spec in signature.inputs}
-        self._settings = {
+        self.settings = {
             spec.name: _setting(spec, signature.values[spec.name])
             for spec in signature.inputs
             if spec.name in signature.values
@@ -34,7 +34,7 @@ class InputChecker:
 
         Of those in `on_gpu`, only the shapes are checked.
         """
-        given = {**self._settings, **given} if self._settings else given
+        given = {**self.settings, **given} if self.settings else given
         if given.keys() != self._types.keys():
             raise InvalidInputsError(self._wrong_names(given))
         arrays = {

@@ -5,10 +5,11 @@ import threading
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from enginetune.api.signature import Signature
 from enginetune.backends.base import HostSession
 from enginetune.model.prepared import Arrays
 
@@ -39,9 +40,9 @@ class Lane(Protocol):
 class HostLane:
     """A lane on the CPU. It needs no buffers or streams, and only casts for a graph with narrower inputs or outputs."""
 
-    def __init__(self, session: HostSession, output_types: Mapping[str, np.dtype[Any]]) -> None:
+    def __init__(self, session: HostSession, signature: Signature) -> None:
         self._session = session
-        self._output_types = output_types
+        self._output_types = {spec.name: np.dtype(spec.dtype) for spec in signature.outputs}
         self.notes: list[str] = []
         self.sessions: Sequence[object] = [session]
 
@@ -53,7 +54,7 @@ class HostLane:
 
     def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
         types = self._session.input_types
-        results = self._session.run({name: inputs[name].astype(dtype, copy=False) for name, dtype in types.items()})
+        results = self._session.run({name: np.asarray(inputs[name], dtype) for name, dtype in types.items()})
         results |= {name: results[name][tuple(map(slice, cuts[name]))] for name in outputs if name in cuts}
         return {name: results[name].astype(self._output_types[name], copy=False) for name in outputs}
 

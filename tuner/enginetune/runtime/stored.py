@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from enginetune.api.messages import redact
 from enginetune.api.signature import interface_of
 from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.backends.registry import backend, backend_names
+from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, part_folder
 from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
 from enginetune.store.connect import local_path
 from enginetune.store.objects import Store, bytes_digest, file_digest, replacing
@@ -128,16 +130,17 @@ def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = 
     return LocalEngine(folder, record, found)
 
 
-def engine_file_names() -> set[str]:
-    """Every name that a file of an engine can have, beside its record."""
-    of_backends = {name for each in backend_names() for name in backend(each).files}
-    return {*of_backends, WEIGHT_MAP_FILE, WEIGHTS_FILE, TRIALS_FILE, REPORT_FILE}
+def is_engine_file(path: str) -> bool:
+    """True for a path that a file of an engine can have in its folder, other than that of its record."""
+    name = re.sub(f"^({ORIGINAL_FOLDER}|{part_folder('[0-9]+')})/", "", path)
+    own = (WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, TRIALS_FILE, REPORT_FILE)
+    return name in own or any(name in backend(each).files for each in backend_names())
 
 
 def _loaded_by_name(record: StoredEngine) -> list[str]:
     """Returns the files that loading finds by their names, each of which must be one that was tested."""
     try:
-        return [*backend(record.backend).files, WEIGHT_MAP_FILE, WEIGHTS_FILE]
+        return [*backend(record.backend).files, WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE]
     except BackendUnavailableError:  # It can be copied here, but not loaded.
         return []
 
@@ -146,8 +149,10 @@ def parse_record(content: bytes, where: str) -> StoredEngine:
     try:
         document = json.loads(content)
         version = document.get("formatVersion") if isinstance(document, dict) else None
-        if isinstance(version, int) and version > 1:
-            raise InvalidEngineError(f"{where} has format version {version}, and this release reads 1. Upgrade it.")
+        if isinstance(version, int) and version > 2:
+            raise InvalidEngineError(
+                f"{where} has format version {version}, and this release reads up to 2. Upgrade it."
+            )
         # Later releases may add fields within a format version.
         record = StoredEngine.model_validate(document, extra="ignore")
         if not is_object_name(record.name):

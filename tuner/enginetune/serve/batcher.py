@@ -28,6 +28,7 @@ class Batcher:
         self.is_broken = False
         """Whether the engine last failed even on the probe, as it does after an error that is fatal to a GPU."""
         self._engine = engine
+        engine.on_original_call = metrics.original_calls.inc
         self._probe = probe
         self._metrics = metrics
         self._batches = settings.batching and engine.batch_size > 1 and can_batch(engine.signature)

@@ -44,6 +44,7 @@ class Metrics:
         self.batch_seconds = histogram("batch_duration_seconds", "The time of one call to the engine.")
         self.batch_rows = histogram("batch_rows", "The rows in one call to the engine.", _ROWS)
         self.pending = gauge("pending_requests", "Requests accepted and not yet answered.").labels(model)
+        self.original_calls = counter("original_calls", "Batches that the original model answered.").labels(model)
         self.swaps = counter("swaps", "Engines that replaced another.").labels(model)
         errors = counter("follow_errors", "Failures to find or to load the current engine.", "stage")
         self.poll_errors, self.load_errors = errors.labels(model, "poll"), errors.labels(model, "load")

@@ -18,7 +18,8 @@ from enginetune.backends.registry import BASELINE, backend
 from enginetune.catalog.files import is_whole, verified
 from enginetune.catalog.rules.regression import regression_note
 from enginetune.model.prepared import Purpose
-from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, catalog_spec, engine_file_names, parse_record
+from enginetune.runtime.programs import Programs
+from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, catalog_spec, is_engine_file, parse_record
 from enginetune.store import layout
 from enginetune.store.commit import FolderCommit
 from enginetune.store.objects import bytes_digest, file_digest, folder_digests
@@ -93,9 +94,8 @@ def _remove_strays(run: Run, name: str) -> None:
     """Deletes the files of another back end that an attempt which was cut short left. Loading would refuse them."""
     prefix = run.engine_prefix(name)
     listed = parse_record(run.store.get(f"{prefix}/{ENGINE_FILE}") or b"", prefix).files
-    run.store.delete(
-        *{f"{prefix}/{file}" for file in engine_file_names() - listed.keys()} & run.store.sizes(prefix).keys()
-    )
+    paths = {key.removeprefix(f"{prefix}/") for key in run.store.sizes(prefix)} - listed.keys()
+    run.store.delete(*(f"{prefix}/{path}" for path in paths if is_engine_file(path)))
 
 
 def _commit(run: Run, name: str) -> FolderCommit:
@@ -152,7 +152,10 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
     constant = constant_outputs(
         [e.inputs for e in examples], [e.outputs for e in examples], real=info.data == "samples"
     )
+    programs = Programs.read(winner.folder).summary
     return StoredEngine(
+        format_version=2 if programs else 1,
+        programs=programs or None,
         name=name,
         created=timestamp(),
         source=EngineSource(namespace=run.job.metadata.namespace, job=run.job.metadata.name, target=target.name),

@@ -70,6 +70,7 @@ def _renamed(record: StoredEngine, folder: Path) -> StoredEngine:
         model=record.model.replace(digest=digest, version=None),
         # No job has asked for these weights, and nobody has looked at their answers.
         reuse_key=None,
+        format_version=2,
         accuracy=None,
         output_accuracy=[],
         comparison=None,

@@ -8,10 +8,10 @@ from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend, BuildRequest, DeviceSession, HostSession, LoadRequest
+from enginetune.backends.base import Backend, BuildRequest, Coverage, DeviceSession, HostSession, LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
-from enginetune.backends.inductor.manifest import FILES
+from enginetune.backends.inductor.manifest import FILES, MANIFEST_FILE, Manifest
 from enginetune.device import host
 
 # In less, a build would use up the time in which the other back ends could have been searched.
@@ -31,6 +31,7 @@ class Inductor(Backend):
     rewrites_at = "enginetune.backends.inductor.rewrites:REWRITES"
     refits = True
     fixes_batch = True
+    has_static_shapes = True
     slow_builds = True
     drafts = True
     build_seconds = 1200
@@ -46,25 +47,25 @@ class Inductor(Backend):
         return toolchain(device.kind)
 
     def check(self, context: TuningContext) -> None:
-        from enginetune.backends.inductor.program import why_not_lowered
-
         if context.spec.budget.seconds < _SHORTEST_BUDGET_SECONDS and not context.spec.search.backends:
             raise BackendUnavailableError(
                 "Compiling needs a " + spec_field("budget.time") + f" of {_SHORTEST_BUDGET_SECONDS}s. "
                 "Give more, or name it in " + spec_field("search.backends") + "."
             )
         self.toolchain(context.device)
-        if reason := why_not_lowered(context.model):
-            raise BackendUnavailableError(reason)
 
     def build(self, request: BuildRequest) -> Path:
-        if request.draft:
-            return request.graph.path.parent
         # Before the compiler is imported, which would choose a folder that outlives the job.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(request.folder / "inductor"))
         from enginetune.backends.inductor.build import build
 
         return build(request)
+
+    def coverage(self, folder: Path) -> Coverage:
+        if not (folder / MANIFEST_FILE).exists():
+            return Coverage()  # A draft takes every call.
+        manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
+        return Coverage([manifest.sizes_of(each) for each in manifest.programs], manifest.is_complete, manifest.notes)
 
     def load_host(self, request: LoadRequest) -> HostSession:
         from enginetune.backends.inductor.sessions import InductorCpuSession

@@ -14,14 +14,22 @@ from torch import Tensor
 from torch._inductor.async_compile import AsyncCompile
 
 from enginetune.api.base import fingerprint
-from enginetune.api.errors import CandidateError
+from enginetune.api.errors import CandidateError, LackingNodesError
 from enginetune.api.spec import Precision
 from enginetune.backends import shared_cache
-from enginetune.backends.base import BuildRequest
+from enginetune.backends.base import BuildRequest, Span
 from enginetune.backends.inductor import compiler
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.library import gpu_settings
-from enginetune.backends.inductor.manifest import MANIFEST_FILE, PROGRAM_FILE, WEIGHTS_FILE, Manifest, Port
+from enginetune.backends.inductor.manifest import (
+    FIXED_FILES,
+    MANIFEST_FILE,
+    PROGRAM_FILE,
+    WEIGHTS_FILE,
+    Compiled,
+    Manifest,
+    Port,
+)
 from enginetune.backends.inductor.operators.attention import READS_CACHE
 from enginetune.backends.inductor.options import BUILD
 from enginetune.backends.inductor.program import Program
@@ -31,7 +39,7 @@ from enginetune.backends.inductor.weights import Weights
 from enginetune.backends.options.shared import DYNAMIC_BATCH
 from enginetune.device.host import cpu_flags
 from enginetune.graph.cache import StepCache
-from enginetune.model.prepared import Purpose, ShapePoint
+from enginetune.model.prepared import Arrays, Purpose, ShapePoint
 
 # Before it, several operators had other meanings.
 _OLDEST_OPSET = 13
@@ -41,6 +49,10 @@ _MOST_PROGRAMS = 64
 
 def build(request: BuildRequest) -> Path:
     candidate, refittable = request.candidate, sorted(request.refittable)
+    if request.draft:
+        with torch.no_grad(), _on_device(request):
+            _Build(request).check()
+        return request.graph.path.parent
     options = {
         option.name: option.value_in(candidate.options) for option in BUILD if option.is_set_in(candidate.options)
     }
@@ -53,11 +65,13 @@ def build(request: BuildRequest) -> Path:
     return StepCache(request.folder / "programs", request.model.info.facts.weight_bytes).get(key, write)
 
 
-def _ranges(request: BuildRequest) -> dict[str, tuple[int, int]]:
+def _ranges(request: BuildRequest) -> dict[str, Span]:
     signature, candidate = request.model.info.signature, request.candidate
-    ranges = {name: (dim.min, dim.max) for name, dim in signature.dims.items() if not dim.is_fixed}
+    # The original model takes any size between the multiples, and a refit does not reach that.
+    multiples = {} if request.refittable else request.model.calls.multiples or {}
+    ranges = {name: Span(d.min, d.max, multiples.get(name, 1)) for name, d in signature.dims.items() if not d.is_fixed}
     if signature.batch_dim and candidate.rows_per_run > 1 and DYNAMIC_BATCH.is_set_in(candidate.options):
-        ranges[signature.batch_dim] = (1, candidate.rows_per_run)
+        ranges[signature.batch_dim] = Span(1, candidate.rows_per_run)
     return ranges
 
 
@@ -69,7 +83,7 @@ def _on_device(request: BuildRequest) -> Iterator[None]:
     with (
         # The tracer reads this older switch, and raises if it differs from the newer.
         torch.backends.cudnn.flags(enabled=True, allow_tf32=request.candidate.precision is not Precision.FP32),
-        gpu_settings(request.candidate.precision, fixed_shapes=not _ranges(request)),
+        gpu_settings(request.candidate.precision, fixed_shapes=False),
         torch.cuda.stream(torch.cuda.Stream()),  # The default stream cannot be captured, which timing a kernel needs.
     ):
         yield
@@ -86,71 +100,111 @@ class _Build:
         self._request, self._candidate = request, request.candidate
         self._device = torch.device(request.device.kind.value)
         self._program = Program(model, request.candidate.options)
-        known = _merged_choices(shared_cache.read(request.shared, "choices", ".json").values())
-        self._choices = Choices(known, measures=self._device.type == "cuda")
+        self._weights = Weights(self._device)
+        """The tensors of all programs. Those that arrange a weight alike share it."""
+        self._ports: tuple[list[Port], list[Port]] | None = None
+
+    def check(self) -> None:
+        """Runs the program uncompiled, which shows any node that it lacks."""
+        self._program.run(self._scope(self._weights, Choices()), self._tensors(self._example(self._traced_point)))
 
     def write(self, folder: Path) -> None:
-        inputs, ranges = self._example(), _ranges(self._request)
-        if self._choices.measures:
-            self._request.report("Timing the kernels of each layer")
-            AsyncCompile.wakeup()  # Its workers take seconds to start, and until then it compiles one kernel at a time.
-            self._program.run(self._scope(Weights(self._device)), inputs)
-            self._choices.measures = False
-            _share_choices(self._request.shared, self._choices.by_shape)
-        # Again, since the kernels that lost have asked for weights too.
-        scope = self._scope(weights := Weights(self._device))
-        outputs = self._program.run(scope, inputs)
-        fills = self._device.type == "cuda" and not ranges
+        request, ranges = self._request, _ranges(self._request)
+        programs, notes, frequent = [], [], request.frequent if ranges else ()
+        try:
+            programs.append(self._compiled(folder / PROGRAM_FILE, self._example(self._traced_point), ranges))
+        except Exception as error:
+            if isinstance(error, LackingNodesError | torch.OutOfMemoryError) or not ranges or request.refittable:
+                raise
+            frequent = frequent or [self._example(ShapePoint.OPT)]
+            notes.append(
+                f"Only frequent sizes are compiled, as the program for all sizes failed: {compiler.cause(error)}"
+            )
+        is_complete = bool(programs) and all(span.multiple == 1 for span in ranges.values())
+        fixed = [self._compiled(folder / file, call, {}) for file, call in zip(FIXED_FILES, frequent, strict=False)]
+        assert self._ports
         manifest = Manifest(
-            inputs=_ports(self._program.inputs, inputs),
-            outputs=_ports(self._program.outputs, outputs),
-            fixed_shapes=not ranges,
-            fills_outputs=fills,
-            tensors=weights.write(folder / WEIGHTS_FILE),
-            placements=weights.placements(self._request.refittable),
+            inputs=self._ports[0],
+            outputs=self._ports[1],
+            programs=[*fixed, *programs],
+            is_complete=is_complete,
+            notes=notes,
+            tensors=self._weights.write(folder / WEIGHTS_FILE),
+            placements=self._weights.placements(request.refittable),
             steps=[(str(step.node.name), step.node.op_type) for step in self._program.steps],
         )
         (folder / MANIFEST_FILE).write_text(manifest.to_json())
 
-        def forward(*arguments: Tensor) -> tuple[Tensor, ...]:
-            rest = arguments[len(inputs) :]
-            given = Weights(self._device, dict(zip(weights.tensors, rest, strict=False)))
-            results = self._program.run(self._scope(given), arguments[: len(inputs)])
-            if not fills:
-                return tuple(result.clone(memory_format=torch.contiguous_format) for result in results)
-            for target, result in zip(rest[len(weights.tensors) :], results, strict=True):
-                target.copy_(result)
-            return ()
+    def _compiled(self, path: Path, example: Arrays, ranges: Mapping[str, Span]) -> Compiled:
+        request, inputs, on_gpu = self._request, self._tensors(example), self._device.type == "cuda"
+        with gpu_settings(self._candidate.precision, fixed_shapes=not ranges) if on_gpu else contextlib.nullcontext():
+            choices = self._timed_choices(inputs) if on_gpu else Choices()
+            # Again, since the kernels that lost have asked for weights too.
+            scope = self._scope(weights := Weights(self._device), choices)
+            outputs = self._program.run(scope, inputs)
+            self._ports = self._ports or (_ports(self._program.inputs, inputs), _ports(self._program.outputs, outputs))
+            targets = [
+                torch.empty(o.shape, dtype=o.dtype, device=self._device) for o in outputs if on_gpu and not ranges
+            ]
 
-        targets = [torch.empty(output.shape, dtype=output.dtype, device=self._device) for output in outputs if fills]
-        specs = {spec.name: spec for spec in self._request.model.info.signature.inputs}
-        axes = [specs[str(value.name)].shape for value in self._program.inputs]
-        self._request.report("Compiling")
-        traced = compiler.trace(forward, [*inputs, *weights.tensors.values(), *targets], axes, ranges)
-        settings = compiler.settings(self._candidate.options, self._device, reads_cache=READS_CACHE in scope.shared)
-        flags = cpu_flags() if self._device.type == "cpu" else []  # CPUs of one name share a cache, and may differ.
-        key = fingerprint(compiler.identity(traced), settings, self._candidate.precision, *flags)
-        write = functools.partial(
-            compiler.compile_to, traced=traced, chosen=settings, on_gpu=self._device.type == "cuda"
+            def forward(*arguments: Tensor) -> tuple[Tensor, ...]:
+                rest = arguments[len(inputs) :]
+                given = Weights(self._device, dict(zip(weights.tensors, rest, strict=False)))
+                results = self._program.run(self._scope(given, choices), arguments[: len(inputs)])
+                if not targets:
+                    return tuple(result.clone(memory_format=torch.contiguous_format) for result in results)
+                for target, result in zip(rest[len(weights.tensors) :], results, strict=True):
+                    target.copy_(result)
+                return ()
+
+            specs = {spec.name: spec for spec in request.model.info.signature.inputs}
+            axes = [specs[str(value.name)].shape for value in self._program.inputs]
+            request.report("Compiling")
+            traced = compiler.trace(forward, [*inputs, *weights.tensors.values(), *targets], axes, ranges)
+            settings = compiler.settings(self._candidate.options, self._device, reads_cache=READS_CACHE in scope.shared)
+            flags = [] if on_gpu else cpu_flags()  # CPUs of one name share a cache, and may differ.
+            key = fingerprint(compiler.identity(traced), settings, self._candidate.precision, *flags)
+            write = functools.partial(compiler.compile_to, traced=traced, chosen=settings, on_gpu=on_gpu)
+            _fetch_program(request.shared, key, path, write)
+        self._weights.tensors.update(weights.tensors)
+        places = {arrangement: index for index, arrangement in enumerate(self._weights.tensors)}
+        return Compiled(
+            file=path.name,
+            spans=compiler.spans_of(traced, axes, ranges),
+            fixed_shapes=not ranges,
+            tensors=[places[arrangement] for arrangement in weights.tensors],
+            filled=[list(target.shape) for target in targets] or None,
         )
-        _fetch_program(self._request.shared, key, folder / PROGRAM_FILE, write)
 
-    def _scope(self, weights: Weights) -> Scope:
-        return Scope(self._device, weights, self._choices, self._candidate.options, self._request.refittable)
+    def _timed_choices(self, inputs: Sequence[Tensor]) -> Choices:
+        known = _merged_choices(shared_cache.read(self._request.shared, "choices", ".json").values())
+        choices = Choices(known, measures=True)
+        self._request.report("Timing the kernels of each layer")
+        AsyncCompile.wakeup()  # Its workers take seconds to start, and until then it compiles one kernel at a time.
+        self._program.run(self._scope(Weights(self._device), choices), inputs)
+        choices.measures = False
+        _share_choices(self._request.shared, choices.by_shape)
+        return choices
 
-    def _example(self) -> list[Tensor]:
-        """Returns one batch of real inputs. It avoids axes of one element, which the tracer would take for fixed."""
-        model = self._request.model
-        is_small = any(dim.opt < 2 and not dim.is_fixed for dim in model.info.signature.dims.values())
-        arrays = model.examples(Purpose.SEARCH, ShapePoint.MAX if is_small else ShapePoint.OPT)[0].inputs
-        axes = {spec.name: spec.batch_axis for spec in model.info.signature.inputs if model.info.signature.batch_dim}
-        tensors = []
-        for value in self._program.inputs:
-            array, axis = arrays[str(value.name)], axes.get(str(value.name))
-            array = array if axis is None else np.repeat(array, self._candidate.rows_per_run, axis)
-            assert value.dtype is not None
-            tensors.append(from_array(array).to(self._device, torch_type(np.dtype(value.dtype.numpy()))))
-        return tensors
+    def _scope(self, weights: Weights, choices: Choices) -> Scope:
+        return Scope(self._device, weights, choices, self._candidate.options, self._request.refittable)
+
+    @property
+    def _traced_point(self) -> ShapePoint:
+        """The tracer would take an axis of one element for fixed."""
+        dims = self._request.model.info.signature.dims.values()
+        return ShapePoint.MAX if any(dim.opt < 2 and not dim.is_fixed for dim in dims) else ShapePoint.OPT
+
+    def _example(self, point: ShapePoint) -> Arrays:
+        """Returns one batch of real inputs."""
+        model, rows = self._request.model, self._candidate.rows_per_run
+        arrays, signature = model.examples(Purpose.SEARCH, point)[0].inputs, model.info.signature
+        axes = {spec.name: spec.batch_axis for spec in signature.inputs if signature.batch_dim}
+        return {name: a if (axis := axes.get(name)) is None else np.repeat(a, rows, axis) for name, a in arrays.items()}
+
+    def _tensors(self, arrays: Arrays) -> list[Tensor]:
+        types = {str(value.name): np.dtype(value.dtype.numpy()) for value in self._program.inputs if value.dtype}
+        return [from_array(arrays[name]).to(self._device, torch_type(dtype)) for name, dtype in types.items()]
 
 
 def _ports(values: Sequence[ir.Value], tensors: Sequence[Tensor]) -> list[Port]:

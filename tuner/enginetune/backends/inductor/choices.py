@@ -45,7 +45,7 @@ class Choices:
         Those of the wanted family come before all others. `trial` gives a call to time, and the layer's result.
         """
         if self.measures and layer not in self._by_layer and len(kernels) > 1:
-            shape = f"{describe()} {family}"
+            shape = f"{describe()} {family} of {len(kernels)}"
             if shape not in self.by_shape:
                 self.by_shape[shape] = _ranked(kernels, family, shape, trial)
             self._by_layer[layer] = self.by_shape[shape]

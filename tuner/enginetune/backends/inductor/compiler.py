@@ -15,8 +15,11 @@ from torch.export import Dim, ExportedProgram
 from torch.fx import traceback
 from torch.fx.experimental import _config as shapes
 
+from enginetune.backends.base import Span
 from enginetune.backends.inductor.options import AUTOTUNE, LAYOUT
 from enginetune.backends.inductor.patches import patched
+
+_LONGEST_CAUSE = 300
 
 
 class _Module(torch.nn.Module):
@@ -32,10 +35,10 @@ def trace(
     function: Callable[..., object],
     arguments: Sequence[Tensor],
     axes: Sequence[Sequence[int | str]],
-    ranges: Mapping[str, tuple[int, int]],
+    ranges: Mapping[str, Span],
 ) -> ExportedProgram:
-    """Exports a function. `axes` names the axes of its first arguments, and `ranges` those whose sizes vary."""
-    dims = {name: Dim(f"axis{i}", min=low, max=high) for i, (name, (low, high)) in enumerate(ranges.items())}
+    """Traces a function. `axes` names the axes of the first arguments, and `ranges` has those whose sizes vary."""
+    dims = {name: _dimension(number, name, span) for number, (name, span) in enumerate(ranges.items())}
     varying = [{i: dims[name] for i, name in enumerate(names) if name in dims} for names in axes]
     with _tracing(is_ranged=bool(ranges)):
         return torch.export.export(
@@ -44,6 +47,27 @@ def trace(
             dynamic_shapes=((*varying, *[{}] * (len(arguments) - len(axes))),) if ranges else None,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
+
+
+def spans_of(
+    traced: ExportedProgram, axes: Sequence[Sequence[int | str]], ranges: Mapping[str, Span]
+) -> list[list[Span]]:
+    """Returns the sizes that the program takes for its first arguments. Tracing may have fixed an axis of a part."""
+    shapes = (node.meta["val"].shape for node in traced.graph.nodes if node.op == "placeholder")
+    return [
+        [
+            Span(size, size) if isinstance(size, int) else ranges[str(axis)]
+            for axis, size in zip(names, shape, strict=True)
+        ]
+        for names, shape in zip(axes, shapes, strict=False)
+    ]
+
+
+def _dimension(number: int, name: str, span: Span) -> object:
+    if name.startswith("?"):  # Only tracing can tell how it follows from the other axes.
+        return Dim.AUTO(min=span.low, max=span.high)
+    steps = Dim(f"axis{number}", min=span.low // span.multiple, max=span.high // span.multiple)
+    return steps if span.multiple == 1 else span.multiple * steps
 
 
 def identity(traced: ExportedProgram) -> str:
@@ -94,6 +118,12 @@ def compile_to(path: Path, traced: ExportedProgram, chosen: Mapping[str, object]
         aoti_compile_and_package(
             traced, package_path=str(path), inductor_configs={**chosen, "aot_inductor.metadata": {}}
         )
+
+
+def cause(error: Exception) -> str:
+    """Returns the line of an error that says most. A C++ compiler's own comes after its whole command line."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return next((line[line.index("error: ") :] for line in lines if " error: " in line), lines[0])[:_LONGEST_CAUSE]
 
 
 @contextlib.contextmanager

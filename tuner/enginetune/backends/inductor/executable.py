@@ -9,51 +9,65 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from enginetune.backends.inductor.manifest import MANIFEST_FILE, PROGRAM_FILE, WAITING_KERNELS, WEIGHTS_FILE, Manifest
+from enginetune.api.errors import OutsideDomainError
+from enginetune.backends.base import fits
+from enginetune.backends.inductor.manifest import MANIFEST_FILE, WAITING_KERNELS, WEIGHTS_FILE, Compiled, Manifest, Port
 from enginetune.backends.inductor.tensors import torch_type
 
 
 class Runnable(Protocol):
-    """A program that a session calls."""
+    """A program, ready for a call."""
 
-    input_types: Mapping[str, str]
-    output_names: Sequence[str]
     fixed_shapes: bool
-    waiting_kernels: Collection[str]
 
     def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
         """Computes into `outputs`, or into new tensors."""
 
 
+class _Loaded:
+    def __init__(
+        self, path: Path, compiled: Compiled, ports: Sequence[Port], weights: Sequence[Tensor], callers: int
+    ) -> None:
+        self.spans, self.fixed_shapes = compiled.spans, compiled.fixed_shapes
+        self._weights = [weights[index] for index in compiled.tensors]
+        self._filled = [
+            (shape, torch_type(port.dtype)) for shape, port in zip(compiled.filled or (), ports, strict=False)
+        ]
+        # aoti_load_package would look for a compiler. With several runners it records events, which cannot be captured.
+        self._program = torch._C._aoti.AOTIModelPackageLoader(str(path), "model", callers == 1, callers, -1)
+        self.waiting_kernels = set(self._program.get_metadata().get(WAITING_KERNELS, "").split())
+
+    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
+        if not self._filled:
+            return copied_into(outputs, self._program.run([*inputs, *self._weights]))
+        outputs = outputs or [torch.empty(shape, dtype=dtype, device="cuda") for shape, dtype in self._filled]
+        self._program.run([*inputs, *self._weights, *outputs])
+        return outputs
+
+
 class Executable:
-    """The files of a build, ready to run."""
+    """The programs of a build, on one set of weights."""
 
     def __init__(self, folder: Path, device: torch.device, callers: int = 1) -> None:
-        self.manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
-        self.input_types: Mapping[str, str] = {port.name: port.dtype for port in self.manifest.inputs}
-        self.output_names: Sequence[str] = [port.name for port in self.manifest.outputs]
-        self.fixed_shapes, self._device = self.manifest.fixed_shapes, device
+        self.manifest = manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
+        self.input_types: Mapping[str, str] = {port.name: port.dtype for port in manifest.inputs}
+        self.output_names: Sequence[str] = [port.name for port in manifest.outputs]
         block = torch.from_numpy(np.fromfile(folder / WEIGHTS_FILE, np.uint8)).to(device, copy=True)
         self._weights = []
-        for stored in self.manifest.tensors:
+        for stored in manifest.tensors:
             dtype = torch_type(stored.dtype)
             part = block[stored.offset : stored.offset + math.prod(stored.shape) * dtype.itemsize]
             self._weights.append(part.view(dtype).view(stored.shape))
-        # aoti_load_package would look for a compiler. With several runners it records events, which cannot be captured.
-        self._program = torch._C._aoti.AOTIModelPackageLoader(
-            str(folder / PROGRAM_FILE), "model", callers == 1, callers, -1
-        )
-        self.waiting_kernels: Collection[str] = set(self._program.get_metadata().get(WAITING_KERNELS, "").split())
-
-    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
-        if not self.manifest.fills_outputs:
-            return copied_into(outputs, self._program.run([*inputs, *self._weights]))
-        ports = self.manifest.outputs
-        outputs = outputs or [
-            torch.empty(port.shape, dtype=torch_type(port.dtype), device=self._device) for port in ports
+        self._programs = [
+            _Loaded(folder / each.file, each, manifest.outputs, self._weights, callers) for each in manifest.programs
         ]
-        self._program.run([*inputs, *self._weights, *outputs])
-        return outputs
+        self.waiting_kernels: Collection[str] = {name for each in self._programs for name in each.waiting_kernels}
+
+    def program_for(self, inputs: Sequence[Tensor]) -> Runnable:
+        for program in self._programs:
+            if program.spans is None or all(map(fits, (tensor.shape for tensor in inputs), program.spans)):
+                return program
+        raise OutsideDomainError("No program of the engine was compiled for the sizes of this call.")
 
     def refit(self, weights: Mapping[str, Tensor]) -> None:
         for name, weight in weights.items():

@@ -3,7 +3,14 @@
 from enginetune.api.spec import Precision
 from enginetune.backends.options.conditions import CONVOLUTION, GPU, MATMULS, condition, has_operator
 from enginetune.backends.options.option import LayerKind, Option, OptionStage, one_of
-from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, OVERLAP, PREFETCH, STREAMS
+from enginetune.backends.options.shared import (
+    CUDA_GRAPH_OF_PARTS,
+    DYNAMIC_BATCH,
+    FIXED_PROGRAMS,
+    OVERLAP,
+    PREFETCH,
+    STREAMS,
+)
 
 MEASURED = "measured"
 """The value with which each shape of layer gets the kernel that is fastest for it."""
@@ -76,5 +83,14 @@ AUTOTUNE = Option(
     slows_builds={"descent": 2, "max": 6},
 )
 
-BUILD = (LAYOUT, CONVOLUTION_KERNEL, MATMUL_KERNEL, ATTENTION_KERNEL, PACK_MATMULS, AUTOTUNE, DYNAMIC_BATCH)
-ALL = (*BUILD, CUDA_GRAPH, PREFETCH, OVERLAP, STREAMS)
+BUILD = (
+    LAYOUT,
+    CONVOLUTION_KERNEL,
+    MATMUL_KERNEL,
+    ATTENTION_KERNEL,
+    PACK_MATMULS,
+    AUTOTUNE,
+    DYNAMIC_BATCH,
+    FIXED_PROGRAMS,
+)
+ALL = (*BUILD, CUDA_GRAPH_OF_PARTS, PREFETCH, OVERLAP, STREAMS)

@@ -11,16 +11,19 @@ from unittest import mock
 
 import sympy
 import torch
+from torch import Tensor
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config, cpp_builder
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CodeCacheFuture
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.ir import AssertScalar
+from torch._inductor.dependencies import ReadWrites, StarDep
+from torch._inductor.ir import AssertScalar, TensorBox
 from torch._inductor.runtime.benchmarking import InductorBenchmarker
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from enginetune.backends.inductor.layer_times import marker
@@ -29,6 +32,8 @@ from enginetune.backends.inductor.program import STEP
 from enginetune.device.host import usable_cores
 
 _TIMED_LAUNCHES = 20
+# The one tensor that each of our Triton kernels writes. To find that out, a kernel would be half compiled many times.
+_RESULT = "result"
 _OLDEST_CAPABILITY = (9, 0)
 _OPENING = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
 
@@ -36,6 +41,14 @@ _OPENING = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependent
 @contextlib.contextmanager
 def patched(*, on_gpu: bool) -> Iterator[None]:
     """Applies the patches, each of which is given the function that it replaces. One without a target is skipped."""
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in patches_for(on_gpu=on_gpu):
+            if usual := getattr(owner, name, None):
+                stack.enter_context(mock.patch.object(owner, name, _in_place_of(usual, replacement)))
+        yield
+
+
+def patches_for(*, on_gpu: bool) -> list[tuple[object, str, Callable[..., object]]]:
     patches: list[tuple[object, str, Callable[..., object]]] = [
         (Scheduler, "enter_context", _mark_steps),
         (SymPyValueRangeAnalysis, "pow_by_natural", _bound_power),
@@ -48,13 +61,11 @@ def patched(*, on_gpu: bool) -> Iterator[None]:
             (AsyncCompile, "_wait_futures", _load_side_by_side),
             (InductorBenchmarker, "benchmark_gpu", _time_briefly),
             (PythonWrapperCodegen, "define_kernel", _add_wait),
-            (triton_kernel_wrap, "identify_mutated_tensors", _writes_result),
+            (triton_kernel_wrap, "identify_accessed_tensors", _accesses)
+            if hasattr(triton_kernel_wrap, "TensorAccesses")
+            else (triton_kernel_wrap, "identify_mutated_tensors", lambda *_: [_RESULT]),
         ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in patches:
-            if usual := getattr(owner, name, None):
-                stack.enter_context(mock.patch.object(owner, name, _in_place_of(usual, replacement)))
-        yield
+    return patches
 
 
 def _in_place_of(usual: Any, replacement: Callable[..., object]) -> object:
@@ -107,13 +118,15 @@ def _load_side_by_side(_: Any, __: AsyncCompile, scope: dict[str, Any]) -> None:
     scope.update({name: future.result() for name, future in loading.items()})
 
 
+def _accesses(_: Any, __: Any, arguments: dict[str, Any], *___: Any) -> Any:
+    tensors = [name for name, value in arguments.items() if isinstance(value, Tensor | TensorBox)]
+    reads = OrderedSet[Any](StarDep(name) for name in tensors if name != _RESULT)
+    accesses = ReadWrites(reads, OrderedSet([StarDep(_RESULT)]), OrderedSet())
+    return triton_kernel_wrap.TensorAccesses(read_writes=accesses, can_fuse_epilogue=False)
+
+
 def _time_briefly(usual: Any, *arguments: Any, **keywords: Any) -> Any:
     return usual(*arguments, **{"benchmark_iters": _TIMED_LAUNCHES} | keywords)
-
-
-def _writes_result(*_: Any) -> list[str]:
-    """Declares that our Triton kernels write only `result`, which PyTorch would half compile them to find out."""
-    return ["result"]
 
 
 def _add_wait(usual: Any, wrapper: Any, kernel_name: str, kernel_body: str, *rest: Any, **more: Any) -> Any:

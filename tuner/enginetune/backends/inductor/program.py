@@ -1,38 +1,31 @@
-"""A graph as a list of steps in ATen. Run on real tensors it computes the model, and traced it is what is compiled.
+"""A graph as a list of steps in ATen. Run on real tensors it computes the model, and traced it is what is compiled."""
 
-Shapes are computed on without making tensors of them, so that sizes stay symbolic for the compiler.
-"""
-
-import functools
-import math
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 from torch.fx import traceback
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from enginetune.api.errors import LackingNodesError
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.executable import copied_into
 from enginetune.backends.inductor.fused.layers import Layer, match_layer
 from enginetune.backends.inductor.fused.steps import LayerStep, packing_key
+from enginetune.backends.inductor.fused.tables import TablesStep
 from enginetune.backends.inductor.operators import OPERATORS
 from enginetune.backends.inductor.operators.attention import AttentionStep
 from enginetune.backends.inductor.options import PACK_MATMULS
 from enginetune.backends.inductor.scope import NodeCall, Result, Scope
+from enginetune.backends.inductor.sizes import computed_sizes
 from enginetune.backends.inductor.tensors import UnsupportedError
 from enginetune.backends.inductor.weights import Weights
-from enginetune.backends.rewriting.declarations import USUAL_OPSET
 from enginetune.graph.ir import neutral
-from enginetune.graph.ir.edit import attribute, kind, operands
-from enginetune.graph.ir.shapes import SIZE_ARITHMETIC, Shapes
-from enginetune.graph.passes.normalize import normalize
-from enginetune.model.prepared import Array, PreparedModel
+from enginetune.graph.ir.edit import kind, operands
+from enginetune.graph.ir.shapes import Shapes
 
 STEP = "enginetune_step"
 """The annotation that gives each traced operation the number of its step."""
@@ -58,8 +51,6 @@ class NodeStep:
     def run(self, scope: Scope) -> Sequence[Result]:
         if (sizes := computed_sizes(scope, self.node)) is not None:
             return [sizes]
-        if kind(self.node) not in OPERATORS:
-            raise UnsupportedError("the operator is not supported")
         call = NodeCall(scope, self.node, self._opset)
         results = OPERATORS[kind(self.node)](call)
         call.finish()
@@ -77,6 +68,11 @@ class Program:
             if needed.intersection(step.writes):
                 needed.update(step.reads)
                 self.steps.insert(0, step)
+        if lacking := [s.node for s in self.steps if isinstance(s, NodeStep) and kind(s.node) not in OPERATORS]:
+            named = ", ".join(
+                f"{name} (node {node})" for name, node in {kind(n): n.name for n in lacking[::-1]}.items()
+            )
+            raise LackingNodesError(f"Inductor has no lowering for {named}", [str(node.name) for node in lacking])
         self._needed = needed
         self._last_reader = {value: step for step in self.steps for value in step.reads if value not in self.outputs}
 
@@ -89,10 +85,11 @@ class Program:
                 if missing := self._needed.intersection(step.writes[len(results) :]):
                     raise UnsupportedError(f"its output {missing.pop().name!r} is not supported")
             except UnsupportedError as error:
-                raise UnsupportedError(f"node {step.node.name} ({step.node.op_type}): {error}") from None
+                node = step.node
+                raise LackingNodesError(f"node {node.name} ({node.op_type}): {error}", [str(node.name)]) from None
             scope.results.update(zip(step.writes, results, strict=False))
             for value in step.reads:
-                if self._last_reader.get(value) is step:
+                if self._last_reader.get(value) is step and isinstance(scope.results.get(value), Tensor):
                     scope.results.pop(value, None)
         return [scope.tensor(value) for value in self.outputs]
 
@@ -112,24 +109,11 @@ def _steps(model: ir.Model, *, packs: bool) -> list[Step]:
     for node in model.graph:
         if node in by_node:
             steps.append(by_node[node])
+        elif tables := TablesStep.match(shapes, node):
+            steps.append(tables)
         elif node not in covered:
             steps.append(AttentionStep(shapes, node) if kind(node) == neutral.ATTENTION else NodeStep(node, opset))
     return steps
-
-
-def why_not_lowered(model: PreparedModel) -> str | None:
-    """Returns why the model's operators cannot be lowered, or None. The first trial checks attributes and types."""
-    signature = model.info.signature
-    if signature.data_dependent_shapes:
-        return "Inductor needs shapes that do not depend on the data, and that of an output does."
-    if not model.info.facts.operators.keys() - OPERATORS.keys() - {"Constant"}:
-        return None
-    # Functions are inlined, old operators are replaced, and much is folded away.
-    graph = ir.load(model.path)
-    normalize(graph, USUAL_OPSET, {name: dim.max for name, dim in signature.dims.items()})
-    lacking = {kind(node): node.name for node in reversed(graph.graph) if kind(node) not in OPERATORS}
-    named = ", ".join(f"{operator} (node {name})" for operator, name in sorted(lacking.items()))
-    return f"Inductor has no lowering for {named}." if lacking else None
 
 
 class Draft:
@@ -149,62 +133,10 @@ class Draft:
         }
         self.output_names: Sequence[str] = [str(value.name) for value in self._program.outputs]
 
+    def program_for(self, _: Sequence[Tensor]) -> "Draft":
+        return self
+
     @torch.no_grad()
     def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
         scope = Scope(self._device, self._weights, Choices(), self._options)
         return copied_into(outputs, self._program.run(scope, inputs))
-
-
-def _elementwise(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    return lambda _, *arrays: functools.reduce(np.frompyfunc(function, 2, 1), arrays)
-
-
-def _comparison(holds: Callable[[Any, Any], Any], fails: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def settled(first: Any, second: Any) -> bool:
-        if not (answer := statically_known_true(holds(first, second))) and not statically_known_true(
-            fails(first, second)
-        ):
-            raise ValueError("it depends on the sizes")
-        return answer
-
-    return lambda node, *arrays: np.asarray(_elementwise(settled)(node, *arrays), bool)
-
-
-def _divide(first: Any, second: Any) -> Any:
-    """Divides towards zero as ONNX does, where Python would round down."""
-    if statically_known_true(first < 0) or statically_known_true(second < 0):
-        raise ValueError("not a size")
-    return first // second
-
-
-def _product(node: ir.Node, sizes: Array, *_: Array) -> Array:
-    (_length,) = sizes.shape
-    return np.array([math.prod(sizes)], object).reshape([1] * attribute(node, "keepdims", 1))
-
-
-_ARITHMETIC: dict[str, Callable[..., Any]] = SIZE_ARITHMETIC | {
-    "Div": _elementwise(_divide),
-    "Equal": _comparison(operator.eq, operator.ne),
-    "Greater": _comparison(operator.gt, operator.le),
-    "Less": _comparison(operator.lt, operator.ge),
-    "Max": _elementwise(torch.sym_max),
-    "Min": _elementwise(torch.sym_min),
-    "Mod": _elementwise(lambda first, second: first - second * _divide(first, second)),
-    "Neg": lambda _, sizes: -sizes,
-    "ReduceProd": _product,
-    "Transpose": lambda node, sizes: sizes.transpose(attribute(node, "perm")),
-}
-
-
-def computed_sizes(scope: Scope, node: ir.Node) -> Array | None:
-    """Returns the node's output if it is arithmetic on sizes, or None if it has to be computed on tensors."""
-    if kind(node) not in _ARITHMETIC or all(value.const_value is not None for value in operands(node)):
-        return None
-    arrays = [None if value is None else scope.known(value) for value in node.inputs]
-    if sum(array is not None and array.dtype.kind in "Oib" for array in arrays) < len(operands(node)):
-        return None
-    try:
-        result = _ARITHMETIC[node.op_type](node, *arrays)
-    except (TypeError, ValueError):
-        return None
-    return result if isinstance(result, np.ndarray) else np.array(result, object)

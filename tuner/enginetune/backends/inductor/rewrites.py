@@ -17,7 +17,7 @@ from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import Editor, attribute, is_private, made_by, operands, scalar, split_constant
 from enginetune.graph.passes import fusion
 from enginetune.graph.passes.fusion import split_heads
-from enginetune.graph.passes.normalize import pin_dimensions
+from enginetune.graph.passes.normalize import assume_values, pin_dimensions
 from enginetune.graph.passes.stem import pool_first, space_to_depth
 from enginetune.graph.precision.half import STANDARD_OPERATORS, narrow_io
 from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
@@ -89,6 +89,7 @@ def _fold_query_scales(graph: ir.Model) -> int:
 
 REWRITES = Rewrites(
     passes=(
+        Pass(assume_values, PassPhase.STRUCTURE, assumes_values=True),
         Pass(narrow_io, PassPhase.PRECISION, (_NARROW_IO,)),
         Pass(pin_dimensions, PassPhase.SHAPES),
         Pass(pool_first, PassPhase.SHAPES, (_STEM,)),

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes  # noqa: F401  It gives NumPy the names of bf16 and fp8.
 import numpy as np
@@ -18,16 +18,19 @@ from enginetune.device.tensor import DeviceTensor
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.model.prepared import Arrays
 
+if TYPE_CHECKING:
+    from enginetune.backends.inductor.program import Draft
+
 
 class _Session:
     def __init__(self, request: LoadRequest, device: torch.device, callers: int) -> None:
-        self._program: Runnable
+        self._program: Executable | Draft
         if request.draft:
             import onnx_ir as ir
 
-            from enginetune.backends.inductor.program import Draft
+            from enginetune.backends.inductor import program
 
-            self._program = Draft(ir.load(request.folder / MODEL_FILE), request.candidate.options, device)
+            self._program = program.Draft(ir.load(request.folder / MODEL_FILE), request.candidate.options, device)
         else:
             self._program = Executable(request.folder, device, callers)
         self.input_types: Mapping[str, np.dtype[Any]] = {n: np.dtype(t) for n, t in self._program.input_types.items()}
@@ -52,13 +55,17 @@ class InductorCpuSession(_Session):
 
     def run(self, inputs: Arrays) -> Arrays:
         self._last_inputs = tensors = [from_array(inputs[name]) for name in self.input_types]
-        return dict(zip(self._program.output_names, map(to_array, self._program.run(tensors)), strict=True))
+        return dict(
+            zip(self._program.output_names, map(to_array, self._program.program_for(tensors).run(tensors)), strict=True)
+        )
 
     def refit(self, weights: Mapping[str, Any]) -> None:
         self._executable.refit({name: from_array(array) for name, array in weights.items()})
 
     def layer_times(self) -> list[LayerTime]:
-        return self._layer_times(lambda: self._program.run(self._last_inputs), on_gpu=False)
+        return self._layer_times(
+            lambda: self._program.program_for(self._last_inputs).run(self._last_inputs), on_gpu=False
+        )
 
 
 class InductorCudaSession(_Session):
@@ -81,17 +88,18 @@ class InductorCudaSession(_Session):
 
     def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
         self._last_inputs = [from_device(inputs[name]) for name in self.input_types]
-        with self._queueing():
-            results = self._program.run(self._last_inputs)
+        with self._queueing(program := self._program.program_for(self._last_inputs)):
+            results = program.run(self._last_inputs)
             return dict(zip(self._program.output_names, map(to_device, results), strict=True))
 
     def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
         sources = [from_device(inputs[name]) for name in self.input_types]
         targets = [from_device(outputs[name]) for name in self._program.output_names]
+        program = self._program.program_for(sources)
 
         def enqueue() -> None:
-            with self._queueing():
-                self._program.run(sources, targets)
+            with self._queueing(program):
+                program.run(sources, targets)
 
         return enqueue
 
@@ -101,16 +109,16 @@ class InductorCudaSession(_Session):
 
     def layer_times(self) -> list[LayerTime]:
         def run() -> None:
-            with self._queueing():
-                self._program.run(self._last_inputs)
+            with self._queueing(program := self._program.program_for(self._last_inputs)):
+                program.run(self._last_inputs)
             self._stream.synchronize()
 
         return self._layer_times(run, on_gpu=True)
 
     @contextlib.contextmanager
-    def _queueing(self) -> Iterator[None]:
+    def _queueing(self, program: Runnable | None = None) -> Iterator[None]:
         with (
-            gpu_settings(self._precision, fixed_shapes=self._program.fixed_shapes),
+            gpu_settings(self._precision, fixed_shapes=bool(program and program.fixed_shapes)),
             torch.cuda.stream(self._stream),
             torch.cuda.use_mem_pool(self._pool),
         ):

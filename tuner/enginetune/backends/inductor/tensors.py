@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from enginetune.api.errors import CandidateError
 from enginetune.device.tensor import DeviceTensor
@@ -17,6 +18,7 @@ _NAMES = (
     *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
 )
 HALVES = (torch.float16, torch.bfloat16)
+_ENDLESS = 2**31 - 2  # Exporters write the largest integer of 32 or 64 bits for the end of an axis.
 
 
 class UnsupportedError(CandidateError):
@@ -62,6 +64,35 @@ def from_device(tensor: DeviceTensor) -> Tensor:
 def to_device(tensor: Tensor) -> DeviceTensor:
     tensor = tensor.contiguous()
     return DeviceTensor(tensor.data_ptr(), tuple(tensor.shape), np.dtype(type_name(tensor.dtype)), owner=tensor)
+
+
+def sliced(x: Tensor, axis: int, start: Any, end: Any, step: int = 1) -> Tensor:
+    """Does what x[start:end:step] does on one axis, and keeps the result's size an expression in the known sizes.
+
+    Where PyTorch cannot prove that a slice lies inside its axis, it makes up a symbol that nothing relates to.
+    """
+    size = x.shape[axis]
+
+    def inside(place: Any) -> Any:
+        if isinstance(place, int) and abs(place) >= _ENDLESS:
+            return size if place > 0 else 0
+        if not statically_known_true(place >= 0) and place < 0:
+            place = place + size
+        place = place if statically_known_true(place >= 0) else torch.sym_max(place, 0)
+        return (
+            size
+            if statically_known_true(place >= size)
+            else place
+            if statically_known_true(place <= size)
+            else torch.sym_min(place, size)
+        )
+
+    start, end = inside(start), inside(end)
+    if all(statically_known_true(holds) for holds in (start >= 0, start <= end, end <= size)):
+        view: Tensor = torch.ops.aten.slice(x, axis, start, end, step)
+        return view
+    length = end - start if statically_known_true(start <= end) else torch.sym_max(end - start, 0)
+    return x.index_select(axis, torch.arange((length + step - 1) // step, device=x.device) * step + start)
 
 
 def widened(tensor: Tensor) -> Tensor:

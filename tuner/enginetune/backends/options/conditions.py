@@ -78,7 +78,11 @@ def _why_not_capturable(context: TuningContext) -> str | None:
         return f"node {info.facts.control_flow_node} is control flow"
     if info.signature.data_dependent_shapes:
         return "the shape of an output depends on the data"
-    return "they would replay the same random numbers" if info.facts.unrepeatable_outputs else None
+    return _why_not_repeatable(context)
+
+
+def _why_not_repeatable(context: TuningContext) -> str | None:
+    return "they would replay the same random numbers" if context.model.info.facts.unrepeatable_outputs else None
 
 
 GPU = condition("a GPU", is_on_gpu)
@@ -86,4 +90,5 @@ CPU = condition("a CPU", lambda context: not is_on_gpu(context))
 MEMORY_LIMIT = condition("a limit on memory", lambda context: context.spec.objective.max_memory)
 CONVOLUTION = condition("a convolution", lambda context: has_operator(context, "Conv"))
 WEIGHTED_LAYERS = condition("a convolution or a MatMul", lambda context: has_operator(context, "Conv", *MATMULS))
+REPEATABLE = Requirement("no random operator", _why_not_repeatable, "CUDA graphs")
 CAPTURABLE = Requirement("no control flow, random operator or data-dependent shape", _why_not_capturable, "CUDA graphs")

@@ -1,6 +1,7 @@
 """The options of shared passes, and those that an engine acts on itself. A back end lists those that it supports."""
 
 import math
+from dataclasses import replace
 
 from enginetune.api.spec import Io, Precision
 from enginetune.backends.context import TuningContext
@@ -8,6 +9,7 @@ from enginetune.backends.options.conditions import (
     CAPTURABLE,
     CONVOLUTION,
     GPU,
+    REPEATABLE,
     compute_capability,
     condition,
     has_operator,
@@ -18,6 +20,7 @@ from enginetune.backends.options.option import LayerKind, Option, OptionStage, w
 
 # Weights up to this size stay in a recent GPU's cache from call to call.
 _CACHED_BYTES = 16 * 2**20
+MOST_FIXED_PROGRAMS = 3
 _MANY_VALUES = 2_000_000  # About a millisecond of copying.
 
 
@@ -50,8 +53,11 @@ def _has_smaller_calls(context: TuningContext) -> bool:
 
 def _expects_any_size(context: TuningContext) -> bool:
     """Returns whether to guess a dynamic batch. Where an axis varies already, a fixed batch gains little."""
-    is_ranged = not all(dim.is_fixed for dim in context.model.info.signature.dims.values())
-    return _has_smaller_calls(context) or (is_ranged and len(context.batch_sizes) > 1)
+    return _has_smaller_calls(context) or (_is_ranged(context) and len(context.batch_sizes) > 1)
+
+
+def _is_ranged(context: TuningContext) -> bool:
+    return not all(dim.is_fixed for dim in context.model.info.signature.dims.values())
 
 
 def _copies_are_slow(context: TuningContext) -> bool:
@@ -82,6 +88,19 @@ DYNAMIC_BATCH = Option(
     first_guess=lambda context: "1" if _expects_any_size(context) else None,
     fragile=True,
 )
+FIXED_PROGRAMS = Option(
+    "fixed_programs",
+    OptionStage.BUILD,
+    "How many of the most frequent sizes get a program of their own, beside the one for every size. All share one "
+    "set of weights",
+    takes=whole_number(0, MOST_FIXED_PROGRAMS),
+    requires=(condition("calls of several sizes", lambda c: _is_ranged(c) or _has_smaller_calls(c)),),
+    # A decoder's cache has another length in every step.
+    searched_with=(condition("no state", lambda context: not context.model.calls.rules.state),),
+    searched_values=lambda context: ("0", "1", *[str(MOST_FIXED_PROGRAMS)] * (len(context.model.calls.traffic) > 1)),
+    first_guess="1",
+    slows_builds={"1": 1.2, "2": 2, "3": 3},
+)
 NARROW_IO = Option(
     "narrow_io",
     OptionStage.GRAPH,
@@ -109,6 +128,8 @@ CUDA_GRAPH = Option(
     first_guess="1",
     fragile=True,
 )
+CUDA_GRAPH_OF_PARTS = replace(CUDA_GRAPH, requires=(GPU, REPEATABLE))
+"""The same, for a back end that leaves control flow and data-dependent shapes to another part of the engine."""
 PREFETCH = Option(
     "prefetch_weights",
     OptionStage.LANE,
@@ -131,7 +152,7 @@ STREAMS = Option(
     "Splits a batch over streams, so that copies overlap with compute",
     takes=whole_number(1, 16),
     default="1",
-    requires=(GPU, condition("a batch on every tensor's first axis", _can_split_batch)),
+    requires=(GPU, CAPTURABLE, condition("a batch on every tensor's first axis", _can_split_batch)),
     searched_values=("1", "2", "4"),
     first_guess=lambda context: "2" if _copies_are_slow(context) and not _expects_any_size(context) else None,
     # Only a captured graph is queued fast enough for one thread to keep several streams busy.

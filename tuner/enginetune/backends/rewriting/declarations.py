@@ -42,6 +42,8 @@ class Pass:
     """The pass runs only if all of these options are set too. Its changes count for them as well."""
     device: DeviceKind | None = None
     precision: Precision | None = None
+    assumes_values: bool = False
+    """Whether its changes are right only for the values that the job has fixed for some inputs."""
 
     @property
     def name(self) -> str:

@@ -52,7 +52,8 @@ class Rewriter:
             effective, stage, changes = self._run(recipe, PassPhase.SHAPES)
             path = stage.path()
         ineffective = tuple(sorted(recipe.options.keys() - effective.options.keys()))
-        return Graph(path, self._built_precision(recipe, changes), ineffective)
+        assumes = any(changes[each.name] for each in self.rewrites.passes if each.assumes_values)
+        return Graph(path, self._built_precision(recipe, changes), assumes, ineffective)
 
     def lowering(self, recipe: Recipe) -> Lowering | None:
         """The recipe's lowering, for the graph that it would change. Recipe.keep names nodes of that graph."""
@@ -103,7 +104,7 @@ class Rewriter:
         first = _Step(
             "normalize",
             PassPhase.STRUCTURE,
-            lambda g, given: normalize(g, support.opset, given.largest, merges_weights=not recipe.refittable),
+            lambda g, given: normalize(g, support.opset, given.ranges, merges_weights=not recipe.refittable),
             settings=(support.opset, recipe.refittable),
         )
         return [first, *steps] if steps else []
@@ -146,6 +147,8 @@ def _runs(each: Pass, recipe: Recipe) -> bool:
 
     wanted = not each.options or any(map(is_on, each.options))
     applies = each.device in (None, recipe.device.kind) and each.precision in (None, recipe.precision)
+    # A refit does not reach the original model, which would answer the calls with other values.
+    wanted &= not (recipe.refittable and each.assumes_values)
     return wanted and applies and all(map(is_on, each.needs))
 
 

@@ -104,6 +104,8 @@ def _check_servable(record: StoredEngine) -> None:
             f"{record.name} gets its weights when enginetune loads it, so Triton would serve the old ones. "
             f"Tune the model that has the new weights. {USE_PYTHON}"
         )
+    if any(program.part is not None for program in record.programs or ()):
+        raise BadInputError(f"{record.name} runs in several parts, on more than one runtime. {USE_PYTHON}")
     translate(record)  # Refuses a back end that Triton lacks.
     if (file := backend(record.backend).files[0]) not in record.files:
         raise BadInputError(f"{record.name} has no {file}. Tune again.")

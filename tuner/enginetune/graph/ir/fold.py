@@ -3,17 +3,18 @@
 from collections.abc import Mapping
 
 import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass
 
 from enginetune.graph.ir.edit import Editor, attribute, kind, made_by, operands
-from enginetune.graph.ir.shapes import Shapes
+from enginetune.graph.ir.shapes import Ranges, Shapes
 
 
-def pin(model: ir.Model, sizes: Mapping[str, int], largest: Mapping[str, int]) -> Shapes:
+def pin(model: ir.Model, sizes: Mapping[str, int], ranges: Ranges) -> Shapes:
     """Gives the named axes of the inputs these sizes, and folds."""
     for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape([dim if isinstance(dim, int) else sizes.get(str(dim), dim) for dim in value.shape])
-    shapes = fold(model, largest)
+    shapes = fold(model, ranges)
     for value in model.graph.outputs:
         found = shapes.of(value)
         if value.shape is not None and found is not None and len(found) == len(value.shape):
@@ -23,9 +24,12 @@ def pin(model: ir.Model, sizes: Mapping[str, int], largest: Mapping[str, int]) -
     return shapes
 
 
-def fold(model: ir.Model, largest: Mapping[str, int]) -> Shapes:
+def fold(model: ir.Model, ranges: Ranges) -> Shapes:
     """Replaces constant computations by their results, and drops no-ops. Returns the shapes as they then are."""
-    editor, shapes = Editor(model), Shapes(model, largest)
+    shapes = Shapes(model, ranges)
+    if fold_branches(model, shapes):
+        shapes = Shapes(model, ranges)
+    editor = Editor(model)
     for node in list(model.graph):
         for output in node.outputs:
             if (content := shapes.computed(output)) is not None and not output.is_graph_output():
@@ -36,7 +40,30 @@ def fold(model: ir.Model, largest: Mapping[str, int]) -> Shapes:
         if node.outputs[0].uses() or node.outputs[0].is_graph_output():
             _shorten(editor, shapes, node)
     editor.finish()
-    return Shapes(model, largest)
+    return Shapes(model, ranges)
+
+
+def fold_branches(model: ir.Model, shapes: Shapes) -> int:
+    """Replaces each If whose condition is the same in every call by that branch. Returns how many there were."""
+    count, editor, graph = 0, Editor(model), model.graph
+    for node in graph:  # It also reaches the nodes of a branch, as they are put after the If.
+        if (branch := shapes.branch(node)) is None:
+            continue
+        results, inner = list(branch.outputs), list(branch)
+        branch.outputs.clear()
+        for value in list(branch.initializers.values()):
+            del branch.initializers[str(value.name)]
+            value.name = editor.value(value.name).name
+            graph.register_initializer(value)
+        branch.remove(inner)
+        graph.insert_after(node, inner)
+        for output, result in zip(node.outputs, results, strict=True):
+            editor.replace(output, result)
+        count += 1
+    if count:
+        editor.finish()
+        NameFixPass()(model)
+    return count
 
 
 def _shorten(editor: Editor, shapes: Shapes, node: ir.Node) -> None:

@@ -6,6 +6,7 @@ a shape is computed in the graph, which exporters do before nearly every Reshape
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -23,10 +24,13 @@ from enginetune.model.prepared import Array
 Size: TypeAlias = Any
 """An int, or a SymPy expression."""
 Shape: TypeAlias = tuple[Size, ...]
+Ranges: TypeAlias = Mapping[str, tuple[int, int]]
+"""The smallest and the largest size of named axes."""
 
 # Computing a constant pays unless it is much larger than what it is made from.
 _LARGEST_NEW_CONSTANT = 2**20
 _LARGEST_SHAPE = 64
+_MOST_COMBINATIONS = 2**22
 _NEVER_CONSTANT = {
     *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("DequantizeLinear", "QuantizeLinear"),
@@ -39,18 +43,27 @@ _SHAPED_LIKE_FIRST_INPUT = {
 class Shapes:
     """Analyses a model's main graph, and fills in the element types that its values lack."""
 
-    def __init__(self, model: ir.Model, largest: Mapping[str, int] | None = None) -> None:
-        """Analyses the graph. `largest` bounds named axes, which settles slices such as table[:sequence_length]."""
+    def __init__(self, model: ir.Model, ranges: Ranges | None = None, given: Mapping[str, Array] | None = None) -> None:
+        """`ranges` settle comparisons of sizes and slices such as table[:length]. `given` has values of inputs."""
         self._model = model
-        self._largest = largest or {}
+        self._ranges = ranges or {}
         self._sizes: dict[str, Size] = {}
         self._shapes: dict[ir.Value, Shape] = {}
         self._contents: dict[ir.Value, Array] = {}
         for value in model.graph.inputs:
             if value.shape is not None:
                 self._shapes[value] = tuple(d if isinstance(d, int) else self._size(d.value) for d in value.shape)
+            if given and value.name in given:
+                self._record(value, given[str(value.name)])
         for node in model.graph:
             self._visit(node)
+
+    def branch(self, node: ir.Node) -> ir.Graph | None:
+        """Returns the branch that an If takes in every call, if there is one."""
+        condition = self._content(node.inputs[0]) if kind(node) == "If" else None
+        if condition is None or condition.dtype == object:
+            return None
+        return node.attributes["then_branch" if condition.item() else "else_branch"].as_graph()
 
     def of(self, value: ir.Value | None) -> Shape | None:
         if value is not None and value.const_value is not None:
@@ -81,6 +94,8 @@ class Shapes:
         return self._sizes[name]
 
     def _visit(self, node: ir.Node) -> None:
+        if kind(node) == "If":
+            return self._visit_branches(node)
         if node.domain or subgraphs(node):
             return self._visit_opaque(node)
         self._infer(node)
@@ -94,6 +109,34 @@ class Shapes:
         elif all(value in self._contents or value.const_value is not None for value in operands(node)):
             self._evaluate(node)
         return None
+
+    def _visit_branches(self, node: ir.Node) -> None:
+        """An output has the sizes on which the branches that can be taken agree."""
+        branches = [taken] if (taken := self.branch(node)) is not None else subgraphs(node)
+        for inner in (inner for branch in branches for inner in branch):
+            self._visit(inner)
+        for output, *results in zip(node.outputs, *(branch.outputs for branch in branches), strict=True):
+            if output.type is None:
+                typed(output, results[0])
+            shapes = [shape for result in results if (shape := self.of(result)) is not None]
+            if len(shapes) == len(results) and len(set(map(len, shapes))) == 1:
+                axes = zip(*shapes, strict=True)
+                self._shapes[output] = tuple(sizes[0] if len(set(sizes)) == 1 else self._size(None) for sizes in axes)
+            if taken is not None and (content := self._content(results[0])) is not None:
+                self._contents[output] = content
+
+    def _holds(self, comparison: Callable[[Any, Any], Any], first: Size, second: Size) -> bool:
+        """Returns how two sizes compare in every call. Raises TypeError if that depends on the call."""
+        difference = sympy.sympify(first - second)
+        symbols = list(difference.free_symbols)
+        spans = [self._ranges.get(symbol.name) for symbol in symbols]
+        sizes = [np.arange(span[0], span[1] + 1) for span in spans if span]
+        if len(sizes) < len(symbols) or math.prod(map(len, sizes)) > _MOST_COMBINATIONS:
+            return bool(sympy.Eq(difference, 0) if comparison is operator.eq else comparison(difference, 0))
+        answers = np.unique(comparison(sympy.lambdify(symbols, difference, "numpy")(*np.ix_(*sizes)), 0))
+        if len(answers) > 1:
+            raise TypeError("it depends on the sizes")
+        return bool(answers[0])
 
     def _visit_opaque(self, node: ir.Node) -> None:
         if node.outputs[0].type is None and kind(node) in _typed_like_first_input():
@@ -181,7 +224,7 @@ class Shapes:
         return None
 
     def _fits(self, size: Size, room: Size) -> bool:
-        return bool(size == room or (isinstance(room, int) and self._largest.get(str(size), math.inf) <= room))
+        return bool(size == room or (isinstance(room, int) and self._ranges.get(str(size), (0, math.inf))[1] <= room))
 
     def _broadcast(self, first: Shape, second: Shape) -> Shape:
         rank = max(len(first), len(second))
@@ -198,7 +241,10 @@ class Shapes:
         contents = [self._content(value) for value in node.inputs]
         try:
             if any(content is not None and content.dtype == object for content in contents):
-                results = [SIZE_ARITHMETIC[node.op_type](node, *contents)]
+                if comparison := _COMPARISONS.get(node.op_type):
+                    results = [np.vectorize(functools.partial(self._holds, comparison), [bool])(*contents)]
+                else:
+                    results = [SIZE_ARITHMETIC[node.op_type](node, *contents)]
             else:
                 # A graph, not a lone node, since the evaluator heeds the operator set only for graphs.
                 feeds = {str(v.name): c for v, c in zip(node.inputs, contents, strict=True) if v is not None}
@@ -275,14 +321,32 @@ def _cast(node: ir.Node, sizes: Array) -> Array:
     return sizes
 
 
+def _rounded_down(function: Callable[[Size, int], Size]) -> Callable[..., Any]:
+    """Extends a division to sizes. It needs a size that is not negative, as ONNX rounds towards zero."""
+
+    def one(size: Size, divisor: Size) -> Size:
+        if not (_is_size(size) and isinstance(divisor, int | np.integer) and divisor > 0):
+            raise TypeError("not a size")
+        return function(sympy.sympify(size), int(divisor))
+
+    return lambda _, sizes, divisors: np.frompyfunc(one, 2, 1)(sizes, divisors)
+
+
+_COMPARISONS = {
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+}
 SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Add": lambda _, a, b: a + b,
     "Cast": _cast,
     "Concat": lambda node, *parts: np.concatenate(parts, attribute(node, "axis")),
-    # bool() raises where the answer depends on the sizes.
-    "Equal": lambda _, a, b: np.vectorize(lambda x, y: bool(sympy.Eq(x, y)))(a, b),
+    "Div": _rounded_down(operator.floordiv),
     "Gather": lambda node, sizes, at: np.asarray(np.take(sizes, at, attribute(node, "axis", 0)), object),
     "Identity": lambda _, sizes: sizes,
+    "Mod": _rounded_down(operator.mod),
     "Mul": lambda _, a, b: a * b,
     "Reshape": lambda _, sizes, shape: sizes.reshape(shape),
     "Slice": _slice,

@@ -1,23 +1,22 @@
 """Gives one spelling to what exporters write in many ways, pins axes, and folds what is then constant."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from enginetune.graph.ir.edit import Editor, attribute, constant, kind, made_by, operands, sole_reader, typed
-from enginetune.graph.ir.fold import fold, pin
-from enginetune.graph.ir.shapes import Shapes
+from enginetune.graph.ir.fold import fold, fold_branches, pin
+from enginetune.graph.ir.shapes import Ranges, Shapes
 from enginetune.graph.patterns.formulas import match_layer_norm
 from enginetune.graph.stages import PassInput
+from enginetune.model.prepared import Purpose
 
 _LAYER_NORM_OPSET = 17
 _LARGEST_INLINE_BYTES = 1024
 
 
-def normalize(model: ir.Model, opset: int, largest: Mapping[str, int], *, merges_weights: bool = True) -> int:
+def normalize(model: ir.Model, opset: int, ranges: Ranges, *, merges_weights: bool = True) -> int:
     """Inlines, folds, and raises the operator set to `opset` if ONNX knows how. That only prepares for other passes."""
     if model.functions:
         passes.InlinePass()(model)
@@ -25,10 +24,10 @@ def normalize(model: ir.Model, opset: int, largest: Mapping[str, int], *, merges
     lift_constants(model)
     passes.NameFixPass()(model)
     _infer_types(model)
-    shapes = fold(model, largest)
+    shapes = fold(model, ranges)
     if model.opset_imports.get("", opset) < opset:
         _upgrade(model, opset, shapes)
-        shapes = fold(model, largest)
+        shapes = fold(model, ranges)
     editor = Editor(model)
     for node in editor.nodes("BatchNormalization") if merges_weights else ():
         _fold_batch_norm(editor, node)
@@ -114,9 +113,20 @@ def _fold_batch_norm(editor: Editor, node: ir.Node) -> None:
     editor.replace(node.outputs[0], source)
 
 
+def assume_values(model: ir.Model, given: PassInput) -> int:
+    """Folds the branches that the job's fixed values decide. A call with other values goes to the original model."""
+    signature = given.model.info.signature
+    if not (signature.values and given.model.info.facts.control_flow_node):
+        return 0
+    inputs = given.model.examples(Purpose.SEARCH)[0].inputs
+    count = fold_branches(model, Shapes(model, given.ranges, {name: inputs[name] for name in signature.values}))
+    fold(model, given.ranges)
+    return count
+
+
 def fold_constants(model: ir.Model, given: PassInput) -> int:
     """Tidies up after other passes."""
-    fold(model, given.largest)
+    fold(model, given.ranges)
     return 0
 
 
@@ -126,7 +136,7 @@ def pin_dimensions(graph: ir.Model, given: PassInput) -> int:
     sizes = {name: dim.min for name, dim in signature.dims.items() if dim.is_fixed}
     if signature.batch_dim and given.batch_size:
         sizes[signature.batch_dim] = given.batch_size
-    pin(graph, sizes, given.largest)
+    pin(graph, sizes, given.ranges)
     return len(sizes)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir.edit import Editor, attribute, constant, operands, sole_reader, typed
+from enginetune.graph.patterns.formulas import silu_after
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
@@ -61,10 +62,14 @@ def space_to_depth(model: ir.Model, given: PassInput) -> int:
         inputs.append(editor.constant(kernel, f"{operands(conv)[1].name}/blocks"))
         inputs += [editor.add(conv, "Tile", bias, editor.integers([wide // 2])) for bias in operands(conv)[2:]]
         result = editor.add(conv, "Conv", *inputs, pads=pads, kernel_shape=kernel.shape[2:])
+        last = conv
+        if gated := silu_after(conv.outputs[0]):  # Before the reshape, where the convolution's kernel can include it.
+            last = gated[-1]
+            result = editor.add(conv, "Mul", result, editor.add(conv, "Sigmoid", result))
         # With channels last, two neighbouring pixels and one pixel of twice the channels are the same bytes.
         result = editor.add(conv, "Transpose", result, perm=CHANNELS_LAST)
         result = editor.reshape(conv, result, [-1, *after[1:], after[0]])
-        editor.replace(conv.outputs[0], editor.add(conv, "Transpose", result, perm=CHANNELS_FIRST))
+        editor.replace(last.outputs[0], editor.add(conv, "Transpose", result, perm=CHANNELS_FIRST))
         count += 1
     editor.finish()
     return count

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import attribute, constant, made_by, operands, scalar, sole_reader, split_constant
+from enginetune.graph.ir.edit import attribute, constant, kind, made_by, operands, scalar, sole_reader, split_constant
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.model.prepared import Array
 
@@ -164,3 +164,12 @@ def match_linear(value: ir.Value | None) -> Linear | None:
         return None
     bias = constant(pair[1]) if pair else np.zeros(weight.shape[1], weight.dtype)
     return Linear(matmul, weight, bias) if bias is not None and bias.shape == weight.shape[1:] else None
+
+
+def silu_after(value: ir.Value) -> tuple[ir.Node, ir.Node] | None:
+    """Returns the Sigmoid and the Mul of value * sigmoid(value), if nothing else reads the value."""
+    readers = {kind(reader): reader for reader in value.consumers()}
+    if len(value.uses()) != 2 or readers.keys() != {"Sigmoid", "Mul"} or value.is_graph_output():
+        return None
+    is_gate = sole_reader(readers["Sigmoid"].outputs[0], "Mul") is readers["Mul"]
+    return (readers["Sigmoid"], readers["Mul"]) if is_gate else None

@@ -1,5 +1,6 @@
 """Probes what an engine may do with a call: pad it, refuse its indices, or make one up."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -18,6 +19,7 @@ from enginetune.model.reference.session import Reference, RunError
 
 # Padding that is really hidden changes only the order of sums.
 _ROUNDING = 2e-5
+_LARGEST_MULTIPLE = 128
 
 
 def paddable_axes(reference: Reference, setup: CallSetup, signature: Signature) -> dict[str, dict[str, int]]:
@@ -79,6 +81,20 @@ def _is_unchanged(
     # A label that happens to stay the same proves nothing, so some output has to show the arithmetic.
     is_telling = any(output.dtype.kind == "f" and output.any() for output in expected.values())
     return is_telling and all(distance(got[name], output) <= _ROUNDING for name, output in expected.items())
+
+
+def multiples(reference: Reference, setup: CallSetup) -> dict[str, int]:
+    """Finds the axes that go up in steps, as the height does in a network that halves it and doubles it again."""
+    found, smallest = dict[str, int](), setup.sizes(ShapePoint.MIN)
+    for axis, dim in setup.dims.items():
+        common = math.gcd(dim.min, dim.opt, dim.max, _LARGEST_MULTIPLE)
+        if dim.is_fixed or common == 1 or terms_of(axis, list(setup.dims)):
+            continue
+        steps = [2**power for power in range(common.bit_length())]
+        calls = (setup.feed.call(Purpose.SEARCH, 0, smallest | {axis: dim.min + step}) for step in steps)
+        step = next((step for step, call in zip(steps, calls, strict=True) if _outputs(reference, call)), 1)
+        found |= {axis: step} if step > 1 else {}
+    return found
 
 
 def empty_values(setup: CallSetup) -> dict[str, int]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from enginetune.backends.base import DeviceSession, Overlapping, Refitting
+from enginetune.backends.base import DeviceSession, Overlapping, Preparing, Refitting
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Arrays
@@ -55,6 +55,7 @@ class CudaRunner:
         overlap: bool = False,
         prepared_only: bool = False,
         state: Mapping[str, str] | None = None,
+        stream: Stream | None = None,
     ) -> None:
         """Loads the session. `fixed_shapes` says that the shapes of the inputs decide those of the outputs.
 
@@ -63,7 +64,7 @@ class CudaRunner:
         """
         self._state = {"in": list(state or ()), "out": list((state or {}).values())}
         self._prepared: set[Shapes] | None = set() if prepared_only else None
-        self.stream = Stream()
+        self.stream = stream or Stream()
         self.session = _binder.submit(load, self.stream.handle).result()
         self._capture = capture
         self._prefetch = prefetch
@@ -81,6 +82,9 @@ class CudaRunner:
         self.__dict__.pop("session", None)
 
     def prepare(self, inputs: Arrays) -> Binding | None:
+        if isinstance(self.session, Preparing):
+            self.session.prepare(self.place(inputs))
+            self.stream.wait()
         binding = self.binding(inputs) if len(self._bindings) < _MAX_BOUND_SHAPES else None
         if binding and self._prepared is not None:
             self._prepared.add(shapes_of(inputs))

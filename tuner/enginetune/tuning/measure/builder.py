@@ -9,23 +9,28 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from enginetune.api.engine import Program
+from enginetune.api.errors import LackingNodesError
 from enginetune.api.figures import RefitFigures
 from enginetune.api.spec import DeviceKind, Refit
 from enginetune.backends.base import BuildRequest, LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import DYNAMIC_BATCH
-from enginetune.backends.registry import backend
+from enginetune.backends.options.shared import DYNAMIC_BATCH, FIXED_PROGRAMS
+from enginetune.backends.registry import BASELINE, backend
 from enginetune.backends.rewriting.rewriter import Rewriter
 from enginetune.graph.recipe import Graph, Recipe
-from enginetune.model.prepared import Arrays, PreparedModel, Purpose
-from enginetune.runtime.engine import Engine
+from enginetune.model.prepared import Arrays, PreparedModel, Purpose, ShapePoint
+from enginetune.runtime.engine import Engine, has_fixed_rows
+from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, Programs
 from enginetune.runtime.refit.trace import chosen_weights, make_perturbed, trace
 from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WeightMap
 from enginetune.runtime.refit.weights import onnx_weights
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
-from enginetune.tuning.measure.variants import Use, rules_for
+from enginetune.tuning.measure.parts import build_in_parts, programs_of
+from enginetune.tuning.measure.variants import Use, frequent_sizes, rules_for
+from enginetune.tuning.measure.workloads import inputs_at, size_at
 
 _REPEATS = 3
 
@@ -94,12 +99,20 @@ class Build:
     weight_map: WeightMap | None = None
     """The map for refits. It is None once the build has been copied, as the folder then holds it."""
     draft: bool = False
+    programs: Programs | None = None
+    """What programs.json is to hold. Like `original`, it is None once the build has been copied."""
+    original: Path | None = None
+    """The folder of the original model."""
 
     def copy_to(self, folder: Path) -> None:
         # Not linked, since ONNX refuses external weights that have a second hard link.
         shutil.copytree(self.folder, folder, copy_function=shutil.copyfile)
         if self.weight_map:
             (folder / WEIGHT_MAP_FILE).write_text(self.weight_map.to_json())
+        if self.programs and self.programs.summary:
+            (folder / PROGRAMS_FILE).write_text(self.programs.to_json())
+        if self.programs and self.programs.has_original and self.original:
+            shutil.copytree(self.original, folder / ORIGINAL_FOLDER, copy_function=shutil.copyfile)
 
 
 def recipe_of(context: TuningContext, candidate: Candidate) -> Recipe:
@@ -135,6 +148,8 @@ class Builder:
     def __init__(self, context: TuningContext) -> None:
         self._context = context
         self.refit = RefitTrial(context, context.spec.refit) if context.spec.refit else None
+        self._lacking: dict[Path, set[str]] = {}
+        """The nodes that a back end has been found to lack, by the path of their graph."""
 
     def rewrite(self, candidate: Candidate) -> Graph:
         return rewriter_for(self._context, candidate).rewrite(recipe_of(self._context, candidate))
@@ -151,10 +166,50 @@ class Builder:
         if self.refit and refittable:
             weight_map = self.refit.weight_map(rewriter, recipe, graph)
         names = tuple(weight_map.slot_names) if weight_map else ()
-        request = replace(request_for(context, graph, built), refittable=names, draft=draft, seconds=seconds)
-        return Build(backend(built.backend).build(request), built, weight_map, draft)
+        sizes = frequent_sizes(context, built)[: int(FIXED_PROGRAMS.value_in(built.options))]
+        frequent = [inputs_at(context.model, Purpose.SEARCH, size) for size in sizes]
+        request = request_for(context, graph, built)
+        folder, programs = self._programs(
+            replace(request, refittable=names, frequent=frequent, draft=draft, seconds=seconds)
+        )
+        if graph.assumes_values:
+            programs = programs.replace(has_original=True, assumed=list(context.model.info.signature.values))
+        if programs.has_original:
+            tuned = programs.summary or [Program(backend=built.backend)]
+            programs = programs.replace(
+                summary=[*tuned, Program(backend=BASELINE, sizes="any other", is_original=True)]
+            )
+        return Build(folder, built, weight_map, draft, programs, context.model.path.parent)
 
     def open(self, build: Build, use: Use = Use.TRIAL) -> Engine:
         context, rules = self._context, rules_for(self._context, build.candidate, use)
         request = LoadRequest(build.folder, build.candidate, draft=build.draft, profile=use is Use.PROFILE)
-        return Engine(request, context.model.info.signature, context.device.kind, build.weight_map, rules)
+        return Engine(
+            request,
+            context.model.info.signature,
+            context.device.kind,
+            build.weight_map,
+            rules,
+            programs=build.programs,
+            original=build.original,
+        )
+
+    def _programs(self, request: BuildRequest) -> tuple[Path, Programs]:
+        """Builds the graph whole if the back end can, and else in parts."""
+        if request.graph.path not in self._lacking:
+            try:
+                folder = backend(request.candidate.backend).build(request)
+                return folder, programs_of(request, folder)
+            except LackingNodesError as error:
+                if request.refittable:  # A refit has to reach every weight.
+                    raise
+                self._lacking[request.graph.path] = set(error.nodes)
+        folder = build_in_parts(request, self._spanning_calls(request.candidate), self._lacking[request.graph.path])
+        return folder, Programs.read(folder)
+
+    def _spanning_calls(self, candidate: Candidate) -> list[Arrays]:
+        """Returns a batch at the usual sizes, and those at the ends of all that the candidate's build has to take."""
+        model, rows = self._context.model, candidate.rows_per_run
+        points = [ShapePoint.OPT, *(point for point in model.info.points if point is not ShapePoint.OPT)]
+        counts = (rows,) if has_fixed_rows(candidate) else dict.fromkeys((rows, 1))
+        return [inputs_at(model, Purpose.SEARCH, size_at(model, point, count)) for count in counts for point in points]

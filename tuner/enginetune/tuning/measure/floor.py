@@ -48,8 +48,9 @@ def count_operations(model: PreparedModel, batch_size: int) -> OperationCount:
     signature, graph = model.info.signature, ir.load(model.path)
     sizes = {name: dim.opt for name, dim in signature.dims.items()}
     sizes |= {signature.batch_dim: batch_size} if signature.batch_dim else {}
-    normalize(graph, 1, sizes)
-    shapes = pin(graph, sizes, sizes)
+    ranges = {name: (size, size) for name, size in sizes.items()}
+    normalize(graph, 1, ranges)
+    shapes = pin(graph, sizes, ranges)
     operations, values = Counter[LayerKind](), Counter[LayerKind]()
     weights: dict[ir.Value, int] = {}
     for node in graph.graph:

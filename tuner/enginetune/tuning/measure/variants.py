@@ -1,5 +1,6 @@
 """Chooses the sizes that an engine on a GPU keeps ready. They share its session, its weights and its buffers."""
 
+from collections import defaultdict
 from enum import IntEnum, auto
 
 from enginetune.api.signature import CallRules, Size
@@ -7,17 +8,19 @@ from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.conditions import has_operator
-from enginetune.backends.options.shared import CUDA_GRAPH
+from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_PROGRAMS
 from enginetune.backends.registry import BASELINE
 from enginetune.model.inputs.axes import terms_of
-from enginetune.model.prepared import PreparedModel, ShapePoint
-from enginetune.runtime.dispatch import SHORTEST, volume
+from enginetune.model.prepared import ExampleKind, PreparedModel, Purpose, ShapePoint
+from enginetune.runtime.dispatch import SHORTEST, shapes_of, size_of, volume
 from enginetune.runtime.engine import has_fixed_rows
 from enginetune.tuning.measure.workloads import mix_for, size_at
 
 # Each takes a capture at load, on every lane.
 _MOST_STEPS = 96
 _MOST_CACHE_LENGTHS = 256
+# For a program of its own, a size needs this share of the time, and this share of its samples must have it exactly.
+_LEAST_TIME, _EXACT = 0.1, 0.8
 
 
 class Use(IntEnum):
@@ -58,6 +61,25 @@ def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRul
     # The largest first, since a larger shape ends the graphs before it.
     order = sorted(sizes, key=lambda size: (size.rows, sum(size.dims.values()), *size.dims.values()), reverse=True)
     return model.calls.rules.replace(variants=order)
+
+
+def frequent_sizes(context: TuningContext, candidate: Candidate) -> list[Size]:
+    """Returns the sizes of a run that are worth a program of their own, those that take the most time first."""
+    model, rows = context.model, candidate.rows_per_run
+    if not FIXED_PROGRAMS.is_set_in(candidate.options):
+        return []
+    mix = mix_for(model, candidate.batch_size, context.batch_sizes)
+    if not model.calls.traffic:  # The ends of the ranges are timed only to stand for all other sizes.
+        mix = {size_at(model, ShapePoint.OPT, candidate.batch_size): 1}
+    elif not model.calls.is_given and (samples := model.examples_of(Purpose.SEARCH, ExampleKind.OWN_SIZES)):
+        # A size that stands for samples of many sizes would be timed with a gain that few calls get.
+        sizes = [size_of(model.info.signature, shapes_of(each.inputs)).dims for each in samples]
+        mix = {size: share for size, share in mix.items() if sizes.count(size.dims) >= _EXACT * share * len(sizes)}
+    times: dict[Size, float] = defaultdict(float)
+    for size, share in mix.items():
+        times[size.replace(rows=rows if has_fixed_rows(candidate) else min(size.rows, rows))] += share * volume(size)
+    worthy = [size for size, time in times.items() if time >= _LEAST_TIME * sum(times.values()) > 0]
+    return sorted(worthy, key=times.__getitem__, reverse=True)
 
 
 def _steps(context: TuningContext, fewest: int, batch: int) -> set[Size]:

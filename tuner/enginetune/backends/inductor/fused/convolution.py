@@ -1,7 +1,7 @@
 """The kernels of a convolution with weights, over one or two axes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,11 +10,12 @@ from torch.nn import functional
 
 from enginetune.backends.inductor.choices import REFERENCE
 from enginetune.backends.inductor.fused.epilogue import Epilogue, Kernel, run_fastest
+from enginetune.backends.inductor.fused.layers import Piece
 from enginetune.backends.inductor.fused.linear import product_kernels
 from enginetune.backends.inductor.operators.windows import Window
 from enginetune.backends.inductor.options import CONVOLUTION_KERNEL, LAYOUT
 from enginetune.backends.inductor.scope import Scope
-from enginetune.backends.inductor.tensors import HALVES
+from enginetune.backends.inductor.tensors import HALVES, sliced
 
 Arranger = Callable[[tuple[int, ...], int], Tensor]
 """A function that returns the weight with its axes in a given order, and the last axis padded with zeros."""
@@ -23,6 +24,8 @@ FIRST, LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 """The orders that bring the channels to the front and to the end."""
 # Tensor cores read this many channels at a time. For fewer, cuDNN pads with kernels of its own.
 _CHANNELS = 8
+# With more, cuDNN's arithmetic is faster than a pass over the result is worth.
+_MOST_TRITON_CHANNELS = 256
 
 
 def convolution(
@@ -36,10 +39,11 @@ def convolution(
     epilogue: Epilogue,
     *,
     one_scale: bool,
+    pieces: Sequence[Piece[Tensor]] = (),
 ) -> Tensor:
     """Computes a convolution to `width` channels. Channels are the second axis, wherever they lie in memory."""
     if not window.is_even:
-        x, window = window.pad(x.to(epilogue.dtype)).to(x.dtype), window.unpadded()
+        x, window, pieces = window.pad(x.to(epilogue.dtype)).to(x.dtype), window.unpadded(), ()
     if LAYOUT.is_set_in(scope.options) and epilogue.scales is None:
         sums, rest = _library(x.contiguous(), weight((0, 1, 2, 3), 0), window, groups, epilogue)
         return rest.applied(sums).permute(FIRST)
@@ -61,11 +65,46 @@ def convolution(
         from enginetune.backends.inductor.fused import triton_depthwise, triton_products
 
         if groups == 1 and (*window.kernel, *window.strides, *window.before) != (1, 1, 1, 1, 0, 0):
-            kernels |= triton_products.tiled_convolutions(pixels, weight(LAST, 0), window, epilogue)
+            kernels |= triton_products.tiled_convolutions(
+                Piece(pixels, 0, x.shape[1]), weight(LAST, 0), window, epilogue
+            )
         elif groups > 1:
             kernels |= triton_depthwise.depthwise_kernels(pixels, weight, window, epilogue)
-    facts = ("convolution", pixels, width, window, groups, epilogue.outline)
+    if is_fast and epilogue.scales is None and groups == 1:
+        kernels = _with_triton(kernels, pixels, pieces, weight, window, epilogue)
+    facts = ("convolution", pixels, width, window, groups, epilogue.outline, *(piece.count for piece in pieces))
     return run_fastest(scope, layer, kernels, CONVOLUTION_KERNEL.value_in(scope.options), facts).permute(FIRST)
+
+
+def _with_triton(
+    kernels: dict[str, Kernel],
+    pixels: Tensor,
+    pieces: Sequence[Piece[Tensor]],
+    weight: Arranger,
+    window: Window,
+    epilogue: Epilogue,
+) -> dict[str, Kernel]:
+    """Adds the 16-bit kernels that save a pass over memory: they include the activation, or read pieces in place."""
+    from enginetune.backends.inductor.fused import triton_products
+
+    is_pointwise = (*window.kernel, *window.strides, *window.before) == (1, 1, 1, 1, 0, 0)
+    if len(pieces) > 1 and is_pointwise:
+
+        def after_joining(kernel: Kernel) -> tuple[Tensor, Epilogue]:
+            # This only makes the timing fair. A compiled program drops it, and joins the pieces once.
+            torch.cat([piece.whole.narrow(3, piece.start, piece.count) for piece in pieces], 3)
+            return kernel()
+
+        others = {name: functools.partial(after_joining, k) for name, k in kernels.items() if "triton" not in name}
+        return others | triton_products.joined_products(pieces, weight(LAST, 0).flatten(1), epilogue)
+    channels = pixels.shape[3]
+    if len(pieces) == 1 and (is_pointwise or channels <= _MOST_TRITON_CHANNELS):
+        return kernels | triton_products.tiled_convolutions(pieces[0], weight(LAST, 0), window, epilogue)
+    if is_pointwise or epilogue.activation in ("", "relu") or channels > _MOST_TRITON_CHANNELS:
+        return kernels
+    padding = -channels % (2 * _CHANNELS)
+    padded = Piece(functional.pad(pixels, (0, padding)) if padding else pixels, 0, channels + padding)
+    return kernels | triton_products.tiled_convolutions(padded, weight(LAST, padding), window, epilogue)
 
 
 def _library(x: Tensor, weight: Tensor, window: Window, groups: int, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
@@ -98,7 +137,8 @@ def _as_product(
     def rows() -> Tensor:
         if window.kernel == (1, 1):
             return pixels[:, ::down, ::across].reshape(-1, pixels.shape[3]).contiguous()
-        patches = pixels[:, : height * high, : width * wide].reshape(batch, height, high, width, wide, -1)
+        whole = sliced(sliced(pixels, 1, 0, height * high), 2, 0, width * wide)
+        patches = whole.reshape(batch, height, high, width, wide, pixels.shape[3])
         return patches.transpose(2, 3).reshape(batch * height * width, -1).contiguous()
 
     def kernels() -> dict[str, Kernel]:
@@ -110,7 +150,7 @@ def _as_product(
     def run(name: str) -> tuple[Tensor, Epilogue]:
         sums, rest = kernels()[name]()  # Anew, so that gathering the rows is timed too.
         residual = None if rest.residual is None else epilogue.residual
-        return sums.reshape(batch, height, width, -1), replace(rest, residual=residual)
+        return sums.reshape(batch, height, width, sums.shape[-1]), replace(rest, residual=residual)
 
     return {
         name.replace("cublaslt", "cublas:lt"): functools.partial(run, name) for name in kernels() if name != REFERENCE

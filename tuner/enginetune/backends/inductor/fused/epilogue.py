@@ -37,16 +37,23 @@ class Epilogue:
     activation: str = ""
     levels: torch.dtype | None = None
     """The 8-bit type of the result, if it has one."""
+    is_gated: bool = False
+    """Whether the first half of the channels is last multiplied by the second."""
 
     def done(self) -> Self:
+        """Returns what remains after a kernel that includes all but a gate."""
         return replace(self, is_scaled=True, bias=None, residual=None, activation="", levels=None)
 
     @property
     def outline(self) -> tuple[object, ...]:
         residual = None if self.residual is None else self.residual.dtype
-        return self.is_scaled, self.bias is not None, residual, self.activation, self.levels
+        return self.is_scaled, self.bias is not None, residual, self.activation, self.levels, self.is_gated
 
     def applied(self, sums: Tensor) -> Tensor:
+        result = self._before_gate(sums)
+        return torch.mul(*result.chunk(2, -1)) if self.is_gated else result
+
+    def _before_gate(self, sums: Tensor) -> Tensor:
         if self.outline == self.done().outline:
             return sums
         result = sums.float()
@@ -84,6 +91,8 @@ def _trial(kernel: Kernel) -> tuple[Callable[[], object], Tensor]:
     def call() -> object:
         """Runs the kernel, and one pass over memory in place of the remaining epilogue, which compiles to one."""
         sums, rest = kernel()
+        if rest.is_gated:
+            return torch.mul(*sums.view(2, -1)) if sums.is_contiguous() else torch.mul(*sums.chunk(2, -1))
         if rest.outline == rest.done().outline:
             return sums
         return sums.neg() if rest.residual is None or rest.residual.dtype != sums.dtype else sums + rest.residual

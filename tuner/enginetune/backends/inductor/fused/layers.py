@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -9,12 +10,24 @@ import onnx_ir as ir
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import attribute, constant, kind, made_by, operands, scalar, sole_reader, split_constant
 from enginetune.graph.ir.shapes import Shapes
+from enginetune.graph.patterns.formulas import silu_after
 from enginetune.model.prepared import Array
 
 EIGHT_BITS = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
 CHANNEL_MULTIPLE = 16
 """The number that the channels of an 8-bit layer have to be a multiple of."""
+MOST_PIECES = 5
+T = TypeVar("T")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+@dataclass(frozen=True)
+class Piece(Generic[T]):
+    """Some channels of an image."""
+
+    whole: T
+    start: int
+    count: int
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,11 @@ class Layer:
     result_scale: float | None = None
     """The scale of the result, if that has the source's 8-bit type."""
 
+    is_gated: bool = False
+    """Whether the result is the first half of the channels times the second."""
+    pieces: tuple[Piece[ir.Value], ...] = ()
+    """Where the source's channels already lie, if a Concat or a Split would only copy them."""
+
     @property
     def result(self) -> ir.Value:
         return self.nodes[-1].outputs[0]
@@ -45,6 +63,11 @@ class Layer:
     @property
     def width(self) -> int:
         return _shape(self.weight)[self.order[0]]
+
+    @property
+    def depth(self) -> int:
+        """The number of input channels that each sum runs over."""
+        return _shape(self.weight)[self.order[-1]]
 
     @property
     def is_convolution(self) -> bool:
@@ -58,6 +81,11 @@ def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) 
     """Returns the layer that begins at a node, if any. It leaves out the nodes in `taken`, which other layers have."""
     if (layer := _match_product(node)) is None:
         return None
+    if layer.is_convolution and layer.scales is None and shapes.rank(layer.source) == 4:
+        pieces = _pieces_of(shapes, layer.source)
+        is_aligned = all(not (each.start | each.count) % CHANNEL_MULTIPLE for each in pieces)
+        if is_aligned and 0 < len(pieces) <= MOST_PIECES and pieces[0].whole is not layer.source:
+            layer = replace(layer, pieces=tuple(pieces))
     add = None if layer.bias or layer.is_convolution else sole_reader(layer.result, "Add")
     if add and (pair := split_constant(add)) and _shape(pair[1]) == (layer.width,):
         layer = replace(layer.then(add), bias=pair[1])
@@ -68,7 +96,30 @@ def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) 
             levels = _levels(others[0]) if layer.scales is not None else None
             residual, scale = (levels[0], levels[1].item()) if levels and levels[1].size == 1 else (others[0], 1)
             layer = replace(layer.then(add), residual=residual, residual_scale=scale)
-    return _with_rounding(_with_activation(layer))
+    return _with_gate(shapes, _with_rounding(_with_activation(layer)))
+
+
+def _pieces_of(shapes: Shapes, value: ir.Value) -> list[Piece[ir.Value]]:
+    """Follows an image back through what joins and splits channels. Returns none if their number is not known."""
+    node, count = value.producer(), (shapes.of(value) or (0, None))[1]
+    if not isinstance(count, int) or value.const_value is not None:
+        return []
+    if node and kind(node) == "Concat" and attribute(node, "axis") in (1, -3):
+        parts, joined = [_pieces_of(shapes, each) for each in operands(node)], list[Piece[ir.Value]]()
+        for piece in (piece for part in parts for piece in part):
+            if joined and joined[-1].whole is piece.whole and joined[-1].start + joined[-1].count == piece.start:
+                piece = replace(last := joined.pop(), count=last.count + piece.count)
+            joined.append(piece)
+        return joined if all(parts) else []
+    if node and kind(node) == "Split" and attribute(node, "axis", 0) in (1, -3):
+        earlier = [(shapes.of(each) or (0, None))[1] for each in node.outputs[: value.index()]]
+        if all(isinstance(each, int) for each in earlier):
+            return [Piece(operands(node)[0], sum(earlier), count)]
+    if node and kind(node) == "Slice":
+        given = [None if (each := constant(operand)) is None else each.tolist() for operand in node.inputs[1:]]
+        if given[2:] in ([[1]], [[1], [1]]) and given[0] and given[0][0] >= 0:
+            return [Piece(operands(node)[0], given[0][0], count)]
+    return [Piece(value, 0, count)]
 
 
 def _with_rounding(layer: Layer) -> Layer:
@@ -87,11 +138,24 @@ def _with_activation(layer: Layer) -> Layer:
     if (clip := sole_reader(layer.result, "Clip")) and [scalar(bound) for bound in clip.inputs[1:]] == [0, 6]:
         return replace(layer.then(clip), activation="relu6")
     # After a MatMul, SiLU is usually a gate, and packing that with the MatMul which it gates saves more.
-    readers = {kind(reader): reader for reader in layer.result.consumers()}
-    if not layer.is_convolution or len(layer.result.uses()) != 2 or readers.keys() != {"Sigmoid", "Mul"}:
+    if layer.is_convolution and (nodes := silu_after(layer.result)):
+        return replace(layer.then(*nodes), activation="silu")
+    return layer
+
+
+def _with_gate(shapes: Shapes, layer: Layer) -> Layer:
+    """Includes the product of the two halves of a convolution's channels, if nothing else reads them."""
+    half, cutters = layer.width // 2, layer.result.consumers()
+    parts = [output for node in cutters for output in node.outputs]
+    if layer.activation or layer.residual or layer.scales is not None or layer.result.is_graph_output():
         return layer
-    if sole_reader(readers["Sigmoid"].outputs[0], "Mul") is readers["Mul"] and not layer.result.is_graph_output():
-        return replace(layer.then(readers["Sigmoid"], readers["Mul"]), activation="silu")
+    if not layer.is_convolution or shapes.rank(layer.result) != 4 or layer.width % 2 or len(parts) != 2:
+        return layer
+    halves = [[Piece(layer.result, start, half)] for start in (0, half)]
+    product = sole_reader(parts[0], "Mul")
+    if {kind(node) for node in cutters} <= {"Slice", "Split"} and product and product is sole_reader(parts[1], "Mul"):
+        found = [_pieces_of(shapes, part) for part in parts]
+        return replace(layer.then(*cutters, product), is_gated=True) if found in (halves, halves[::-1]) else layer
     return layer
 
 

@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 from torch import Tensor
+from torch.nn import functional
 
 from enginetune.backends.inductor.fused.convolution import LAST, convolution
 from enginetune.backends.inductor.fused.epilogue import Epilogue
-from enginetune.backends.inductor.fused.layers import Layer
+from enginetune.backends.inductor.fused.layers import Layer, Piece
 from enginetune.backends.inductor.fused.linear import linear
 from enginetune.backends.inductor.operators.windows import Window
 from enginetune.backends.inductor.scope import NodeCall, Scope
-from enginetune.backends.inductor.tensors import torch_type
+from enginetune.backends.inductor.tensors import HALVES, torch_type
 
 
 def packing_key(layer: Layer) -> object:
@@ -30,6 +31,7 @@ class LayerStep:
         self._layers, self._opset, first = layers, opset, layers[0]
         self.node = first.nodes[0]
         self.reads = [value for value in (first.source, first.residual) if value]
+        self.reads += [piece.whole for piece in first.pieces]
         self.writes = [layer.result for layer in layers]
         needs_bias = any(layer.bias or layer.activation for layer in layers)
         self._biases = [layer.bias or _zeros(layer) for layer in layers if needs_bias]
@@ -50,10 +52,14 @@ class LayerStep:
             residual=scope.tensor(first.residual) if first.residual else None,
             activation=first.activation,
             levels=x.dtype if first.result_scale else None,
+            is_gated=first.is_gated,
         )
         if first.is_convolution:
             return [self._convolve(scope, x, epilogue)]
-        weight = scope.arranged([layer.weight for layer in self._layers], first.order)
+        # Tensor cores read eight numbers at a time. The zeros cost nothing in the kernel that makes `x`.
+        padding = -first.depth % 8 if x.is_cuda and x.dtype in HALVES else 0
+        x = functional.pad(x, (0, padding)) if padding else x
+        weight = scope.arranged([layer.weight for layer in self._layers], first.order, padding)
         result = linear(scope, self, x, weight, epilogue, one_scale=self._one_scale)
         return list(result.split([layer.width for layer in self._layers], -1)) if self.writes[1:] else [result]
 
@@ -81,8 +87,18 @@ class LayerStep:
         if (residual := epilogue.residual) is not None:
             epilogue = replace(epilogue, residual=(residual.unsqueeze(2) if is_flat else residual).permute(LAST))
         groups = call.attribute("group", 1)
+        pieces = [Piece(scope.tensor(p.whole).permute(LAST), p.start, p.count) for p in self._layers[0].pieces]
         result = convolution(
-            scope, self, x, weight, self._layers[0].width, window, groups, epilogue, one_scale=self._one_scale
+            scope,
+            self,
+            x,
+            weight,
+            self._layers[0].width,
+            window,
+            groups,
+            epilogue,
+            one_scale=self._one_scale,
+            pieces=pieces,
         )
         return result.squeeze(2) if is_flat else result
 

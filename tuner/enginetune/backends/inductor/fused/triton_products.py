@@ -1,7 +1,9 @@
 """A MatMul and a convolution in Triton that include the whole epilogue, in 16 or 8 bits."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -9,57 +11,83 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Epilogue, Kernel
+from enginetune.backends.inductor.fused.layers import MOST_PIECES, Piece
 from enginetune.backends.inductor.operators.windows import Window
 
 # Rows, columns, warps and stages. Each is compiled for each kind of epilogue, in about a second.
 _TILES = ((128, 128, 8, 3), (64, 128, 4, 4), (128, 64, 4, 4))
 _NARROW_TILES = ((128, 32, 4, 3),)
 _LARGE_TILES = ((128, 256, 8, 3),)
-_STEP_BYTES = 128
+_MOST_GATED_SUMS = 128 * 64  # A gate doubles the registers that a tile takes.
+_STEP_BYTES, _LEAST_STEP_BYTES = 128, 32
 
 
 def tiled_products(rows: Tensor, weight: Tensor, epilogue: Epilogue) -> dict[str, Kernel]:
     one = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
-    return _variants(rows, weight, one, epilogue, (1, 1, 1, 1), [rows.shape[0], len(weight)])
+    return _windowed(Piece(rows, 0, rows.shape[1]), weight, one, epilogue, (1, 1, 1, 1), [rows.shape[0], len(weight)])
 
 
-def tiled_convolutions(pixels: Tensor, weight: Tensor, window: Window, epilogue: Epilogue) -> dict[str, Kernel]:
+def tiled_convolutions(source: Piece[Tensor], weight: Tensor, window: Window, epilogue: Epilogue) -> dict[str, Kernel]:
     """Returns a convolution kernel for each tile size. The input and the weight have their channels last."""
-    after = window.output_sizes(pixels.shape[1:3])
-    return _variants(
-        pixels, weight, window, epilogue, (*pixels.shape[1:3], *after), [pixels.shape[0], *after, len(weight)]
-    )
+    batch, *before, _ = source.whole.shape
+    after = window.output_sizes(before)
+    return _windowed(source, weight, window, epilogue, (*before, *after), [batch, *after, len(weight)])
+
+
+def joined_products(pieces: Sequence[Piece[Tensor]], weight: Tensor, epilogue: Epilogue) -> dict[str, Kernel]:
+    """Returns the kernels of a 1x1 convolution over several images, which it reads where they are."""
+
+    def arguments(step: int) -> list[object]:
+        places = [each for p in pieces for each in (p.whole.contiguous(), p.whole.shape[3], p.start, p.count)]
+        places += [weight, 0, 0, 0] * (MOST_PIECES - len(pieces))
+        return [*places, weight.shape[1], len(pieces), all(piece.count % step == 0 for piece in pieces)]
+
+    shape = [*pieces[0].whole.shape[:3], len(weight)]
+    return _variants(joined, arguments, weight, epilogue, shape, min(piece.count for piece in pieces))
+
+
+def _windowed(
+    source: Piece[Tensor], weight: Tensor, window: Window, epilogue: Epilogue, sizes: Sequence[int], shape: list[int]
+) -> dict[str, Kernel]:
+    def arguments(step: int) -> list[object]:
+        place = source.whole.contiguous(), source.whole.shape[-1], source.start, source.count
+        geometry = *window.kernel, *window.strides, *window.dilations, *window.before
+        return [*place, *sizes, *geometry, source.count % step == 0, epilogue.is_gated]
+
+    return _variants(product, arguments, weight, epilogue, shape, source.count)
 
 
 def _variants(
-    x: Tensor, weight: Tensor, window: Window, epilogue: Epilogue, sizes: Sequence[int], shape: list[int]
+    kernel: Any,
+    arguments: Callable[[int], list[object]],
+    weight: Tensor,
+    epilogue: Epilogue,
+    shape: list[int],
+    channels: int,
 ) -> dict[str, Kernel]:
-    width, channels = len(weight), weight.shape[-1]
-    step = min(_STEP_BYTES // x.element_size(), max(32, triton.next_power_of_2(channels)))
+    """`arguments` gives those of the kernel that describe its input, for a step through the channels."""
+    gates = epilogue.is_gated and kernel is product
+    width, size = len(weight) // (1 + gates), weight.element_size()
+    step = min(_STEP_BYTES // size, max(_LEAST_STEP_BYTES // size, triton.next_power_of_2(channels)))
 
     def run(rows: int, columns: int, warps: int, stages: int) -> tuple[Tensor, Epilogue]:
-        result = x.new_empty(shape, dtype=epilogue.levels or epilogue.dtype)
-        count = result.numel() // width
-        optional = [
-            weight if each is None else each.contiguous()
-            for each in (epilogue.scales, epilogue.bias, epilogue.residual)
-        ]
+        result = weight.new_empty([*shape[:-1], width], dtype=epilogue.levels or epilogue.dtype)
+        count, parts = result.numel() // width, (epilogue.scales, epilogue.bias, epilogue.residual)
         grid = (triton.cdiv(count, rows) * triton.cdiv(width, columns),)
-        wrap_triton(product)[grid](
-            *(x.contiguous(), weight, *optional, result, count, width, channels, *sizes),
-            *(*window.kernel, *window.strides, *window.dilations, *window.before),
-            *(epilogue.scales is not None, epilogue.bias is not None, epilogue.residual is not None),
-            *(list(ACTIVATIONS).index(epilogue.activation), channels % step == 0, rows, columns, step),
+        wrap_triton(kernel)[grid](
+            *(weight, *(weight if each is None else each.contiguous() for each in parts), result, count, width),
+            *arguments(step),
+            *(*(each is not None for each in parts), list(ACTIVATIONS).index(epilogue.activation), rows, columns, step),
             num_warps=warps,
-            num_stages=max(2, min(stages, weight.numel() // (width * step))),
+            num_stages=max(2, min(stages, weight.numel() // (len(weight) * step))),
         )
-        return result, epilogue.done()
+        return result, replace(epilogue.done(), is_gated=epilogue.is_gated and not gates)
 
-    is_large = x.element_size() == 1 and width % 256 == 0
+    is_large = size == 1 and width % 256 == 0
     tiles = [
         tile
         for tile in _TILES + _NARROW_TILES * (width <= 32) + _LARGE_TILES * is_large
-        if tile[1] < 2 * max(width, 32)
+        if tile[1] < 2 * max(width, 32) and not (gates and tile[0] * tile[1] > _MOST_GATED_SUMS)
     ]
     return {f"triton:{tile[0]}x{tile[1]}": functools.partial(run, *tile) for tile in tiles}
 
@@ -79,11 +107,13 @@ def activated(x, activation: tl.constexpr):
 
 @triton.jit
 def product(
-    x, weight, scales, bias, residual, result, count, width, channels, in_height, in_width, out_height, out_width,
+    weight, scales, bias, residual, result, count, width, x, pitch, first_channel, channels,
+    in_height, in_width, out_height, out_width,
     high: tl.constexpr, wide: tl.constexpr, down: tl.constexpr, across: tl.constexpr,
-    gap_down: tl.constexpr, gap_across: tl.constexpr, top: tl.constexpr, left: tl.constexpr,
+    gap_down: tl.constexpr, gap_across: tl.constexpr, top: tl.constexpr, left: tl.constexpr, whole_steps: tl.constexpr,
+    is_gated: tl.constexpr,
     has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, activation: tl.constexpr,
-    whole_steps: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
+    tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
     tiles_across = tl.cdiv(width, tile_columns)
     rows = tl.program_id(0) // tiles_across * tile_rows + tl.arange(0, tile_rows)
@@ -97,10 +127,10 @@ def product(
     else:
         first = safe_rows
     inner = tl.arange(0, step)
-    sources = x + first.to(tl.int64)[:, None] * channels + inner[None, :]
+    sources = x + first.to(tl.int64)[:, None] * pitch + (first_channel + inner)[None, :]
     weights = weight + safe_columns.to(tl.int64)[None, :] * (high * wide * channels) + inner[:, None]
     sums = tl.zeros((tile_rows, tile_columns), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
-    steps = tl.cdiv(channels, step)
+    gates, steps = tl.zeros((tile_rows, tile_columns), tl.float32), tl.cdiv(channels, step)
     for index in range(high * wide * steps):
         if high * wide * down * across + top + left > 1:
             tap, start = index // steps, index % steps * step
@@ -108,7 +138,7 @@ def product(
             inside = ((y + dy >= 0) & (y + dy < in_height) & (z + dz >= 0) & (z + dz < in_width))[:, None]
             if not whole_steps:
                 inside = inside & (start + inner < channels)[None, :]
-            left_tile = tl.load(sources + ((dy * in_width + dz) * channels + start), inside, 0.0)
+            left_tile = tl.load(sources + ((dy * in_width + dz) * pitch + start), inside, 0.0)
             offset = tap * channels + start
         else:
             start = index * step
@@ -122,8 +152,94 @@ def product(
         else:
             right_tile = tl.load(weights + offset, (start + inner < channels)[:, None], 0.0)
         sums = tl.dot(left_tile, right_tile, sums, out_dtype=sums.dtype)
+        if is_gated:
+            second = weights + (offset + width * high * wide * channels)
+            gates = tl.dot(left_tile, tl.load(second, (start + inner < channels)[:, None], 0.0), gates)
+    if is_gated:
+        if has_bias:
+            sums += tl.load(bias + safe_columns).to(tl.float32)[None, :]
+            gates += tl.load(bias + width + safe_columns).to(tl.float32)[None, :]
+        sums *= gates
+    finish(
+        sums,
+        scales,
+        bias,
+        residual,
+        result,
+        rows,
+        columns,
+        count,
+        width,
+        has_scales,
+        has_bias and not is_gated,
+        has_residual,
+        activation,
+    )
 
-    values = sums.to(tl.float32)
+
+@triton.jit
+def joined(
+    weight, scales, bias, residual, result, count, width,
+    x0, pitch0, start0, channels0, x1, pitch1, start1, channels1, x2, pitch2, start2, channels2,
+    x3, pitch3, start3, channels3, x4, pitch4, start4, channels4, depth,
+    pieces: tl.constexpr, whole_steps: tl.constexpr,
+    has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, activation: tl.constexpr,
+    tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
+):  # fmt: skip
+    tiles_across = tl.cdiv(width, tile_columns)
+    rows = tl.program_id(0) // tiles_across * tile_rows + tl.arange(0, tile_rows)
+    columns = tl.program_id(0) % tiles_across * tile_columns + tl.arange(0, tile_columns)
+    pixels = (rows % count).to(tl.int64)[:, None]
+    weights = weight + (columns % width).to(tl.int64)[None, :] * depth
+    sums = tl.zeros((tile_rows, tile_columns), tl.float32)
+    sums = add_piece(sums, x0 + pixels * pitch0 + start0, weights, channels0, whole_steps, step)
+    weights += channels0
+    sums = add_piece(sums, x1 + pixels * pitch1 + start1, weights, channels1, whole_steps, step)
+    weights += channels1
+    if pieces > 2:
+        sums = add_piece(sums, x2 + pixels * pitch2 + start2, weights, channels2, whole_steps, step)
+        weights += channels2
+    if pieces > 3:
+        sums = add_piece(sums, x3 + pixels * pitch3 + start3, weights, channels3, whole_steps, step)
+        weights += channels3
+    if pieces > 4:
+        sums = add_piece(sums, x4 + pixels * pitch4 + start4, weights, channels4, whole_steps, step)
+    finish(
+        sums,
+        scales,
+        bias,
+        residual,
+        result,
+        rows,
+        columns,
+        count,
+        width,
+        has_scales,
+        has_bias,
+        has_residual,
+        activation,
+    )
+
+
+@triton.jit
+def add_piece(sums, sources, weights, channels, whole_steps: tl.constexpr, step: tl.constexpr):
+    for start in range(0, channels, step):
+        inner = start + tl.arange(0, step)
+        if whole_steps:
+            left_tile, right_tile = tl.load(sources + inner[None, :]), tl.load(weights + inner[:, None])
+        else:
+            left_tile = tl.load(sources + inner[None, :], (inner < channels)[None, :], 0.0)
+            right_tile = tl.load(weights + inner[:, None], (inner < channels)[:, None], 0.0)
+        sums = tl.dot(left_tile, right_tile, sums)
+    return sums
+
+
+@triton.jit
+def finish(
+    sums, scales, bias, residual, result, rows, columns, count, width,
+    has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, activation: tl.constexpr,
+):  # fmt: skip
+    values, safe_columns = sums.to(tl.float32), columns % width
     offsets = rows.to(tl.int64)[:, None] * width + columns[None, :]
     stored = (rows < count)[:, None] & (columns < width)[None, :]
     if has_scales:

@@ -8,15 +8,17 @@ import math
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from enginetune.backends.inductor.operators.table import lowers
 from enginetune.backends.inductor.scope import NodeCall
 from enginetune.backends.inductor.tensors import UnsupportedError
+from enginetune.graph.ir.edit import attribute, constant, operands, sole_reader
 
 _SCATTERS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
-def _within(indices: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def within(indices: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Returns the indices clamped to the axis, and a mask of those that were valid."""
     indices = torch.where(indices < 0, indices.long() + size, indices.long())
     return indices.clamp(0, size - 1), (indices >= 0) & (indices < size)
@@ -32,7 +34,7 @@ def gather(call: NodeCall) -> Tensor:
     axis, known = call.attribute("axis", 0) % x.ndim, call.scope.known(given) if given else None
     if known is not None and known.ndim == 0:
         return x.select(axis, known.item())
-    indices, valid = _within(call[1], x.shape[axis])
+    indices, valid = within(call[1], x.shape[axis])
     found = x.index_select(axis, indices.reshape(-1)).reshape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
     return _or_zero(found, valid, x.ndim - axis - 1)
 
@@ -40,8 +42,24 @@ def gather(call: NodeCall) -> Tensor:
 @lowers("GatherElements")
 def gather_elements(call: NodeCall) -> Tensor:
     x, axis = call[0], call.attribute("axis", 0)
-    indices, valid = _within(call[1], x.shape[axis])
+    indices, valid = within(call[1], x.shape[axis])
+    if x.is_cuda and x.is_floating_point() and axis % x.ndim == x.ndim - 1 and _is_relative_position(call):
+        from enginetune.backends.inductor.operators.triton_gather import gathered_and_transposed
+
+        return gathered_and_transposed(x, call[1][(0,) * (x.ndim - 2)]).mT
     return _or_zero(x.gather(axis, indices), valid, 0)
+
+
+def _is_relative_position(call: NodeCall) -> bool:
+    """True if the result is only transposed, and all its matrices are gathered with the same indices."""
+    x, indices, given = call[0], call[1], operands(call.node)[1]
+    reader, order = sole_reader(call.node.outputs[0], "Transpose"), [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+    if not reader or list(attribute(reader, "perm", ())) != order or x.ndim < 3:
+        return False
+    is_whole = all(statically_known_true(a == b) for a, b in zip(x.shape[:-1], indices.shape[:-1], strict=True))
+    if (known := constant(given)) is not None:
+        return is_whole and bool((known == known[(0,) * (x.ndim - 2)]).all())
+    return is_whole and all(isinstance(stride, int) and stride == 0 for stride in indices.stride()[:-2])
 
 
 @lowers("GatherND")
@@ -51,20 +69,20 @@ def gather_tuples(call: NodeCall) -> Tensor:
         torch.arange(x.shape[axis], device=call.device)[(..., *[None] * (tuples.ndim - 2 - axis))]
         for axis in range(shared)
     ]
-    indices, valid = zip(*(_within(part, x.shape[shared + i]) for i, part in enumerate(tuples.unbind(-1))), strict=True)
+    indices, valid = zip(*(within(part, x.shape[shared + i]) for i, part in enumerate(tuples.unbind(-1))), strict=True)
     return _or_zero(x[(*leading, *indices)], torch.stack(valid).all(0), x.ndim - shared - len(indices))
 
 
 @lowers("ScatterElements")
 def scatter_elements(call: NodeCall) -> Tensor:
     x, axis = call[0], call.attribute("axis", 0)
-    return _scattered(call, x, axis, _within(call[1], x.shape[axis])[0], call[2])
+    return _scattered(call, x, axis, within(call[1], x.shape[axis])[0], call[2])
 
 
 @lowers("ScatterND")
 def scatter_tuples(call: NodeCall) -> Tensor:
     x, parts = call[0], call[1].unbind(-1)
-    rows = sum(_within(part, x.shape[i])[0] * math.prod(x.shape[i + 1 : len(parts)]) for i, part in enumerate(parts))
+    rows = sum(within(part, x.shape[i])[0] * math.prod(x.shape[i + 1 : len(parts)]) for i, part in enumerate(parts))
     table = x.reshape(-1, math.prod(x.shape[len(parts) :]))
     updates = call[2].reshape(-1, table.shape[1])
     assert isinstance(rows, Tensor)
@@ -83,6 +101,6 @@ def _scattered(call: NodeCall, x: Tensor, axis: int, indices: Tensor, updates: T
 @lowers("OneHot")
 def one_hot(call: NodeCall) -> Tensor:
     (depth,), values = call.numbers(1), call[2]
-    indices, valid = _within(call[0], int(depth))
+    indices, valid = within(call[0], int(depth))
     hot = (indices[..., None] == torch.arange(int(depth), device=call.device)) & valid[..., None]
     return torch.where(hot, values[1], values[0]).movedim(-1, call.attribute("axis", -1))

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from enginetune.backends.inductor.operators.table import lowers
 from enginetune.backends.inductor.scope import NodeCall, Result
-from enginetune.backends.inductor.tensors import UnsupportedError, torch_type
+from enginetune.backends.inductor.tensors import UnsupportedError, sliced, torch_type
 from enginetune.model.prepared import Array
 
 _MOST_SIZES = 16
@@ -111,7 +111,7 @@ def slice_of(call: NodeCall) -> Tensor:
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         if step < 0:  # In the flipped tensor, each place is counted from the other end.
             x, start, end, step = x.flip(axis), -1 - start, -1 - end, -step
-        x = torch.ops.aten.slice(x, axis, start, end, step)
+        x = sliced(x, axis, start, end, step)
     return x
 
 

@@ -17,6 +17,8 @@ _ROUNDINGS: dict[object, Callable[[Tensor], Tensor]] = {
     "floor": torch.floor,
     "ceil": torch.ceil,
 }
+# With these, a whole scale repeats each element that many times.
+_REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
 
 
 @lowers("Resize")
@@ -36,6 +38,9 @@ def resize(call: NodeCall) -> Tensor:
         if (new is old or (isinstance(new, int) and isinstance(old, int) and new == old)) and (
             sizes or scales[index] == 1
         ):
+            continue
+        if mode == "nearest" and not sizes and scales[index].is_integer() and (transform, rounding) in _REPEATING:
+            result = result.index_select(axis, torch.arange(new, device=call.device) // int(scales[index]))
             continue
         coordinates = _coordinates(call, transform, old, new, None if sizes else scales[index])
         if mode == "nearest":

@@ -1,5 +1,6 @@
 """Operators that slide a window: convolutions and pooling. Most convolutions are lowered as layers, in `fused`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,9 @@ from torch.nn import functional
 
 from enginetune.backends.inductor.operators.table import lowers
 from enginetune.backends.inductor.scope import NodeCall
-from enginetune.backends.inductor.tensors import UnsupportedError, widened
+from enginetune.backends.inductor.tensors import UnsupportedError, sliced, widened
+
+_LARGEST_DIRECT_POOL = 3
 
 
 @dataclass(frozen=True)
@@ -127,11 +130,24 @@ def _pooling(call: NodeCall) -> tuple[Window, Window]:
 def max_pool(call: NodeCall) -> Tensor:
     call.ignore("storage_order")
     x, (_, window) = call[0], _pooling(call)
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    if x.is_cuda and len(window.kernel) == 2 and min(window.kernel) > _LARGEST_DIRECT_POOL:
+        return _max_by_axes(x, window, lowest)
     has_thin_pads = all(2 * pad <= size for pad, size in zip(window.before, window.kernel, strict=True))
     if len(window.kernel) == 2 and window.is_even and has_thin_pads and x.is_floating_point():
         return torch.max_pool2d(x, window.kernel, window.strides, window.before, window.dilations)
-    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     return window.unfolded(window.pad(x, lowest)).amax(_inner_axes(window))
+
+
+def _max_by_axes(x: Tensor, window: Window, lowest: float) -> Tensor:
+    """Takes the maximum down the columns and then along the rows, with channels last. That reads far fewer numbers."""
+    sizes, pixels = window.output_sizes(x.shape[2:]), x.permute(0, 2, 3, 1)
+    for axis, size in enumerate(sizes):
+        padded = functional.pad(pixels, (*[0, 0] * (2 - axis), window.before[axis], window.after[axis]), value=lowest)
+        starts, stride = range(0, window.reach[axis], window.dilations[axis]), window.strides[axis]
+        taps = (sliced(padded, axis + 1, start, start + (size - 1) * stride + 1, stride) for start in starts)
+        pixels = functools.reduce(torch.maximum, taps)
+    return pixels.permute(0, 3, 1, 2)
 
 
 @lowers("AveragePool")

@@ -26,11 +26,11 @@ _HIDDEN = -1e30
 def fuse_attention(graph: ir.Model, given: PassInput) -> int:
     shapes = given.shapes(graph)
     if split_heads(graph, shapes):
-        shapes = fold(graph, given.largest)
+        shapes = fold(graph, given.ranges)
     if count := fusion.fuse_attention(graph, shapes, lambda found: _has_kernel(shapes, found)):
         _lower(graph, given.shapes(graph))
     # This cancels the transposes and reshapes around each new node against the model's own.
-    fold(graph, given.largest)
+    fold(graph, given.ranges)
     return count
 
 

@@ -77,7 +77,7 @@ def separate_rows(graph: ir.Model, given: PassInput) -> int:
     most = max(
         given.batch_size or 1,
         signature.fixed_batch,
-        *(given.largest.get(str(s.shape[0]), 1) for s in signature.inputs if s.shape),
+        *(given.ranges.get(str(s.shape[0]), (1, 1))[1] for s in signature.inputs if s.shape),
     )
     # Those of a model that came quantized are part of what it computes.
     if most == 1 or given.model.info.facts.precision != "fp32":
