@@ -36,7 +36,7 @@ from enginetune.model.prepared import (
 )
 from enginetune.model.reference import call_probes
 from enginetune.model.reference.call_setup import CallSetup, CallSetupFinder
-from enginetune.model.reference.examples import make_examples, why_uninformative
+from enginetune.model.reference.examples import is_slow, make_examples, why_uninformative
 from enginetune.model.reference.further_examples import FurtherExamples, other_branches
 from enginetune.model.reference.session import Reference
 from enginetune.model.sample_formats.preprocessor import Preprocessor
@@ -79,20 +79,29 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
     max_batch = largest_batch(signature, setup, examples[points[-1]][0], spec.asked_batch_sizes)
     for point in points:
         write_examples(folder, signature, Purpose.SEARCH, point, examples[point])
+    slow = [point for point in points if is_slow(reference, setup.feed, setup.sizes(point), setup.first)]
     for purpose, point in [*((Purpose.HOLDOUT, point) for point in points), (Purpose.CALIBRATION, ShapePoint.OPT)]:
-        made = make_examples(reference, setup.feed, purpose, point, setup.sizes(point), setup.first)
+        # An end of the ranges is checked for its size, which the search cannot fit itself to as it can to values.
+        # Made-up values calibrate no better for being new.
+        is_spare = not setup.feed.samples if purpose is Purpose.CALIBRATION else point is not ShapePoint.OPT
+        is_shared = point in slow and is_spare
+        sizes = setup.sizes(point)
+        made = (
+            examples[point] if is_shared else make_examples(reference, setup.feed, purpose, point, sizes, setup.first)
+        )
         write_examples(folder, signature, purpose, point, made)
     further = FurtherExamples(reference, setup, flow.hides_with_infinity())
     for purpose in (Purpose.SEARCH, Purpose.HOLDOUT):
         for kind, made in (further.of(purpose) | {ExampleKind.BRANCHES: branches[purpose]}).items():
             if made:
                 write_examples(folder, signature, purpose, kind, made)
-    _write_calls(spec, reference, setup, signature, flow, [group[0] for group in examples.values()], folder)
+    quick = [group[0] for point, group in examples.items() if point not in slow] or [examples[points[0]][0]]
+    _write_calls(spec, reference, setup, signature, flow, quick, folder)
     task, task_notes = _write_task(spec, samples, signature, further, folder)
     del reference, finder, further
 
     if is_older(model, OLDEST_KEPT):
-        model = converted_if_faithful(model, [group[0] for group in examples.values()], path, scratch) or model
+        model = converted_if_faithful(model, quick, path, scratch) or model
     path.write_bytes(model.SerializeToString())
 
     reached = flow.reach(name for name in varying if name not in spec.inputs.values)

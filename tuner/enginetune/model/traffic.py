@@ -9,7 +9,7 @@ from enginetune.api.errors import InvalidSpecError
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature
 from enginetune.api.spec import Traffic
-from enginetune.model.inputs.axes import terms_of
+from enginetune.model.inputs.axes import with_sums
 from enginetune.model.prepared import Example, Purpose, ShapePoint
 from enginetune.model.reference.call_setup import CallSetup
 from enginetune.model.reference.examples import example_at
@@ -69,5 +69,4 @@ def _checked(number: int, call: Traffic, setup: CallSetup, signature: Signature)
 
 def _with_sums(sizes: Mapping[str, int], setup: CallSetup) -> dict[str, int]:
     """Returns the sizes of the setup's dims. An axis that is named as a sum of others gets that sum."""
-    terms = {name: terms_of(name, list(setup.dims)) or [name] for name in setup.dims}
-    return {name: sum(sizes[term] if term in sizes else int(term) for term in own) for name, own in terms.items()}
+    return with_sums({name: sizes[name] for name in setup.dims})

@@ -101,6 +101,12 @@ def sum_of(terms: Sequence[str], dims: Mapping[str, DimRange]) -> DimRange:
     return DimRange(**{point: sum(part[point] for part in parts) for point in DimRange.model_fields})
 
 
+def with_sums(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Returns the sizes, in which each axis that is named as a sum of others has that sum."""
+    terms = {name: terms_of(name, list(sizes)) or [name] for name in sizes}
+    return {name: sum(sizes[term] if term in sizes else int(term) for term in own) for name, own in terms.items()}
+
+
 def check_tensor_sizes(inputs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> None:
     for spec in inputs:
         shape = shape_at(spec, sizes)

@@ -44,19 +44,19 @@ def paddable_axes(reference: Reference, setup: CallSetup, signature: Signature) 
             continue
         if (is_told or all(axis in spec.shape for spec in signature.outputs)) and all(
             _is_unchanged(reference, setup, signature, axis, values, step, number)
-            for number, step in enumerate(_steps(dim))
+            for number, step in enumerate(_steps(dim, setup.small[axis]))
         ):
             found[axis] = values
     return found
 
 
-def _steps(dim: DimRange) -> list[tuple[int, int]]:
+def _steps(dim: DimRange, size: int) -> list[tuple[int, int]]:
     """Lists sizes to pad from and to.
 
     Padding shows most in the shortest calls, which are also the cheapest to probe.
     """
-    least, long = max(dim.min, 1), min(dim.max, 2 * dim.opt)
-    near, usual = min(dim.max, max(2 * least, 16)), min(dim.opt, long - 1)
+    least, long = max(dim.min, 1), min(dim.max, 2 * size)
+    near, usual = min(dim.max, max(2 * least, 16)), min(size, long - 1)
     steps = [*[(least, near)] * 3, *[(least + 1, near)] * 3, (max(least, usual // 2), long), (usual, usual + 1)]
     return [(short, longer) for short, longer in steps if least <= short < longer] or [(dim.min, dim.max)]
 
@@ -70,9 +70,9 @@ def _is_unchanged(
     step: tuple[int, int],
     number: int,
 ) -> bool:
-    call = setup.feed.call(Purpose.SEARCH, number, setup.sizes(ShapePoint.OPT) | {axis: step[0]})
+    call = setup.feed.call(Purpose.SEARCH, number, setup.small | {axis: step[0]})
     if not starts_with_content(call, empty_values(setup)):
-        call = padded(call, setup.feed.padding, setup.sizes(ShapePoint.OPT) | {axis: step[0]}, Padding.NONE)
+        call = padded(call, setup.feed.padding, setup.small | {axis: step[0]}, Padding.NONE)
     expected = _outputs(reference, call)
     got = _outputs(reference, pad_axis(call, signature.inputs, axis, step[1], values))
     if expected is None or got is None or any(got[spec.name].ndim != len(spec.shape) for spec in signature.outputs):
@@ -117,7 +117,7 @@ def takes_ones(
 ) -> bool:
     """True if inputs of ones give outputs of the same shapes as `examples`.
 
-    Those are one for each end of the ranges, and one for the usual sizes.
+    Those are one for each end of the ranges and one for the usual sizes, but for those at which a run is slow.
     """
 
     def has_its_shapes(example: Example) -> bool:

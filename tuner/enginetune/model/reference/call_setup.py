@@ -29,7 +29,7 @@ from enginetune.model.inputs.samples import SampleMatcher
 from enginetune.model.loading.tidy import rename_axes
 from enginetune.model.prepared import Arrays, Example, Purpose, ShapePoint
 from enginetune.model.reference.batching import Batchable, NotBatchable, needs_a_full_row, probe_batch
-from enginetune.model.reference.examples import first_example, unrepeatable_outputs
+from enginetune.model.reference.examples import first_example, probe_sizes, unrepeatable_outputs
 from enginetune.model.reference.session import Reference, RunError
 
 _MOST_TRIAL_BYTES = 256 * 2**20
@@ -48,6 +48,8 @@ class CallSetup:
     """The range of every axis but a trusted batch."""
     first: Example
     unrepeatable: list[str]
+    small: dict[str, int]
+    """The sizes for probes: the usual ones, or smaller ones where a run at those is slow."""
     batching: Batchable | None = None
     why_pinned: str | None = None
     """The reason why a dynamic batch axis is among the dims, if it is."""
@@ -113,8 +115,8 @@ class CallSetupFinder:
             if group := free_axes(self._reference, setup.feed, setup.dims, name):
                 self._untie(group)
                 feed, own = replace(setup.feed, inputs=self._inputs), name_of(group)
-                dims = setup.dims | {own: setup.dims[name]}
-                return self._untied(replace(setup, feed=feed, dims=dims, untied=(*setup.untied, own)))
+                dims, small = setup.dims | {own: setup.dims[name]}, setup.small | {own: setup.small[name]}
+                return self._untied(replace(setup, feed=feed, dims=dims, small=small, untied=(*setup.untied, own)))
         return setup
 
     def _batched(self) -> CallSetup:
@@ -211,7 +213,10 @@ class CallSetupFinder:
     def _started(self, feed: Feed, dims: dict[str, DimRange]) -> CallSetup:
         feed, first = first_example(self._reference, feed, axes.sizes_at(dims, ShapePoint.OPT, feed.batch))
         random = self.flow.reach(self.flow.random_values())
-        return CallSetup(feed, dims, first, unrepeatable_outputs(self._reference, first, random))
+        small = probe_sizes(self._reference, feed, dims, first)
+        is_usual = small == axes.sizes_at(dims, ShapePoint.OPT, feed.batch)
+        call = first.inputs if is_usual else feed.call(Purpose.SEARCH, 0, small)
+        return CallSetup(feed, dims, first, unrepeatable_outputs(self._reference, call, random), small)
 
     def _probe(self, setup: CallSetup, batch: str) -> Batchable | NotBatchable:
         if setup.unrepeatable:
@@ -220,7 +225,7 @@ class CallSetupFinder:
             return NotBatchable(f"the values in a batch decide the shape of an output, at the node {node.name}")
         asked = self._spec.asked_batch_sizes or ([8, 32] if self._spec.objective.goal is Goal.THROUGHPUT else [])
         wanted = [size for size in asked if size * _largest_tensor(setup.first) <= _MOST_TRIAL_BYTES]
-        return probe_batch(self._reference, setup.feed, setup.sizes(ShapePoint.OPT), wanted, self._tolerance)
+        return probe_batch(self._reference, setup.feed, setup.small, wanted, self._tolerance)
 
     def _pinned(
         self, feed: Feed, dims: dict[str, DimRange], batch: str, reason: str, otherwise: Exception

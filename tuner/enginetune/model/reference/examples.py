@@ -1,5 +1,6 @@
 """Computes the examples that the accuracy check compares with, and judges what they can prove."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -7,17 +8,19 @@ import numpy as np
 
 from enginetune.api.errors import BadInputError, InvalidSamplesError, InvalidSpecError
 from enginetune.api.messages import joined, spec_field
+from enginetune.api.spec import DimRange
 from enginetune.api.units import format_bytes
 from enginetune.model import limits
-from enginetune.model.inputs.axes import shape_at
+from enginetune.model.inputs.axes import shape_at, sizes_at, with_sums
 from enginetune.model.inputs.feed import MOST_EXAMPLES, Feed
 from enginetune.model.inputs.meaning import Kind
-from enginetune.model.prepared import Example, Purpose, ShapePoint
+from enginetune.model.prepared import Arrays, Example, Purpose, ShapePoint
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.session import Reference, RunError
 
 _FILE_BYTES = 128 * 2**20
 _FILE_COST = 3 * 2**30
+_PROBE_COST = 2**28
 _LEAST_SPREAD = 1e-3
 
 
@@ -44,11 +47,47 @@ def make_examples(
     if feed.samples:
         calls = len(feed.pool(purpose)) // (sizes[feed.batch] if feed.batch else 1)
         wanted = max(min(calls, MOST_EXAMPLES if point is ShapePoint.OPT else 4), 3)
-    growth = sum(np.prod(shape_at(spec, sizes)) for spec in feed.inputs) / (
-        sum(a.size for a in first.inputs.values()) or 1
-    )
+    growth = _growth(feed, sizes, first)
     count = min(wanted, affordable(reference, first, max(wanted / 16, 0.25) / max(growth, 1e-9)))
-    return _compute(reference, feed, purpose, sizes, max(count, 3 if point is ShapePoint.OPT else 2))
+    fewest = 3 if point is ShapePoint.OPT else 2
+    if is_slow(reference, feed, sizes, first) and purpose is not Purpose.CALIBRATION:
+        fewest -= 1
+    return _compute(reference, feed, purpose, sizes, max(count, fewest))
+
+
+def cost_at(reference: Reference, feed: Feed, sizes: Mapping[str, int], first: Example) -> float:
+    """Estimates the bytes that the nodes write in a run at these sizes."""
+    return reference.bytes_written * _growth(feed, sizes, first)
+
+
+def is_slow(reference: Reference, feed: Feed, sizes: Mapping[str, int], first: Example) -> bool:
+    """True if a run at these sizes takes a second or more on a few cores."""
+    return cost_at(reference, feed, sizes, first) > _FILE_COST
+
+
+def _growth(feed: Feed, sizes: Mapping[str, int], first: Example) -> float:
+    values = sum(math.prod(shape_at(spec, sizes)) for spec in feed.inputs)
+    return values / (sum(array.size for array in first.inputs.values()) or 1)
+
+
+def probe_sizes(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], first: Example) -> dict[str, int]:
+    """Returns the sizes at which to probe how the model behaves: the usual ones, or smaller ones if those cost much."""
+    usual = sizes = sizes_at(dims, ShapePoint.OPT, feed.batch)
+    while cost_at(reference, feed, sizes, first) > _PROBE_COST:
+        halved = {name: _halved(sizes[name], dim) for name, dim in dims.items() if name != feed.batch}
+        if (smaller := with_sums(sizes | halved)) == sizes:
+            break
+        sizes = smaller
+    try:
+        return sizes if sizes == usual or reference.run(feed.call(Purpose.SEARCH, 0, sizes)) else usual
+    except RunError:
+        return usual
+
+
+def _halved(size: int, dim: DimRange) -> int:
+    """Returns about half of a size, in the steps that the range suggests. An axis of 1 would hide what it mixes."""
+    step = math.gcd(dim.min, dim.opt, dim.max) or 1
+    return max(size // 2 // step * step, dim.min, min(size, 2 * step))
 
 
 def example_at(reference: Reference, feed: Feed, purpose: Purpose, sizes: Mapping[str, int]) -> Example:
@@ -61,15 +100,16 @@ def affordable(reference: Reference, like: Example, share: float = 1) -> int:
     return int(min(_FILE_BYTES / max(size, 1), _FILE_COST / reference.bytes_written) * share)
 
 
-def unrepeatable_outputs(reference: Reference, example: Example, random: Collection[str]) -> list[str]:
+def unrepeatable_outputs(reference: Reference, call: Arrays, random: Collection[str]) -> list[str]:
     """Lists the outputs that differ from run to run.
 
     `random` are the tensors that a random operator reaches, whose noise a setting may turn off.
     """
-    repeats = [reference.run_again(example.inputs) for _ in range(2 if random else 1)]
+    outputs = reference.run(call)
+    repeats = [reference.run_again(call) for _ in range(2 if random else 1)]
     return [
         name
-        for name, output in example.outputs.items()
+        for name, output in outputs.items()
         # A small output can repeat by chance.
         if (name in random and output.size < 64) or any(distance(again[name], output) > 1e-5 for again in repeats)
     ]

@@ -114,20 +114,28 @@ class FurtherExamples:
         feed, batching = self.setup.feed, self.setup.batching
         if not batching:
             return
-        row, other = (feed.call(purpose, number, self.setup.sizes(ShapePoint.OPT)) for number in range(2))
+        usual, small = self.setup.sizes(ShapePoint.OPT), self.setup.small
+        if not (extreme := self._extreme_rows(purpose, small)):
+            return
+        row = feed.call(purpose, 0, small)
+        alone = self.reference.run(row)
+        for neighbour, at_usual_sizes in zip(extreme, self._extreme_rows(purpose, usual), strict=True):
+            with suppress(RunError):
+                outputs = self.reference.run(feed.join([row, neighbour]))
+                own = {name: outputs[name].take([0], axis) for name, axis in batching.output_axes.items()}
+                if all(distance(own[name], alone[name]) < _FLOAT_ROUNDING for name in own):
+                    yield at_usual_sizes
+
+    def _extreme_rows(self, purpose: Purpose, sizes: Mapping[str, int]) -> list[Arrays]:
+        feed = self.setup.feed
+        other = feed.call(purpose, 1, sizes)
         batched = {spec.name for spec in feed.inputs if feed.batch in spec.shape}
         floats = [n for n in sorted(batched) if other[n].dtype.kind == "f" and feed.meanings[n].kind is Kind.NUMBERS]
         changes = (_far_larger, lambda array: _with_first(array, np.inf), lambda array: _with_first(array, np.nan))
         extreme = [other | {name: change(other[name]) for name in floats} for change in changes if floats]
         if masks := {name: meaning for name, meaning in feed.padding.items() if name in batched}:
-            extreme.append(self._padded(other, masks, Padding.ALL))
-        alone = self.reference.run(row) if extreme else {}
-        for neighbour in extreme:
-            with suppress(RunError):
-                outputs = self.reference.run(feed.join([row, neighbour]))
-                own = {name: outputs[name].take([0], axis) for name, axis in batching.output_axes.items()}
-                if all(distance(own[name], alone[name]) < _FLOAT_ROUNDING for name in own):
-                    yield neighbour
+            extreme.append(padded(other, masks, sizes, Padding.ALL))
+        return extreme
 
 
 def _by_shape(samples: Iterable[Arrays]) -> dict[object, list[Arrays]]:

@@ -10,7 +10,7 @@ from enginetune.api.base import Record
 from enginetune.api.figures import Accuracy, DataKind, OutputAccuracy, TaskAccuracy
 from enginetune.api.messages import spec_field
 from enginetune.model.prepared import Array
-from enginetune.model.reference.distance import dot, norm
+from enginetune.model.reference.distance import distance, norms
 from enginetune.model.reference.scales import Scales
 
 
@@ -128,28 +128,28 @@ class OutputTally:
         usual = max((size for _, size in self._distances), default=0.0) or 1.0
         return OutputAccuracy(
             name=self._name,
-            relative_error=max([self._small, *(distance / (size or usual) for distance, size in self._distances)]),
+            relative_error=max([self._small, *(error / (size or usual) for error, size in self._distances)]),
             cosine=min(self._cosines, default=None),
             top1_agreement=self._agreed / self._predictions if self._predictions else None,
             problem=self._problem,
         )
 
     def _add_floats(self, got: Array, expected: Array) -> None:
-        finite = np.isfinite(expected)
-        if (finite & ~np.isfinite(got)).any():
-            return self.fail("has NaN or infinity where the original has numbers")
-        if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
-            return self.fail("has other values where the original has infinity or NaN")
+        own, size, difference = norms(got, expected)
+        if not math.isfinite(own + size):
+            finite = np.isfinite(expected)
+            if (finite & ~np.isfinite(got)).any():
+                return self.fail("has NaN or infinity where the original has numbers")
+            if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+                return self.fail("has other values where the original has infinity or NaN")
+            own, size, difference = norms(got[finite], expected[finite])
         self._small = max(self._small, self._scales.error(got, expected))
         if self._has_top1 and got.ndim and got.shape[-1] > 1:
             agree = got.argmax(-1) == expected.argmax(-1)
             self._agreed, self._predictions = self._agreed + int(agree.sum()), self._predictions + agree.size
-        if not finite.all():
-            got, expected = got[finite], expected[finite]
-        size = norm(expected)
-        self._distances.append((norm(np.subtract(got, expected, dtype=np.float64)), size))
+        self._distances.append((difference, size))
         if size:
-            self._cosines.append(min(1.0, dot(got, expected) / (size * norm(got) or 1.0)))
+            self._cosines.append(min(1.0, (own**2 + size**2 - difference**2) / (2 * own * size)) if own else 0.0)
         return None
 
 
@@ -159,7 +159,7 @@ def is_stuck(got: Sequence[Array], expected: Sequence[Array]) -> bool:
     That is how a CUDA graph fails when it replays its first inputs. The error alone can miss it, in a model whose
     outputs vary by less than the limit.
     """
-    if expected[0].dtype.kind != "f" or any(not np.array_equal(answer, got[0]) for answer in got):
+    others = [other for other in expected if other is not expected[0]]
+    if not others or expected[0].dtype.kind != "f" or any(not np.array_equal(answer, got[0]) for answer in got[1:]):
         return False
-    first = expected[0].astype(np.float64)
-    return any(other.shape != first.shape or norm(other - first) > 1e-4 * norm(first) for other in expected[1:])
+    return any(distance(other, expected[0]) > 1e-4 for other in others)

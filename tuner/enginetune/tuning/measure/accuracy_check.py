@@ -79,7 +79,7 @@ class AccuracyCheck:
             for run, rows in runs:
                 for point in self._examples:
                     # Two for each thread, so that every lane has to answer a second, different call.
-                    batches = self.batches(point, rows, at_least=2 * threads)
+                    batches = self.batches(point, rows, at_least=min(2, len(self._examples[point])) * threads)
                     answers = list(pool.map(run, [batch.inputs for batch in batches]))
                     self._compare(batches, answers, tallies)
         run, rows = any_rows or runs[0][0], runs[0][1]
