@@ -142,7 +142,8 @@ PROVIDER_OPTIONS = (
         OptionStage.SESSION,
         "Adds the bias inside each convolution's kernel",
         requires=_CUDNN,
-        first_guess="1",
+        # ONNX Runtime asks cuDNN to fuse a ConvTranspose's bias too, and fails the call if cuDNN proposes no kernel.
+        first_guess=lambda context: None if has_operator(context, "ConvTranspose") else "1",
         touches=LayerKind.CONVOLUTION,
     ),
     Option(

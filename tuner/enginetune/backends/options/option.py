@@ -130,6 +130,8 @@ class Option:
     """The kind of layer whose kernels it changes. It is tried early if a profile shows that those are slow."""
     slows_builds: Mapping[str, float] = field(default_factory=dict)
     """An estimate of how many times longer a build takes with some values. Quicker builds are tried first."""
+    extends_build: bool = False
+    """Whether a build with the option reuses the build without it. Its first guess then comes right after that one."""
     computes_weights: bool = False
     """Whether the option derives new weights from the model's, which a refit could not follow."""
     mends_quantized_models: bool = False

@@ -100,6 +100,7 @@ FIXED_PROGRAMS = Option(
     searched_values=lambda context: ("0", "1", *[str(MOST_FIXED_PROGRAMS)] * (len(context.model.calls.traffic) > 1)),
     first_guess="1",
     slows_builds={"1": 1.2, "2": 2, "3": 3},
+    extends_build=True,
 )
 NARROW_IO = Option(
     "narrow_io",

@@ -21,6 +21,8 @@ _LEAST_SPARE = 2
 # No trial is quicker than its rounds through the store.
 _LEAST_SECONDS = 0.05
 _MAX_FITTED = 100
+# What is left of a build when the one that it extends is cached.
+_SHARE_OF_EXTENSION = 0.5
 # Variances of the logarithm of a time: of a back end's level, of one choice's effect, of the error in an effect that
 # an option declares, and between equal builds.
 _LEVEL, _EFFECT, _DECLARED, _NOISE = 100.0, 0.25, 1.0, 0.03
@@ -117,7 +119,8 @@ class Costs:
                 rest = figures.check_seconds + figures.measure_seconds
                 whole = figures.rewrite_seconds + figures.build_seconds + rest
                 if (build := space.build_of(trial.candidate)) not in self._again:
-                    self._builds.append((build, max(whole or trial.seconds, _LEAST_SECONDS)))
+                    seconds = max(whole or trial.seconds, _LEAST_SECONDS)
+                    self._builds.append((build, seconds / self._share_to_build(build)))
                 self._again[build] = figures.load_seconds + rest if whole else trial.seconds
         self._effects = functools.cache(self._fit)
 
@@ -127,12 +130,17 @@ class Costs:
             return max(self._again[build], _LEAST_SECONDS)
         if not (effects := self._effects(build.backend)):
             return max(self._usual, _LEAST_SECONDS) * math.exp(self._declared(build))
-        return math.exp(self._declared(build) + sum(effects.get(name, 0) * x for name, x in _features(build).items()))
+        whole = math.exp(self._declared(build) + sum(effects.get(name, 0) * x for name, x in _features(build).items()))
+        return whole * self._share_to_build(build)
 
     def after_build(self, candidate: Candidate) -> float:
         """Estimates the seconds that a trial takes after its build, from the latest trial at its batch size."""
         alike = [seconds for build, seconds in self._again.items() if build.batch_size == candidate.batch_size]
         return alike[-1] if alike else 0
+
+    def _share_to_build(self, build: Candidate) -> float:
+        plain = build.without([axis.name for axis in self._space.axes_of(build) if axis.option.extends_build])
+        return _SHARE_OF_EXTENSION if plain in self._again else 1
 
     def _declared(self, build: Candidate) -> float:
         axes = self._space.axes_of(build)

@@ -19,6 +19,7 @@ from enginetune.device.host import memory_limit
 from enginetune.tuning.measure.messages import BUILDING, Evaluate, Evaluation, Repair, Repaired, Rewrite, Rewritten
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock, Costs
+from enginetune.tuning.search.contenders import MIN_PATIENCE, still_gaining
 from enginetune.tuning.search.finalists import FINALISTS, finals_cost
 from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.proposer import PROPOSALS, Proposer
@@ -26,13 +27,10 @@ from enginetune.tuning.search.repairs import Repairs
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.steadiness import reference_for
 from enginetune.tuning.search.study import Claim, Snapshot, Study
-from enginetune.tuning.search.trial import Attempt, Observer, Outcome, Trial, cost_of, ranked
+from enginetune.tuning.search.trial import Attempt, Observer, Trial, ranked
 
 logger = logging.getLogger(__name__)
 
-# A trial has to beat the best by this much to count as a gain, and to keep the search going.
-_GAIN = 0.99
-_MIN_PATIENCE = 12
 _MIN_REPAIR_SECONDS = 3
 _FAILURE_LIMIT = 6
 # The shares of the time left that a profile may take, and of the budget that a build gets to stop itself in.
@@ -114,7 +112,12 @@ class SearchLoop:
         left = self._seconds_left(snapshot) if trials else math.inf
         if left <= 0:
             return Stop(StopReason.OUT_OF_TIME, left_out)
-        if left > 2 * _MIN_REPAIR_SECONDS and (broken := self.repairs.due(trials, snapshot.repairs, self.worker)):
+        broken = self.repairs.due(trials, snapshot.repairs, self.worker, proposer.lost(trials, apply_repair))
+        if (
+            broken
+            and left > 2 * _MIN_REPAIR_SECONDS
+            and all(costs.seconds(each) > left for each in proposer.before_repairs(trials, taken, apply_repair))
+        ):
             self._repair(broken.candidate, left / 2)
             return None
         if (unread := self._to_profile(snapshot)) and (
@@ -124,13 +127,14 @@ class SearchLoop:
             return None
 
         upcoming = [each for each in opening if costs.seconds(each) <= left]
-        if not upcoming and self._gains_have_ended(snapshot):
-            return Stop(StopReason.OUT_OF_TIME if opening else StopReason.NO_MORE_GAINS, left_out)
+        gaining = still_gaining(snapshot.space, trials, snapshot.counted)
+        promising = functools.partial(proposer.promising, trials, taken, apply_repair, evidence, backends=gaining)
+        if not upcoming and gaining:
+            upcoming = promising(left)
         if not upcoming:
-            upcoming = proposer.promising(trials, taken, apply_repair, evidence, left)
-        if not upcoming:
-            is_cut_short = opening or proposer.promising(trials, taken, apply_repair, evidence)
-            return Stop(StopReason.OUT_OF_TIME if is_cut_short else StopReason.EXHAUSTED, left_out)
+            if opening or (gaining and promising()):
+                return Stop(StopReason.OUT_OF_TIME, left_out)
+            return Stop(StopReason.EXHAUSTED if gaining == set(snapshot.space.branches) else StopReason.NO_MORE_GAINS)
         # Workers that finish together would all reach for the first, so a loser goes on down the list.
         for candidate in upcoming[:PROPOSALS]:
             if claim := self.study.claim(candidate, self.spec.budget.trials):
@@ -207,15 +211,5 @@ class SearchLoop:
 
     def _seconds_left(self, snapshot: Snapshot) -> float:
         # On a short budget, the first few trials are worth more than a race among them.
-        count = FINALISTS if len(snapshot.trials) >= _MIN_PATIENCE else 1
+        count = FINALISTS if len(snapshot.trials) >= MIN_PATIENCE else 1
         return self.clock.left - finals_cost(snapshot.trials, snapshot.space, self.clock.race_seconds, count)
-
-    def _gains_have_ended(self, snapshot: Snapshot) -> bool:
-        best, since = float("inf"), 0
-        for trial in snapshot.trials:
-            since += trial.candidate in snapshot.counted
-            if trial.outcome is Outcome.COMPLETED and cost_of(trial) < _GAIN * best:
-                best, since = cost_of(trial), 0
-        # Enough for a step along every axis from the best.
-        patience = max(_MIN_PATIENCE, sum(len(values) - 1 for values in snapshot.space.axes.values()))
-        return best < float("inf") and since >= patience

@@ -51,12 +51,23 @@ class Opening:
                     if axis.mends_baseline:
                         yield self.space.changed(trial.candidate, {axis.name: axis.values[-1]})
 
-    def candidates(self) -> Iterator[Candidate | None]:
-        space, leaders = self.space, [trial.candidate for trial in ranked(self.trials)[:1]]
+    def before_repairs(self) -> Iterator[Candidate | None]:
+        """Yields what shows who leads. A repair can take half of the time, and is wasted on a back end that loses."""
+        space = self.space
         yield from self.essentials()
-        yield from (each.probe for each in Bisection(space, self.trials).investigations())
         for point in map(space.point, self.hints):
             yield space.candidate(point) or space.candidate(point | {BATCH: str(self.baseline.batch_size)})
+        waiting = dict.fromkeys(space.branches)
+        for precision in self._precisions:
+            for name in [name for name in waiting if precision in space.branches[name].precisions]:
+                del waiting[name]
+                yield self._first_guess(name, precision)
+        yield from self._extended_builds()
+
+    def candidates(self) -> Iterator[Candidate | None]:
+        space, leaders = self.space, [trial.candidate for trial in ranked(self.trials)[:1]]
+        yield from self.before_repairs()
+        yield from (each.probe for each in Bisection(space, self.trials).investigations())
         yield from self._without_suspects()
         for leader in filter(self._built_slowly, leaders):
             yield from space.with_same_build(leader)
@@ -67,13 +78,18 @@ class Opening:
         yield from self._around_suspects()
         yield from self._thorough_builds()
 
+    @property
+    def _precisions(self) -> list[Precision]:
+        """All precisions, the likeliest winner first. That is bf16 where there is no fp16, as on most CPUs."""
+        has_fp16 = any(Precision.FP16 in branch.precisions for branch in self.space.branches.values())
+        return list(dict.fromkeys((Precision.FP16 if has_fp16 else Precision.BF16, *_LIKELIEST_FIRST)))
+
     def _first_guesses(self) -> Iterator[Candidate | None]:
         # Once a back end's fp16 is accurate and its fastest, what is wider can wait. So can bf16, if builds are slow.
         settled = {name: best for name, best in self._leaders().items() if best.candidate.precision is Precision.FP16}
         slow = {name for name, best in settled.items() if self._built_slowly(best.candidate)}
-        offered = {precision for branch in self.space.branches.values() for precision in branch.precisions}
-        half = Precision.FP16 if Precision.FP16 in offered else Precision.BF16  # As on most CPUs.
-        for precision in dict.fromkeys((half, *_LIKELIEST_FIRST)):
+        half = self._precisions[0]
+        for precision in self._precisions:
             waiting = settled.keys() if precision in _WIDE else slow if precision is Precision.BF16 else set()
             yield from (self._first_guess(name, precision) for name in self.space.branches if name not in waiting)
             if precision is half:
@@ -146,6 +162,17 @@ class Opening:
             for axis in (axis for axis in self.space.axes_of(best.candidate) if axis.option.touches in kinds):
                 seen = {each.options.get(axis.name, axis.values[0]) for each in own}
                 yield from (self.space.changed(best.candidate, {axis.name: v}) for v in axis.values if v not in seen)
+
+    def _extended_builds(self) -> Iterator[Candidate | None]:
+        """Yields each back end's best plain build with a first guess that only adds to it, once for each precision."""
+        for leader in sorted(self._leaders().values(), key=cost_of):
+            own = [trial for trial in self.trials if trial.candidate.backend == leader.candidate.backend]
+            for axis in self.space.axes_of(leader.candidate):
+                if axis.option.extends_build and axis.first_guess:
+                    done = {trial.candidate.precision for trial in own if axis.name in trial.candidate.options}
+                    plain = [trial.candidate for trial in ranked(own) if axis.name not in trial.candidate.options]
+                    if plain and plain[0].precision not in done:
+                        yield self.space.changed(plain[0], {axis.name: axis.first_guess})
 
     def _thorough_builds(self) -> Iterator[Candidate | None]:
         """Yields each back end's best with one slow first guess at a time, since together they might never fit."""

@@ -5,15 +5,16 @@ import functools
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Self
 
 import optuna
 from optuna.samplers import BaseSampler, RandomSampler, TPESampler
 
-from enginetune.api.spec import Goal, Precision, SamplerName
+from enginetune.api.spec import BackendName, Goal, Precision, SamplerName
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.search.budget import Costs
+from enginetune.tuning.search.contenders import Lost, far_behind
 from enginetune.tuning.search.opening import ApplyRepair, Opening
 from enginetune.tuning.search.params import choices_in, frozen, params_of
 from enginetune.tuning.search.profiler import Evidence
@@ -59,6 +60,16 @@ class Proposer:
         candidates = opening.candidates() if self.is_guided else opening.essentials()
         return list(_usable(candidates, self._judge(trials, taken, apply_repair)))
 
+    def before_repairs(self, trials: list[Trial], taken: set[Candidate], apply_repair: ApplyRepair) -> list[Candidate]:
+        """Lists the start of the opening, for which a repair has to wait."""
+        opening = Opening(self._space, self._goal, trials, apply_repair, self._hints)
+        candidates = opening.before_repairs() if self.is_guided else opening.essentials()
+        return list(_usable(candidates, self._judge(trials, taken, apply_repair)))
+
+    def lost(self, trials: list[Trial], apply_repair: ApplyRepair) -> Lost:
+        """Returns each back end and precision that gets no more trials or repairs, as it is too far behind."""
+        return far_behind(self._space, trials, apply_repair) if self.is_guided else set()
+
     def promising(
         self,
         trials: list[Trial],
@@ -66,12 +77,13 @@ class Proposer:
         apply_repair: ApplyRepair,
         evidence: Sequence[Evidence] = (),
         seconds: float = math.inf,
+        backends: Collection[BackendName] | None = None,
     ) -> list[Candidate]:
         """Lists the sampler's next few candidates that take at most `seconds`. It is empty if none is left."""
         costs, judge = Costs(self._space, trials), self._judge(trials, taken, apply_repair)
 
         def affordable(candidate: Candidate) -> Candidate | None:
-            repaired = judge(candidate)
+            repaired = judge(candidate) if backends is None or candidate.backend in backends else None
             return repaired if repaired and costs.seconds(repaired) <= seconds else None
 
         # Optuna's study is made anew, as the verdict on a trial can change: one from before its precision was
@@ -117,15 +129,23 @@ class Proposer:
     ) -> Callable[[Candidate], Candidate | None]:
         """Gives a candidate as it would be tried, or None if it has been, or is sure to fail or to lose."""
         bisection, dominated = Bisection(self._space, trials), self._dominated(trials) if self.is_guided else set()
+        lost = self.lost(trials, apply_repair)
 
         @functools.cache
         def judge(candidate: Candidate) -> Candidate | None:
             if (candidate.backend, candidate.precision) in dominated and not self._space.is_baseline(candidate):
                 return None
+            if (candidate.backend, candidate.precision) in lost and not self._is_for_comparison(candidate):
+                return None
             repaired = apply_repair(candidate)
             return None if not repaired or repaired in taken or bisection.is_doomed(repaired) else repaired
 
         return judge
+
+    def _is_for_comparison(self, candidate: Candidate) -> bool:
+        """True for the baseline and a quickly built default, which the report compares the winner with."""
+        is_quick = not self._space.branches[candidate.backend].slow_builds
+        return self._space.is_baseline(candidate) or (is_quick and self._space.is_default_build(candidate))
 
     def _dominated(self, trials: list[Trial]) -> set[tuple[str, Precision]]:
         """Finds the floats that are wider than a back end's fastest, if that is well within the limits.

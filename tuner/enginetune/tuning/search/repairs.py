@@ -1,6 +1,6 @@
 """Saves what it can of a failed candidate: finds the options at fault, and repairs a rejected precision."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from enginetune.api.base import fingerprint
@@ -34,8 +34,13 @@ class Repairs:
         keep = found.get(self.family(candidate), ())
         return None if keep is None else candidate.replace(keep=tuple(keep))
 
-    def due(self, trials: list[Trial], found: Found, worker: int) -> Trial | None:
-        """Finds an inaccurate trial of this worker that is worth repairing. A repair can only slow it down."""
+    def due(
+        self, trials: list[Trial], found: Found, worker: int, lost: Collection[tuple[str, str]] = ()
+    ) -> Trial | None:
+        """Finds an inaccurate trial of this worker that is worth repairing. A repair can only slow it down.
+
+        `lost` holds each back end and precision that is too far behind, even if the job names that precision.
+        """
         best = min(map(cost_of, ranked(trials)), default=float("inf"))
         named = self._spec.search.precisions or []
         for trial in sorted(trials, key=cost_of):
@@ -43,6 +48,7 @@ class Repairs:
             if (
                 trial.worker == worker
                 and trial.evaluation
+                and (trial.candidate.backend, precision) not in lost
                 and _is_lowered(trial.candidate)
                 and not is_accurate(trial, self._spec)
                 and self.family(trial.candidate) not in found
