@@ -470,7 +470,8 @@ spec:
                         minimum: 0
                         type: number
                         description: 'How much worse than the original the engine may score: 0.005 is half a point. It takes
-                          the place of the default maxRelativeError for that output. Without it the score is only reported.'
+                          the place of the default maxRelativeError for that output, if the original clearly beats chance.
+                          Without it the score is only reported.'
                       topK:
                         default: 10
                         description: 'For ranking and retrieval: how many of the best are compared.'
@@ -1148,6 +1149,14 @@ spec:
                                 high:
                                   description: The upper end of that interval.
                                   type: number
+                                chance:
+                                  type: number
+                                  description: The score of answers that ignore the inputs, such as the commonest label for
+                                    every sample.
+                                lead:
+                                  type: number
+                                  description: How much better than chance the original scores, at the lower end of its 95%
+                                    confidence interval.
                               required:
                               - metric
                               - output
@@ -1328,6 +1337,14 @@ spec:
                             high:
                               description: The upper end of that interval.
                               type: number
+                            chance:
+                              type: number
+                              description: The score of answers that ignore the inputs, such as the commonest label for every
+                                sample.
+                            lead:
+                              type: number
+                              description: How much better than chance the original scores, at the lower end of its 95% confidence
+                                interval.
                           required:
                           - metric
                           - output
@@ -1345,8 +1362,9 @@ spec:
                       type: object
                     held:
                       description: 'Why the engine did not become current, if it did not and has not regressed: manual, pinned,
-                        inconclusive, not-compared, superseded or rolled-back. One of: manual, pinned, inconclusive, not-compared,
-                        unchecked, superseded, rolled-back, not-admitted, unknown, state-lost.'
+                        inconclusive, not-compared, unchecked, superseded, rolled-back, not-admitted, unknown or state-lost.
+                        One of: manual, pinned, inconclusive, not-compared, unchecked, superseded, rolled-back, not-admitted,
+                        unknown, state-lost.'
                       type: string
                       pattern: (?i)^(manual|pinned|inconclusive|not-compared|unchecked|superseded|rolled-back|not-admitted|unknown|state-lost)$
                     reusedFrom:

@@ -1,6 +1,7 @@
 """Arrays in GPU memory, on the stand-in for it. tests/gpu has the engines' side of them on a real one."""
 
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -171,3 +172,15 @@ def test_a_weight_is_complete_and_contiguous_once_it_has_been_checked(runtime):
     np.testing.assert_array_equal(GpuArray.of(tensor), values)
     with pytest.raises(InvalidInputsError, match="Weight 'w' cannot be read on the GPU: it is on GPU 1"):
         checked({"w": ForeignTensor(values, device=1)}, weights, DeviceKind.CUDA)
+
+
+def test_pinned_memory_that_a_forked_child_may_read_is_not_used_again():
+    pool = array.BlockPool(lambda: cuda.PinnedMemory(256), most_spare=4)
+    held = pool.take()
+    inherited = held.pointer
+    if not (child := os.fork()):
+        os._exit(0)
+    os.waitpid(child, 0)
+    del held
+    pointers = [pool.take().pointer for _ in range(2)]
+    assert pointers[0] == pointers[1] != inherited

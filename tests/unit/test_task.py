@@ -9,6 +9,7 @@ from enginetune.api.figures import OutputAccuracy
 from enginetune.api.signature import TensorSpec
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Purpose
+from enginetune.tuning.labels import check_task
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.task_metrics import Answers, register, score
@@ -40,8 +41,8 @@ def test_one_value_decides_between_two_classes(outputs):
 
 @pytest.mark.parametrize(("count", "doubts"), [(100, 1), (1000, 0)])
 def test_no_failure_among_few_samples_does_not_vouch_for_a_limit(count, doubts):
-    answers = np.eye(2)[np.zeros(count, int)]
-    report = AccuracyReport(outputs=[], task=scored(answers, answers, [0] * count))
+    answers = np.eye(2)[labels := np.arange(count) % 2]
+    report = AccuracyReport(outputs=[], task=scored(answers, answers, labels))
     assert len(report.doubts(AccuracyLimits(task={"maxDrop": 0.005}))) == doubts
 
 
@@ -99,7 +100,7 @@ def test_any_callable_is_a_metric():
 
 REPORT = AccuracyReport(
     outputs=[OutputAccuracy(name="y", relative_error=0.04), OutputAccuracy(name="z", relative_error=0.002)],
-    task=scored(np.eye(2)[[0] * 100], np.eye(2)[[0] * 99 + [1]], [0] * 100),
+    task=scored(np.eye(2)[[1, 0] * 50], np.eye(2)[[1, 0] * 49 + [1, 1]], [1, 0] * 50),
 )
 
 
@@ -116,12 +117,52 @@ REPORT = AccuracyReport(
         ),
         ({"task": {"maxDrop": 0.01}}, None),
         ({"task": {"maxDrop": 0.005}}, "accuracy.task.maxDrop is 0.005"),
+        ({"task": {"maxDrop": 0.3}}, "accuracy.maxRelativeError is 0.01"),
         ({"task": {"maxDrop": 0.01}, "maxRelativeError": 0.03}, "accuracy.maxRelativeError is 0.03"),
     ],
 )
 def test_which_limit_counts(limits, violation):
     excess, text = REPORT.worst(AccuracyLimits.model_validate(limits))
     assert (excess > 1, (violation or "") in text) == (bool(violation), True)
+
+
+CLASSES, VALUES = RNG.integers(0, 5, 300), RNG.normal(size=(300, 1))
+SCORES, RARE = np.eye(5)[CLASSES], np.arange(300) < 2
+
+
+def hits(outputs, labels):
+    return (outputs.argmax(-1) == labels).mean()
+
+
+@pytest.mark.parametrize(
+    ("outputs", "labels", "task", "can_fail"),
+    [
+        (SCORES, CLASSES, {}, True),
+        (SCORES, RNG.permutation(CLASSES), {}, False),
+        (SCORES, np.full(300, -1), {}, False),
+        (np.eye(2)[RARE * 1], RARE * 1, {}, False),
+        (VALUES, VALUES + 0.1, {"metric": "regression"}, True),
+        (VALUES, 100 * VALUES + 500, {"metric": "regression"}, False),
+        (VALUES, None, {"metric": "ranking"}, True),
+        (0 * VALUES, None, {"metric": "ranking"}, False),
+        (RNG.normal(size=(60, 8)), None, {"metric": "retrieval"}, True),
+        (RNG.normal(size=(2, 8)), None, {"metric": "retrieval"}, False),
+        ([BOXES] * 20, None, {"metric": "detection"}, True),
+        ([BOXES[2:]] * 20, None, {"metric": "detection"}, False),
+        (SCORES, CLASSES, {"metric": "python", "function": register(hits)}, True),
+        (SCORES, CLASSES + 1, {"metric": "python", "function": register(hits)}, False),
+        (SCORES, CLASSES, {"metric": "python", "function": register(lambda *both: -hits(*both))}, False),
+        (SCORES, None, {"metric": "python", "function": register(lambda *_: 1)}, False),
+    ],
+)
+def test_a_task_replaces_the_limit_on_the_error_only_if_it_can_fail(outputs, labels, task, can_fail):
+    report = REPORT.replace(task=scored(outputs, outputs, labels, **task))
+    assert (report.worst(AccuracyLimits(task={"maxDrop": 0.01}))[0] <= 1) == can_fail
+
+
+def test_an_engine_whose_score_is_no_number_fails():
+    function = register(lambda outputs, _: outputs.mean() if outputs.min() >= 0 else np.nan)
+    assert scored(VALUES**2, VALUES, metric="python", function=function).drop > 1e9
 
 
 def test_top1_agreement_is_for_scores_and_not_for_boxes_or_features():
@@ -155,12 +196,35 @@ class TestPrepared:
         assert not {e.inputs["x"].tobytes() for e in seen} & {e.inputs["x"].tobytes() for e in unseen}
 
     @pytest.mark.parametrize(
+        ("metric", "labels_from", "words"),
+        [
+            ("accuracy", lambda y: np.minimum(y.argmax(1) + 1, 9), "count from 1"),
+            ("accuracy", lambda y: 9 - y.argmax(1), "number the classes in another way"),
+            ("regression", lambda y: 5 * y + 30, "about 5 times its values, plus 30"),
+        ],
+    )
+    def test_a_mistake_in_the_labels_is_named(self, tmp_path, metric, labels_from, words):
+        prepare = Preparer(tmp_path)
+        labels = labels_from(original(prepare.spec(mlp("task")).model.uri, {"x": self.x})["y"])
+        model = prepare(mlp("task"), samples={"x": self.x, "label": labels}, accuracy={"task": {"metric": metric}})
+        assert words in check_task(model, None)[0]
+        with pytest.raises(InvalidSamplesError, match=words):
+            check_task(model, 0.01)
+
+    def test_labels_that_tell_nothing_keep_the_limit_on_the_error(self, tmp_path):
+        samples = {"x": self.x, "label": np.arange(300) % 10}
+        model = Preparer(tmp_path)(mlp("task"), samples=samples, accuracy={"task": {"maxDrop": 0.01}})
+        assert "maxRelativeError still holds. Check that the labels belong" in check_task(model, 0.01)[0]
+
+    @pytest.mark.parametrize(
         ("labels", "accuracy", "error", "words"),
         [
             ({}, {"task": {}}, InvalidSamplesError, "needs labels"),
             ({"label": np.zeros(300)}, {"task": {"labels": "lable"}}, InvalidSamplesError, "did you mean label"),
             ({"label": np.zeros(7)}, {"task": {}}, InvalidSamplesError, "300 samples, and labels of the shape"),
             ({"label": np.full(300, 10)}, {"task": {}}, InvalidSamplesError, "label 10 is not among the classes"),
+            ({"label": np.full(300, np.nan)}, {"task": {}}, InvalidSamplesError, "NaN"),
+            ({"label": np.zeros((300, 5))}, {"task": {}}, InvalidSamplesError, "do not fit the output"),
             ({}, {"outputs": {"yy": {"check": False}}}, InvalidSpecError, "no output 'yy'; did you mean y"),
             ({}, {"outputs": {"y": {"check": False}}}, InvalidSpecError, "no output is left"),
             ({}, {"task": {"metric": "detection"}}, InvalidSpecError, "needs boxes"),

@@ -267,6 +267,13 @@ spec:
                       high:
                         description: The upper end of that interval.
                         type: number
+                      chance:
+                        type: number
+                        description: The score of answers that ignore the inputs, such as the commonest label for every sample.
+                      lead:
+                        type: number
+                        description: How much better than chance the original scores, at the lower end of its 95% confidence
+                          interval.
                     required:
                     - metric
                     - output
@@ -554,6 +561,13 @@ spec:
                       high:
                         description: The upper end of that interval.
                         type: number
+                      chance:
+                        type: number
+                        description: The score of answers that ignore the inputs, such as the commonest label for every sample.
+                      lead:
+                        type: number
+                        description: How much better than chance the original scores, at the lower end of its 95% confidence
+                          interval.
                     required:
                     - metric
                     - output

@@ -463,8 +463,8 @@ spec:
                             minimum: 0
                             type: number
                             description: 'How much worse than the original the engine may score: 0.005 is half a point. It
-                              takes the place of the default maxRelativeError for that output. Without it the score is only
-                              reported.'
+                              takes the place of the default maxRelativeError for that output, if the original clearly beats
+                              chance. Without it the score is only reported.'
                           topK:
                             default: 10
                             description: 'For ranking and retrieval: how many of the best are compared.'

@@ -44,11 +44,13 @@ groups:
           description: "It was held back. `kubectl get engines -l enginetune.dev/regressed=true` lists it."
 
       - alert: EnginetuneEngineUnchecked
-        expr: time() - max by (namespace, model, target) (enginetune_engine_unchecked_timestamp_seconds) < 86400
+        expr: |
+          time() - max by (namespace, model, target) (enginetune_engine_unchecked_timestamp_seconds) < 86400
+          or max by (namespace, model, target) (enginetune_engine_state_unknown)
         labels: {severity: info}
         annotations:
-          summary: "A new engine for {{ $labels.model }} on {{ $labels.target }} waits for somebody to decide."
-          description: "The check could not rule out a regression. `kubectl get engines -l enginetune.dev/held` lists it."
+          summary: "An engine for {{ $labels.model }} on {{ $labels.target }} waits for somebody to decide."
+          description: "No check vouches for it, or its state is unknown. `enginetune catalog list --cluster` shows which."
 
       - alert: EnginetuneStoreErrors
         expr: |

@@ -72,7 +72,9 @@ class EngineFacts:
     current: Entry | None
     """The whole entry, if the engine is current."""
     unchecked: bool = False
-    """True if the engine is held back since the regression check reached no verdict."""
+    """True if the engine is held back since no check reached a verdict."""
+    is_unknown: bool = False
+    """True if its labels do not say whether it was admitted."""
 
     @classmethod
     def of(cls, document: Manifest) -> Self:
@@ -80,8 +82,9 @@ class EngineFacts:
         is_current = (document["metadata"].get("labels") or {}).get(CURRENT) == "true"
         held = "regressed" if entry.state.regressed else "held"
         state = "current" if is_current else held if entry.held_back else "superseded"
-        unchecked = state == "held" and entry.state.held in (Hold.INCONCLUSIVE, Hold.NOT_COMPARED)
-        return cls(entry.slot, state, to_moment(entry.created), entry if is_current else None, unchecked)
+        unchecked = state == "held" and entry.state.held in (Hold.INCONCLUSIVE, Hold.NOT_COMPARED, Hold.UNCHECKED)
+        current = entry if is_current else None
+        return cls(entry.slot, state, to_moment(entry.created), current, unchecked, entry.state.is_unknown)
 
 
 def job_series(jobs: Sequence[JobFacts]) -> Iterator[Metric]:
@@ -128,7 +131,10 @@ def engine_series(engines: Sequence[EngineFacts]) -> Iterator[Metric]:
     )
     for slot, at in {engine.slot: engine.created for engine in in_order if engine.unchecked}.items():
         unchecked.add_metric(slot, at)
-    yield from (counts, regression, unchecked)
+    unknown = _gauge("engine_state_unknown", "1 while the state of one of a slot's engines is unknown.", *_SLOT)
+    for slot in dict.fromkeys(engine.slot for engine in in_order if engine.is_unknown):
+        unknown.add_metric(slot, 1)
+    yield from (counts, regression, unchecked, unknown)
     yield from _current_series({engine.slot: engine.current for engine in in_order if engine.current})
 
 

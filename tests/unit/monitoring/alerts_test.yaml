@@ -57,6 +57,15 @@ tests:
           - {labels: '{alertname="EnginetuneEngineUnchecked"}', value: 1}
       - {expr: 'ALERTS{namespace="a"}', eval_time: 1450m}
 
+  - name: an unknown state alerts for as long as it lasts
+    interval: 1h
+    input_series:
+      - {series: 'enginetune_engine_state_unknown{namespace="a", model="vit", target="l4"}', values: 1x30}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{namespace="a"})
+        eval_time: 30h
+        exp_samples: [{labels: '{alertname="EnginetuneEngineUnchecked"}', value: 1}]
+
   - name: store errors, seen by a pod or by the operator, but not a blip
     interval: 1m
     input_series:

@@ -62,6 +62,7 @@ class Pages:
                 engine("second", 2, "current"),
                 engine("slower", 4, "regressed"),
                 engine("unclear", 5, "held", "inconclusive"),
+                engine("refitted", 7, "held", "unchecked"),
                 engine("waiting", 6, "held", "manual"),
                 engine("unreadable", 5) | {"spec": {}},
                 engine("foreign", 6, "current", source={"namespace": "other", "job": "j", "target": "t"}),
@@ -123,9 +124,10 @@ def test_a_slot_has_one_current_engine_in_base_units(scrape):
     text = scrape()
     assert samples(text, "enginetune_engine_latency_seconds") == [0.001, 0.0015]
     assert samples(text, "enginetune_engine_info", model=ODD, engine="third") == [1]
-    assert samples(text, "enginetune_engines") == [2, 1, 1, 2]
+    assert samples(text, "enginetune_engines") == [2, 1, 1, 3]
     assert samples(text, "enginetune_engine_regression_timestamp_seconds") == [240]
-    assert samples(text, "enginetune_engine_unchecked_timestamp_seconds") == [300]
+    assert samples(text, "enginetune_engine_unchecked_timestamp_seconds") == [420]
+    assert samples(text, "enginetune_engine_state_unknown", model=ODD) == [1]
 
 
 def test_series_outlast_an_outage_but_not_their_objects(scrape, api):

@@ -33,7 +33,7 @@ class Task(Record):
     """The column, key or array of the samples that holds the labels. Defaults to label, labels, target or class."""
     max_drop: Annotated[float | None, Flag()] = Field(default=None, ge=0)
     """How much worse than the original the engine may score: 0.005 is half a point. It takes the place of the default
-    maxRelativeError for that output. Without it the score is only reported."""
+    maxRelativeError for that output, if the original clearly beats chance. Without it the score is only reported."""
     top_k: int = Field(default=10, ge=1, le=1000)
     """For ranking and retrieval: how many of the best are compared."""
     scores: str | None = Field(default=None, max_length=512)

@@ -4,11 +4,15 @@ A message says what is wrong, where, and what to do about it. It names a field w
 of enginetune.api.messages, never as plain text.
 """
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
 from enginetune.api.messages import dotted, mentions_in
+
+# The C++ function and source line that ONNX Runtime puts before its message.
+_SOURCE_LOCATION = re.compile(r"\S*/\S+\.(cc|cu|h):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with [^]]*\])? ?")
 
 
 class EnginetuneError(Exception):
@@ -207,6 +211,18 @@ class RuntimeFailedError(CandidateError):
     """A call into a runtime failed, and the runtime may not be usable afterwards."""
 
 
+class CallFailedError(EnginetuneError, RuntimeError):
+    """An engine's runtime failed on a call, as it does on a division by zero. Its own error is the cause."""
+
+    reason = "CallFailed"
+
+
+class EngineClosedError(EnginetuneError, RuntimeError):
+    """An engine was closed, or belongs to the process from which this one was forked."""
+
+    reason = "EngineClosed"
+
+
 @contextmanager
 def installed(purpose: str, extras: str) -> Iterator[None]:
     """Names the extras to install if an import inside the block finds no package."""
@@ -222,6 +238,15 @@ def installed(purpose: str, extras: str) -> Iterator[None]:
 def tuner_installed() -> Iterator[None]:
     with installed("Tuning or loading an engine", "enginetune[cpu], or enginetune[gpu] for an NVIDIA GPU"):
         yield
+
+
+def in_one_line(error: BaseException) -> str:
+    """Returns the message of any error, without the places in a runtime's source."""
+    text = _SOURCE_LOCATION.sub("", " ".join(str(error).split()))
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : (FAIL : )?", "", text)
+    if not isinstance(error, EnginetuneError) and type(error).__module__ == "builtins":
+        text = f"{type(error).__name__}: {text}"
+    return text[:600]
 
 
 def is_absent(error: Exception, package: str) -> bool:

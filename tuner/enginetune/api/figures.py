@@ -80,6 +80,19 @@ class TaskAccuracy(Record):
     """The lower end of the drop's 95% confidence interval."""
     high: float
     """The upper end of that interval."""
+    chance: float | None = None
+    """The score of answers that ignore the inputs, such as the commonest label for every sample."""
+    lead: float | None = None
+    """How much better than chance the original scores, at the lower end of its 95% confidence interval."""
+
+    def can_fail(self, max_drop: float) -> bool:
+        """Returns true if an engine that loses half of the original's lead over chance would miss this limit."""
+        return self.lead is not None and self.lead > 2 * max_drop
+
+    @property
+    def vouches(self) -> bool:
+        """False if the original may be no better than chance, and the engine no better than the original."""
+        return self.lead is None or self.lead > 0 or self.high < 0
 
     def __str__(self) -> str:
         name = _METRIC_NAMES.get(self.metric, self.metric)

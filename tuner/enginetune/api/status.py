@@ -137,7 +137,7 @@ class TargetStatus(Record):
     comparison: Comparison | None = None
     held: Hold | None = None
     """Why the engine did not become current, if it did not and has not regressed: manual, pinned, inconclusive,
-    not-compared, superseded or rolled-back."""
+    not-compared, unchecked, superseded, rolled-back, not-admitted, unknown or state-lost."""
     reused_from: str | None = None
     """The identical job that had published the engine, if nothing was tuned."""
     advice: list[Text] | None = None

@@ -205,6 +205,8 @@ class Backend(ABC):
     """Whether builds are so slow that the search first tries every candidate that can reuse one."""
     drafts: bool = False
     """Whether the back end can run a graph without compiling it, where a request asks for a draft."""
+    survives_fork: bool = False
+    """Whether an idle session on a CPU still runs in a forked process, without its threads."""
     build_seconds: float = 180
     """How long a build may take before it counts as hung."""
 

@@ -1,6 +1,7 @@
 """The steps of the prepare stage, in order."""
 
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -50,11 +51,15 @@ _FP8 = {TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8
 _FLOATS: dict[int, str] = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
 
 
-def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedModel:
-    """Prepares the model into `folder`, in this process. Downloads go to `scratch`."""
+def examine_model(
+    spec: TuningJobSpec, folder: Path, scratch: Path, begin: Callable[[str], None] = lambda _: None
+) -> PreparedModel:
+    """Prepares the model into `folder`, in this process. Downloads go to `scratch`, and `begin` hears of each step."""
+    begin("fetching it, and exporting it if it is no ONNX file")
     path = folder / MODEL_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
     file = fetch_model(open_source(spec.model.uri, "MODEL", scratch), spec.model.sha256, scratch)
+    begin("loading it")
     model, digest = gather_weights(file, path.parent)
     frozen = tidy(model, spec.inputs.values)
     check_output_names(spec.accuracy, [value.name for value in model.graph.output])
@@ -63,11 +68,14 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
         model = converted(model)
     reference = Reference(model, path, scratch)
 
+    begin("reading the samples")
     samples = _read_samples(spec, model, file, scratch)
+    begin("finding the sizes and the batches that it takes")
     finder = CallSetupFinder(spec, model, reference, samples.found if samples else None)
     setup, flow = finder.find(), finder.flow
     usual = setup.sizes(ShapePoint.OPT)
     points = [point for point in ShapePoint if point is ShapePoint.OPT or setup.sizes(point) != usual]
+    begin("computing the answers that engines are checked against")
     examples = {
         point: make_examples(reference, setup.feed, Purpose.SEARCH, point, setup.sizes(point), setup.first)
         for point in points
@@ -95,11 +103,14 @@ def examine_model(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedM
         for kind, made in (further.of(purpose) | {ExampleKind.BRANCHES: branches[purpose]}).items():
             if made:
                 write_examples(folder, signature, purpose, kind, made)
+    begin("probing how its calls may be padded")
     quick = [group[0] for point, group in examples.items() if point not in slow] or [examples[points[0]][0]]
     _write_calls(spec, reference, setup, signature, flow, quick, folder)
+    begin("running the samples of the task")
     task, task_notes = _write_task(spec, samples, signature, further, folder)
     del reference, finder, further
 
+    begin("saving it")
     if is_older(model, OLDEST_KEPT):
         model = converted_if_faithful(model, quick, path, scratch) or model
     path.write_bytes(model.SerializeToString())

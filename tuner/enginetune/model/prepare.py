@@ -5,7 +5,9 @@ A malformed model can crash ONNX or its runtime, or take all memory. That must e
 
 import signal
 import tempfile
-from contextlib import suppress
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,24 +15,43 @@ from enginetune.api import errors
 from enginetune.api.errors import tuner_installed
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import TuningJobSpec
-from enginetune.child import ChildFailure, FailureKind, remove_if_orphaned, run_in_child
+from enginetune.child import Child, ChildFailure, FailureKind, notify, remove_if_orphaned
 from enginetune.model.loading.recognize import is_exported_program, refuse_other_kinds
 from enginetune.model.prepared import PreparedModel
 
 _QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+_QUIET_SECONDS, _REPEAT_SECONDS = 3.0, 15.0
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGBUS, signal.SIGILL)
 
 
-def prepare_model(spec: TuningJobSpec, folder: Path) -> PreparedModel:
-    """Fills the empty `folder`. The same spec and files give the same bytes."""
+class _Progress:
+    """Reports each step of a preparation that has become long, and again while one step lasts."""
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report, self._started = report, time.monotonic()
+        self._step, self._due = "starting", _QUIET_SECONDS
+
+    def begin(self, step: str) -> None:
+        self._step, self._due = step, _QUIET_SECONDS
+
+    def tick(self) -> None:
+        if (seconds := time.monotonic() - self._started) >= self._due:
+            self._due = seconds + _REPEAT_SECONDS
+            self._report(f"Preparing the model, {seconds:.0f} s so far: {self._step}")
+
+
+def prepare_model(spec: TuningJobSpec, folder: Path, report: Callable[[str], None] = lambda _: None) -> PreparedModel:
+    """Fills the empty `folder`, and tells `report` how far it is. The same spec and files give the same bytes."""
     # The commonest mistake need not wait for a process to start. The child explains any that this passes over.
     with suppress(OSError):
         path = Path(spec.model.uri)
         if path.is_file() and not (is_exported_program(path) or path.with_name("config.json").exists()):
             refuse_other_kinds(path, str(path))
-    with tempfile.TemporaryDirectory(prefix="enginetune-prepare-") as scratch:
+    progress = _Progress(report)
+    with tempfile.TemporaryDirectory(prefix="enginetune-prepare-") as scratch, closing(Child(_QUIET)) as child:
         try:
-            return run_in_child(partial(_examine, spec, folder, Path(scratch)), variables=_QUIET)
+            request = partial(_examine, spec, folder, Path(scratch))
+            return child.call(request, on_event=progress.begin, watch=progress.tick)
         except ChildFailure as failure:
             raise _explained(failure) from None
 
@@ -39,7 +60,7 @@ def _examine(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedModel:
     remove_if_orphaned(scratch)
     with tuner_installed():
         from enginetune.model.examine import examine_model
-    return examine_model(spec, folder, scratch)
+    return examine_model(spec, folder, scratch, notify)
 
 
 def _explained(failure: ChildFailure) -> errors.EnginetuneError:

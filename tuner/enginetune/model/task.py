@@ -82,20 +82,35 @@ def _check_labels(task: Task, example: Example) -> None:
     if labels is None or task.metric not in (Metric.ACCURACY, Metric.REGRESSION):
         return
     if labels.dtype.kind not in "biuf":
+        name = next((text for text in map(str, labels.flat) if not _is_number(text)), str(labels.flat[0]))
         raise InvalidSamplesError(
-            f"The label {str(labels.flat[0])!r} is no number, and no class of the config.json beside the model. "
-            "Give the classes' numbers."
+            f"The label {name[:80]!r} is neither a number nor the name of one of the model's classes. Give numbers "
+            "from 0, or names from id2label in its config.json. For a label on each token, give a list."
         )
-    classes = output.shape[-1] if task.metric is Metric.ACCURACY and output.dtype.kind == "f" and output.ndim else 1
-    if output.size // classes % labels.size or (labels.ndim == 1 and output.size // classes > len(output)):
+    if not np.isfinite(labels).all():
+        raise InvalidSamplesError("A label is NaN or infinite. Correct it, or remove its sample.")
+    has_classes = task.metric is Metric.ACCURACY and output.dtype.kind == "f" and output.size > labels.size
+    classes = output.shape[-1] if has_classes else 1
+    # The rows that only fill a fixed batch have no labels.
+    answers, rows = output.size // classes, len(output) if output.ndim else 1
+    if answers != labels.size and (answers * len(labels) != labels.size * rows or len(labels) > rows):
         raise InvalidSamplesError(
             f"Labels of the shape {list(labels.shape)} do not fit the output {task.output} {list(output.shape)}. "
-            "Check " + spec_field("accuracy.task.output") + " and " + spec_field("accuracy.task.metric") + "."
+            "Give one for each answer, and -100 for a token that has none, or check "
+            + spec_field("accuracy.task.output")
+            + " and "
+            + spec_field("accuracy.task.metric")
+            + "."
         )
     if task.metric is Metric.ACCURACY and output.dtype.kind == "f":
-        wrong = labels[(labels != np.round(labels)) | (labels >= max(classes, 2))]
-        if wrong.size:
+        count = max(classes, 2)
+        if (wrong := labels[(labels != np.round(labels)) | (labels >= count)]).size:
+            fix = "If the labels count from 1, subtract 1. Otherwise correct" if wrong.flat[0] == count else "Correct"
             raise InvalidSamplesError(
                 f"The label {wrong.flat[0]:g} is not among the classes of the output {task.output}, which are 0 to "
-                f"{max(classes, 2) - 1}. Correct it, or set " + spec_field("accuracy.task.metric") + " to regression."
+                f"{count - 1}. {fix} it, or set " + spec_field("accuracy.task.metric") + " to regression."
             )
+
+
+def _is_number(text: str) -> bool:
+    return text.lstrip("-").replace(".", "", 1).isdecimal()

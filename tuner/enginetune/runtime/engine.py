@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from enginetune.api.engine import StoredEngine
-from enginetune.api.errors import InvalidInputsError, OutsideDomainError
+from enginetune.api.errors import CallFailedError, EnginetuneError, InvalidInputsError, OutsideDomainError, in_one_line
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import CallRules, Signature, Size, TensorSpec
 from enginetune.api.spec import DeviceKind
@@ -22,7 +22,8 @@ from enginetune.backends.registry import backend
 from enginetune.model.inputs.calls import ones, pad_axis, starts_with_content
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
-from enginetune.runtime.inputs import InputChecker, wrong_sum
+from enginetune.runtime.forks import after_fork
+from enginetune.runtime.inputs import InputChecker, as_names, wrong_sum
 from enginetune.runtime.lane import Lane, LanePool
 from enginetune.runtime.lanes import Original, open_lanes
 from enginetune.runtime.programs import ORIGINAL_FOLDER, Programs
@@ -89,6 +90,8 @@ class Engine:
         self._weight_map = refit_plan or WeightMap.read(folder)
         self._refitter: DeviceRefitter | None = None
         self._exclusive = threading.Lock()
+        self._survives_fork = device is DeviceKind.CPU and backend(candidate.backend).survives_fork
+        after_fork(self, Engine._adapt_to_fork)
         if (folder / WEIGHTS_FILE).is_file():
             self.refit(folder / WEIGHTS_FILE)
         for variant in rules.variants or []:
@@ -122,7 +125,7 @@ class Engine:
         Raises InvalidInputsError outside the tuned ranges.
         """
         names = self._outputs if outputs is None else self._chosen(outputs)
-        if self._exchange and self._exchange.has_tensors(inputs):
+        if self._exchange and self._exchange.has_tensors(self._checker.check_form(inputs)):
             answer = self._run(*self._check(inputs), names, names)
             return {name: self._exchange.give(name, answer[name], on_gpu=True) for name in names}
         return self._run(*self._checker.check(inputs), names)
@@ -139,8 +142,8 @@ class Engine:
             raise InvalidInputsError(
                 "This engine has no state to keep. Tune the model again with " + spec_field("inputs.state") + "."
             )
-        steps = Steps(self._step, self.signature, self.rules.state)
-        if state:
+        steps = Steps(self._step, self._checker, self.signature, self.rules.state)
+        if state is not None:
             arrays = self._checker.convert(state)
             with self._lane() as lane:
                 steps.state = lane.keep(arrays)
@@ -201,7 +204,7 @@ class Engine:
     def warm_up(self, inputs: Mapping[str, Any]) -> None:
         """Pay now for the first call with these shapes, which chooses kernels and captures graphs."""
         batches = self._as_run(inputs)
-        for _ in self._lanes:  # Lanes take turns.
+        for _ in range(self.concurrency):  # Lanes take turns.
             with self._lane() as lane:
                 for batch in batches:
                     with suppress(OutsideDomainError):
@@ -233,7 +236,20 @@ class Engine:
         finally:
             self._pool.give_back(lane)
 
+    def _adapt_to_fork(self) -> None:
+        """Closes the engine in a forked child, unless it can run there. A call in flight may have held any lock."""
+        self._exclusive = threading.Lock()
+        if self._survives_fork and self._pool.is_idle:
+            self._pool = LanePool(self._lanes)
+        elif self._lanes:
+            self._lanes, self._pool, self._exchange = [], LanePool([]), None
+            self._pool.close(
+                "This engine was loaded before the process was forked, and cannot run in the child. Load it after "
+                "the fork, or start processes with spawn."
+            )
+
     def _check(self, inputs: Mapping[str, Any]) -> tuple[Arrays, int | None]:
+        self._checker.check_form(inputs)
         return self._checker.check(*self._exchange.take(inputs)) if self._exchange else self._checker.check(inputs)
 
     def _step(
@@ -256,12 +272,16 @@ class Engine:
         except Exception as error:
             if problem := wrong_sum(size_of(self.signature, shapes_of(arrays))):
                 raise InvalidInputsError(problem) from error
-            raise
+            if isinstance(error, EnginetuneError | MemoryError):
+                raise
+            raise CallFailedError(
+                f"The model failed on this call: {in_one_line(error).rstrip('.')}. Check the values of its inputs."
+            ) from error
         finally:
             self._pool.give_back(lane)
 
     def _chosen(self, outputs: Sequence[str]) -> list[str]:
-        names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
+        names = list(dict.fromkeys(as_names(outputs)))
         if unknown := [name for name in names if name not in self._outputs]:
             raise InvalidInputsError(f"There is no output {unknown[0]!r}. The model gives {', '.join(self._outputs)}.")
         return names

@@ -1,6 +1,6 @@
 """Checks a caller's arrays against the model's signature and the tuned ranges."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class InputChecker:
 
         Of those in `on_gpu`, only the shapes are checked.
         """
-        given = {**self.settings, **given} if self.settings else given
+        given = {**self.settings, **self.check_form(given)} if self.settings else self.check_form(given)
         if given.keys() != self._types.keys():
             raise InvalidInputsError(self._wrong_names(given))
         arrays = {
@@ -51,9 +51,18 @@ class InputChecker:
             self._rows[shapes] = rows
         return arrays, rows
 
+    def check_form(self, given: object) -> Mapping[str, Any]:
+        """Returns the inputs, unless they are something else than values by name."""
+        if type(given) is dict or isinstance(given, Mapping):
+            return given
+        raise InvalidInputsError(
+            f"The inputs must be a dict of arrays by name, but are of the type {type(given).__name__}. "
+            f"The model takes {', '.join(self._types)}."
+        )
+
     def convert(self, given: Mapping[str, Any]) -> Arrays:
         """Returns some of the inputs in the model's types. Their shapes are checked when they are part of a call."""
-        if unknown := [name for name in given if name not in self._types]:
+        if unknown := [name for name in self.check_form(given) if name not in self._types]:
             raise InvalidInputsError(f"The input {unknown[0]!r} is unknown. The model takes {', '.join(self._types)}.")
         return {name: as_type(name, value, self._types[name]) for name, value in given.items()}
 
@@ -121,15 +130,37 @@ def _setting(spec: TensorSpec, value: object) -> Array:
     return np.full(sizes, array.item(), spec.dtype) if array.size == 1 else array.reshape(sizes)
 
 
+def as_names(outputs: object) -> list[str]:
+    """Returns the names of the outputs that a caller asks for."""
+    names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else [outputs]
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInputsError(f"The outputs must be a name or a list of names, but are {outputs!r:.80}.")
+    return [str(name) for name in names]
+
+
 def as_type(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    """Returns a caller's value in the model's type. Rounding to a narrower float is the only change allowed."""
     if type(value) is np.ndarray and value.dtype == dtype:
         return value
     try:
         array = np.asarray(value)
-        converted = array.astype(dtype)
-    except (TypeError, ValueError) as error:
+        if array.dtype.kind == "O":  # As from a table with columns of several types.
+            array = np.array(array.tolist())
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInputsError(f"Input {name!r} cannot be read as a host array of {dtype}: {error}") from None
-    # Rounding to a narrower float is expected. Turning 0.5 into 0, or 2**40 into something else, is not.
-    if dtype.kind in "iub" and not np.array_equal(array, converted):
-        raise InvalidInputsError(f"Input {name!r} has {array.dtype} values that do not fit the model's {dtype}.")
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise InvalidInputsError(f"Input {name!r} has masked values. Fill them with numbers.")
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        odd = next((each for each in array.ravel().tolist() if not isinstance(each, int | float)), None)
+        is_huge = array.size and all(isinstance(each, int) for each in array.flat)
+        what = "an integer of over 64 bits" if is_huge else f"{odd!r:.40}"
+        raise InvalidInputsError(f"Input {name!r} holds {what}, but the model takes numbers of the type {dtype}.")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    is_kept = np.isfinite(converted) == np.isfinite(array) if dtype.kind == "f" else converted == array
+    if not is_kept.all():
+        odd = array[~is_kept][0]
+        raise InvalidInputsError(
+            f"Input {name!r} has {array.dtype} values that do not fit the model's {dtype}, such as {odd}."
+        )
     return converted

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from enginetune.api.errors import EngineClosedError
 from enginetune.api.signature import Signature
 from enginetune.backends.base import HostSession
 from enginetune.model.prepared import Arrays
@@ -34,7 +35,7 @@ class Lane(Protocol):
         """Make whatever later calls of these shapes can reuse."""
 
     def keep(self, inputs: Arrays) -> Arrays:
-        """Returns some inputs as a sequence holds its state. A GPU's lane copies them there, in its own types."""
+        """Returns copies of some inputs, as a sequence holds its state. On a GPU they have the lane's own types."""
 
 
 class HostLane:
@@ -50,7 +51,7 @@ class HostLane:
         """Does nothing, as a session on a CPU keeps nothing for a shape that its first run would not make."""
 
     def keep(self, inputs: Arrays) -> Arrays:
-        return inputs
+        return {name: array.copy() for name, array in inputs.items()}
 
     def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
         types = self._session.input_types
@@ -69,14 +70,19 @@ class LanePool:
         self._lock = threading.Lock()
         self._free = deque(lanes)
         self._waiters: deque[queue.SimpleQueue[Lane | None]] = deque()
-        self._closed = False
+        self._count = len(lanes)
+        self._why_closed: str | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return len(self._free) == self._count
 
     def take(self) -> Lane:
         with self._lock:
             if self._free:
                 return self._free.popleft()
             turn: queue.SimpleQueue[Lane | None] = queue.SimpleQueue()
-            if self._closed:
+            if self._why_closed:
                 turn.put(None)
             else:
                 self._waiters.append(turn)
@@ -86,7 +92,7 @@ class LanePool:
             self._leave(turn)
             raise
         if lane is None:
-            raise RuntimeError("This engine is closed. Load it again to use it.")
+            raise EngineClosedError(self._why_closed)
         return lane
 
     def give_back(self, lane: Lane) -> None:
@@ -96,10 +102,10 @@ class LanePool:
             else:
                 self._free.append(lane)
 
-    def close(self) -> None:
+    def close(self, why: str = "This engine is closed. Load it again to use it.") -> None:
         """Turn every waiter away. The caller has taken all lanes."""
         with self._lock:
-            self._closed = True
+            self._why_closed = why
             while self._waiters:
                 self._waiters.popleft().put(None)
 

@@ -8,8 +8,9 @@ import numpy as np
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature, TensorSpec
+from enginetune.device.tensor import is_on_gpu
 from enginetune.model.prepared import Array, Arrays
-from enginetune.runtime.inputs import as_type
+from enginetune.runtime.inputs import InputChecker, as_names, as_type
 
 Step = Callable[[Mapping[str, Any], Sequence[str], Arrays, Collection[str]], tuple[dict[str, Any], Arrays]]
 """A call from inputs, the outputs to return, a state and the outputs to keep, to those two sets of outputs."""
@@ -18,8 +19,8 @@ Step = Callable[[Mapping[str, Any], Sequence[str], Arrays, Collection[str]], tup
 class Steps:
     """Fills the inputs of `inputs.state` in each call from the outputs of the one before. For one thread at a time."""
 
-    def __init__(self, step: Step, signature: Signature, feeds: Mapping[str, str]) -> None:
-        self._step, self._signature, self._feeds = step, signature, feeds
+    def __init__(self, step: Step, checker: InputChecker, signature: Signature, feeds: Mapping[str, str]) -> None:
+        self._step, self._checker, self._signature, self._feeds = step, checker, signature, feeds
         self._kept = dict.fromkeys(feeds.values())
         self._others = [spec.name for spec in signature.outputs if spec.name not in self._kept]
         self.state: Arrays = {}
@@ -31,15 +32,16 @@ class Steps:
         The first call starts from an empty cache, or from zeros where the state has a fixed size. An input that the
         caller passes takes the place of its state.
         """
-        state = self.state
+        state, inputs = self.state, self._checker.check_form(inputs)
         if missing := self._feeds.keys() - state.keys() - inputs.keys():
             state = state | {s.name: self._first(s, inputs) for s in self._signature.inputs if s.name in missing}
-        wanted = self._others if outputs is None else [outputs] if isinstance(outputs, str) else list(outputs)
+        wanted = self._others if outputs is None else as_names(outputs)
         answer, kept = self._step(inputs, wanted, state, self._kept)
         call = {**state, **inputs}
         # An encoder's keys are computed in the first call alone, and come back empty from the later ones.
         fed = {name: kept[source] if kept[source].size else call[name] for name, source in self._feeds.items()}
-        self.state = state | fed
+        theirs = [*inputs.values(), *answer.values()]
+        self.state = state | {name: _apart(value, theirs) for name, value in fed.items()}
         return answer
 
     def _first(self, spec: TensorSpec, inputs: Mapping[str, Any]) -> Array:
@@ -58,6 +60,15 @@ class Steps:
                     )
                 sizes[axis] = dim.min if dim else 1
         return np.zeros([sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape], spec.dtype)
+
+
+def _apart(value: Any, theirs: Sequence[Any]) -> Any:
+    """Returns a part of the state, which is copied if the caller could change it through one of their own values."""
+    if type(value) is not np.ndarray:
+        is_theirs = any(value is each for each in theirs) and not is_on_gpu(value)
+        return np.asarray(value).copy() if is_theirs else value
+    on_host = (each for each in theirs if type(each) is np.ndarray or not is_on_gpu(each))
+    return value.copy() if any(np.may_share_memory(value, each) for each in on_host) else value
 
 
 def _shape(spec: TensorSpec, value: Any) -> Sequence[int]:

@@ -20,10 +20,12 @@ from enginetune.api.errors import (
     EnginetuneError,
     InvalidSpecError,
 )
+from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import DeviceKind, Target, TuningJob
 from enginetune.api.status import Condition, ModelStatus, Phase, TargetOutcome, TargetStatus, TuningJobStatus, brief
 from enginetune.api.units import timestamp
 from enginetune.api.validation import suggestion
+from enginetune.backends.registry import backend
 from enginetune.catalog.files import is_whole, prefix_of
 from enginetune.catalog.folder import StoreCatalog, job_scratch
 from enginetune.catalog.locate import DEFAULT_OUTPUT
@@ -65,7 +67,7 @@ def tune(
     targets, skipped = _choose_targets(job, target)
     with open_run(job, Path(output)) as run:
         observer.stage("Preparing the model")
-        model = prepare(run)
+        model = prepare(run, observer.stage)
         results, errors = [], []
         for chosen in targets:
             try:
@@ -172,7 +174,7 @@ def tune_or_reuse(run: Run, target: Target, model: ModelStatus, observer: Observ
         group = listing.of_slot(slot)
         if conflict := name_conflict(listing.entries, maker, spec.model, identity):
             raise InvalidSpecError(conflict)
-        outcome = _reused(run, reusable(group, slot, key))
+        outcome = _reused(run, reusable(group, slot, key), device)
         outcome = outcome or tune_target(run, target, observer=observer, current=current_of(group, slot), reuse_key=key)
         assert outcome, "worker 0 always has an outcome"
         assert outcome.status.best
@@ -200,8 +202,10 @@ def _turn_for(run: Run, key: str, observer: Observer) -> AbstractContextManager[
         return lock.acquire()
 
 
-def _reused(run: Run, candidates: list[Entry]) -> TargetOutcome | None:
-    whole = (entry for entry in candidates if is_whole(run.store, prefix_of(entry), entry.spec.digest))
+def _reused(run: Run, candidates: list[Entry], device: DeviceInfo) -> TargetOutcome | None:
+    # Two CPUs of one name can have different instructions.
+    runnable = (entry for entry in candidates if not backend(entry.spec.backend).why_not_on(entry.spec, device))
+    whole = (entry for entry in runnable if is_whole(run.store, prefix_of(entry), entry.spec.digest))
     return next((published(run, entry.name) for entry in whole), None)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import ENGINE_FILE, Comparison, Contribution, EngineSource, StoredEngine, TradeOff
-from enginetune.api.figures import LayerTime, Performance
+from enginetune.api.figures import DeviceInfo, LayerTime, Performance
 from enginetune.api.signature import SizeResult
 from enginetune.api.spec import BackendName, Target
 from enginetune.api.status import Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
@@ -103,18 +103,23 @@ def _commit(run: Run, name: str) -> FolderCommit:
     return FolderCommit(run.store, run.engine_prefix(name), ENGINE_FILE, layout.STAGING.within(run.prefix, name=name))
 
 
-def engine_name(run: Run, target: Target, *context: object) -> str:
+def engine_name(run: Run, target: Target, *context: object, here: DeviceInfo | None = None) -> str:
     """Returns the name of the run's engine, which is the same for every attempt, so that nothing is published twice.
 
     A damaged engine is never written over, as a catalog knows it by its digest. Its successor gets the next name.
+    So does that of an engine that cannot run on the device `here`.
     """
     metadata = run.job.metadata
     readable = f"{metadata.name[: 53 - len(target.name)].rstrip('.-')}-{target.name}"
     identity = [metadata, run.uid, run.key, target.replace(workers=1), *context]
     while True:
         prefix = run.engine_prefix(name := f"{readable}-{fingerprint(*identity)[:8]}")
-        if run.store.get(layout.ENGINE_RECORD.within(prefix)) is None or is_whole(run.store, prefix):
+        if (content := run.store.get(layout.ENGINE_RECORD.within(prefix))) is None:
             return name
+        if is_whole(run.store, prefix):
+            record = parse_record(content, prefix)
+            if not (here and backend(record.backend).why_not_on(record, here)):
+                return name
         identity.append(name)
 
 

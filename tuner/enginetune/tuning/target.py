@@ -53,7 +53,7 @@ def tune_target(
         device = describe(target.device)
         # A pod's target names its image and its nodes. On one machine, an upgrade shows nowhere in the spec.
         machine = (device, runtime_versions(device, run.job.spec.search.backends)) if run.uid == LOCAL_UID else None
-        name = engine_name(run, target, identity, machine)
+        name = engine_name(run, target, identity, machine, here=device if machine else None)
         if not (outcome := published(run, name)):
             check_device(device, run.job.spec.search.backends)  # Before the model is fetched.
             folder = run.scratch / target.name

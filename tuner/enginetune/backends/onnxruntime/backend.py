@@ -47,6 +47,7 @@ class OnnxRuntime(Backend):
     runtime_options = options.ALL
     rewrites_at = "enginetune.backends.onnxruntime.rewrites:REWRITES"
     refits = True
+    survives_fork = True
 
     def version(self, device: DeviceInfo) -> str:
         if device.kind is DeviceKind.CUDA and CUDA not in onnxruntime.get_available_providers():

@@ -144,7 +144,7 @@ def _first_decision(others: list[Entry], entry: Entry, outcome: Arrival) -> tupl
     if regressed:
         return PromotionState(regressed=True), found
     # Labelled samples can vouch for weights that were never held against their original.
-    if not engine.accuracy and not (found and found.task):
+    if not engine.accuracy and not (found and found.task and found.task.vouches):
         return PromotionState(held=Hold.UNCHECKED), found
     if found and found.result is not CheckResult.PASSED:
         return PromotionState(held=Hold(found.result.value)), found

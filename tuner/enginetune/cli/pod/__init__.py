@@ -65,7 +65,7 @@ def prepare_model(request: Request, scratch: Path) -> Report:
     from enginetune.catalog.files import check_store
     from enginetune.tuning.prepare import prepare
 
-    model = prepare(run := _run(request, scratch))
+    model = prepare(run := _run(request, scratch), log.info)
     log.info("Prepared %s (%s).", model.name, model.digest)
     return Report(model=model.replace(stored=check_store(run.store, run.job.metadata.namespace, model.digest)))
 

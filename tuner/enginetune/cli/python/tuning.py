@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,6 +16,7 @@ from enginetune.api.spec import SETTINGS, TuningJob
 from enginetune.api.status import ModelStatus, TuningJobStatus
 from enginetune.api.validation import parse_job
 from enginetune.catalog.locate import DEFAULT_OUTPUT
+from enginetune.cli.python.console import err
 from enginetune.cli.python.jobs import Source, document_of, is_model, overrides_of
 from enginetune.cli.python.progress import TerminalProgress
 from enginetune.cli.python.settings import Wording, add_parameters
@@ -86,7 +88,7 @@ class LocalJob:
             tempfile.TemporaryDirectory() as folder,
             local.open_run(self.job, Path(folder)) as run,
         ):
-            model = self.wording(prepare(run))
+            model = self.wording(prepare(run, partial(err.print, soft_wrap=True)))
             return Validation(self.job, model, fetch_prepared(run, prepared_identity(run)).info.signature)
 
 

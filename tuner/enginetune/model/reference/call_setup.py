@@ -27,6 +27,7 @@ from enginetune.model.inputs.flow import Flow
 from enginetune.model.inputs.meaning import Kind, meanings
 from enginetune.model.inputs.samples import SampleMatcher
 from enginetune.model.loading.tidy import rename_axes
+from enginetune.model.outputs import check_output_sizes
 from enginetune.model.prepared import Arrays, Example, Purpose, ShapePoint
 from enginetune.model.reference.batching import Batchable, NotBatchable, needs_a_full_row, probe_batch
 from enginetune.model.reference.examples import first_example, probe_sizes, unrepeatable_outputs
@@ -184,6 +185,7 @@ class CallSetupFinder:
         samples = [] if self._found is None else SampleMatcher(inputs, row_axis, self._given, values).rows(self._found)
         dims = axes.resolve_dims(inputs, batch, self._given, samples, self._spec.inputs.traffic or ())
         axes.check_tensor_sizes(inputs, axes.sizes_at(dims, ShapePoint.MAX, batch))
+        check_output_sizes(self._model, self.flow, axes.sizes_at(dims, ShapePoint.MAX, batch))
         found = meanings(inputs, row_axis, self.flow)
         feed = Feed(inputs, row_axis, found, values, samples, self._spec.search.seed, shares=batch is not None)
         _ask_for_unknown_values(feed)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import os
 import sys
 import threading
 import weakref
@@ -24,21 +25,37 @@ _LARGEST_PITCH = (1 << 31) - 1
 _ALIGNMENT = 16
 
 _thread = threading.local()
+_forks = 0
+# Pinned memory is shared with a forked process, and not copied for it. So what it may read is never used again.
+_shared_with_children: list[Block] = []
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
 
 
 class PooledBlock:
     """A block of memory that returns to its pool when this object is dropped."""
 
-    __slots__ = ("_block", "_pool", "pointer", "streams")
+    __slots__ = ("_block", "_forks", "_pool", "pointer", "streams")
 
     def __init__(self, block: Block, pool: "weakref.ref[BlockPool]") -> None:
         self._block, self._pool, self.pointer = block, pool, block.pointer
+        self._forks = _forks
         self.streams: set[int] = set()
         """The caller's streams that use the block. They may still have kernels queued for it when it is dropped."""
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """Returns the block to its pool. Without a pool the block is freed, before which CUDA waits for all streams."""
-        if not is_exiting() and (pool := self._pool()):
+        if is_exiting():
+            return
+        if self._forks != _forks and isinstance(self._block, PinnedMemory):
+            _shared_with_children.append(self._block)
+        elif pool := self._pool():
             pool.give_back(self._block, self.streams)
 
 

@@ -33,7 +33,7 @@ class AccuracyReport(Record):
 
     def worst(self, limits: AccuracyLimits) -> tuple[float, str]:
         """Returns the largest error as a multiple of its limit, so that up to 1 passes, and that error in words."""
-        found, scored = [(0.0, "")], (self.task.output, limits.task.scores) if self.task and limits.task else ()
+        found, scored = [(0.0, "")], judged_by_task(self.task, limits)
         for output in self.outputs:
             if (own := limits.for_output(output.name, is_scored=output.name in scored)).check:
                 found += _against(output, own, limits.outputs.get(output.name))
@@ -44,15 +44,30 @@ class AccuracyReport(Record):
         return max(found)
 
     def doubts(self, limits: AccuracyLimits) -> list[str]:
-        """Returns a note if the task's samples are too few to vouch for its limit."""
+        """Returns a note if the task cannot fail, or if its samples are too few to vouch for its limit."""
         task, most = self.task, limits.task.max_drop if limits.task else None
-        if task is None or most is None or task.high <= most:
+        if task is None or most is None:
+            return []
+        if not task.can_fail(most):
+            return [
+                "The limit on the error was kept beside "
+                + spec_field("accuracy.task.maxDrop")
+                + ", since the original is not far enough above chance on the task"
+            ]
+        if task.high <= most:
             return []
         return [
             f"{task.samples} unseen samples are too few to vouch for "
             + spec_field("accuracy.task.maxDrop")
             + f" of {most:g}: the drop is {task.drop:.2g} on them, and could be {task.high:.2g}. Give more samples"
         ]
+
+
+def judged_by_task(task: TaskAccuracy | None, limits: AccuracyLimits) -> tuple[str | None, ...]:
+    """Returns the outputs for which the task's limit stands in for the error's. It does so only if it can fail."""
+    if task and limits.task and limits.task.max_drop is not None and task.can_fail(limits.task.max_drop):
+        return task.output, limits.task.scores
+    return ()
 
 
 def _against(output: OutputAccuracy, limits: OutputLimits, own: OutputLimits | None) -> list[tuple[float, str]]:

@@ -211,7 +211,15 @@ class AccuracyCheck:
         self, task: Task, run: Run, rows: int
     ) -> tuple[task_metrics.Answers, task_metrics.Answers, list[Array] | None]:
         """Returns the original's answers to the task's samples, the engine's, and their labels."""
-        pairs = list(self._answered(self._examples_of(ExampleKind.TASK), run, rows))
+        return self._by_sample(task, list(self._answered(self._examples_of(ExampleKind.TASK), run, rows)))
+
+    def original_answers(self, task: Task) -> tuple[task_metrics.Answers, list[Array] | None]:
+        """Returns the original's answers to the task's samples, and their labels."""
+        return self._by_sample(task, [(each, each.outputs) for each in self._examples_of(ExampleKind.TASK)])[1:]
+
+    def _by_sample(
+        self, task: Task, pairs: Sequence[tuple[Example, Arrays]]
+    ) -> tuple[task_metrics.Answers, task_metrics.Answers, list[Array] | None]:
         labels = [label for example, _ in pairs for label in (() if example.labels is None else example.labels)]
 
         def samples(name: str, of_engine: bool) -> list[Array]:

@@ -1,13 +1,15 @@
 """Gives a failure in the child process a kind for the parent to act on, and a line that a person can read."""
 
-import re
-
-from enginetune.api.errors import CandidateError, EnginetuneError, OutOfTimeError, RuntimeFailedError
+from enginetune.api.errors import (
+    CallFailedError,
+    CandidateError,
+    EnginetuneError,
+    OutOfTimeError,
+    RuntimeFailedError,
+    in_one_line,
+)
 from enginetune.api.spec import DeviceKind
 from enginetune.child import FailureKind, is_disk_full
-
-# The C++ function and source line that ONNX Runtime puts before its message.
-_SOURCE_LOCATION = re.compile(r"\S*/\S+\.(cc|cu|h):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with [^]]*\])? ?")
 
 
 class BaselineError(CandidateError):
@@ -16,6 +18,7 @@ class BaselineError(CandidateError):
 
 def kind_of(error: BaseException, device: DeviceKind) -> FailureKind:
     """Classifies an error by its type and by asking the GPU, never by a runtime's wording."""
+    error = _unwrapped(error)
     if is_disk_full(error):
         return FailureKind.DISK
     if isinstance(error, OutOfTimeError):
@@ -34,8 +37,8 @@ def kind_of(error: BaseException, device: DeviceKind) -> FailureKind:
 
 
 def describe_failure(error: BaseException) -> str:
-    text = _SOURCE_LOCATION.sub("", " ".join(str(error).split()))
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : (FAIL : )?", "", text)
-    if not isinstance(error, EnginetuneError) and type(error).__module__ == "builtins":
-        text = f"{type(error).__name__}: {text}"
-    return text[:600]
+    return in_one_line(_unwrapped(error))
+
+
+def _unwrapped(error: BaseException) -> BaseException:
+    return error.__cause__ or error if isinstance(error, CallFailedError) else error

@@ -2,7 +2,10 @@
 
 import base64
 import hashlib
+import math
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +13,7 @@ import cloudpickle
 import numpy as np
 
 from enginetune.api.accuracy import Metric, Task
-from enginetune.api.errors import InvalidSpecError
+from enginetune.api.errors import InvalidSamplesError, InvalidSpecError
 from enginetune.api.figures import TaskAccuracy
 from enginetune.api.messages import spec_field
 from enginetune.model.prepared import Array
@@ -18,6 +21,8 @@ from enginetune.model.prepared import Array
 _RESAMPLES = 400
 # With no failure among n samples, the rate of failures is below 3 / n with 95% confidence.
 _RULE_OF_THREE = 3
+# Stands for a score that is no number, which JSON cannot hold.
+_WORST = 1e30
 
 functions: dict[str, str] = {}
 """The callables that this process was given as metrics, pickled for its children. None is ever stored."""
@@ -61,12 +66,34 @@ def score(
     before, after = (_scorer(task, answers, original, labels) for answers in (original, engine))
     sign, everything = -1 if task.metric is Metric.REGRESSION else 1, np.arange(count)
     was, value = before(everything), after(everything)
+    if not math.isfinite(was):
+        raise InvalidSamplesError(
+            f"The original model's score on the task is {was}, so no engine could be held against it. Check the "
+            "labels, and " + spec_field("accuracy.task.metric") + "."
+        )
+    value = value if math.isfinite(value) else -sign * _WORST
     drop = sign * (was - value)
     draws = np.random.default_rng(0).integers(0, count, (_RESAMPLES, count))
-    low, high = np.nanpercentile([sign * (before(draw) - after(draw)) for draw in draws], [2.5, 97.5])
+    resampled = np.array([before(draw) for draw in draws])
+
+    def interval(other: Callable[[Array], float], estimate: float) -> Array:
+        gaps = sign * (resampled - [other(draw) for draw in draws])
+        return np.percentile([estimate, *gaps[np.isfinite(gaps)]], [2.5, 97.5])
+
+    low, high = interval(after, drop)
+    guessers = {guesser: guesser(everything) for guesser in _guessers(task, original, labels)}
+    best = max(
+        filter(lambda each: math.isfinite(guessers[each]), guessers),
+        key=lambda each: sign * guessers[each],
+        default=None,
+    )
+    # A function that gives no number for a guess would fail such an engine too.
+    chance = guessers[best] if best else -sign * _WORST
+    lead = interval(best, sign * (was - chance))[0] if best else _WORST
     if not exact and task.metric is not Metric.REGRESSION:  # Resampling cannot show a failure that no sample had.
         high = max(high, drop + _RULE_OF_THREE / count * (abs(was) if task.metric is Metric.PYTHON else 1))
     figures = {"original": was, "value": value, "drop": drop, "low": min(low, drop), "high": max(high, drop)}
+    figures |= {"chance": chance, "lead": lead}
     return TaskAccuracy(
         metric=task.function.rpartition("-")[0] if task.function else task.metric.value,
         output=str(task.output),
@@ -93,10 +120,59 @@ def _scorer(
     elif task.metric is Metric.REGRESSION:
         each = [_absolute_error(*pair) for pair in zip(answers.outputs, labels or (), strict=True)]
     else:
-        middle = 0.5 if all(0 <= output.min() <= output.max() <= 1 for output in original.outputs) else 0
-        each = [_correct(*pair, middle) for pair in zip(answers.outputs, labels or (), strict=True)]
+        each = [
+            _correct(*pair) for pair in zip(predictions(answers, labels or (), original), labels or (), strict=True)
+        ]
+    return _mean_of(each)
+
+
+def _mean_of(each: Sequence[float]) -> Callable[[Array], float]:
     scores = np.array(each, float)
     return lambda chosen: float(scores[chosen].mean())
+
+
+def _guessers(task: Task, original: Answers, labels: Sequence[Array] | None) -> list[Callable[[Array], float]]:
+    """Returns the scorers of models that ignore their inputs. The best of them is what chance gives."""
+    outputs = original.outputs
+    if task.metric is Metric.ACCURACY:
+        given = np.concatenate([label.ravel() for label in labels or ()])
+        classes, counts = np.unique(given[given >= 0], return_counts=True)
+        commonest = classes[counts.argmax()] if classes.size else 0
+        return [_mean_of([_correct(np.full_like(label, commonest), label) for label in labels or ()])]
+    if task.metric is Metric.REGRESSION:
+        guesses = [_medians([label.astype(float) for label in labels or ()])]
+    elif task.metric is Metric.DETECTION:
+        guesses = [[np.zeros((0, 4))] * len(outputs)]
+    else:
+        guesses = [_scrambled(outputs), *([_medians(outputs)] if task.metric is Metric.PYTHON else [])]
+    return [_or_nan(_scorer(task, Answers(guess), original, labels)) for guess in guesses]
+
+
+def _or_nan(scorer: Callable[[Array], float]) -> Callable[[Array], float]:
+    """Wraps a scorer of guesses, for which a user's function need not be prepared."""
+
+    def guarded(chosen: Array) -> float:
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return scorer(chosen)
+        return math.nan
+
+    return guarded
+
+
+def _medians(arrays: Sequence[Array]) -> list[Array]:
+    """Returns one answer for all samples: the median at each place, or of all values if their shapes differ."""
+    if len({array.shape for array in arrays}) == 1:
+        return [np.median(arrays, axis=0).astype(arrays[0].dtype)] * len(arrays)
+    median = np.median(np.concatenate([array.ravel() for array in arrays]))
+    return [np.full_like(array, median) for array in arrays]
+
+
+def _scrambled(arrays: Sequence[Array]) -> list[Array]:
+    """Returns arrays of the same shapes, with all their values shuffled among them."""
+    values = np.concatenate([array.ravel() for array in arrays])
+    np.random.default_rng(0).shuffle(values)
+    parts = np.split(values, np.cumsum([array.size for array in arrays])[:-1])
+    return [part.reshape(array.shape) for part, array in zip(parts, arrays, strict=True)]
 
 
 def _users(task: Task, answers: Answers, labels: Sequence[Array]) -> Callable[[Array], float]:
@@ -110,17 +186,33 @@ def _users(task: Task, answers: Answers, labels: Sequence[Array]) -> Callable[[A
         some = [arrays[index] for index in chosen]
         return np.stack(some) if len({array.shape for array in arrays}) == 1 else some
 
-    return lambda chosen: float(function(taken(answers.outputs, chosen), taken(labels, chosen)))
+    def scored(chosen: Array) -> float:
+        try:
+            return float(function(taken(answers.outputs, chosen), taken(labels, chosen)))
+        except Exception as error:
+            problem = f": the function fails with {type(error).__name__}: {error}. It gets the outputs and the labels."
+            raise InvalidSpecError(spec_field("accuracy.task.metric") + problem) from error
+
+    return scored
 
 
-def _correct(output: Array, label: Array, middle: float) -> float:
+def predictions(answers: Answers, labels: Sequence[Array], original: Answers | None = None) -> list[Array]:
+    """Returns the class that each output stands for. The original's outputs tell probabilities from logits."""
+    middle = 0.5 if all(0 <= output.min() <= output.max() <= 1 for output in (original or answers).outputs) else 0
+
+    def predicted(output: Array, label: Array) -> Array:
+        if output.dtype.kind != "f":
+            return output
+        # One value for each label is a probability or a logit for two classes.
+        return np.asarray(output.argmax(-1) if output.size > label.size else output > middle)
+
+    return [predicted(*pair) for pair in zip(answers.outputs, labels, strict=True)]
+
+
+def _correct(predicted: Array, label: Array) -> float:
     """Returns the share of a sample's predictions that are right. A negative label is skipped, as for padding."""
-    if output.dtype.kind == "f" and output.size > label.size:
-        output = output.argmax(-1)
-    elif output.dtype.kind == "f":
-        output = output > middle  # One probability or logit for two classes.
     counted = label.ravel() >= 0
-    return float(np.mean(output.ravel()[counted] == label.ravel()[counted])) if counted.any() else 1
+    return float(np.mean(predicted.ravel()[counted] == label.ravel()[counted])) if counted.any() else 1
 
 
 def _absolute_error(output: Array, label: Array) -> float:

@@ -89,7 +89,9 @@ def compare(
         task=outcome.task,
     )
     found = concluded(found, tolerance, probes.max_drop)
-    is_unproven = old.model.digest != new.model.digest and labelled_task(new) and not found.task
+    is_unproven = (
+        old.model.digest != new.model.digest and labelled_task(new) and not (found.task and found.task.vouches)
+    )
     if found.result is CheckResult.PASSED and is_unproven:
         return found.replace(result=CheckResult.INCONCLUSIVE, why="no labelled samples vouch for new weights")
     return found

@@ -16,6 +16,7 @@ from enginetune.api.spec import SETTINGS, Budget, DeviceKind, Precision, TuningJ
 from enginetune.api.units import format_bytes
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import backend
+from enginetune.tuning.measure.accuracy import judged_by_task
 from enginetune.tuning.report import numbers, plots, verdict
 from enginetune.tuning.report.data import ReportData
 from enginetune.tuning.report.plots import precision_grid
@@ -39,6 +40,7 @@ def render(data: ReportData) -> str:
         copies=engine and verdict.copies(engine),
         effects=engine and verdict.effects(engine),
         unmeasured=engine and verdict.unmeasured(engine),
+        judged_by_task=judged_by_task(engine.accuracy.task if engine and engine.accuracy else None, spec.accuracy),
         progress=plots.progress(data),
         front=plots.front(data),
         precisions=[precision for precision in Precision if precision in timed],
