@@ -171,9 +171,10 @@ def test_convolutions_of_pieces(scope, kernel, places):
     assert_all_close(scope, expected, 0.005, "cudnn", "triton")
 
 
-def test_a_gather_that_is_transposed():
-    from enginetune.backends.inductor.operators.triton_gather import gathered_and_transposed
+@pytest.mark.parametrize("for_transposing", [False, True])
+def test_a_gather_whose_matrices_share_their_indices(for_transposing):
+    from enginetune.backends.inductor.operators.triton_gather import gathered
 
     x, indices = random(2, 3, 70, 50), torch.randint(-60, 60, (70, 133), device="cuda")
     expected = x.gather(-1, (indices % 50).expand(2, 3, -1, -1)) * ((indices >= -50) & (indices < 50))
-    assert torch.equal(gathered_and_transposed(x, indices), expected.mT)
+    assert torch.equal(gathered(x, indices, for_transposing=for_transposing), expected)

@@ -62,6 +62,7 @@ class Encoder(Net):
     sdpa: a boolean mask, the scale split over queries and keys, keys swapped in three dimensions, and a NaN guard.
     operator: the Attention and Gelu operators of opset 23.
     bmm: the heads merged into the batch, and split again to add eager's mask.
+    relative: as bmm, with a bias for each head that is added while they are merged.
     causal: a norm before each block, scores hidden by Where, and GELU by tanh.
     """
 
@@ -123,7 +124,7 @@ class Encoder(Net):
         query, value = self.heads(x), self.heads(x)
         if self.style == "operator":
             return self.node("Attention", query, self.heads(x), value, mask)
-        if self.style == "bmm":
+        if self.style in ("bmm", "relative"):
             return self.attend_merged(query, self.heads(x), value, mask)
         if self.style == "sdpa":
             key = self.node("Mul", self.swap(self.heads(x)), 0.6)
@@ -144,12 +145,15 @@ class Encoder(Net):
         rows, size = self.node("Mul", batch, [HEADS]), [HIDDEN // HEADS]
         query, key, value = (view(x, rows, [-1], size) for x in (query, key, value))
         scores = self.node("MatMul", self.node("Mul", query, 0.4), self.node("Transpose", key, perm=(0, 2, 1)))
+        if self.style == "relative":
+            first = self.node("Slice", key, [0], [1], [2])
+            scores = self.node("Add", self.node("Transpose", self.node("Tanh", first), perm=(0, 2, 1)), scores)
         scores = view(self.node("Add", view(scores, batch, [HEADS], tokens, tokens), mask), rows, tokens, tokens)
         return view(self.node("MatMul", self.node("Softmax", scores, axis=-1), value), batch, [HEADS], tokens, size)
 
     def mask(self, tokens):
         mask = self.unsqueeze("mask", [1, 2])
-        if self.style in ("eager", "bmm"):
+        if self.style in ("eager", "bmm", "relative"):
             return self.node("Mul", self.node("Sub", 1, self.node("Cast", mask, to=TensorProto.FLOAT)), LOWEST)
         zero, one = self.ints("zero", 0), self.ints("one", 1)
         places = self.node("Range", zero, self.node("Squeeze", tokens), one)

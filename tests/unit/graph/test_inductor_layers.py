@@ -26,7 +26,7 @@ def steps(graph):
     return Counter(step.node.op_type for step in Program(graph, {}).steps)
 
 
-@pytest.mark.parametrize("style", ["eager", "sdpa", "operator", "bmm", "causal"])
+@pytest.mark.parametrize("style", ["eager", "sdpa", "operator", "bmm", "relative", "causal"])
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-5), ("fp16", 0.01)])
 def test_attention_is_one_step_and_keeps_a_fully_masked_row(prepare, tmp_path, style, precision, limit):
     model = prepare(Encoder(style).model(), samples=sentences(16, 16), dims={"tokens": 16})

@@ -49,6 +49,15 @@ def test_a_row_with_no_visible_key_gets_the_originals_answer(prepare, cache, sty
     assert error(got, run(model.path, inputs)) < 1e-5
 
 
+def test_a_bias_that_is_added_while_the_heads_are_merged_is_kept(prepare, cache):
+    model = prepare(Encoder("relative").model(), dims=RANGED)
+    path = rewrite(model, recipe(fuse_transformer=1), cache).path
+
+    assert (operators(path)["Softmax"], operators(path)["MultiHeadAttention"]) == (0, 2)
+    for inputs in (sentences(3, 2), sentences(1, 13)):
+        assert error(run(path, inputs), run(model.path, inputs)) < 1e-5
+
+
 def test_attention_whose_weights_are_an_output_is_left_alone(prepare, cache):
     graph = Encoder("eager").model()
     weights = next(node.output[0] for node in graph.graph.node if node.op_type == "Softmax")

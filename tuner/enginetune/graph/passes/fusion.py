@@ -65,7 +65,8 @@ def split_heads(graph: ir.Model, shapes: Shapes) -> int:
     The nodes between the Reshape that merges the two axes and the one that splits them then run on four axes.
     """
     editor, count = Editor(graph), 0
-    nodes = list(editor.nodes("Div", "MatMul", "Mul", "Reshape", "Softmax", "Transpose"))
+    nodes = list(editor.nodes("Add", "Div", "MatMul", "Mul", "Reshape", "Softmax", "Transpose"))
+    terms = {value: shapes.of(value) or () for node in editor.nodes("Add") for value in operands(node)}
     outlines = {node: (shapes.of(node.inputs[0]) or (), shapes.of(node.outputs[0]) or ()) for node in nodes}
     # For each merged value: the same in four axes, and the sizes of the first two.
     split: dict[ir.Value, tuple[ir.Value, Shape]] = {}
@@ -78,6 +79,12 @@ def split_heads(graph: ir.Model, shapes: Shapes) -> int:
             elif source in split and after == (*split[source][1], *before[1:]):
                 editor.replace(result, split[source][0])
                 count += 1
+        elif kind(node) == "Add" and len(merged := [value for value in tensors if value in split]) == 1:
+            # A bias for each head, as relative positions give.
+            (scores, sizes), bias = split[merged[0]], next(v for v in operands(node) if v is not merged[0])
+            if isinstance(sizes[1], int) and len(terms[bias]) == 3 and terms[bias][0] == terms[merged[0]][0]:
+                unmerged = editor.add(node, "Add", scores, _with_heads(editor, node, bias, sizes[1]))
+                split[result] = typed(unmerged, result), sizes
         elif tensors and all(value in split for value in tensors) and (settings := _in_four_axes(node)) is not None:
             leading = {split[value][1] for value in tensors}
             if len(leading) == 1:
@@ -85,6 +92,12 @@ def split_heads(graph: ir.Model, shapes: Shapes) -> int:
                 split[result] = typed(editor.add(node, node.op_type, *inputs, **settings), result), leading.pop()
     editor.finish()
     return count
+
+
+def _with_heads(editor: Editor, near: ir.Node, merged: ir.Value, heads: int) -> ir.Value:
+    matrix = editor.add(near, "Gather", editor.add(near, "Shape", merged), editor.integers([1, 2]))
+    shape = editor.add(near, "Concat", editor.integers([-1, heads]), matrix, axis=0)
+    return typed(editor.add(near, "Reshape", merged, shape), merged)
 
 
 def _in_four_axes(node: ir.Node) -> dict[str, object] | None:

@@ -43,18 +43,19 @@ def gather(call: NodeCall) -> Tensor:
 def gather_elements(call: NodeCall) -> Tensor:
     x, axis = call[0], call.attribute("axis", 0)
     indices, valid = within(call[1], x.shape[axis])
-    if x.is_cuda and x.is_floating_point() and axis % x.ndim == x.ndim - 1 and _is_relative_position(call):
-        from enginetune.backends.inductor.operators.triton_gather import gathered_and_transposed
+    if x.is_cuda and x.is_floating_point() and axis % x.ndim == x.ndim - 1 and _shares_indices(call):
+        from enginetune.backends.inductor.operators.triton_gather import gathered
 
-        return gathered_and_transposed(x, call[1][(0,) * (x.ndim - 2)]).mT
+        reader, swap = sole_reader(call.node.outputs[0], "Transpose"), [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+        is_swapped = reader is not None and list(attribute(reader, "perm", ())) == swap
+        return gathered(x, call[1][(0,) * (x.ndim - 2)], for_transposing=is_swapped)
     return _or_zero(x.gather(axis, indices), valid, 0)
 
 
-def _is_relative_position(call: NodeCall) -> bool:
-    """True if the result is only transposed, and all its matrices are gathered with the same indices."""
+def _shares_indices(call: NodeCall) -> bool:
+    """True if all matrices of a stack are gathered with the same indices."""
     x, indices, given = call[0], call[1], operands(call.node)[1]
-    reader, order = sole_reader(call.node.outputs[0], "Transpose"), [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
-    if not reader or list(attribute(reader, "perm", ())) != order or x.ndim < 3:
+    if x.ndim < 3:
         return False
     is_whole = all(statically_known_true(a == b) for a, b in zip(x.shape[:-1], indices.shape[:-1], strict=True))
     if (known := constant(given)) is not None:

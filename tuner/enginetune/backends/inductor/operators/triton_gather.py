@@ -1,7 +1,10 @@
-"""A gather along the rows of matrices whose result is transposed, as in attention with relative positions.
+"""A gather along the rows of many matrices with the same indices, as in attention with relative positions.
 
-The compiler would fuse it into its reader, which then takes a whole line of memory for each number.
+The compiler would fuse it into its reader. That reads the indices anew for each matrix, and if the result is transposed
+it takes a whole line of memory for each number.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -9,28 +12,36 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 _TILE = 64
+_MATRICES = 4
 
 
-def gathered_and_transposed(x: Tensor, indices: Tensor) -> Tensor:
-    """Returns `x.gather(-1, indices).mT`, where all matrices have the same indices. One out of range reads zero."""
-    rows, columns = indices.shape
-    result = x.new_empty(*x.shape[:-2], columns, rows)
-    grid = (result.numel() // (rows * columns) * triton.cdiv(rows, _TILE) * triton.cdiv(columns, _TILE),)
-    wrap_triton(gather_transposed)[grid](
-        x.contiguous(), indices.contiguous(), result, rows, columns, x.shape[-1], _TILE
-    )
-    return result
+def gathered(x: Tensor, indices: Tensor, *, for_transposing: bool) -> Tensor:
+    """Returns `x.gather(-1, indices)`, laid out as its reader wants it. An index out of range reads zero."""
+    (rows, columns), matrices = indices.shape, math.prod(x.shape[:-2])
+    result = x.new_empty(*x.shape[:-2], *((columns, rows) if for_transposing else (rows, columns)))
+    grid = (triton.cdiv(matrices, _MATRICES) * triton.cdiv(rows, _TILE) * triton.cdiv(columns, _TILE),)
+    sizes = (matrices, rows, columns, x.shape[-1])
+    wrap_triton(gather)[grid](x.contiguous(), indices.contiguous(), result, *sizes, for_transposing, _TILE, _MATRICES)
+    return result.mT if for_transposing else result
 
 
 @triton.jit
-def gather_transposed(x, indices, result, rows, columns, length, tile: tl.constexpr):
+def gather(
+    x, indices, result, matrices, rows, columns, length,
+    transposed: tl.constexpr, tile: tl.constexpr, group: tl.constexpr,
+):  # fmt: skip
     down, across = tl.cdiv(rows, tile), tl.cdiv(columns, tile)
-    matrix = (tl.program_id(0) // (down * across)).to(tl.int64)
+    first = (tl.program_id(0) // (down * across) * group).to(tl.int64)
     row = (tl.program_id(0) // across % down * tile + tl.arange(0, tile))[:, None]
     column = (tl.program_id(0) % across * tile + tl.arange(0, tile))[None, :]
     inside = (row < rows) & (column < columns)
     place = tl.load(indices + row * columns + column, inside, 0)
     place = tl.where(place < 0, place + length, place)
     is_valid = inside & (place >= 0) & (place < length)
-    values = tl.load(x + matrix * rows * length + (row * length + place.to(tl.int32)), is_valid, 0.0)
-    tl.store(result + matrix * rows * columns + (column * rows + row), values, inside)
+    source = row * length + place.to(tl.int32)
+    target = column * rows + row if transposed else row * columns + column
+    for step in tl.static_range(group):
+        matrix = first + step
+        if matrix < matrices:
+            values = tl.load(x + matrix * rows * length + source, is_valid, 0.0)
+            tl.store(result + matrix * rows * columns + target, values, inside)
