@@ -1202,6 +1202,61 @@ spec:
                           - weights
                           - timeMs
                           type: object
+                        serves:
+                          description: The calls that it answers. Absent for an engine of 0.2.0 or earlier, which serves just
+                            its `shapes`.
+                          properties:
+                            sizes:
+                              description: Every dynamic axis other than a batch of independent rows, of which a call may
+                                have any number.
+                              type: object
+                              additionalProperties:
+                                description: The sizes that an engine answers on one axis.
+                                properties:
+                                  min:
+                                    description: The smallest size.
+                                    type: integer
+                                  max:
+                                    type: integer
+                                    description: The largest size. Absent if neither the job nor the model is known to have
+                                      a limit.
+                                  tunedMin:
+                                    description: The smallest size that a tuned program takes. The original model answers
+                                      smaller ones.
+                                    type: integer
+                                  tunedMax:
+                                    type: integer
+                                    description: The largest such size. Absent if there is none, as the tuned graph is the
+                                      original itself.
+                                required:
+                                - min
+                                - tunedMin
+                                type: object
+                            values:
+                              description: The inputs on whose range the tuned program depends.
+                              type: object
+                              additionalProperties:
+                                description: The values of one input for which a tuned program was checked. The original model
+                                  answers other rows.
+                                properties:
+                                  min:
+                                    type: number
+                                    description: The lowest value. Absent if no lower one made a difference.
+                                  max:
+                                    type: number
+                                    description: The highest value. Absent if no higher one made a difference.
+                                  onlyFinite:
+                                    description: False if NaN and infinity are inside the range too, since the samples have
+                                      them.
+                                    type: boolean
+                                type: object
+                            ownRows:
+                              description: The inputs that may have another number of rows than the rest, each with the name
+                                of that axis. The original model answers such calls.
+                              type: object
+                              additionalProperties:
+                                type: string
+                          type: object
                         engine:
                           description: The engine's name in the catalog.
                           type: string

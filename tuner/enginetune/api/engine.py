@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field, model_validator
 
 from enginetune.api.base import Choice, Record
+from enginetune.api.domain import Domain
 from enginetune.api.figures import (
     Accuracy,
     DeviceInfo,
@@ -166,6 +167,8 @@ class Result(Performance):
     accuracy: Accuracy | None = None
     """Absent for an engine that was refitted with weights alone, which no original was there to check."""
     refit: RefitFigures | None = None
+    serves: Domain | None = None
+    """The calls that it answers. Absent for an engine of 0.2.0 or earlier, which serves just its `shapes`."""
 
 
 class EngineDescription(Result):
@@ -183,12 +186,17 @@ class EngineDescription(Result):
     io: Io
     """Whether its figures include copies to and from a GPU."""
     shapes: dict[str, DimRange] = {}
-    """The range served for each dynamic axis other than the batch."""
+    """The range that was timed, for each dynamic axis other than the batch."""
     baseline: Performance | None = None
     """The untuned model on the same device. Absent if it could not run there."""
     constant_outputs: list[str] | None = None
     """The outputs that were the same for every input tried. Absent if nobody has looked."""
     comparison: Comparison | None = None
+
+    @property
+    def domain(self) -> Domain:
+        """The calls that it answers, whichever release made it."""
+        return self.serves or Domain.of(self.shapes)
 
 
 class EngineSpec(EngineDescription):

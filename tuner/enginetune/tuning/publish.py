@@ -7,6 +7,7 @@ from pathlib import Path
 
 from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry
+from enginetune.api.domain import Domain
 from enginetune.api.engine import ENGINE_FILE, Comparison, Contribution, EngineSource, StoredEngine, TradeOff
 from enginetune.api.figures import DeviceInfo, LayerTime, Performance
 from enginetune.api.signature import SizeResult
@@ -178,6 +179,7 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
         kept_nodes=list(built.keep),
         kept_node_count=len(built.keep),
         shapes=info.signature.dims,
+        serves=Domain.of(info.signature.dims),
         latency_ms=figures.timing.latency_ms,
         throughput=figures.timing.throughput,
         host_latency_ms=figures.host_latency_ms,
