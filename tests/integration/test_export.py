@@ -46,6 +46,8 @@ DOCUMENTED_CUDA_OPTIONS = {
     "tunable_op_tuning_enable",
     "use_tf32",
 }
+FOR_INT8 = ("session.x64quantprecision", "session.qdqisint8allowed")
+WIDER = {"min": 1, "max": 512, "tunedMin": 2, "tunedMax": 64}
 PLAN = {"backend": "tensorrt", "runtimeVersion": "11.4.0.1", "precision": "fp16", "batchSize": 8}
 
 
@@ -112,7 +114,7 @@ def test_batching_instances_and_session_options_carry_over(export, tmp_path):
     assert (tmp_path / "models/token_ids/1/model.onnx").read_bytes() == (FORMAT_1 / "engine/model.onnx").read_bytes()
 
 
-@pytest.mark.parametrize("name", [option.name for option in onnxruntime_options.ALL])
+@pytest.mark.parametrize("name", [option.name for option in onnxruntime_options.ALL if option.name not in FOR_INT8])
 def test_every_option_is_expressed_or_warned_of(export, name):
     value = {"graph_optimization_level": "extended", "execution_mode": "parallel"}.get(name, "2")
     config, warnings, _ = export({"device": H100, "precision": "tf32", "options": {name: value}})
@@ -194,14 +196,34 @@ def test_the_options_that_triton_would_overwrite_are_its_parameters(export):
 
 
 def test_openvino_is_told_to_take_batches_that_are_not_full(export):
-    config, _, _ = export({"backend": "openvino", "batchSize": 8})
+    config, _, _ = export({"backend": "openvino", "precision": "bf16", "batchSize": 8})
     assert (config.max_batch_size, config.parameters["ENABLE_BATCH_PADDING"].string_value) == (8, "YES")
+    assert config.parameters["HINT_BF16"].string_value == "YES"
 
 
-@pytest.mark.parametrize("kept", [[], ["first"]])
-def test_openvino_is_told_to_compute_in_bf16_unless_a_repair_keeps_nodes(export, kept):
-    config, warnings, _ = export({"backend": "openvino", "precision": "bf16", "keptNodes": kept})
-    assert ("HINT_BF16" in config.parameters, "check the outputs" in warnings) == (not kept, bool(kept))
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        *(({"precision": "int8", "options": {name: "1"}}, "without VNNI") for name in FOR_INT8),
+        ({"backend": "openvino"}, "in bf16"),
+        ({"backend": "openvino", "precision": "int8"}, "in bf16"),
+        ({"backend": "openvino", "precision": "bf16", "keptNodes": ["first"]}, "in bf16"),
+        ({"serves": {"values": {"input_ids": {"max": 9}}}}, "no guard on the values of input_ids"),
+        ({"serves": {"sizes": {"seq": WIDER}}}, "where seq is 2 to 64"),
+        ({"programs": [{"backend": "onnxruntime"}, {"backend": "onnxruntime", "isOriginal": True}]}, "original model"),
+    ],
+)
+def test_what_could_change_the_answers_is_refused_with_the_way_out(tmp_path, fields, words):
+    command = ["export", "triton", write_engine(tmp_path / "engine", **fields), tmp_path / "models"]
+    answer = enginetune(*command)
+    assert (answer.status, (tmp_path / "models").exists()) == (2, False)
+    assert all(each in " ".join(answer.err.split()) for each in (words, "--backend python"))
+    assert enginetune(*command, "--backend", "python").status == 0
+
+
+def test_a_plan_needs_no_guard_on_its_sizes(export):
+    _, warnings, _ = export(PLAN | {"device": H100, "files": {"model.plan": b""}, "serves": {"sizes": {"seq": WIDER}}})
+    assert "seq only at 2 to 64" in warnings
 
 
 def test_a_plan_takes_float64_as_float32(export):

@@ -1,6 +1,9 @@
 """The finals on real engines, with trials that claim more than is true."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -10,6 +13,8 @@ from enginetune.backends.context import TuningContext
 from enginetune.child import ChildFailure, FailureKind
 from enginetune.model.prepared import Example, PreparedModel, Purpose, ShapePoint, write_examples
 from enginetune.tuning.measure import messages
+from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock
 from enginetune.tuning.search.finals import Finals
@@ -186,3 +191,29 @@ def test_only_a_large_gain_makes_up_for_a_size_that_gets_slower(tmp_path, mix_ms
     child = ScriptedChild(lambda _: evaluation(1).replace(timing=mixed(mix_ms, short_ms)), mixed(10, 1))
     winner = Finals(context, build_space(context), trials, child, Clock(Budget()), Observer()).run()
     assert winner.built == (tuned if wins else candidate())
+
+
+@pytest.mark.parametrize(("full_ms", "one_ms", "padded_wins"), [(7, 7, False), (7, 1, True), (3, 3, True)])
+def test_an_engine_that_pads_one_row_to_a_slow_batch_wins_only_by_far(tmp_path, full_ms, one_ms, padded_wins):
+    def mixed(full, one):
+        sizes = [timing(full, 16).replace(rows=16), timing(one).replace(rows=1)]
+        return evaluation(full, rows=16).replace(timing=sizes[0].replace(sizes=sizes))
+
+    context = tuning_context("control_cnn", tmp_path, search={"batchSizes": [16]})
+    padded, tuned = candidate(batch_size=16, pin_dimensions="1"), candidate(batch_size=16, intra_op_num_threads="1")
+    claims = {candidate(batch_size=16): mixed(12, 1), tuned: mixed(9, 1), padded: mixed(full_ms, one_ms)}
+    assert scripted_winner(context, claims, lambda request: claims[request.built]) == (padded if padded_wins else tuned)
+
+
+def test_on_a_busy_machine_the_winner_meets_a_baseline_that_does_not_spin(tmp_path):
+    context, calm = tuning_context("control_cnn", tmp_path), candidate(**{"session.intra_op.allow_spinning": "0"})
+    folder = Builder(context).build(calm).folder
+    request = messages.Confirm(built=calm, folder=folder, baseline=candidate(), seconds=0.1)
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in os.sched_getaffinity(0)]
+    try:
+        figures = Evaluator(context).confirm(request)
+    finally:
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    assert "Other processes were using the CPU" in figures.notes[0]

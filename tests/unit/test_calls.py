@@ -55,7 +55,7 @@ def test_without_traffic_the_samples_own_sizes_are_the_mix(prepare, tmp_path):
 def test_without_either_the_mix_reaches_the_ends_of_the_ranges_and_the_smaller_batches(prepare):
     model = prepare("token_ids", dims=SEQ)
     assert set(mix_for(model, 32, [1, 8, 32])) == {size(32, 16), size(8, 16), size(1, 16), size(1, 2), size(1, 64)}
-    assert set(mix_for(model, 32, [32])) == {size(32, 16), size(32, 2), size(32, 64)}
+    assert set(mix_for(model, 32, [32])) == {size(32, 16), size(16, 16), size(1, 16), size(32, 2), size(32, 64)}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from enginetune.tuning.measure.messages import BUILDING, OperationCount
 from enginetune.tuning.search import advice
 from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.finalists import finalists
+from enginetune.tuning.search.loop import Stop, StopReason
 from enginetune.tuning.search.params import candidate_of, choices_in
 from enginetune.tuning.search.profiler import read_profile
 from enginetune.tuning.search.repairs import Bisection
@@ -248,3 +249,14 @@ def test_an_interrupted_trial_is_tried_again_without_an_option_that_has_proved_i
     study.withdraw(study.claim(interrupted := candidate(o0="1", o1="1"), limit=9))
     study.record_ineffective(interrupted, ["o0"])
     assert study.snapshot().interrupted == [candidate(o1="1")]
+
+
+@pytest.mark.parametrize(
+    ("is_reached", "untried", "asks_for_more"), [(False, "fp32", True), (True, "fp32", False), (True, "int8", True)]
+)
+def test_at_the_floor_only_a_narrower_precision_is_worth_a_longer_search(is_reached, untried, asks_for_more):
+    floor, stop = (
+        advice.Floor(Precision.FP32, is_reached, "floor"),
+        Stop(StopReason.OUT_OF_TRIALS, {candidate(untried): 1}),
+    )
+    assert advice.without_contradiction("more", None, floor, stop, []) == ["more"] * asks_for_more + ["floor"]

@@ -7,6 +7,7 @@ import pytest
 
 from enginetune.api.spec import Goal
 from enginetune.tuning.measure import timing
+from enginetune.tuning.measure.messages import Confirmation
 from enginetune.tuning.measure.timing import ratio, typical
 from enginetune.tuning.search.finalists import ranking
 from tests import builders
@@ -41,6 +42,7 @@ class Time:
 def time(monkeypatch):
     monkeypatch.setattr(timing, "time", Time())
     monkeypatch.setattr(timing, "os", timing.time)
+    monkeypatch.setattr(timing, "has_runnable_threads", lambda: False)
     return timing.time
 
 
@@ -111,6 +113,20 @@ def test_a_thread_that_never_rests_does_not_stop_a_race(time):
     time.spinning_until = float("inf")
     result = timing.race({name: time.workload(lambda: 0.002) for name in "ab"}, Goal.LATENCY, seconds=1)
     assert [len(each.costs) for each in result.values()] == [timing.MIN_ROUNDS] * 2
+
+
+def test_a_race_that_is_out_of_time_ends_with_few_rounds(time):
+    result = timing.race({name: time.workload(lambda: 1) for name in "ab"}, Goal.LATENCY, seconds=1, spare=50, most=0)
+    assert [len(each.costs) for each in result.values()] == [4, 4]
+
+
+def test_a_gain_that_only_disturbed_calls_show_is_not_claimed(time):
+    noise = random.Random(0)
+    spinning = time.workload(lambda: 0.001 if noise.random() < 0.2 else 0.004)
+    result = timing.race({"spinning": spinning, "calm": time.workload(lambda: 0.002)}, Goal.LATENCY, seconds=5)
+    most = result["spinning"].undisturbed_cost / result["calm"].undisturbed_cost
+    figures = Confirmation(accuracy={"outputs": []}, timing=result["calm"], baseline=result["spinning"], memory_bytes=0)
+    assert (figures.speedup().value, figures.replace(most_speedup=most).speedup().value) == (2, 0.5)
 
 
 def test_an_error_in_one_thread_ends_a_block():

@@ -595,7 +595,8 @@ spec:
                         type: integer
                       time:
                         default: 20m
-                        description: The most time to take, finals included.
+                        description: The most time for the search and the finals of each target. Fetching and preparing the
+                          model come on top.
                         maxLength: 32
                         pattern: ^(([0-9]+(\.[0-9]+)?) ?(us|µs|ms|s|m|h) ?)+$
                         type: string

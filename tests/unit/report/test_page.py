@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from enginetune.api.catalog import PromotionState
 from enginetune.tuning.report import numbers, plots
 from enginetune.tuning.report.page import render
 from enginetune.tuning.report.verdict import loading_code
@@ -37,6 +38,25 @@ def test_it_leads_with_the_verdict_and_how_to_load_the_engine():
 )
 def test_the_verdict_claims_no_more_than_was_measured(changes, words):
     assert words in text_of(render(published(**changes)), "verdict")
+
+
+@pytest.mark.parametrize(
+    ("state", "opening"),
+    [
+        ({"revision": 1}, r"Current .* resnet runs 4.00.* It became the current engine"),
+        ({"regressed": True}, r"Held back .* resnet is held back, as it has regressed\..* catalog promote test-gpu"),
+        ({"held": "manual"}, r"Held back .* as the job leaves promotion to a person"),
+    ],
+)
+def test_it_opens_with_what_became_of_the_engine(state, opening):
+    assert re.match(opening, text_of(render(replace(published("resnet"), state=PromotionState(**state))), "verdict"))
+
+
+def test_the_top_says_what_is_served():
+    sizes = {"seq": {"min": 1, "max": 512, "tunedMin": 1, "tunedMax": 18}}
+    top = text_of(render(published(serves={"sizes": sizes, "values": {"x": {"min": -2, "max": 3}}})), "verdict")
+    assert "seq: 1 to 512; tuned for 1 to 18 any values; tuned for x from -2 to 3 other calls get the original" in top
+    assert "Serves node: 1 to 3" in text_of(render(published()), "verdict")
 
 
 def test_settings_are_ranked_and_noise_is_called_noise():

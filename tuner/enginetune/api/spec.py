@@ -310,7 +310,7 @@ class Budget(Record):
     trials: Annotated[int, Flag(metavar="COUNT")] = Field(default=60, ge=1, le=100_000)
     """The most configurations to try, over all workers."""
     time: Annotated[Duration, Flag(metavar="DURATION")] = "20m"
-    """The most time to take, finals included."""
+    """The most time for the search and the finals of each target. Fetching and preparing the model come on top."""
 
     @property
     def seconds(self) -> float:

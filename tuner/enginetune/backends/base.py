@@ -126,6 +126,11 @@ class Translation:
         self.warnings.append(f"Triton cannot express {name}={value}. {consequence}.")
 
 
+def other_answers_in_triton(why: str) -> BadInputError:
+    """Returns the error for an engine whose answers Triton's own back end could change."""
+    return BadInputError("Triton's own back end could give other answers than this engine: " + why + f". {USE_PYTHON}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class BuildRequest:
     """All that a back end is given to build one candidate."""
@@ -205,6 +210,8 @@ class Backend(ABC):
     """Whether builds are so slow that the search first tries every candidate that can reuse one."""
     drafts: bool = False
     """Whether the back end can run a graph without compiling it, where a request asks for a draft."""
+    options_on_a_busy_cpu: tuple[Mapping[str, str], ...] = ()
+    """Sets of options under which the untuned model suffers less from other processes than under its defaults."""
     survives_fork: bool = False
     """Whether an idle session on a CPU still runs in a forked process, without its threads."""
     build_seconds: float = 180

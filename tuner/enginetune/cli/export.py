@@ -47,7 +47,8 @@ def triton(
 ) -> None:
     """Write a model repository for Triton.
 
-    It warns of each tuned setting that Triton cannot express. `--backend python` keeps them all.
+    It warns of each tuned setting that Triton cannot express, and refuses an engine whose answers could change.
+    `--backend python` takes any engine, with all its settings.
     """
     from enginetune.catalog.export.repository import export
 

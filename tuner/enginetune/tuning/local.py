@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -67,7 +68,11 @@ def tune(
     targets, skipped = _choose_targets(job, target)
     with open_run(job, Path(output)) as run:
         observer.stage("Preparing the model")
+        started = time.monotonic()
         model = prepare(run, observer.stage)
+        observer.stage(
+            f"Prepared in {time.monotonic() - started:.0f} s. The budget of {job.spec.budget.time} starts now"
+        )
         results, errors = [], []
         for chosen in targets:
             try:

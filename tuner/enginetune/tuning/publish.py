@@ -10,6 +10,7 @@ from enginetune.api.catalog import Entry
 from enginetune.api.domain import Domain
 from enginetune.api.engine import ENGINE_FILE, Comparison, Contribution, EngineSource, StoredEngine, TradeOff
 from enginetune.api.figures import DeviceInfo, LayerTime, Performance
+from enginetune.api.messages import spec_field
 from enginetune.api.signature import SizeResult
 from enginetune.api.spec import BackendName, Target
 from enginetune.api.status import Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
@@ -39,6 +40,7 @@ from enginetune.tuning.search.steadiness import unsteadiness
 from enginetune.tuning.search.trial import Trial, pareto_front, precision_by_batch
 
 _MOST_CONSTANT_OUTPUTS = 8
+_ON_TIME = 1.15
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,15 @@ def publish(
     findings: Findings,
     compare: Callable[[StoredEngine, Path], Comparison | None],
     reuse_key: str | None,
+    current: Entry | None,
 ) -> None:
-    """Stores the winner as an engine. `compare` holds the new engine against the current one."""
+    """Stores the winner as an engine. `compare` holds the new engine against the `current` one."""
     winner, trials = findings.winner, findings.trials
     (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
     record = _record(run, name, target, context, findings).replace(reuse_key=reuse_key)
     if comparison := compare(record, winner.folder):
         record = record.replace(comparison=comparison, notes=[regression_note(comparison), *record.notes])
-    (winner.folder / REPORT_FILE).write_text(engine_report(run, record, trials), encoding="utf-8")
+    (winner.folder / REPORT_FILE).write_text(engine_report(run, record, trials, current), encoding="utf-8")
     record = record.replace(files=record.files | {REPORT_FILE: file_digest(winner.folder / REPORT_FILE)})
     (winner.folder / ENGINE_FILE).write_text(record.to_json(indent=1), encoding="utf-8")
     store_engine(run, record, winner.folder)
@@ -218,16 +221,18 @@ def run_finals(finals: Finals, stop: Stop, profiler: Profiler | None) -> Finding
     baseline = space.baseline(built.batch_size, built.concurrency)
     unsteady = unsteadiness(trials, space, goal, baseline, figures.baseline)
     traffic = _by_size(finals.context, winner)
-    next_steps = [
-        advice.slower_sizes(traffic),
+    next_steps = advice.without_contradiction(
         advice.longer_budget(stop, trials, space),
         advice.looser_limit(trials, winner.trial),
         advice.distance_from_floor(built, figures.timing, *floor) if floor else None,
-    ]
+        stop,
+        trials,
+    )
     notes = [
         "The search ended because " + stop.reason.value,
         _range_of_gains(traffic),
         unsteady,
+        _overrun(finals),
         *finals.notes,
         *Bisection(space, trials).notes(),
     ]
@@ -240,7 +245,18 @@ def run_finals(finals: Finals, stop: Stop, profiler: Profiler | None) -> Finding
         baseline_backend=space.baseline_backend,
         notes=[*filter(None, notes), *space.notes],
         traffic=traffic,
-        advice=list(filter(None, next_steps)),
+        advice=list(filter(None, [advice.slower_sizes(traffic), *next_steps])),
+    )
+
+
+def _overrun(finals: Finals) -> str | None:
+    budget, used = finals.context.spec.budget, finals.clock.used
+    if used <= _ON_TIME * budget.seconds:
+        return None
+    return (
+        f"Tuning took {used:.0f} s, though "
+        + spec_field("budget.time")
+        + f" is {budget.time}: the first trial and the last check always run to their end"
     )
 
 

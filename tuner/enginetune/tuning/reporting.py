@@ -6,12 +6,16 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from enginetune.api.catalog import Entry
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import EnginetuneError, StoreUnreachableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import redact
 from enginetune.api.protocol import Problem
 from enginetune.api.units import timestamp
+from enginetune.catalog.rules.admission import Arrival, decide
+from enginetune.catalog.rules.listing import Listing
+from enginetune.runtime.stored import catalog_spec
 from enginetune.store.objects import Store
 from enginetune.tuning.report.data import ReportData, installed_versions
 from enginetune.tuning.report.find import JobPart, sealed
@@ -24,10 +28,20 @@ _STORE_SECONDS = 5
 logger = logging.getLogger(__name__)
 
 
-def engine_report(run: Run, record: StoredEngine, trials: list[Trial]) -> str:
+def engine_report(run: Run, record: StoredEngine, trials: list[Trial], current: Entry | None = None) -> str:
+    """Returns an engine's report. It is one of the engine's files, so it foretells what the catalog will decide."""
     uri = run.store.uri_of(run.engine_prefix(record.name))
     target, versions = record.source.target, installed_versions()
-    return _page(ReportData(run.job, record.created, target, record.device, trials, record, uri, versions=versions))
+    entry = Entry(
+        name=record.name, created=record.created, spec=catalog_spec(record, uri, ""), reuse_key=record.reuse_key
+    )
+    listing = run.catalog.read(record.source.namespace) if run.catalog else Listing([current] if current else [])
+    others = Listing([each for each in listing.entries if each.name != entry.name and not each.state.is_unknown])
+    state = decide(others, Arrival(entry, run.job.spec.promotion, run.job.spec.model)).state
+    data = ReportData(
+        run.job, record.created, target, record.device, trials, record, uri, versions=versions, state=state
+    )
+    return _page(data)
 
 
 @contextmanager

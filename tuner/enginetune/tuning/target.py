@@ -72,7 +72,7 @@ def tune_target(
                 findings = run_finals(Finals(context, study.space, trials, child, clock, observer), stop, profiler)
             observer.stage("Publishing")
             check = RegressionCheck(run.store, context, current, clock.race_seconds)
-            publish(run, name, target, context, findings, check.compare, reuse_key)
+            publish(run, name, target, context, findings, check.compare, reuse_key, current)
             leave_hint(run.store, context, findings.winner.built)
             outcome = published(run, name)
     except Exception as error:

@@ -8,7 +8,15 @@ from enginetune.api.engine import EngineDescription
 from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind, Precision
-from enginetune.backends.base import Backend, BuildRequest, DeviceSession, HostSession, LoadRequest, Translation
+from enginetune.backends.base import (
+    Backend,
+    BuildRequest,
+    DeviceSession,
+    HostSession,
+    LoadRequest,
+    Translation,
+    other_answers_in_triton,
+)
 from enginetune.backends.onnxruntime import options
 from enginetune.backends.onnxruntime.sessions import CPU, CUDA, CpuSession, CudaSession, session_options
 from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH
@@ -33,8 +41,8 @@ _NUMBERS |= {"EXHAUSTIVE": "0", "HEURISTIC": "1", "DEFAULT": "2"}
 _LEVELS = {"basic": -1, "extended": 1, "disabled": 2}
 _CONSEQUENCES = {
     CUDA_GRAPH.name: "Its ONNX Runtime back end keeps no buffers at fixed addresses, so small calls will be slower",
-    options.EXACT_INT8.name: "Without it, int8 can give WRONG RESULTS on a CPU without VNNI: check the outputs",
 }
+_FOR_RIGHT_ANSWERS = (options.EXACT_INT8.name, "session.qdqisint8allowed")
 
 
 class OnnxRuntime(Backend):
@@ -48,6 +56,7 @@ class OnnxRuntime(Backend):
     rewrites_at = "enginetune.backends.onnxruntime.rewrites:REWRITES"
     refits = True
     survives_fork = True
+    options_on_a_busy_cpu = ({"session.intra_op.allow_spinning": "0"}, {"intra_op_num_threads": "1"})
 
     def version(self, device: DeviceInfo) -> str:
         if device.kind is DeviceKind.CUDA and CUDA not in onnxruntime.get_available_providers():
@@ -94,6 +103,8 @@ def translate(engine: EngineDescription) -> Translation:
             result.provider[name] = value
         elif name == options.LEVEL.name:
             result.level = _LEVELS.get(value)
+        elif name in _FOR_RIGHT_ANSWERS:
+            raise other_answers_in_triton(f"it cannot set {name}, without which int8 overflows on a CPU without VNNI")
         else:
             result.cannot(name, value, _CONSEQUENCES.get(name))
     if engine.device.kind is DeviceKind.CUDA and engine.precision is Precision.FP32:

@@ -18,7 +18,7 @@ from enginetune.backends.options.conditions import (
     runs_in_bulk,
 )
 from enginetune.backends.options.option import Option, OptionStage, one_of
-from enginetune.backends.options.shared import PIN_DIMENSIONS, has_axis_to_pin
+from enginetune.backends.options.shared import PIN_DIMENSIONS, has_axis_to_pin, pays_for_spare_rows
 
 _FLOATS = frozenset({Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16})
 _STATIC_SCALES = calibration(Precision.INT8, "Static int8")
@@ -50,7 +50,10 @@ def _likeliest_quantization(context: TuningContext) -> str:
     return (Quantization.STATIC if is_static else Quantization.BALANCED).value
 
 
-PIN = replace(PIN_DIMENSIONS, first_guess=lambda c: "1" if is_on_gpu(c) or may_have_attention(c) else None)
+PIN = replace(
+    PIN_DIMENSIONS,
+    first_guess=lambda c: "1" if is_on_gpu(c) or (may_have_attention(c) and not pays_for_spare_rows(c)) else None,
+)
 FUSE_TRANSFORMER = Option(
     "fuse_transformer",
     OptionStage.GRAPH,

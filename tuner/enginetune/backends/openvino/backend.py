@@ -3,7 +3,7 @@
 from enginetune.api.engine import EngineDescription
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind, Precision
-from enginetune.backends.base import Backend, HostSession, LoadRequest, Translation
+from enginetune.backends.base import Backend, HostSession, LoadRequest, Translation, other_answers_in_triton
 from enginetune.backends.openvino import options
 from enginetune.graph.recipe import MODEL_FILE
 
@@ -40,7 +40,9 @@ class OpenVino(Backend):
         return f"computes in {engine.precision}, which {device.name} here lacks. Tune the model on this CPU."
 
     def for_triton(self, engine: EngineDescription) -> Translation:
-        result = Translation(model_filename=MODEL_FILE)
+        if engine.precision is not Precision.BF16 or engine.kept_nodes:
+            raise other_answers_in_triton("it lets OpenVINO compute every layer in bf16 wherever the CPU has that")
+        result = Translation(model_filename=MODEL_FILE, parameters={"HINT_BF16": "YES"})
         for option in (option for option in options.ALL if option.is_set_in(engine.options)):
             if option in _IN_TRITON:
                 result.parameters[option.name.upper()] = option.value_in(engine.options)
@@ -48,8 +50,4 @@ class OpenVino(Backend):
                 result.cannot(option.name, option.value_in(engine.options))
         if engine.batch_size > 1:
             result.parameters["ENABLE_BATCH_PADDING"] = "YES"  # Or it fails every batch that is not full.
-        if engine.precision is Precision.BF16 and not engine.kept_nodes:
-            result.parameters["HINT_BF16"] = "YES"
-        else:
-            result.cannot("precision", engine.precision, "On a CPU with bf16 it computes in that: check the outputs")
         return result

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.conditions import WEIGHTED_LAYERS, Requirement, calibration, condition
-from enginetune.backends.options.shared import PIN_DIMENSIONS
+from enginetune.backends.options.shared import PIN_DIMENSIONS, pays_for_spare_rows
 from enginetune.backends.rewriting.declarations import BF16, Pass, PassPhase, PrecisionSupport, Rewrites
 from enginetune.graph.ir.edit import operands
 from enginetune.graph.passes.normalize import pin_dimensions
@@ -56,7 +56,7 @@ def _instructions_for(precision: Precision) -> Requirement:
 
 
 # With fixed shapes it plans its memory and picks its kernels once.
-_PIN = replace(PIN_DIMENSIONS, first_guess="1")
+_PIN = replace(PIN_DIMENSIONS, first_guess=lambda context: None if pays_for_spare_rows(context) else "1")
 
 REWRITES = Rewrites(
     passes=(Pass(pin_dimensions, PassPhase.SHAPES, (_PIN,)),),

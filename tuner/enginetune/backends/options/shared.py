@@ -51,6 +51,17 @@ def _has_smaller_calls(context: TuningContext) -> bool:
     return any((call.rows or largest) < largest for call in context.model.calls.traffic)
 
 
+def has_partial_batches(context: TuningContext) -> bool:
+    """Returns whether the mix has calls that do not fill a batch, as it does unless the job's traffic has none."""
+    is_batched = bool(context.model.info.signature.batch_dim) and max(context.batch_sizes) > 1
+    return is_batched and (not context.model.calls.is_given or _has_smaller_calls(context))
+
+
+def pays_for_spare_rows(context: TuningContext) -> bool:
+    """Returns whether to guess against a fixed batch. On a CPU, a row that only fills a batch costs its full time."""
+    return has_partial_batches(context) and not is_on_gpu(context)
+
+
 def _expects_any_size(context: TuningContext) -> bool:
     """Returns whether to guess a dynamic batch. Where an axis varies already, a fixed batch gains little."""
     return _has_smaller_calls(context) or (_is_ranged(context) and len(context.batch_sizes) > 1)
@@ -84,8 +95,8 @@ DYNAMIC_BATCH = Option(
     requires=(
         condition("batches of several rows", lambda c: c.model.info.signature.batch_dim and max(c.batch_sizes) > 1),
     ),
-    searched_with=(condition("smaller calls in the mix", lambda c: _has_smaller_calls(c) or len(c.batch_sizes) > 1),),
-    first_guess=lambda context: "1" if _expects_any_size(context) else None,
+    searched_with=(condition("smaller calls in the mix", lambda c: has_partial_batches(c) or len(c.batch_sizes) > 1),),
+    first_guess=lambda context: "1" if _expects_any_size(context) or pays_for_spare_rows(context) else None,
     fragile=True,
 )
 FIXED_PROGRAMS = Option(

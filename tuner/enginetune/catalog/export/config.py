@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from enginetune.api.domain import size_range
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import BadInputError
 from enginetune.api.spec import DeviceKind
@@ -128,6 +129,16 @@ def _interface_warnings(record: StoredEngine, interface: Interface) -> list[str]
         warnings.append(f"These {verb} FP16 where the original has FP32, so clients convert: {', '.join(narrowed)}.")
     if doubles := [tensor.spec.name for tensor in changed if tensor.spec.dtype == "float64"]:
         warnings.append(f"These are FP32 where the original has FP64, so clients convert: {', '.join(doubles)}.")
+    for axis, sizes in record.domain.sizes.items():
+        if sizes.needs_original:
+            warnings.append(
+                f"Triton takes {axis} only at {size_range(sizes.tuned_min, sizes.tuned_max)}, the range of the plan."
+            )
+    if record.calls.index_limits and record.device.kind is DeviceKind.CUDA:
+        limits = ", ".join(f"{name} below {limit}" for name, limit in record.calls.index_limits.items())
+        warnings.append(
+            f"Triton checks no indices, and a GPU answers even one out of range. Clients must keep {limits}."
+        )
     if values := record.signature.values:
         given = ", ".join(f"{name}={value}" for name, value in values.items())
         warnings.append(f"Triton cannot express fixed inputs, so clients have to send {given}.")

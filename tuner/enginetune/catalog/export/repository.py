@@ -7,20 +7,23 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from enginetune.api.base import Record
+from enginetune.api.domain import size_range
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import BadInputError
-from enginetune.backends.base import USE_PYTHON
+from enginetune.api.messages import spec_field
+from enginetune.backends.base import USE_PYTHON, other_answers_in_triton
 from enginetune.backends.registry import backend
 from enginetune.catalog.export.config import HEADER, Config, configure, translate
 from enginetune.catalog.export.python import python_model
 from enginetune.catalog.export.tensors import interface_of, is_compiled
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.runtime.loading import candidate_of
+from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, Programs
 from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
 from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, LocalEngine
 
 CONFIG_FILE = "config.pbtxt"
-_NOT_OF_THE_MODEL = {WEIGHT_MAP_FILE, REPORT_FILE, TRIALS_FILE}
+_NOT_OF_THE_MODEL = {PROGRAMS_FILE, WEIGHT_MAP_FILE, REPORT_FILE, TRIALS_FILE}
 
 
 class Exported(Record):
@@ -84,6 +87,7 @@ def native_model(name: str, engines: list[LocalEngine]) -> tuple[Config, dict[st
     first = engines[0]
     for engine in engines:
         _check_servable(engine.record)
+        _check_unguarded(engine)
     if len(engines) == 1:
         return configure(name, first.record, interface_of(first), {}), _files(first)
     warnings = _check_siblings(engines)
@@ -106,9 +110,30 @@ def _check_servable(record: StoredEngine) -> None:
         )
     if any(program.part is not None for program in record.programs or ()):
         raise BadInputError(f"{record.name} runs in several parts, on more than one runtime. {USE_PYTHON}")
-    translate(record)  # Refuses a back end that Triton lacks.
+    translate(record)  # Refuses a back end that Triton lacks, and a setting that the answers depend on.
     if (file := backend(record.backend).files[0]) not in record.files:
         raise BadInputError(f"{record.name} has no {file}. Tune again.")
+
+
+def _check_unguarded(engine: LocalEngine) -> None:
+    """Refuses an engine that gives the original model a call which Triton would give to the tuned one."""
+    record, domain = engine.record, engine.record.domain
+    has_original = any(program.is_original for program in record.programs or ())
+    if domain.values or (assumed := Programs.read(engine.folder).assumed):
+        inputs = ", ".join(domain.values or assumed)
+        raise other_answers_in_triton(f"it has no guard on the values of {inputs}, which {record.name} needs")
+    if domain.own_rows and not interface_of(engine).batched:
+        raise other_answers_in_triton(f"only the original model takes other rows in {', '.join(domain.own_rows)}")
+    # A plan knows its own ranges, so Triton refuses any other size.
+    for axis, sizes in () if is_compiled(record) else domain.sizes.items():
+        if sizes.needs_original:
+            raise other_answers_in_triton(
+                f"the tuned graph was checked where {axis} is {size_range(sizes.tuned_min, sizes.tuned_max)}, and "
+                "only the original model takes other sizes. For a native export, tune with the whole range in "
+                + spec_field("inputs.dims", axis)
+            )
+    if has_original and not domain.needs_original:
+        raise other_answers_in_triton(f"{record.name} gives some calls to the original model")
 
 
 def _check_siblings(engines: list[LocalEngine]) -> list[str]:
@@ -143,5 +168,6 @@ def _files(engine: LocalEngine) -> dict[str, Path]:
         model = backend(engine.record.backend).files[0]
         return {model: engine.folder / model}
     names = [name for name in engine.record.files if name not in _NOT_OF_THE_MODEL]
+    names = [name for name in names if not name.startswith(f"{ORIGINAL_FOLDER}/")]
     prefix = f"{MODEL_FILE}/" if len(names) > 1 and translate(engine.record).weights_in_folder else ""
     return {prefix + name: engine.folder / name for name in names}

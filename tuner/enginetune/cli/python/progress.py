@@ -8,11 +8,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from enginetune.api.catalog import PromotionState
 from enginetune.api.figures import Performance
 from enginetune.api.status import Best, TargetStatus, TuningJobStatus
 from enginetune.api.units import format_bytes
 from enginetune.backends.registry import BASELINE, baseline_title
+from enginetune.catalog.rules.admission import why_held
 from enginetune.cli.python.console import err, out
+from enginetune.tuning.report.serving import served_calls
 from enginetune.tuning.search.trial import Observer, Outcome, Trial
 
 _STYLES = {Outcome.COMPLETED: "green", Outcome.REJECTED: "yellow", Outcome.FAILED: "red"}
@@ -95,6 +98,9 @@ def verdict(best: Best, trials: int | None = None) -> str:
 
 
 def _print_result(target: TargetStatus, best: Best) -> None:
+    state = PromotionState(held=target.held, regressed=bool(target.comparison and target.comparison.regressed))
+    if state.held_back:
+        out.print(Text(f"{target.name}: held back, as {why_held(state)}", style="bold yellow"), soft_wrap=True)
     out.print(Text(f"{target.name}: {verdict(best, target.trials.total)}", style="bold"), soft_wrap=True)
     table = Table("", "Back end", "Precision", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("Batch", "Calls", "p50 ms", "p99 ms", "Samples/s"):
@@ -108,6 +114,8 @@ def _print_result(target: TargetStatus, best: Best) -> None:
     details = Table.grid(padding=(0, 2))
     details.add_column(style="cyan", no_wrap=True)
     details.add_column(overflow="fold")
+    if best.serves:
+        details.add_row("Serves", Text("\n".join(served_calls(best.serves))))
     details.add_row("Options", " ".join(f"{name}={value}" for name, value in best.options.items()) or "defaults")
     if best.kept_nodes:
         more = best.kept_node_count - len(best.kept_nodes)

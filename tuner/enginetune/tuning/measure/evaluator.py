@@ -17,6 +17,7 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, STREAMS
 from enginetune.backends.registry import backend
 from enginetune.backends.rewriting.repair import repair
+from enginetune.device.host import memory_limit
 from enginetune.device.memory import MemoryMeter
 from enginetune.device.turns import turn_at
 from enginetune.graph.recipe import Recipe
@@ -26,6 +27,7 @@ from enginetune.tuning.measure import messages, timing
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Build, Builder, recipe_of, rewriter_for
+from enginetune.tuning.measure.contention import CoreWatch
 from enginetune.tuning.measure.failures import BaselineError, describe_failure, kind_of
 from enginetune.tuning.measure.floor import count_operations, peak_rates
 from enginetune.tuning.measure.variants import Use
@@ -35,6 +37,10 @@ logger = logging.getLogger(__name__)
 
 _PROFILED_RUNS = 5
 _MAX_LAYERS = 1000
+_BUSY = (
+    "Other processes were using the CPU, so the speed-up is over the untuned model with the threads that suit a busy "
+    "machine best. Tune again on a quiet one: it may find a faster engine"
+)
 
 
 class Evaluator:
@@ -155,6 +161,7 @@ class Evaluator:
         return messages.ExportResult(built=build.candidate)
 
     def confirm(self, request: messages.Confirm) -> messages.Confirmation:
+        deadline = math.inf if request.seconds_left is None else time.monotonic() + request.seconds_left
         check, builder = AccuracyCheck(self._context.model, Purpose.HOLDOUT, self._context.spec.accuracy), self._builder
         engine, memory = self._open_and_meter(Build(request.folder, request.built), check, Use.SERVICE)
         with ExitStack() as engines:
@@ -175,7 +182,19 @@ class Evaluator:
             except Exception as error:
                 raise BaselineError(f"the baseline failed: {describe_failure(error)}") from error
             engines.enter_context(self._alone())
-            timings = timing.race(workloads, self._objective.goal, 0.75 * request.seconds, spare=request.spare_seconds)
+
+            def race() -> dict[str, timing.Timing]:
+                seconds, most = 0.75 * request.seconds, deadline - time.monotonic()
+                return timing.race(workloads, self._objective.goal, seconds, spare=request.spare_seconds, most=most)
+
+            calmer, watch = self._calmer(request.baseline, memory), CoreWatch()
+            timings = {} if calmer and watch.is_busy() else race()
+            if is_busy := bool(calmer) and (not timings or watch.is_busy()):
+                workloads |= {each.key: rival(builder.build(each)) for each in calmer}
+                timings = race()
+            untuned = [timings[key] for key in ("baseline", *(each.key for each in calmer)) if key in timings]
+            quickest = min(filter(None, (each.undisturbed_cost for each in untuned)), default=None)
+            own = timings["winner"].undisturbed_cost if is_busy else None
 
             def latency(point: ShapePoint, io: Io) -> Latency:
                 if (point, io) == (ShapePoint.OPT, self._io):
@@ -186,14 +205,25 @@ class Evaluator:
             return messages.Confirmation(
                 accuracy=accuracy,
                 timing=timings["winner"],
-                baseline=timings.get("baseline"),
+                baseline=min(untuned, key=lambda each: timing.typical(each.costs).value, default=None),
+                most_speedup=quickest / own if quickest and own else None,
                 memory_bytes=memory,
                 refit=refit and refit.replace(slowdown=timings["fixed weights"].speedup_over(timings["winner"])),
                 host_latency_ms=latency(ShapePoint.OPT, Io.HOST) if self._on_gpu else None,
                 device_latency_ms=latency(ShapePoint.OPT, Io.DEVICE) if self._on_gpu else None,
                 shape_latency_ms={p: latency(p, self._io) for p in ShapePoint if p in self._context.model.info.points},
-                notes=engine.notes,
+                notes=[*[_BUSY] * is_busy, *engine.notes],
             )
+
+    def _calmer(self, baseline: Candidate | None, memory: int) -> list[Candidate]:
+        """Returns the baseline with threads that do not spin, in as many ways as fit in memory.
+
+        On a busy CPU, merely not spinning is up to three times as fast. That gain is gone on a quiet one.
+        """
+        if not baseline or self._on_gpu:
+            return []
+        room = max(1, int(memory_limit() / 2 / max(memory, self._context.model.info.facts.weight_bytes, 1)) - 2)
+        return [baseline.replace(options=dict(each)) for each in backend(baseline.backend).options_on_a_busy_cpu[:room]]
 
     def profile(self, request: messages.Profile) -> messages.Profiled:
         build = self._builder.build(request.candidate)

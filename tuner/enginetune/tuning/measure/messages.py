@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from enginetune.api.base import Record
-from enginetune.api.figures import Latency, LayerTime, RefitFigures
+from enginetune.api.figures import Latency, LayerTime, RefitFigures, Speedup
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.option import LayerKind
@@ -125,6 +125,8 @@ class Confirm(EvaluatorRequest):
     seconds: float
     spare_seconds: float = 0
     """How much longer the timing may go on, on a machine that is too restless for a clear answer."""
+    seconds_left: float | None = None
+    """What is left of the budget. When that has gone, the timing makes do with fewer rounds."""
 
 
 class Confirmation(Record):
@@ -139,6 +141,17 @@ class Confirmation(Record):
     shape_latency_ms: dict[str, Latency] = {}
     refit: RefitFigures | None = None
     notes: list[str] = []
+    most_speedup: float | None = None
+    """On a busy CPU: the gain in the calls that nothing disturbed, which is what a quiet one would show."""
+
+    def speedup(self) -> Speedup | None:
+        if not self.baseline:
+            return None
+        gain = self.timing.speedup_over(self.baseline)
+        if not self.most_speedup or self.most_speedup >= gain.value:
+            return gain
+        share = self.most_speedup / gain.value
+        return Speedup(**{name: round(share * figure, 3) for name, figure in gain})
 
 
 class Profile(EvaluatorRequest):

@@ -21,6 +21,7 @@ import numpy as np
 from enginetune.api.base import Record
 from enginetune.api.figures import Latency, Speedup
 from enginetune.api.spec import Goal
+from enginetune.tuning.measure.contention import has_runnable_threads
 
 K = TypeVar("K")
 TimedCall = Callable[[], object]
@@ -28,6 +29,7 @@ TimedCall = Callable[[], object]
 BLOCK_SECONDS = 0.02
 MIN_BLOCKS = 5
 MIN_ROUNDS = 7
+_FEWEST_ROUNDS = 4
 # Repeating stops when the 95% interval is within this share of the estimate.
 TRIAL_SPREAD = 0.015
 RACE_SPREAD = 0.005
@@ -38,6 +40,7 @@ CLEAR_LOSER = 1.25
 # ONNX Runtime's threads spin for about this long after a call, on the cores that the next contender needs.
 SPIN_SECONDS = 0.05
 _LOOK_SECONDS = 0.012  # Longer than a tick of the clock that counts other threads' time.
+_MANY_CALLS = 100
 _Z = 1.959964
 
 
@@ -63,6 +66,10 @@ class Timing(Record):
     latency_ms: Latency
     throughput: float
     calls: int
+    rows: int | None = None
+    """The number of samples in a call."""
+    undisturbed_cost: float | None = None
+    """The cost by the quickest calls, which no other process got in the way of. It takes many calls, one at a time."""
     costs: list[float] = []
     """The cost of each block: its median milliseconds a call for latency, or milliseconds a sample for throughput."""
     sizes: list["Timing"] = []
@@ -102,6 +109,7 @@ class Series:
         self._goal = goal
         self._latencies: list[float] = []
         self._throughputs: list[float] = []
+        self._threads = 1
         self.costs: list[float] = []
 
     @property
@@ -121,6 +129,7 @@ class Series:
         latencies = [latency for thread in threads for latency in thread]
         throughput = self._workload.rows * sum(len(thread) / sum(thread) for thread in threads)
         self._latencies += latencies
+        self._threads = len(threads)
         self._throughputs.append(throughput)
         self.costs.append(1000 * (float(np.median(latencies)) if self._goal is Goal.LATENCY else 1 / throughput))
 
@@ -130,8 +139,14 @@ class Series:
             latency_ms=Latency(p50=_round(p50), p99=_round(p99)),
             throughput=_round(typical(self._throughputs).value),
             calls=self.count,
+            rows=self._workload.rows,
+            undisturbed_cost=self._quickest() if self.count >= _MANY_CALLS and self._threads == 1 else None,
             costs=self.costs,
         )
+
+    def _quickest(self) -> float:
+        ms = 1000 * float(np.percentile(self._latencies, 2))
+        return ms if self._goal is Goal.LATENCY else ms / self._workload.rows
 
 
 class MixedSeries(Series):
@@ -156,7 +171,14 @@ class MixedSeries(Series):
         sizes = [part.timing() for part in self._parts]
         cost = np.average([each.usual_cost(self._goal) for each in sizes], weights=self._weights)
         p99 = self._p99() if self._workload.decides_p99 else None
-        return sizes[0].replace(costs=self.costs, sizes=sizes, mix_cost=_round(cost), mix_p99=p99)
+        quickest = float(np.average([part._quickest() for part in self._parts], weights=self._weights))
+        return sizes[0].replace(
+            costs=self.costs,
+            sizes=sizes,
+            mix_cost=_round(cost),
+            mix_p99=p99,
+            undisturbed_cost=sizes[0].undisturbed_cost and quickest,
+        )
 
     def _p99(self) -> float:
         calls = sorted(
@@ -200,13 +222,15 @@ def glance(workload: Workload, goal: Goal) -> float:
     return min(series.costs)
 
 
-def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float, *, spare: float = 0) -> dict[K, Timing]:
+def race(
+    workloads: Mapping[K, Workload], goal: Goal, seconds: float, *, spare: float = 0, most: float = math.inf
+) -> dict[K, Timing]:
     """Times workloads in turns, in a new order each round, until their ratios are tight or `seconds` have passed.
 
     It takes up to `spare` seconds more while a ratio is vague. Only the width of an interval decides that, never its
-    value, so that going on cannot fish for a gain.
+    value, so that going on cannot fish for a gain. After `most` seconds, the fewest rounds that give an interval do.
     """
-    deadline = time.monotonic() + seconds
+    deadline, latest = time.monotonic() + seconds, time.monotonic() + max(most, seconds)
     series = {key: _series(workload, goal) for key, workload in workloads.items()}
     first, *others = order = list(series.values())
     block = min(0.1, max(BLOCK_SECONDS, seconds / (30 * len(order))))
@@ -218,7 +242,7 @@ def race(workloads: Mapping[K, Workload], goal: Goal, seconds: float, *, spare: 
                 contender.add_block(block, settle=block / 2)  # The untimed calls refill the caches.
         rounds = len(first.costs)
         late = rounds >= MIN_ROUNDS and time.monotonic() > deadline
-        if late and time.monotonic() > deadline + spare:
+        if (late and time.monotonic() > deadline + spare) or (rounds >= _FEWEST_ROUNDS and time.monotonic() > latest):
             break
         # Only a few looks at the tight limit, since every look is another chance to stop on a fluke.
         if late or rounds % 10 == 0:
@@ -238,7 +262,9 @@ def _leaving_quiet() -> Iterator[None]:
     before = others_seconds()
     yield
     deadline = time.monotonic() + 5 * SPIN_SECONDS
-    while (used := others_seconds()) - before > _LOOK_SECONDS / 4 and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        if (used := others_seconds()) - before <= _LOOK_SECONDS / 4 and not has_runnable_threads():
+            return
         before = used
         _repeat(os.sched_yield, _LOOK_SECONDS)  # A core that has slept comes back slower, or in another place.
 

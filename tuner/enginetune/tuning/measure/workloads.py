@@ -18,8 +18,8 @@ from enginetune.runtime.rows import count_rows, join_rows
 from enginetune.runtime.sequence import Steps
 from enginetune.tuning.measure.timing import TimedCall, Workload
 
-# Without traffic: the share of calls that fill only a smaller batch, and that of the time at each end of the ranges.
-_SMALLER_BATCHES = 0.25
+# Without traffic: the share of calls that do not fill a batch, and that of the time at each end of the ranges.
+_PARTIAL_BATCHES = 0.25
 _EACH_END = 0.1
 
 
@@ -32,11 +32,12 @@ def mix_for(model: PreparedModel, batch_size: int, batch_sizes: Sequence[int]) -
     shares[usual] = 0 if model.calls.traffic else 1
     for call in model.calls.traffic:
         shares[Size(rows=call.rows or batch_size, dims=call.dims)] += call.share
-    if not model.calls.is_given:
-        smaller = sorted(rows for rows in batch_sizes if rows < batch_size)
-        for rows in (ends := {*smaller[:1], *smaller[-1:]}):
-            shares[usual.replace(rows=rows)] += _SMALLER_BATCHES / (1 - _SMALLER_BATCHES) / len(ends)
     fewest = min(size.rows for size in shares)
+    if not model.calls.is_given and model.info.signature.batch_dim and batch_size > 1:
+        smaller = [rows for rows in batch_sizes if rows < batch_size]
+        fewest = min([fewest, *smaller])
+        for rows in (partial := sorted({1, max(smaller, default=batch_size // 2)})):
+            shares[usual.replace(rows=rows)] += _PARTIAL_BATCHES / (1 - _PARTIAL_BATCHES) / len(partial)
     for end in (size_at(model, point, fewest) for point in model.info.points if point is not ShapePoint.OPT):
         longer = math.prod(end.dims.values()) / math.prod(usual.dims.values())
         shares[end] += 0 if model.calls.traffic else _EACH_END / max(longer, 1)

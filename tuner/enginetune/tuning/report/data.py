@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import enginetune
+from enginetune.api.catalog import PromotionState
 from enginetune.api.engine import StoredEngine
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.protocol import Problem
@@ -34,6 +35,8 @@ class ReportData:
     """The location of the stored engine."""
     problem: Problem | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    state: PromotionState = field(default_factory=PromotionState)
+    """The catalog's decision on the engine, as it was when the engine was published."""
 
     @property
     def winner(self) -> Trial | None:

@@ -4,7 +4,7 @@ The report of a failed run stays until the same part of a job of that name succe
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from enginetune.api.messages import redact
 from enginetune.api.validation import suggestion
 from enginetune.catalog.base import CatalogBackend
 from enginetune.catalog.locate import DEFAULT_OUTPUT, Place, entry_for, is_location, origin_of
+from enginetune.catalog.rules.admission import why_held
 from enginetune.runtime.stored import REPORT_FILE, Origin
 from enginetune.store import layout
 from enginetune.store.objects import Store, bytes_digest
@@ -121,7 +122,11 @@ def _failures(
 
 def _of_entry(catalog: CatalogBackend, entry: Entry) -> Found:
     with origin_of(catalog, entry) as origin:
-        return _of_engine(origin, entry.spec.digest)
+        found = _of_engine(origin, entry.spec.digest)
+    # The page tells of the day on which the engine was published.
+    return (
+        replace(found, about=f"{found.about}, now held back as {why_held(entry.state)}") if entry.held_back else found
+    )
 
 
 def _of_engine(origin: Origin, digest: str | None = None) -> Found:

@@ -20,6 +20,7 @@ from enginetune.tuning.measure.accuracy import judged_by_task
 from enginetune.tuning.report import numbers, plots, verdict
 from enginetune.tuning.report.data import ReportData
 from enginetune.tuning.report.plots import precision_grid
+from enginetune.tuning.report.serving import served_calls
 from enginetune.tuning.search.trial import Outcome, ranked
 
 JOB_FILE = "reproduce.yaml"
@@ -35,6 +36,8 @@ def render(data: ReportData) -> str:
         spec=spec,
         engine=engine,
         verdict=verdict.verdict(data),
+        serves=engine and served_calls(engine.domain),
+        release=engine and verdict.release(data),
         backend=engine and backend(engine.backend),
         code=engine and verdict.loading_code(engine, redact(data.uri)),
         copies=engine and verdict.copies(engine),

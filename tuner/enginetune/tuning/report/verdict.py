@@ -8,6 +8,8 @@ from enginetune.api.engine import Contribution, StoredEngine
 from enginetune.api.messages import redact
 from enginetune.api.spec import DeviceKind, Goal, Io
 from enginetune.backends.registry import backend, baseline_title
+from enginetune.catalog.rules.admission import why_held
+from enginetune.catalog.rules.regression import regression_note
 from enginetune.tuning.report.data import ReportData
 from enginetune.tuning.report.numbers import number, times
 
@@ -52,10 +54,27 @@ def verdict(data: ReportData) -> Verdict:
         if data.target is None:
             return Verdict(f"{name} failed while its model was prepared.", detail)
         return Verdict(f"{name} has no engine for {data.device.name if data.device else data.target}.", detail)
+    gain = _gain(engine, len(data.trials))
+    if not data.state.held_back:
+        return gain
+    return Verdict(f"{engine.model.name} is held back, as {why_held(data.state)}.", gain.detail)
+
+
+def release(data: ReportData) -> str:
+    """Says what the regression check found, and what became of the engine."""
+    assert data.engine
+    found, name = data.engine.comparison, data.engine.name
+    check = f"{regression_note(found)}. " if found else ""
+    if data.state.held_back:
+        return f"{check}The current engine stays. To replace it: enginetune catalog promote {name}"
+    return f"{check}It became the current engine" + ("." if found else ", with no earlier one to be compared with.")
+
+
+def _gain(engine: StoredEngine, trials: int) -> Verdict:
     model, device, speedup = engine.model.name, engine.device.name, engine.speedup
     if speedup is None:
         return Verdict(f"{model} is tuned for {device}.", f"{_speed(engine)}. The untuned model could not run there.")
-    if speedup.low == speedup.high == 1 and len(data.trials) == 1:
+    if speedup.low == speedup.high == 1 and trials == 1:
         return Verdict(
             f"{model} runs on {device} with {baseline_title(engine)}'s defaults.", f"{_speed(engine)}. It is untuned."
         )

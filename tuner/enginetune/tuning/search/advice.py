@@ -1,6 +1,7 @@
 """Says what to do next: what a longer budget or a looser limit would buy, and how much is left to gain at all."""
 
 import math
+from dataclasses import dataclass
 
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import SizeResult
@@ -16,6 +17,27 @@ _NOTABLY = 1.1
 # An output that is off by this much is another answer, which no limit should let through.
 _WRONG = 0.5
 _BYTES = {Precision.FP16: 2, Precision.BF16: 2, Precision.INT8: 1, Precision.FP8: 1}
+
+
+@dataclass(frozen=True)
+class Floor:
+    """The distance of an engine from the least time that the device allows in its precision."""
+
+    precision: Precision
+    is_reached: bool
+    sentence: str
+
+
+def without_contradiction(
+    budget: str | None, limit: str | None, floor: Floor | None, stop: Stop, trials: list[Trial]
+) -> list[str]:
+    """Returns the advice on the budget, the limits and the floor. At the floor, only narrower numbers can gain."""
+    if floor and floor.is_reached:
+        if limit and (miss := _fastest_miss(trials)) and miss.candidate.precision is floor.precision:
+            floor = None  # A trial has beaten it.
+        elif all(_width(each.precision) >= _width(floor.precision) for each in stop.left_out):
+            budget = None
+    return list(filter(None, [budget, limit, floor.sentence if floor else None]))
 
 
 def longer_budget(stop: Stop, trials: list[Trial], space: Space) -> str | None:
@@ -41,10 +63,8 @@ def longer_budget(stop: Stop, trials: list[Trial], space: Space) -> str | None:
 
 
 def looser_limit(trials: list[Trial], winner: Trial | None) -> str | None:
-    rejected = [trial for trial in trials if trial.outcome is Outcome.REJECTED and _is_near(trial)]
-    if not (winner and rejected):
+    if not (winner and (fastest := _fastest_miss(trials))):
         return None
-    fastest = min(rejected, key=cost_of)
     if (gain := cost_of(winner) / cost_of(fastest)) < _NOTABLY:
         return None
     what = f"{fastest.candidate.backend} in {fastest.candidate.precision}"
@@ -62,23 +82,31 @@ def slower_sizes(traffic: list[SizeResult]) -> str | None:
     )
 
 
-def distance_from_floor(built: Candidate, timing: Timing, counted: OperationCount, rates: Rates) -> str:
+def distance_from_floor(built: Candidate, timing: Timing, counted: OperationCount, rates: Rates) -> Floor:
     """Says how far a call is from the least time that the device allows.
 
     Calls that run side by side share the device, so the time of one is taken from the throughput.
     """
     taken = timing.latency_ms.p50 if built.concurrency == 1 else 1000 * built.batch_size / timing.throughput
     arithmetic = 1000 * sum(counted.operations.values()) / rates.operations
-    memory = 1000 * counted.weights * _BYTES.get(built.precision, 4) / rates.memory_bytes
+    memory = 1000 * counted.weights * _width(built.precision) / rates.memory_bytes
     # A call that beats the memory has its weights in a cache.
     is_read = arithmetic < memory < taken
     ratio = taken / (memory if is_read else arithmetic)
     where = f"takes {ratio:.1f} times the device's floor" if ratio >= _NOTABLY else "is at the device's floor"
     if is_read:
-        rate = f"{rates.memory_bytes / 1e9:,.0f} GB/s"
-        return f"A call {where}: reading its weights needs {_ms(memory)} at the {rate} measured here"
-    rate = f"{rates.operations / 1e9:,.0f} GFLOP/s"
-    return f"A call {where}: its arithmetic needs {_ms(arithmetic)} at the {rate} measured in {built.precision}"
+        need = f"reading its weights needs {_ms(memory)} at the {rates.memory_bytes / 1e9:,.0f} GB/s"
+    else:
+        need = f"its arithmetic needs {_ms(arithmetic)} at the {rates.operations / 1e9:,.0f} GFLOP/s"
+    return Floor(built.precision, ratio < _NOTABLY, f"A call {where} for {built.precision}: {need} measured here")
+
+
+def _fastest_miss(trials: list[Trial]) -> Trial | None:
+    return min((t for t in trials if t.outcome is Outcome.REJECTED and _is_near(t)), key=cost_of, default=None)
+
+
+def _width(precision: Precision) -> int:
+    return _BYTES.get(precision, 4)
 
 
 def _is_near(trial: Trial) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
+from enginetune.runtime.engine import has_fixed_rows
 from enginetune.tuning.measure.timing import Interval, Timing, ratio, typical
 from enginetune.tuning.search.budget import confirmation_cost, failure_cost, race_cost
 from enginetune.tuning.search.space import Space
@@ -16,6 +17,7 @@ _WITHIN_REACH = 1.1
 _NOISE_FACTOR = 1.75
 # Two loads of the very same engine differ by up to this much, as their memory lands in other places.
 TIE = 1.02
+_CLEARLY, _FAR_AHEAD = 1.25, 2
 
 
 def tie_break_key(candidate: Candidate) -> tuple[int, int, int, int]:
@@ -49,6 +51,27 @@ def finalists(trials: list[Trial], space: Space, count: int = FINALISTS) -> list
     if baseline := best_baseline(trials, space):
         chosen.append(baseline)
     return list({trial.number: trial for trial in chosen}.values())
+
+
+def slow_for_one_row(trials: list[Trial], space: Space) -> list[Trial]:
+    """Lists the trials that pad one row to a full batch and so lose to the untuned model there, the best first.
+
+    One that is far ahead of every other trial on the whole mix is not listed. Its advice then names the loss.
+    """
+    rates = [_one_row_rate(trial) or 0 for trial in trials if space.is_baseline(trial.candidate)]
+    untuned = min(filter(None, rates), default=0)
+
+    def is_slow(trial: Trial) -> bool:
+        pads = trial.candidate.batch_size > 1 and has_fixed_rows(trial.candidate)
+        return pads and _CLEARLY * (_one_row_rate(trial) or untuned) < untuned
+
+    others = [cost_of(trial) for trial in ranked(trials) if space.may_win(trial.candidate) and not is_slow(trial)]
+    return [trial for trial in ranked(trials) if is_slow(trial) and others and _FAR_AHEAD * cost_of(trial) > others[0]]
+
+
+def _one_row_rate(trial: Trial) -> float | None:
+    sizes = trial.evaluation.timing.sizes or [trial.evaluation.timing] if trial.evaluation else []
+    return next((each.throughput for each in sizes if each.rows == 1), None)
 
 
 def needs_race(entrants: list[Trial], space: Space) -> bool:

@@ -27,6 +27,7 @@ from enginetune.tuning.search.finalists import (
     finals_cost,
     loses_somewhere,
     needs_race,
+    slow_for_one_row,
 )
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.trial import (
@@ -81,6 +82,10 @@ class Finals:
     _inexact: set[tuple[object, ...]] = field(default_factory=set)
 
     def run(self) -> Winner:
+        if slow := slow_for_one_row(self.trials, self.space):
+            if slow[0] is ranked(self.trials)[0]:
+                self.notes.append(f"Left out of the finals, as one row costs it a full batch: {slow[0].candidate}")
+            self.trials = [trial for trial in self.trials if trial not in slow]
         for candidate in self._order():
             if not (winner := self._confirm(candidate)):
                 continue
@@ -210,16 +215,20 @@ class Finals:
             return Winner(
                 trial, built, folder, figures.replace(baseline=figures.timing), Speedup(value=1, low=1, high=1)
             )
-        speedup = None
-        if figures.baseline:
-            speedup = figures.timing.speedup_over(figures.baseline)
-        return Winner(trial, built, folder, figures, speedup)
+        return Winner(trial, built, folder, figures, figures.speedup())
 
     def _measure(self, built: Candidate, folder: Path, baseline: Candidate | None) -> Confirmation:
         self.child.renew(another_may_follow=baseline is not None)
         seconds = self.clock.race_seconds
         spare = self.clock.spare_seconds(finals_cost(self.trials, self.space, seconds, 1)) if baseline else 0
-        request = Confirm(built=built, folder=folder, baseline=baseline, seconds=seconds, spare_seconds=spare)
+        request = Confirm(
+            built=built,
+            folder=folder,
+            baseline=baseline,
+            seconds=seconds,
+            spare_seconds=spare,
+            seconds_left=self.clock.left + _LEEWAY * self.clock.total,
+        )
         try:
             return self.child.ask(request, Confirmation, self._timeout(built, built))
         except ChildFailure as failure:
