@@ -9,6 +9,7 @@ from enginetune.api.figures import OutputAccuracy
 from enginetune.api.signature import TensorSpec
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Purpose
+from enginetune.model.sample_formats.preprocessor import class_numbers
 from enginetune.tuning.labels import check_task
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
@@ -233,3 +234,7 @@ class TestPrepared:
     def test_what_cannot_be_scored_is_refused_before_any_trial(self, tmp_path, labels, accuracy, error, words):
         with pytest.raises(error, match=words):
             Preparer(tmp_path)(mlp("task"), samples={"x": self.x} | labels, accuracy=accuracy)
+
+
+def test_a_taggers_labels_may_be_the_names_of_its_classes():
+    assert class_numbers([["B-PER", "O", -100], ["B-LOC"]], {"0": "O", "1": "B-PER"}) == [[1, 0, -100], ["B-LOC"]]

@@ -96,12 +96,14 @@ def class_numbers(labels: Sequence[object], class_names: Mapping[str, str]) -> l
     numbers = {_plain(name): int(number) for number, names in class_names.items() for name in names.split(",")}
     numbers |= {_plain(name): int(number) for number, name in class_names.items()}
 
-    def number_of(label: str) -> object:
+    def number_of(label: object) -> object:
+        if not isinstance(label, str):
+            return list(map(number_of, label)) if isinstance(label, list) else label  # A tagger has one for each token.
         with suppress(ValueError):
             return float(label)
         return numbers.get(_plain(label), label)
 
-    return [number_of(label) if isinstance(label, str) else label for label in labels]
+    return list(map(number_of, labels))
 
 
 def _plain(name: object) -> str:

@@ -64,6 +64,8 @@ class SampleReader:
                 if key not in call:
                     raise InvalidSamplesError(f"Some of the samples have no array {key}. Give each one its label.")
                 call[LABEL] = call[key]
+                if call[key].dtype.kind in "US":
+                    call[LABEL] = np.array(class_numbers([call[key].astype(str).tolist()], self._names())[0])
         return Samples(found)
 
     def _from_folders(self, calls: list[Arrays], folders: list[str] | None) -> Samples:
