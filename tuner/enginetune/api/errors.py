@@ -14,6 +14,11 @@ from enginetune.api.messages import dotted, mentions_in
 # The C++ function and source line that ONNX Runtime puts before its message.
 _SOURCE_LOCATION = re.compile(r"\S*/\S+\.(cc|cu|h):\d+ [^()]*\((?:[^()]|\([^()]*\))*\)( const)?( \[with [^]]*\])? ?")
 
+# As g++, clang, nvcc, ptxas and the linker write it.
+_COMPILER_ERROR = re.compile(r"(?<= )(fatal error:|error *:|fatal +:|undefined reference|cannot find -l).{0,40}")
+# Characters: of a reason, of what it keeps before a compiler's error, and of what it keeps of any other's end.
+_LONGEST, _INTRODUCTION, _END = 600, 80, 200
+
 
 class EnginetuneError(Exception):
     """An expected failure, shown as a message and never as a traceback."""
@@ -246,7 +251,17 @@ def in_one_line(error: BaseException) -> str:
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : (FAIL : )?", "", text)
     if not isinstance(error, EnginetuneError) and type(error).__module__ == "builtins":
         text = f"{type(error).__name__}: {text}"
-    return text[:600]
+    return text if len(text) <= _LONGEST else _shortened(text, str(error))
+
+
+def _shortened(text: str, lines: str) -> str:
+    """Leaves out the middle. A compiler's own error follows its whole command line, and a traceback's comes last."""
+    if found := _COMPILER_ERROR.search(lines):
+        if (start := text.find(" ".join(found[0].split()))) > _INTRODUCTION:
+            return f"{text[:_INTRODUCTION]} ... {text[start:]}"[:_LONGEST]
+        if start >= 0:
+            return text[:_LONGEST]
+    return f"{text[: _LONGEST - _END]} ... {text[-_END:]}"
 
 
 def is_absent(error: Exception, package: str) -> bool:
