@@ -4,10 +4,11 @@ import subprocess
 import sys
 
 import numpy as np
+import psutil
 import pytest
 
 import enginetune
-from enginetune.api.spec import DeviceKind
+from enginetune.api.spec import BackendName, DeviceKind, Precision
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.discover import describe
 from enginetune.runtime.cuda import exchange
@@ -19,6 +20,7 @@ from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.measure.variants import Use
+from enginetune.tuning.search.space_builder import build_space
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, context_for, job, original, tuning_context
 from tests.gpu_contract import GpuContract, to_gpu, to_host
@@ -98,6 +100,40 @@ def test_a_session_that_waits_for_its_stream_when_it_is_freed_finds_it(tmp_path,
     assert stream in map(int, Stream.spare)
 
 
+def test_calls_without_a_graph_hold_no_pinned_memory_and_leave_the_graphs_intact(tmp_path, gpu):
+    """Each Concat of many unequal parts stages its tables in pinned memory: about 100 kB a call in all."""
+    n = Net("uneven")
+    parts = [n.dense("x", 8, width, f"part{width}") for width in (3, 5, 7)]
+    joined = [n.op("Concat", parts * (100 + number), f"joined{number}", axis=1) for number in range(8)]
+    n.op("Concat", joined, "y", axis=1)
+    model = n.build([tensor("x", ["batch", 8])], [tensor("y", ["batch", None])])
+    builder = Builder(context := context_for(model, tmp_path, gpu))
+    call = {"x": np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)}
+    with builder.open(builder.build(candidate("fp32", 4, enable_cuda_graph="1"))) as engine:
+
+        def resident_bytes_after(calls):
+            for _ in range(calls):
+                Inspector(engine).run_without_graph({"x": np.ones((2, 8), np.float32)})
+            return psutil.Process().memory_info().rss
+
+        before = resident_bytes_after(50)
+        assert resident_bytes_after(2000) - before < 32 * 2**20
+        assert_close(engine.run(call), original(context.model.path, call))
+
+
+@pytest.mark.parametrize("kernel", [2, 4])
+def test_the_first_guess_runs_a_transposed_convolution(tmp_path, gpu, kernel):
+    n = Net("upsampler")
+    wide = n.op("Conv", ["x", n.weight("w", (32, 3, 3, 3), 0.2), n.weight("b", 32, 0.1)], "wide", pads=[1] * 4)
+    weights = [n.weight("up_w", (32, 16, kernel, kernel), 0.1), n.weight("up_b", 16, 0.1)]
+    n.op("ConvTranspose", [wide, *weights], "y", strides=[2, 2], pads=[kernel // 2 - 1] * 4)
+    model = n.build([tensor("x", ["batch", 3, 32, 32])], [tensor("y", ["batch", 16, 64, 64])])
+    builder = Builder(context := context_for(model, tmp_path, gpu))
+    guess = build_space(context).first_guess(BackendName.ONNXRUNTIME, Precision.FP16, 1, 1)
+    with builder.open(builder.build(guess)) as engine:
+        assert_close(engine.run(images(1)), original(context.model.path, images(1)), tolerance=0.01)
+
+
 def test_fp16_that_overflows_is_rejected_and_passes_once_repaired(tmp_path):
     context = tuning_context("fp16_overflow_nan", tmp_path, DeviceKind.CUDA)
     evaluator, plain = Evaluator(context), candidate("fp16")
@@ -137,7 +173,7 @@ def test_a_fault_on_the_gpu_is_told_from_a_mere_error():
     script = """
 import ctypes
 from enginetune.api.errors import CandidateError
-from enginetune.api.spec import DeviceKind
+from enginetune.api.spec import BackendName, DeviceKind, Precision
 from enginetune.runtime.cuda import driver
 from enginetune.runtime.cuda import capture
 from enginetune.device import cuda

@@ -110,12 +110,15 @@ class CudaSession(_Session):
         }
         super().__init__(request, options, [(CUDA, provider), CPU])
         self.notes = self._check_placement()
-        self._run_options = onnxruntime.RunOptions()
+        self._run_options, self._bound_options = onnxruntime.RunOptions(), onnxruntime.RunOptions()
         if CUDA_GRAPH.is_set_in(candidate.options):
             # The provider option makes ONNX Runtime refuse a graph that cannot be captured. The capture itself is
             # left to the engine, because ONNX Runtime would capture anew on every thread that calls it.
-            self._run_options.add_run_config_entry("gpu_graph_id", "-1")
-            self._run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+            for each in (self._run_options, self._bound_options):
+                each.add_run_config_entry("gpu_graph_id", "-1")
+            # Only a run that waits for the stream frees the pinned memory that kernels such as Concat have staged.
+            # So all wait but those that are captured, whose memory ONNX Runtime keeps apart for the graph.
+            self._bound_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
     def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
         binding = self._binding(inputs)
@@ -131,7 +134,7 @@ class CudaSession(_Session):
         binding = self._binding(inputs)
         for name, tensor in outputs.items():
             binding.bind_output(name, "cuda", 0, tensor.onnx_type, list(tensor.shape), tensor.pointer)
-        return functools.partial(self._session.run_with_iobinding, binding, self._run_options)
+        return functools.partial(self._session.run_with_iobinding, binding, self._bound_options)
 
     def _binding(self, inputs: Mapping[str, DeviceTensor]) -> Any:
         binding = self._session.io_binding()
