@@ -166,3 +166,20 @@ def recommender(*, stacks):
     net.dense(net.op("Flatten", [net.op("Concat", rows, "all", axis=1)], "flat"), 56, 4, "y")
     inputs = [tensor("dense", ["batch", 13]), tensor("ids", ["batch", 6], TensorProto.INT64)]
     return net.model(inputs, [tensor("y", ["batch", 4])])
+
+
+def determinants():
+    """Convolutions around a Det, which no compiler has. The second also reads the first's output, at half the size."""
+    net = Builder("determinants")
+    half = net.conv("x", 3, 4, "half", 3, 2)
+    squares = net.op("Reshape", [net.op("GlobalAveragePool", [half], "means"), net.ints("square", [-1, 2, 2])], "two")
+    gains = net.op("Reshape", [net.op("Det", [squares], "det"), net.ints("by_row", [-1, 1, 1, 1])], "gains")
+    net.conv(net.op("Add", [half, gains], "raised"), 4, 3, "y")
+    return net.model([PICTURE], [tensor("y", ["batch", 3, None, None])])
+
+
+def detector_with_determinant():
+    model = detector(second_stage=True)
+    model.graph.node.append(helper.make_node("Det", ["x"], ["det"], name="det"))
+    model.graph.output.append(tensor("det", [1, 3]))
+    return model

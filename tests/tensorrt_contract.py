@@ -22,8 +22,10 @@ from enginetune.model.prepare import prepare_model
 from enginetune.runtime.cuda.runner import CudaRunner
 from enginetune.runtime.cuda.transfer import upload
 from enginetune.tuning.measure import messages
-from enginetune.tuning.measure.builder import request_for
+from enginetune.tuning.measure.builder import Build, Builder, request_for
 from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.measure.variants import Use
+from tests import odd_models
 from tests.backend_contract import images
 from tests.builders import assert_close, candidate, context_for, original, spec, tuning_context
 from tests.gpu_contract import GpuContract
@@ -70,6 +72,38 @@ class TensorRtContract(GpuContract):
                 batch.write(images(4, seed))
                 batch.run()
                 assert_close(batch.read(), expected(images(4, seed)))
+
+
+class PartsContract:
+    @pytest.fixture(params=[{}, {"enable_cuda_graph": "1"}], ids=["plain", "captured"])
+    def check(self, request, tmp_path):
+        def check(model, rows, calls, **fields):
+            """Holds a copy of the engine against the original, and returns the operators that TensorRT left."""
+            builder = Builder(context := context_for(model, tmp_path, describe(DeviceKind.CUDA), **fields))
+            build = builder.build(candidate("fp32", rows, backend="tensorrt", **request.param))
+            build.copy_to(tmp_path / "engine")
+            with builder.open(Build(tmp_path / "engine", build.candidate), Use.TRIAL) as engine:
+                for call in calls:
+                    assert_close(engine.run(call), original(context.model.path, call), 1e-3)
+                assert not engine.original_calls
+            return {name for program in build.programs.summary for name in program.operators or ()}
+
+        return check
+
+    def test_a_node_that_the_parser_lacks_costs_only_itself(self, check):
+        sizes = [(3, 16, 16), (1, 8, 8), (2, 9, 39), (7, 40, 40), (3, 16, 16)]
+        calls = [odd_models.pictures(*size, seed) for seed, size in enumerate(sizes)]
+        dims = {axis: {"min": 8, "opt": 16, "max": 40} for axis in ("height", "width")}
+        assert check(odd_models.determinants(), 3, calls, dims=dims) == {"Det"}
+
+    def test_a_cut_graph_leaves_what_the_data_shapes_to_onnxruntime_too(self, check):
+        samples = {"x": np.stack([odd_models.pictures(seed=seed, level=seed / 40)["x"][0] for seed in range(8)])}
+        calls = [
+            {"x": level + np.eye(16, dtype=np.float32) / 4 + np.zeros((1, 3, 1, 1), np.float32)}
+            for level in (0.1, 2, -0.5, 0.1)
+        ]
+        left = check(odd_models.detector_with_determinant(), 1, calls, samples=samples)
+        assert {"Det", "NonMaxSuppression"} <= left
 
 
 class SessionContract:

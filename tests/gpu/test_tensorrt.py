@@ -15,7 +15,7 @@ from tests.builders import assert_close, job, original
 from tests.doubles.switch import stand_in_tensorrt
 from tests.models import write_model
 from tests.refit_contract import RefitContract
-from tests.tensorrt_contract import TENSORRT, SessionContract, TensorRtContract
+from tests.tensorrt_contract import TENSORRT, PartsContract, SessionContract, TensorRtContract
 
 
 @pytest.fixture(autouse=True, scope="module", params=["installed", "stand_in"])
@@ -40,6 +40,10 @@ class TestCaptured(TensorRtContract):
 
 class TestTwoStreams(TensorRtContract):
     options = {"pin_dimensions": "1", "enable_cuda_graph": "1", "batch_streams": "2"}
+
+
+class TestParts(PartsContract):
+    pass
 
 
 class TestSessions(SessionContract):

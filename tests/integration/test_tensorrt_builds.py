@@ -11,16 +11,18 @@ import onnx
 import pytest
 from huggingface_hub import hf_hub_download
 
-from enginetune.api.errors import BackendUnavailableError, CandidateError
-from enginetune.api.spec import Precision
+from enginetune.api.errors import BackendUnavailableError, CandidateError, LackingNodesError
+from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.option import OptionStage
 from enginetune.backends.registry import backend
 from enginetune.graph.recipe import Graph
 from enginetune.model.prepare import prepare_model
+from enginetune.runtime.lanes import open_lanes
 from enginetune.tuning.measure.builder import Builder, request_for
 from enginetune.tuning.search.space_builder import BranchBuilder, check_usable
+from tests import odd_models
 from tests.builders import candidate, context_for, spec, tuning_context
 from tests.doubles.switch import unloaded_tensorrt
 from tests.models import Net, batch_norms, merged_decoder, passthrough, tensor
@@ -240,10 +242,71 @@ def test_rtx_refuses_an_h100_and_takes_a_4090():
         TENSORRT.version(H100)
 
 
-def test_an_operator_that_tensorrt_lacks_is_named_before_any_trial(tmp_path):
+def test_an_operator_that_tensorrt_lacks_is_refused_early_only_if_the_job_refits(tmp_path):
     context = tuning_context("contrib_op", tmp_path, RTX_GPU)
-    with pytest.raises(BackendUnavailableError, match=r"cannot take node fused \(FusedGemm\): it has no such operator"):
-        offer(context)
+    assert offer(context).precisions
+    refitting = dataclasses.replace(context, spec=spec(context.model.path, refit={}))
+    with pytest.raises(BackendUnavailableError, match=r"node fused \(FusedGemm\): it has no such operator.*spec.refit"):
+        offer(refitting)
+
+
+def test_a_node_that_is_lacking_inside_a_branch_names_its_if(cnn, tmp_path):
+    model = odd_models.branching("data")
+    next(node for node in model.graph.node if node.op_type == "If").attribute[0].g.node[0].op_type = "Det"
+    onnx.save(model, tmp_path / "if.onnx")
+    with pytest.raises(LackingNodesError, match=r"\(Det\)") as raised:
+        TENSORRT.build(request_for(cnn, Graph(tmp_path / "if.onnx", Precision.FP32), candidate(backend="tensorrt")))
+    assert raised.value.nodes == ["chosen"]
+
+
+@pytest.fixture
+def programs_of(monkeypatch, tmp_path):
+    """Builds in parts. No plan can run here, so a part's graph gives the next one its inputs, on the CPU."""
+    graphs, usual = {}, TENSORRT.build
+
+    def recorded(request):
+        graphs[folder := usual(request)] = request.graph.path.parent
+        return folder
+
+    def on_cpu(request, programs, signature, _, rules):
+        graph = LoadRequest(graphs.get(request.folder, request.folder), candidate())
+        return open_lanes(graph, programs, signature, DeviceKind.CPU, rules)
+
+    monkeypatch.setattr(TENSORRT, "build", recorded)
+    monkeypatch.setattr("enginetune.tuning.measure.parts.open_lanes", on_cpu)
+
+    def programs_of(model, chosen, **fields):
+        context = context_for(model, tmp_path, RTX_GPU, **fields)
+        assert "enable_cuda_graph" in [axis.name for axis in offer(context).options]
+        return Builder(context).build(chosen).programs.summary
+
+    return programs_of
+
+
+def test_the_parts_around_a_lacking_node_build_for_their_own_ranges(programs_of):
+    dims = {"height": {"min": 8, "opt": 16, "max": 40}, "width": 12}
+    first, left, last, other = programs_of(odd_models.determinants(), candidate("fp16", 3, 1, "tensorrt"), dims=dims)
+    assert first.sizes == "x [1 to 3, 3, 8 to 40, 12], best at x [3, 3, 16, 12]"
+    assert (left.backend, left.operators, other.is_original) == ("onnxruntime", ["Det"], True)
+    assert "[1 to 3, 4, 4 to 20, 6]" in last.sizes
+
+
+def test_a_second_stage_builds_for_any_number_of_boxes(programs_of):
+    samples = {"x": np.stack([odd_models.pictures(seed=seed, level=seed / 40)["x"][0] for seed in range(8)])}
+    programs = programs_of(odd_models.detector(second_stage=True), candidate(backend="tensorrt"), samples=samples)
+    assert [each.operators for each in programs[:3]] == [None, ["NonMaxSuppression", "RoiAlign"], None]
+    assert "crops [1 to 1024, 16, 2, 2]" in programs[2].sizes
+
+
+def test_several_profiles_are_listed_as_programs_and_one_is_not(tmp_path):
+    builder = Builder(mixed_traffic(tmp_path, RTX_GPU))
+    assert not builder.build(candidate("fp32", 4, 1, "tensorrt")).programs.summary
+    programs = builder.build(candidate("fp32", 4, 1, "tensorrt", optimization_profiles="2")).programs
+    assert [each.sizes for each in programs.summary] == [
+        "x [1, 1 to 8, 8], best at x [1, 8, 8]",
+        "x [1 to 4, 1 to 64, 8], best at x [4, 16, 8]",
+    ]
+    assert not programs.has_original
 
 
 def test_a_parser_error_names_the_node_the_operator_and_the_reason(cnn, tmp_path):

@@ -4,8 +4,10 @@ import importlib
 
 import pytest
 
+from enginetune.backends.onnxruntime import backend as onnxruntime
+from tests.doubles.host_session import HostSession
 from tests.doubles.switch import stand_in_tensorrt
-from tests.tensorrt_contract import SessionContract, TensorRtContract
+from tests.tensorrt_contract import PartsContract, SessionContract, TensorRtContract
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -20,6 +22,12 @@ class TestDefaults(TensorRtContract):
 
 class TestCapturedOnTwoStreams(TensorRtContract):
     options = {"pin_dimensions": "1", "enable_cuda_graph": "1", "batch_streams": "2"}
+
+
+class TestParts(PartsContract):
+    @pytest.fixture(autouse=True)
+    def onnxruntime_on_host(self, monkeypatch):
+        monkeypatch.setattr(onnxruntime, "CudaSession", HostSession)
 
 
 class TestSessions(SessionContract):

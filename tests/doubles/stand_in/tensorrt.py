@@ -50,7 +50,15 @@ class IProfiler: ...
 class IProgressMonitor: ...
 
 
-class ParserError: ...
+class ParserError:
+    def __init__(self, node):
+        self._node = node
+
+    def node_name(self):
+        return self._node.name
+
+    def node_operator(self):
+        return self._node.op_type
 
 
 def init_libnvinfer_plugins(logger, namespace):
@@ -107,7 +115,15 @@ class OnnxParser:
         for value in (value for value in graph.input if value.name in {output.name for output in graph.output}):
             graph.node.insert(0, onnx.helper.make_node("Identity", [f"__{value.name}"], [value.name]))
             value.name = f"__{value.name}"
-        return True
+        self._errors = [ParserError(node) for node in graph.node if not self.supports_operator(node.op_type)]
+        self.num_errors = len(self._errors)
+        return not self._errors
+
+    def get_error(self, index):
+        return self._errors[index]
+
+    def supports_operator(self, name):
+        return name not in ("Det", "RoiAlign")
 
 
 class IOptimizationProfile:

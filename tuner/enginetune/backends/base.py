@@ -22,6 +22,7 @@ from enginetune.graph.recipe import GRAPH_FILES, Graph
 from enginetune.model.prepared import Array, Arrays, PreparedModel
 
 USE_PYTHON = "With --backend python, Triton runs the engine itself, with every tuned setting."
+_MOST_INPUTS_SHOWN = 3
 if TYPE_CHECKING:
     from enginetune.backends.rewriting.declarations import Rewrites
 
@@ -32,6 +33,16 @@ class Span(NamedTuple):
     low: int
     high: int
     multiple: int = 1
+
+    def __str__(self) -> str:
+        steps = f" by {self.multiple}" * (self.multiple > 1)
+        return str(self.low) if self.low == self.high else f"{self.low} to {self.high}{steps}"
+
+
+def sizes_in_words(spans: Mapping[str, Sequence[Span]]) -> str:
+    """Puts the sizes of some inputs into words, as in "image [1, 3, 64 to 1920 by 8, 64 to 1920 by 8]"."""
+    shown = [f"{name} [{', '.join(map(str, axes))}]" for name, axes in spans.items()]
+    return ", ".join(shown[:_MOST_INPUTS_SHOWN] + ["..."] * (len(shown) > _MOST_INPUTS_SHOWN))
 
 
 def fits(shape: Sequence[int], spans: Sequence[Span]) -> bool:
@@ -148,6 +159,8 @@ class BuildRequest:
     """The names of the graph's weights that a refit may replace."""
     frequent: Sequence[Arrays] = ()
     """A batch of inputs at each size that is worth a program of its own."""
+    is_part: bool = False
+    """Whether the graph is a part of one that was cut. Its inputs' shapes then have to decide those of its outputs."""
     draft: bool = False
     """Whether the build only has to give the right answers, and need not be compiled."""
     seconds: float = math.inf
@@ -250,6 +263,7 @@ class Backend(ABC):
         return request.graph.path.parent
 
     def coverage(self, folder: Path) -> Coverage:
+        """Returns which calls the build in a folder takes. By default it is one program, for every size."""
         return Coverage()
 
     def load_host(self, request: LoadRequest) -> HostSession:

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import model_validator
 
 from enginetune.api.base import Record
-from enginetune.backends.base import Span
+from enginetune.backends.base import Span, sizes_in_words
 from enginetune.backends.options.shared import MOST_FIXED_PROGRAMS
 
 PROGRAM_FILE = "program.pt2"
@@ -15,7 +15,6 @@ WAITING_KERNELS = "enginetune_waiting_kernels"
 """The key, in the program's metadata, of the kernels that begin by waiting for the one before them."""
 FIXED_FILES = tuple(f"program-{number + 1}.pt2" for number in range(MOST_FIXED_PROGRAMS))
 FILES = (PROGRAM_FILE, WEIGHTS_FILE, MANIFEST_FILE, *FIXED_FILES)
-_MOST_INPUTS_SHOWN = 3
 
 
 class Port(Record):
@@ -75,15 +74,7 @@ class Manifest(Record):
     """The name and the operator of the node behind each step, for layer times."""
 
     def sizes_of(self, program: Compiled) -> str:
-        """Puts the sizes that a program takes into words, as in "image [1, 3, 64 to 1920 by 8, 64 to 1920 by 8]"."""
-
-        def words(span: Span) -> str:
-            steps = f" by {span.multiple}" * (span.multiple > 1)
-            return str(span.low) if span.low == span.high else f"{span.low} to {span.high}{steps}"
-
-        pairs = list(zip(self.inputs, program.spans or (), strict=False))
-        shown = [f"{port.name} [{', '.join(map(words, spans))}]" for port, spans in pairs[:_MOST_INPUTS_SHOWN]]
-        return ", ".join(shown + ["..."] * (len(pairs) > _MOST_INPUTS_SHOWN))
+        return sizes_in_words({port.name: spans for port, spans in zip(self.inputs, program.spans or (), strict=False)})
 
     @model_validator(mode="before")
     @classmethod

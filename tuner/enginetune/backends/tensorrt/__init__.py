@@ -5,3 +5,4 @@
 
 PLAN_FILE = "model.plan"
 ORIGINALS_FILE = "refittable.safetensors"
+PROFILES_FILE = "profiles.json"

@@ -1,5 +1,6 @@
 """TensorRT as a back end. Whatever needs the library is imported on first use."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,9 +9,9 @@ from enginetune.api.errors import BackendUnavailableError, BadInputError, Invali
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend, BuildRequest, DeviceSession, LoadRequest, Translation
+from enginetune.backends.base import Backend, BuildRequest, Coverage, DeviceSession, LoadRequest, Translation
 from enginetune.backends.context import TuningContext
-from enginetune.backends.tensorrt import ORIGINALS_FILE, PLAN_FILE, options
+from enginetune.backends.tensorrt import ORIGINALS_FILE, PLAN_FILE, PROFILES_FILE, options
 
 # A build stops itself before it would count as hung, which keeps the process and what it has timed.
 _SHARE_FOR_BUILDING = 0.9
@@ -23,7 +24,7 @@ class TensorRt(Backend):
     title = "TensorRT"
     devices = frozenset({DeviceKind.CUDA})
     packages = ("tensorrt-cu13-libs",)
-    files = (PLAN_FILE, ORIGINALS_FILE)
+    files = (PLAN_FILE, ORIGINALS_FILE, PROFILES_FILE)
     runtime_options = options.ALL
     rewrites_at = "enginetune.backends.tensorrt.rewrites:REWRITES"
     refits = True
@@ -39,7 +40,7 @@ class TensorRt(Backend):
         return VERSION
 
     def check(self, context: TuningContext) -> None:
-        """Refuses a model that TensorRT cannot parse, and options that the installed release lacks."""
+        """Refuses a model that can be neither parsed nor cut, and options that the installed release lacks."""
         from enginetune.backends.tensorrt.library import TITLE
         from enginetune.backends.tensorrt.survey import problem_with, survey_of
 
@@ -48,9 +49,15 @@ class TensorRt(Backend):
             is_set = any(option.takes.parse(value) != option.default for value in named.get(option.name, []))
             if is_set and option.name in options.unsupported():
                 raise BackendUnavailableError(f"{TITLE} does not support {option.name}. Leave it out of " + where + ".")
-        knobs = survey_of(context).knobs
+        survey = survey_of(context)
+        if survey.lacking and context.spec.refit:
+            raise BackendUnavailableError(
+                f"{survey.lacking.rstrip('.')}. The graph is not cut there, since "
+                + spec_field("refit")
+                + " has to reach every weight."
+            )
         for route in named.get(options.BUILD_ROUTE.name, []):
-            if problem := problem_with(route, knobs):
+            if problem := problem_with(route, survey.knobs):
                 raise InvalidSpecError(
                     spec_field("search.options", self.name, options.BUILD_ROUTE.name) + f": {problem}"
                 )
@@ -59,6 +66,10 @@ class TensorRt(Backend):
         from enginetune.backends.tensorrt.builder import build
 
         return build(replace(request, seconds=min(_SHARE_FOR_BUILDING * self.build_seconds, request.seconds)))
+
+    def coverage(self, folder: Path) -> Coverage:
+        file = folder / PROFILES_FILE
+        return Coverage(json.loads(file.read_bytes()) if file.exists() else ())
 
     def load_device(self, request: LoadRequest, stream: int) -> DeviceSession:
         from enginetune.backends.tensorrt.session import open_session

@@ -6,7 +6,15 @@ from dataclasses import replace
 from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options import shared
-from enginetune.backends.options.conditions import Requirement, compute_capability, condition, has_operator
+from enginetune.backends.options.conditions import (
+    CAPTURABLE,
+    GPU,
+    REPEATABLE,
+    Requirement,
+    compute_capability,
+    condition,
+    has_operator,
+)
 from enginetune.backends.options.option import (
     DEFAULT,
     SIZE,
@@ -37,6 +45,14 @@ def _why_not_replayable(context: TuningContext) -> str | None:
     if names := survey_of(context).shape_inputs:
         return f"TensorRT reads input {names[0]!r} on the host, and a graph would replay its first value"
     return None
+
+
+def _why_not_capturable(context: TuningContext) -> str | None:
+    """The compiled parts of a graph that is cut hold no control flow and no data-dependent shape."""
+    from enginetune.backends.tensorrt.survey import survey_of
+
+    reason = CAPTURABLE.why_not(context)
+    return REPEATABLE.why_not(context) if reason and survey_of(context).lacking else reason
 
 
 def _is_full_tensorrt(_: TuningContext) -> bool:
@@ -146,7 +162,8 @@ SHAPE_HEADROOM = Option(
 CUDA_GRAPH = replace(
     shared.CUDA_GRAPH,
     requires=(
-        *shared.CUDA_GRAPH.requires,
+        GPU,
+        replace(CAPTURABLE, why_not=_why_not_capturable),
         Requirement("no input that decides shapes", _why_not_replayable, "CUDA graphs"),
     ),
 )

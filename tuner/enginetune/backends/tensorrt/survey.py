@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from enginetune.api.base import Record
-from enginetune.api.errors import BackendUnavailableError, CandidateError
+from enginetune.api.errors import BackendUnavailableError, CandidateError, LackingNodesError
 from enginetune.api.validation import suggestion
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.option import DEFAULT
 from enginetune.backends.tensorrt import library
-from enginetune.backends.tensorrt.network import Network
+from enginetune.backends.tensorrt.network import Network, new_builder
 from enginetune.child import ChildFailure, run_in_child
 
 _SECONDS = 300
@@ -72,6 +72,8 @@ class ModelSurvey(Record):
     shape_inputs: list[str] = []
     """Inputs whose values decide shapes. They are read on the host."""
     knobs: dict[str, Knob] = {}
+    lacking: str | None = None
+    """The parser's complaint about some nodes, at which a build has to cut the graph."""
 
 
 def survey_of(context: TuningContext) -> ModelSurvey:
@@ -80,7 +82,7 @@ def survey_of(context: TuningContext) -> ModelSurvey:
 
 @functools.cache
 def survey(model: Path, digest: str) -> ModelSurvey:
-    """Raises BackendUnavailableError if TensorRT cannot take the model. The digest only keys the cache."""
+    """Raises BackendUnavailableError if TensorRT can take no part of the model. The digest only keys the cache."""
     try:
         return run_in_child(functools.partial(_parse, model), _SECONDS)
     except ChildFailure as failure:
@@ -90,9 +92,15 @@ def survey(model: Path, digest: str) -> ModelSurvey:
 def _parse(model: Path) -> ModelSurvey:
     try:
         network = Network(model)
+    except LackingNodesError as error:
+        return ModelSurvey(knobs=_knobs_of(new_builder()), lacking=str(error))
     except CandidateError as error:
         raise BackendUnavailableError(str(error)) from None
     return ModelSurvey(
         shape_inputs=[tensor.name for tensor in network.inputs if tensor.is_shape_tensor],
-        knobs=_read_knobs(library.all_build_routes(network.builder.create_builder_config())),
+        knobs=_knobs_of(network.builder),
     )
+
+
+def _knobs_of(builder: library.trt.Builder) -> dict[str, Knob]:
+    return _read_knobs(library.all_build_routes(builder.create_builder_config()))

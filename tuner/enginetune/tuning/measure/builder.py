@@ -148,8 +148,8 @@ class Builder:
     def __init__(self, context: TuningContext) -> None:
         self._context = context
         self.refit = RefitTrial(context, context.spec.refit) if context.spec.refit else None
-        self._lacking: dict[Path, set[str]] = {}
-        """The nodes that a back end has been found to lack, by the path of their graph."""
+        self._lacking: dict[tuple[str, Path], set[str]] = {}
+        """The nodes that a back end has been found to lack, by that back end and the path of their graph."""
 
     def rewrite(self, candidate: Candidate) -> Graph:
         return rewriter_for(self._context, candidate).rewrite(recipe_of(self._context, candidate))
@@ -196,15 +196,16 @@ class Builder:
 
     def _programs(self, request: BuildRequest) -> tuple[Path, Programs]:
         """Builds the graph whole if the back end can, and else in parts."""
-        if request.graph.path not in self._lacking:
+        key = request.candidate.backend, request.graph.path
+        if key not in self._lacking:
             try:
                 folder = backend(request.candidate.backend).build(request)
                 return folder, programs_of(request, folder)
             except LackingNodesError as error:
                 if request.refittable:  # A refit has to reach every weight.
                     raise
-                self._lacking[request.graph.path] = set(error.nodes)
-        folder = build_in_parts(request, self._spanning_calls(request.candidate), self._lacking[request.graph.path])
+                self._lacking[key] = set(error.nodes)
+        folder = build_in_parts(request, self._spanning_calls(request.candidate), self._lacking[key])
         return folder, Programs.read(folder)
 
     def _spanning_calls(self, candidate: Candidate) -> list[Arrays]:

@@ -117,6 +117,7 @@ class _Parts:
             model=PreparedModel(self._graphs.get(fingerprint(graph.name, "example"), write_example), info),
             graph=replace(request.graph, path=graph / MODEL_FILE),
             frequent=self._frequent if is_static else (),
+            is_part=True,
         )
         built = backend(request.candidate.backend).build(own)
         spans = {spec.name: [_span(axis, signature) for axis in spec.shape] for spec in signature.inputs}
