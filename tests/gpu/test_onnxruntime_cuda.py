@@ -101,7 +101,7 @@ def test_a_session_that_waits_for_its_stream_when_it_is_freed_finds_it(tmp_path,
 
 
 def test_calls_without_a_graph_hold_no_pinned_memory_and_leave_the_graphs_intact(tmp_path, gpu):
-    """Each Concat of many unequal parts stages its tables in pinned memory: about 100 kB a call in all."""
+    """Each Concat of many unequal parts stages its tables in pinned memory: over 100 kB a call in all."""
     n = Net("uneven")
     parts = [n.dense("x", 8, width, f"part{width}") for width in (3, 5, 7)]
     joined = [n.op("Concat", parts * (100 + number), f"joined{number}", axis=1) for number in range(8)]

@@ -120,6 +120,11 @@ def test_the_callbacks_have_the_names_and_arguments_that_tensorrt_calls(release,
 
 
 def test_the_stand_in_has_no_call_that_tensorrt_lacks(stub):
+    def counts(arguments):
+        # stubgen writes *args for a signature that names a C++ type.
+        most = len(arguments.args) + bool(arguments.vararg)
+        return range(len(arguments.args) - len(arguments.defaults), most + 1)
+
     def calls(source):
         return {
             (node.name, method.name, count)
@@ -127,7 +132,7 @@ def test_the_stand_in_has_no_call_that_tensorrt_lacks(stub):
             if isinstance(node, ast.ClassDef)
             for method in node.body
             if isinstance(method, ast.FunctionDef) and not method.name.startswith("_")
-            for count in range(len(method.args.args) - len(method.args.defaults), len(method.args.args) + 1)
+            for count in counts(method.args)
         }
 
     assert calls((FOLDER / "tensorrt.py").read_text()) - calls(stub) == set()
