@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
+from onnxruntime.quantization import quantize_dynamic
 
 from enginetune.api.errors import CandidateError, RuntimeFailedError
 from enginetune.api.spec import DeviceKind
@@ -14,7 +15,7 @@ from enginetune.backends.context import TuningContext
 from enginetune.child import ChildFailure, FailureKind
 from enginetune.device import cuda
 from enginetune.device.discover import describe
-from enginetune.model.prepared import Purpose
+from enginetune.model.prepared import Example, Purpose, ShapePoint, write_examples
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder, recipe_of, rewriter_for
@@ -40,6 +41,30 @@ def test_memory_leaves_out_the_arrays_of_the_accuracy_check(tmp_path):
         confirmed = child.ask(request, messages.Confirmation, 120)
     for figures in (trial, confirmed):
         assert output_bytes <= figures.memory_bytes < 8 * output_bytes
+
+
+def test_a_model_that_comes_quantized_is_right_as_it_comes(tmp_path):
+    net, x = Net("deep"), "x"
+    for layer in range(12):
+        product = net.op("MatMul", [x, net.weight(f"w{layer}", (64, 64), 0.125)], f"product{layer}")
+        scale, bias = net.weight(f"g{layer}", 64, 0.1, 1), net.weight(f"b{layer}", 64, 0.1)
+        x = net.op("LayerNormalization", [net.op("Add", [product, x], f"sum{layer}"), scale, bias], f"y{layer}")
+    quantize_dynamic(net.build([tensor("x", [1, 256, 64])], [tensor(x, [1, 256, 64])]), tmp_path / "quantized.onnx")
+    (folder := tmp_path / "job").mkdir()
+    context = context_for(str(tmp_path / "quantized.onnx"), folder, describe(DeviceKind.CPU))
+    exact = {"session.x64quantprecision": "1"}
+
+    def accuracy(**options):
+        return Evaluator(context).evaluate(messages.Evaluate(candidate=candidate(**options), seconds=0.01)).accuracy
+
+    assert accuracy(**exact).outputs[0].relative_error == 0
+
+    # These stand for the answers of another processor, which rounds some values to the next step.
+    model = context.model
+    examples = [Example(each.inputs, {x: 1.05 * each.outputs[x]}) for each in model.examples(Purpose.SEARCH)]
+    write_examples(model.folder, model.info.signature, Purpose.SEARCH, ShapePoint.OPT, examples)
+    assert accuracy(**exact).worst(context.spec.accuracy)[0] == 0
+    assert accuracy(enable_mem_pattern="0", **exact).worst(context.spec.accuracy)[0] > 1
 
 
 @pytest.mark.parametrize(

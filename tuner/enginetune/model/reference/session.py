@@ -1,4 +1,8 @@
-"""Runs the original model in true fp32: ONNX Runtime's CPU provider, with no rewriting of the graph."""
+"""Runs the original model in true fp32: ONNX Runtime's CPU provider, with no rewriting of the graph.
+
+A model that rounds its activations to int8 is the exception. There the last bit of a sum decides a step, and the layers
+after it spread that. So its answers are those of the runtime's default rewrites, with which its users run it.
+"""
 
 import json
 import re
@@ -32,7 +36,8 @@ class Reference:
         """Saves `model` at `path`, beside its weights, and loads it."""
         path.write_bytes(model.SerializeToString())
         options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not _rounds_to_int8(model):
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
         options.enable_mem_reuse = False  # It would take axes of one name for equal, which the probes must find out.
         options.enable_profiling = True
@@ -75,6 +80,12 @@ class Reference:
             events = json.loads(Path(self._session.end_profiling()).read_text("latin-1"), strict=False)
             self.bytes_written = 1 + sum(int(event.get("args", {}).get("output_size", 0)) for event in events)
         return {name: np.asarray(output) for name, output in zip(self._outputs, outputs, strict=True)}
+
+
+def _rounds_to_int8(model: onnx.ModelProto) -> bool:
+    types = {onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in model.graph.initializer}
+    quantizes = any(node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear") for node in all_nodes(model))
+    return quantizes and not any(name.startswith("FLOAT8") for name in types)
 
 
 def _plain(error: Exception) -> str:

@@ -20,6 +20,8 @@ class AccuracyReport(Record):
     outputs: list[OutputAccuracy]
 
     task: TaskAccuracy | None = None
+    is_original: bool | None = None
+    """True for a quantized model that runs as it came. It is right by definition, however the device rounds."""
 
     def summary(self, data: DataKind, limits: AccuracyLimits | None = None) -> Accuracy:
         outputs = [output for output in self.outputs if not limits or limits.for_output(output.name).check]
@@ -33,6 +35,8 @@ class AccuracyReport(Record):
 
     def worst(self, limits: AccuracyLimits) -> tuple[float, str]:
         """Returns the largest error as a multiple of its limit, so that up to 1 passes, and that error in words."""
+        if self.is_original:
+            return 0.0, ""
         found, scored = [(0.0, "")], judged_by_task(self.task, limits)
         for output in self.outputs:
             if (own := limits.for_output(output.name, is_scored=output.name in scored)).check:

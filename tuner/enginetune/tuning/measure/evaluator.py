@@ -10,12 +10,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 from enginetune.api.errors import BackendMissingError, BackendUnavailableError, UnsupportedGpuError
 from enginetune.api.figures import Latency, RefitFigures
-from enginetune.api.spec import DeviceKind, Io
+from enginetune.api.spec import DeviceKind, Io, Precision
 from enginetune.backends.base import Profiling
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, STREAMS
-from enginetune.backends.registry import backend
+from enginetune.backends.registry import BASELINE, backend
 from enginetune.backends.rewriting.repair import repair
 from enginetune.device.host import memory_limit
 from enginetune.device.memory import MemoryMeter
@@ -80,6 +80,7 @@ class Evaluator:
         with engine:
             marks.append(time.monotonic())
             accuracy, refit = self._check(engine, self._search_check, Purpose.SEARCH)
+            accuracy = self._excused(accuracy, build.candidate)
             marks.append(time.monotonic())
             reference = self._loaded_reference(request.reference)
             with self._alone():
@@ -167,6 +168,7 @@ class Evaluator:
         with ExitStack() as engines:
             engines.enter_context(engine)
             accuracy, refit = self._check(engine, check, Purpose.HOLDOUT)
+            accuracy = self._excused(accuracy, request.built)
             if self._excess(accuracy) > 1:  # It is dropped, and the time is needed for the next.
                 rough = timing.measure(self._workload(engine, check, ShapePoint.OPT, self._io), self._objective.goal, 0)
                 return messages.Confirmation(accuracy=accuracy, timing=rough, memory_bytes=memory)
@@ -311,6 +313,18 @@ class Evaluator:
             return accuracy, None
         refitted, figures = self._builder.refit.prove(engine, purpose, compare)
         return max(accuracy, refitted, key=self._excess), figures
+
+    def _excused(self, accuracy: AccuracyReport, candidate: Candidate) -> AccuracyReport:
+        """Lifts the limits from a quantized model that runs as it came, with exact sums.
+
+        Another processor than the one that prepared it rounds some values to the next step, which is no error.
+        """
+        exact = {option.name for option in backend(BASELINE).runtime_options if option.mends_quantized_models}
+        is_untuned = candidate.backend == BASELINE and set(candidate.options) == (set() if self._on_gpu else exact)
+        is_quantized = self._context.model.info.facts.precision in (Precision.INT8, Precision.FP8)
+        if is_untuned and is_quantized and not self._builder.refit and 1 < self._excess(accuracy) < math.inf:
+            return accuracy.replace(is_original=True)
+        return accuracy
 
     def _excess(self, accuracy: AccuracyReport) -> float:
         return accuracy.worst(self._context.spec.accuracy)[0]

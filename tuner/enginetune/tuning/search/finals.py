@@ -10,7 +10,6 @@ from enginetune.api.engine import TradeOff
 from enginetune.api.errors import EnginetuneError, LimitsNotMetError, OutOfMemoryError
 from enginetune.api.figures import Speedup
 from enginetune.api.messages import spec_field
-from enginetune.api.spec import Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import backend
@@ -37,7 +36,6 @@ from enginetune.tuning.search.trial import (
     Trial,
     Violation,
     cost_of,
-    is_accurate,
     ranked,
     resource_violation,
     trade_off,
@@ -247,18 +245,6 @@ class Finals:
         slowest = max(trial.seconds for trial in self.trials if trial.evaluation)
         return sum(backend(candidate.backend).build_seconds + 10 * slowest for candidate in candidates)
 
-    def _why_untuned_differs(self) -> str:
-        if self.context.model.info.facts.precision not in (Precision.INT8, Precision.FP8):
-            return ""
-        if any(is_accurate(trial, self.context.spec) for trial in self.trials):
-            return ""
-        return (
-            "The model comes quantized, so a runtime that merely sums in another order can round a value to the next "
-            "step, and the layers after it spread that. Tune its fp32 original, or judge it by "
-            + spec_field("accuracy.task")
-            + ". "
-        )
-
     def _failure(self) -> EnginetuneError:
         spec = self.context.spec
         rejected = [trial for trial in self.trials if trial.outcome is Outcome.REJECTED]
@@ -270,9 +256,7 @@ class Finals:
             return LimitsNotMetError(
                 f"None of {len(self.trials)} configurations met the limits. The nearest miss was {candidate}: "
                 + violation.text
-                + ". "
-                + self._why_untuned_differs()
-                + "Loosen that limit, or widen the search or its budget."
+                + ". Loosen that limit, or widen the search or its budget."
             )
         failed = [trial for trial in self.trials if trial.outcome is Outcome.FAILED]
         if failed and failed[0].out_of_memory:
