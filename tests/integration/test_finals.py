@@ -216,4 +216,4 @@ def test_on_a_busy_machine_the_winner_meets_a_baseline_that_does_not_spin(tmp_pa
         for hog in hogs:
             hog.kill()
             hog.wait()
-    assert "Other processes were using the CPU" in figures.notes[0]
+    assert figures.was_busy

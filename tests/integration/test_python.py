@@ -7,6 +7,9 @@ import pytest
 
 import enginetune
 from enginetune.api.errors import InvalidEngineError, InvalidSpecError
+from enginetune.backends.inductor.backend import Inductor
+from enginetune.backends.onnxruntime.backend import OnnxRuntime
+from tests.builders import quick_job
 from tests.engines import FORMAT_1, assert_original_outputs, write_engine
 from tests.models import write_model
 
@@ -88,3 +91,13 @@ print(*sys.modules)
     assert [name for name in modules if name.startswith("enginetune.backends.") and name.endswith(".backend")] == [
         "enginetune.backends.onnxruntime.backend"
     ]
+
+
+def test_an_engine_that_cannot_run_on_this_cpu_is_not_reused(tmp_path, monkeypatch):
+    job = quick_job(write_model("control_cnn", tmp_path), trials=1, search={"backends": ["onnxruntime"]})
+    monkeypatch.setattr(OnnxRuntime, "cpu_flags", lambda *_: ["a flag of another CPU"])
+    first = enginetune.tune(job, output=tmp_path / "out", progress=False).best
+    monkeypatch.undo()
+    monkeypatch.setattr(OnnxRuntime, "why_not_on", lambda _, *both: Inductor().why_not_on(*both))
+    second = enginetune.tune(job, output=tmp_path / "out", progress=False)
+    assert (second.best.engine != first.engine, second.targets[0].held) == (True, None)

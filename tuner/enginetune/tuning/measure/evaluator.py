@@ -37,10 +37,6 @@ logger = logging.getLogger(__name__)
 
 _PROFILED_RUNS = 5
 _MAX_LAYERS = 1000
-_BUSY = (
-    "Other processes were using the CPU, so the speed-up is over the untuned model with the threads that suit a busy "
-    "machine best. Tune again on a quiet one: it may find a faster engine"
-)
 
 
 class Evaluator:
@@ -214,7 +210,8 @@ class Evaluator:
                 host_latency_ms=latency(ShapePoint.OPT, Io.HOST) if self._on_gpu else None,
                 device_latency_ms=latency(ShapePoint.OPT, Io.DEVICE) if self._on_gpu else None,
                 shape_latency_ms={p: latency(p, self._io) for p in ShapePoint if p in self._context.model.info.points},
-                notes=[*[_BUSY] * is_busy, *engine.notes],
+                was_busy=is_busy,
+                notes=engine.notes,
             )
 
     def _calmer(self, baseline: Candidate | None, memory: int) -> list[Candidate]:

@@ -141,6 +141,8 @@ class Confirmation(Record):
     shape_latency_ms: dict[str, Latency] = {}
     refit: RefitFigures | None = None
     notes: list[str] = []
+    was_busy: bool = False
+    """True if other processes used the CPU. The baseline then had the threads that suit such a machine best."""
     most_speedup: float | None = None
     """On a busy CPU: the gain in the calls that nothing disturbed, which is what a quiet one would show."""
 

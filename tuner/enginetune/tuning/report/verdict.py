@@ -66,7 +66,7 @@ def release(data: ReportData) -> str:
     found, name = data.engine.comparison, data.engine.name
     check = f"{regression_note(found)}. " if found else ""
     if data.state.held_back:
-        return f"{check}The current engine stays. To replace it: enginetune catalog promote {name}"
+        return f"{check}To make it current all the same: enginetune catalog promote {name}"
     return f"{check}It became the current engine" + ("." if found else ", with no earlier one to be compared with.")
 
 

@@ -65,7 +65,7 @@ def longer_budget(stop: Stop, trials: list[Trial], space: Space) -> str | None:
 def looser_limit(trials: list[Trial], winner: Trial | None) -> str | None:
     if not (winner and (fastest := _fastest_miss(trials))):
         return None
-    if (gain := cost_of(winner) / cost_of(fastest)) < _NOTABLY:
+    if (gain := min(map(cost_of, [winner, *ranked(trials)])) / cost_of(fastest)) < _NOTABLY:
         return None
     what = f"{fastest.candidate.backend} in {fastest.candidate.precision}"
     return f"A looser limit would buy about {gain:.1f}x, with {what} (trial {fastest.number}): " + str(fastest.reason)

@@ -88,6 +88,11 @@ class Finals:
             if not (winner := self._confirm(candidate)):
                 continue
             baseline = self._baseline(candidate)
+            if winner.figures.was_busy:
+                self.notes.append(
+                    "Other processes were using the CPU, so the untuned model was timed with the threads that suit "
+                    "a busy machine best. Tune again on a quiet one, which may find a faster engine"
+                )
             if winner.speedup and candidate != baseline and winner.speedup.low <= TIE:
                 # This second timing played no part in choosing the winner, so luck in the race cannot pass as a gain.
                 self.notes.append(f"No clear gain over the baseline from {candidate}")

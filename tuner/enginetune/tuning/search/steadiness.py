@@ -59,7 +59,7 @@ def unsteadiness(
         return None
     return (
         f"The machine was unsteady: the untuned model took up to {ratio:.1f} times as long at one moment as at "
-        "another. The speed-up was timed in turns and holds, but trust the times themselves less"
+        "another. The speed-up was timed in turns, so trust it more than the times themselves"
     )
 
 
