@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 from PIL import Image
@@ -23,6 +24,29 @@ def text_classifier(folder):
     (folder / "vocab.txt").write_text("\n".join(vocabulary), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text('{"do_lower_case": true, "strip_accents": false}')
     return folder
+
+
+def tiny(parent, kind, **settings):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tokens = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    config = (model := getattr(transformers, kind)).config_class(
+        **sizes | tokens | settings, intermediate_size=64, initializer_range=0.2
+    )
+    model(config).save_pretrained(parent / "checkpoint")
+    return parent / "checkpoint"
+
+
+def sharded(folder):
+    """Splits a checkpoint's weights in two files, and returns its index and those."""
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    (folder / "model.safetensors").unlink()
+    names = [f"model.safetensors-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    places = {key: names[number % 2] for number, key in enumerate(weights)}
+    for name in names:
+        safetensors.torch.save_file({key: weights[key] for key in places if places[key] == name}, folder / name)
+    (index := folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    return [index, *(folder / name for name in names)]
 
 
 def image_classifier(folder):

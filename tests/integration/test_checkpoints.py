@@ -1,19 +1,26 @@
 """Checkpoints and torch.export archives are exported, and tuned on samples as people have them."""
 
+import hashlib
 import io
 import json
+import re
 import subprocess
 import sys
 import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import enginetune
 from enginetune.api.errors import InvalidModelError
-from enginetune.model.loading.export import Exportable, export
+from enginetune.api.spec import DimRange
+from enginetune.model.loading.checkpoint import from_checkpoint
+from enginetune.model.loading.export import export, from_archive
+from enginetune.model.loading.export_check import Exportable
+from enginetune.model.prepared import Purpose
 from tests import checkpoints
 from tests.builders import original
 from tests.models import mlp
@@ -103,10 +110,125 @@ def test_a_pickle_in_an_archive_runs_nothing(archive, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_export_that_differs_from_pytorch_is_refused(tmp_path):
-    module, x = torch.nn.Linear(4, 4).eval(), torch.ones(1, 4)
-    with pytest.raises(InvalidModelError, match="does not give PyTorch's"):
-        export(Exportable(module, lambda x: module(x) * 1.02, [{"x": x}], {"args": (x,)}), tmp_path / "m.onnx", "it")
+def export_against(run, tmp_path, dims):
+    """Exports a module that doubles its input, and checks the file against another function."""
+    module, x = Doubles().eval(), torch.ones(2, 16)
+    arguments = {"args": (x,), "dynamic_shapes": ({1: "width"},)}
+    export(Exportable(module, run, [x], lambda shapes: [torch.randn(shapes[0])], arguments), tmp_path / "m", "it", dims)
+
+
+class Doubles(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+class Branches(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x if x.shape[1] <= 5000 else 3 * x
+
+
+def between(low, usual, high, axis="width"):
+    return {axis: DimRange(min=low, opt=usual, max=high)}
+
+
+@pytest.mark.parametrize(
+    ("is_off", "dims", "words"),
+    [
+        (lambda width: True, {}, r"for inputs of the shapes \[\[2, 16\]\]"),
+        (lambda width: width % 2 and width > 100, between(16, 64, 512), "at width=1..,"),
+        (lambda width: width % 64 == 1 and width > 1, between(16, 64, 512), "right from 16 to 64"),
+        (lambda width: not 4 < width < 700, {}, "right from 5 to 699"),
+    ],
+)
+def test_an_export_that_differs_from_pytorch_at_some_sizes_is_refused(tmp_path, is_off, dims, words):
+    with pytest.raises(InvalidModelError, match=f"does not give PyTorch's .*{words}"):
+        export_against(lambda x: x * (2.04 if is_off(x.shape[1]) else 2), tmp_path, dims)
+
+
+def test_an_archive_is_not_taken_beyond_the_sizes_that_it_holds_a_path_for(tmp_path):
+    program = torch.export.export(Branches(), (torch.ones(2, 16),), dynamic_shapes=({1: torch.export.Dim.AUTO},))
+    torch.export.save(program, tmp_path / "short.pt2")
+    [(axis, longest)] = export(from_archive(tmp_path / "short.pt2", "it"), tmp_path / "m", "it", {}).items()
+    assert longest == 5000
+    with pytest.raises(InvalidModelError, match="right from 8 to 5000"):
+        export(from_archive(tmp_path / "short.pt2", "it"), tmp_path / "m", "it", between(8, 16, 6000, axis))
+
+
+def test_a_model_that_is_sparse_only_when_long_is_refused_with_the_sizes_at_which_it_is_right(tmp_path):
+    folder = checkpoints.tiny(tmp_path, "BigBirdModel", block_size=8, num_random_blocks=2, sep_token_id=3)
+    with pytest.raises(InvalidModelError, match=r"right from 8 to 72\. .*inputs\.dims\.sequence_length"):
+        Preparer(tmp_path)(str(folder), dims={"sequence_length": {"min": 8, "opt": 128, "max": 256}})
+
+
+def test_a_classifier_without_a_pad_token_takes_one_row_and_is_found_in_shards_of_any_name(tmp_path):
+    folder = checkpoints.tiny(tmp_path, "GPT2ForSequenceClassification", pad_token_id=None, max_position_embeddings=24)
+    pin = hashlib.sha256(b"".join(file.read_bytes() for file in checkpoints.sharded(folder))).hexdigest()
+    info = Preparer(tmp_path)(str(folder), dims={"sequence_length": 12}, sha256=pin).info
+    assert info.signature.inputs[0].shape == [1, "sequence_length"]
+    assert "It takes one row at a time, as its config.json has no pad_token_id." in info.notes
+
+
+def test_a_pin_covers_every_shard(tmp_path):
+    files, prepare = checkpoints.sharded(folder := checkpoints.tiny(tmp_path, "BertModel")), Preparer(tmp_path)
+    pin = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    with pytest.raises(InvalidModelError, match=f"alone, which holds no weights.* set it to sha256:{pin}"):
+        prepare(str(folder), sha256=hashlib.sha256(files[0].read_bytes()).hexdigest())
+    files[-1].write_bytes(files[-1].read_bytes()[:-1] + b"x")
+    with pytest.raises(InvalidModelError, match="with its shards has the digest"):
+        prepare(str(folder), sha256=pin)
+    files[-1].unlink()
+    with pytest.raises(InvalidModelError, match=f"names the shard {re.escape(files[-1].name)}, which is missing"):
+        prepare(str(folder))
+    files[0].write_text(json.dumps({"weight_map": {"w": "../other.safetensors"}}))
+    with pytest.raises(InvalidModelError, match=r"is no \.safetensors file beside it"):
+        prepare(str(folder))
+
+
+def edited(folder, without=None, **settings):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    kept = {name: weight for name, weight in weights.items() if not (without and without in name)}
+    safetensors.torch.save_file(kept, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "chosen", "outputs"),
+    [
+        ("BertForSequenceClassification", {"architectures": None}, "BertForSequenceClassification", ["logits"]),
+        ("BertForTokenClassification", {"architectures": None}, "BertForTokenClassification", ["logits"]),
+        ("BertForPreTraining", {"architectures": ["BertForMaskedLM"]}, "BertForMaskedLM", ["logits"]),
+        ("BertModel", {"without": "pooler"}, "BertModel", ["last_hidden_state"]),
+    ],
+)
+def test_a_checkpoint_gets_the_class_that_its_weights_fit(tmp_path, kind, changes, chosen, outputs):
+    exportable = from_checkpoint(edited(checkpoints.tiny(tmp_path, kind), **changes), "it")
+    assert (type(exportable.model.model).__name__, exportable.arguments["output_names"]) == (chosen, outputs)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"architectures": ["BertModel"]}, "does not use, such as classifier.* to BertForSequenceClassification"),
+        ({"num_hidden_layers": 0}, r"does not use, such as .*layer\.0"),
+        ({"without": "classifier"}, "no weights for classifier"),
+        ({"without": "pooler"}, r"no weights for bert\.pooler"),
+    ],
+)
+def test_weights_that_are_left_over_or_lacking_never_give_another_model(tmp_path, changes, words):
+    with pytest.raises(InvalidModelError, match=words):
+        from_checkpoint(edited(checkpoints.tiny(tmp_path, "BertForSequenceClassification"), **changes), "it")
+
+
+def test_a_checkpoint_of_timm_keeps_its_classifier_and_its_settings_for_images(tmp_path):
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("test_resnet", num_classes=3).eval()
+    timm.models._hub.save_for_hf(model, tmp_path / "timm", safe_serialization=True)
+    prepared = Preparer(tmp_path)(str(tmp_path / "timm"), samples=checkpoints.pictures(tmp_path / "images"))
+    example = prepared.examples(Purpose.SEARCH)[0]
+    expected = model(torch.tensor(example.inputs["pixel_values"])).detach()
+    np.testing.assert_allclose(example.outputs["logits"], expected, atol=1e-4)
 
 
 def test_dicts_and_a_callable_from_python_admit_an_engine_that_the_default_limit_rejects(tmp_path):

@@ -1,20 +1,28 @@
 """Samples as people have them give the arrays that the model's own preprocessor makes."""
 
+import csv
 import json
+import shutil
+import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 import tokenizers
+import transformers
 from PIL import Image
 
 from enginetune.api.errors import InvalidSamplesError
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DimRange
-from enginetune.model.inputs.samples import LABEL
+from enginetune.model.inputs.samples import LABEL, MOST_SAMPLES
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 from enginetune.model.sample_formats.reading import SampleReader
+from enginetune.model.sample_formats.records import read_records
 from enginetune.model.sources import open_source
 from tests import checkpoints
+from tests.models import Net, tensor
+from tests.preparing import Preparer
 
 TOKENS = [
     TensorSpec(name=name, dtype="int64", shape=["batch", "tokens"]) for name in ("ids", "input_mask", "segment_ids")
@@ -39,7 +47,8 @@ def read(folders, tmp_path):
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         beside = open_source(str(folder or folders["image" if content is None else "text"]), "MODEL", tmp_path)
         inputs = inputs or (PIXELS if content is None else TOKENS)
-        reader = SampleReader(inputs, dims or {}, Preprocessor(beside, [beside.path], tmp_path / "scratch"), **more)
+        preprocessor = Preprocessor(beside, [beside.path], tmp_path / "scratch")
+        reader = SampleReader(inputs, dims or {}, preprocessor, lambda call: call["ids"].shape[1] <= 32, **more)
         return reader.read(open_source(str(tmp_path / name), "SAMPLES", tmp_path)).found
 
     return read
@@ -63,6 +72,9 @@ JSONL = "".join(json.dumps({"id": "r7", "sentence": text, "label": label}) + "\n
         ("a.csv", 'Label; Review;\r1; a good, long film;\r0; bad café;\r1;"the ""plot""";'),
         ("a.tsv", 'idx\tbody\tclass\n0\ta good, long film\t1.0\n1\tbad café\t0\n2\tthe "plot"\t1\n'),
         ("a.csv", "sep=,\nReviews of March,\n" + CSV),
+        ("a.csv", CSV.replace("bad caf", "text,label\nbad caf")),
+        ("a.tsv", CSV.replace(",label", "\tlabel").replace('",', '"\t').replace("é,", "é\t")),
+        ("a.csv", f"```csv\n{CSV}```\n".replace("positive", "Positive.").replace("NEG", "\uff2eEG")),
         ("a.jsonl", JSONL),
         ("a.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n")),
     ],
@@ -70,6 +82,13 @@ JSONL = "".join(json.dumps({"id": "r7", "sentence": text, "label": label}) + "\n
 def test_every_spelling_of_a_file_gives_the_same_tokens_and_labels(read, name, content):
     calls = read(name, content)
     assert (column(calls, "ids"), column(calls, LABEL)) == (IDS, [1, 0, 1])
+
+
+def test_a_label_that_is_not_finite_is_no_number(read):
+    assert column(read("a.jsonl", '{"text": "good", "label": NaN}\n{"text": "bad", "label": "inf"}'), LABEL) == [
+        "nan",
+        "inf",
+    ]
 
 
 def test_a_text_file_has_a_sample_on_each_line(read):
@@ -108,6 +127,9 @@ def test_records_may_hold_the_inputs_themselves(read):
         ("a.csv", "text,label\ngood,1\n,1\n", "Line 3 of .* has no text"),
         ("a.csv", "text,label\ngood,1\nbad\n", "Line 3 of .* has no label"),
         ("a.csv", 'text,label\n"good,1\nbad,0\n', "Line 2 of .* is not valid CSV"),
+        ("a.csv", 'text,label\ngood,1\n"bad,0\nplot,1\nfilm",0\n', "Line 3 of .* takes in whole rows"),
+        ("a.csv", "text,text\ngood,bad\n", "Line 1 of .* has 'text' twice"),
+        ("a.csv", ("text\n" + "good\n" * 9000 + "café").encode("cp1252"), "line 9002 is not UTF-8"),
         ("a.csv", "one,two\ngood,bad\n", "not clear where .* 'one', 'two'"),
         ("a.csv", "text,label\n", "holds no samples"),
         ("a.txt", "good\ncafé\n".encode("cp1252"), "line 2 is not UTF-8"),
@@ -117,6 +139,62 @@ def test_records_may_hold_the_inputs_themselves(read):
 def test_a_broken_item_is_named(read, name, content, words):
     with pytest.raises(InvalidSamplesError, match=words):
         read(name, content)
+
+
+@pytest.mark.parametrize("marks", [{40: '"{}'}, {40: '"{}', 90: '{}"'}, {40: '"{}', 41: '"{}'}, {199: '"good" {}'}])
+@pytest.mark.parametrize("columns", [("label", "text"), ("text", "label")])
+def test_a_quotation_mark_in_a_tsv_file_that_quotes_nothing_is_text(tmp_path, marks, columns):
+    rows = [{"label": str(n % 3), "text": marks.get(n, "{}").format(checkpoints.TEXTS[n % 36])} for n in range(200)]
+    lines = ["\t".join(columns), *("\t".join(row[name] for name in columns) for row in rows)]
+    (tmp_path / "open.tsv").write_text("\n".join(lines), encoding="utf-8")
+    assert list(read_records(tmp_path / "open.tsv", ".tsv", "open.tsv").rows.values()) == rows
+
+
+@pytest.mark.parametrize(("suffix", "separator"), [(".csv", ","), (".tsv", "\t")])
+def test_quoted_texts_are_read_as_they_were_written(tmp_path, suffix, separator):
+    texts = ["NA", "null", "None", 'the "cup",\nis fine', "good, long\nfilm", '"', "a\tb", "good " * 40_000 + "film"]
+    with (tmp_path / "quoted").open("w", newline="") as file:
+        csv.writer(file, delimiter=separator).writerows([("text", "label"), *((text, 1) for text in texts)])
+    assert read_records(tmp_path / "quoted", suffix, "quoted").column("text") == texts
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_a_single_column_may_hold_commas(read, name):
+    assert column(read(name, 'text\na good, long film\nbad café\nthe "plot"\n'), "ids") == IDS
+
+
+def test_a_class_with_the_name_of_a_column_is_no_header(read):
+    assert len(read("a.csv", "body,kind\ngood,other\nbad,question\nfilm,other\n", columns=["body"])) == 3
+
+
+@pytest.mark.parametrize(
+    ("suffix", "form"), [(".txt", "{0} {1}"), (".csv", "{0},{1}"), (".jsonl", '{{"text": "{0}", "label": {1}}}')]
+)
+def test_a_large_file_takes_the_memory_of_the_rows_that_are_used(tmp_path, suffix, form):
+    count = 16 * MOST_SAMPLES
+    lines = "".join(form.format("good " * 60, number % 2) + "\n" for number in range(count))
+    (tmp_path / "large").write_text("text,label\n" * (suffix == ".csv") + lines)
+    tracemalloc.start()
+    rows = read_records(tmp_path / "large", suffix, "large").rows
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(lines) / 3
+    assert len(rows) == MOST_SAMPLES
+    assert abs(np.mean(list(rows)) / count - 0.5) < 0.05
+    assert abs(np.mean([line % 2 for line in rows]) - 0.5) < 0.05
+
+
+def test_texts_are_cut_where_the_model_ends_whatever_its_config_says(folders, tmp_path):
+    net, folder = Net("positions"), shutil.copytree(folders["text"], tmp_path / "model")
+    places = net.op("CumSum", [net.op("Cast", ["mask"], "ones", to=onnx.TensorProto.INT64), net.ints("axis", 1)], "at")
+    words = net.op("Gather", [net.weight("words", (18, 4), 1), "ids"], "meant")
+    net.op("Add", [words, net.op("Gather", [net.weight("positions", (31, 4), 1), places], "placed")], "y")
+    inputs = [tensor(name, ["batch", "tokens"], onnx.TensorProto.INT32) for name in ("ids", "mask")]
+    onnx.save(net.build(inputs, [tensor("y", ["batch", "tokens", 4])]), folder / "model.onnx")
+    (tmp_path / "texts.txt").write_text("\n".join([*checkpoints.TEXTS, "good film " * 20_000]), encoding="utf-8")
+    info = Preparer(tmp_path)(str(folder / "model.onnx"), samples=tmp_path / "texts.txt").info
+    assert info.signature.dims["tokens"].max == 30
+    assert "1 of the 37 texts were cut to 30 tokens." in info.notes
 
 
 def test_a_missing_tokenizer_is_asked_for(read, tmp_path):
@@ -155,6 +233,37 @@ def test_an_image_is_turned_as_its_exif_says_and_any_mode_becomes_rgb(read, tmp_
     upright, *others = read("images")
     assert LABEL not in upright
     np.testing.assert_array_equal([call["x"] for call in others], [upright["x"]] * 2)
+
+
+def test_grey_images_of_more_bits_are_scaled_and_not_clipped(read, tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    grey = np.asarray(checkpoints.picture(0).convert("L"))
+    deep = grey.astype(np.uint16) * 257
+    forms = {"a.png": grey, "b.png": deep, "c.tif": deep.astype(">u2"), "d.pgm": deep, "e.tif": grey / np.float32(255)}
+    for name, values in forms.items():
+        Image.fromarray(values).save(folder / name)
+    plain, *others = read("images")
+    np.testing.assert_array_equal([call["x"] for call in others], [plain["x"]] * 4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "peak", "words"),
+    [(np.uint16, 4095, "use only 6.2% of their range"), (np.float32, 900, "0 to 900"), (np.int32, -900, "-900 to 0")],
+)
+def test_an_image_whose_white_is_unknown_is_refused(read, tmp_path, dtype, peak, words):
+    (folder := tmp_path / "images").mkdir()
+    Image.fromarray((np.eye(40) * peak).astype(dtype)).save(folder / "scan.tif")
+    with pytest.raises(InvalidSamplesError, match=f"{words}.* give them as arrays"):
+        read("images")
+
+
+def test_settings_for_images_are_found_as_a_whole_processor_saves_them(read, folders, tmp_path):
+    checkpoints.pictures(tmp_path / "images")
+    images = transformers.ViTImageProcessorPil(size={"height": 20, "width": 24})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folders["text"])
+    transformers.VisionTextDualEncoderProcessor(images, tokenizer).save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved" / "preprocessor_config.json").exists()
+    assert read("images", folder=tmp_path / "saved")[0]["x"].shape == (1, 3, 20, 24)
 
 
 def test_a_broken_image_is_named(read, tmp_path):

@@ -1,6 +1,7 @@
 """Samples in each format, and what is said when they do not fit."""
 
 import io
+import tracemalloc
 import zipfile
 
 import ml_dtypes
@@ -10,8 +11,12 @@ import pytest
 import safetensors.numpy
 
 from enginetune.api.errors import InvalidSamplesError, SourceNotFoundError
+from enginetune.api.signature import TensorSpec
 from enginetune.model import limits
+from enginetune.model.inputs.samples import MOST_SAMPLES, SampleMatcher
 from enginetune.model.prepared import ExampleKind, Purpose, ShapePoint
+from enginetune.model.sample_formats.arrays import read_sample_files
+from enginetune.model.sources import open_source
 from tests.models import cnn, mlp
 
 ROWS = np.random.default_rng(0).integers(-99, 99, (12, 64)).astype("float32") / 64
@@ -58,6 +63,36 @@ def test_each_format_gives_the_same_rows_each_for_one_purpose(prepare, name):
     prepared = prepare(mlp("samples"), samples=path)
     assert (prepared.info.data, prepared.info.notes) == ("samples", [])
     assert rows_of(prepared) == sorted(ROWS.tolist())
+
+
+def write_parts(path, rows):
+    path.mkdir()
+    for number, part in enumerate(np.array_split(rows, 8)):
+        np.savez(path / f"{number}.npz", x=part)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("large.npy", np.save),
+        ("large.npz", lambda path, rows: np.savez_compressed(path, x=rows)),
+        ("large.safetensors", lambda path, rows: safetensors.numpy.save_file({"x": rows}, path)),
+        ("folder", write_parts),
+    ],
+)
+def test_large_arrays_take_the_memory_of_the_rows_that_are_used(tmp_path, name, write):
+    rows = np.arange(2.0**17)[:, None].repeat(64, 1)
+    write(tmp_path / name, rows)
+    matcher = SampleMatcher([TensorSpec(name="x", dtype="float32", shape=["batch", 64])], "batch", {}, ())
+    tracemalloc.start()
+    used = matcher.rows(read_sample_files(open_source(str(tmp_path / name), "SAMPLES", tmp_path), ["x"]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.6 * rows.nbytes
+    used = np.concatenate([row["x"] for row in used])
+    assert len(used) == MOST_SAMPLES
+    np.testing.assert_array_equal(used, rows[used[:, 0].astype(int)])
+    assert abs(used.mean() / rows.mean() - 1) < 0.05
 
 
 def test_many_samples_give_more_examples(prepare):

@@ -39,6 +39,7 @@ from enginetune.model.reference import call_probes
 from enginetune.model.reference.call_setup import CallSetup, CallSetupFinder
 from enginetune.model.reference.examples import is_slow, make_examples, why_uninformative
 from enginetune.model.reference.further_examples import FurtherExamples, other_branches
+from enginetune.model.reference.sample_probe import SampleProbe
 from enginetune.model.reference.session import Reference
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 from enginetune.model.sample_formats.reading import SampleReader, Samples
@@ -58,7 +59,7 @@ def examine_model(
     begin("fetching it, and exporting it if it is no ONNX file")
     path = folder / MODEL_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
-    file = fetch_model(open_source(spec.model.uri, "MODEL", scratch), spec.model.sha256, scratch)
+    file = fetch_model(open_source(spec.model.uri, "MODEL", scratch), spec.model.sha256, scratch, spec.inputs.dims)
     begin("loading it")
     model, digest = gather_weights(file, path.parent)
     frozen = tidy(model, spec.inputs.values)
@@ -69,7 +70,7 @@ def examine_model(
     reference = Reference(model, path, scratch)
 
     begin("reading the samples")
-    samples = _read_samples(spec, model, file, scratch)
+    samples = _read_samples(spec, model, path, file, scratch)
     begin("finding the sizes and the batches that it takes")
     finder = CallSetupFinder(spec, model, reference, samples.found if samples else None)
     setup, flow = finder.find(), finder.flow
@@ -153,7 +154,9 @@ def examine_model(
     return PreparedModel(folder, info)
 
 
-def _read_samples(spec: TuningJobSpec, model: onnx.ModelProto, file: ModelFile, scratch: Path) -> Samples | None:
+def _read_samples(
+    spec: TuningJobSpec, model: onnx.ModelProto, path: Path, file: ModelFile, scratch: Path
+) -> Samples | None:
     if not (samples := spec.inputs.samples):
         return None
     beside = file.path.parent  # Repositories keep their ONNX files in a folder of that name.
@@ -167,6 +170,7 @@ def _read_samples(spec: TuningJobSpec, model: onnx.ModelProto, file: ModelFile, 
         declared_inputs(model),
         spec.inputs.dims,
         preprocessor,
+        SampleProbe(model, spec.inputs, path, scratch).runs,
         samples.columns or (),
         task.labels if task else None,
         wants_labels=task is not None,

@@ -20,6 +20,8 @@ from enginetune.model.loading.recognize import is_exported_program, refuse_other
 from enginetune.model.prepared import PreparedModel
 
 _QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+# PyTorch's threads would spin while they wait, which makes it many times slower on a busy machine.
+_PATIENT = {"OMP_WAIT_POLICY": "PASSIVE"}
 _QUIET_SECONDS, _REPEAT_SECONDS = 3.0, 15.0
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGBUS, signal.SIGILL)
 
@@ -48,7 +50,10 @@ def prepare_model(spec: TuningJobSpec, folder: Path, report: Callable[[str], Non
         if path.is_file() and not (is_exported_program(path) or path.with_name("config.json").exists()):
             refuse_other_kinds(path, str(path))
     progress = _Progress(report)
-    with tempfile.TemporaryDirectory(prefix="enginetune-prepare-") as scratch, closing(Child(_QUIET)) as child:
+    with (
+        tempfile.TemporaryDirectory(prefix="enginetune-prepare-") as scratch,
+        closing(Child(_QUIET | _PATIENT)) as child,
+    ):
         try:
             request = partial(_examine, spec, folder, Path(scratch))
             return child.call(request, on_event=progress.begin, watch=progress.tick)

@@ -1,5 +1,6 @@
 """Matches a user's samples to the model's inputs."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -36,7 +37,8 @@ class SampleMatcher:
             calls = [self._whole(self._named(call)) | _labels_of(call) for call in found]
         else:
             calls = self._unstack(self._named(found), found.get(LABEL))
-        rows = (row for call in calls for row in self._split(self._checked(call) | _labels_of(call)))
+        share = min(MOST_SAMPLES / sum(self._count(self._checked(call)) for call in calls), 1)
+        rows = (self._converted(row) for call in calls for row in self._split(call, share))
         return list({arrays_digest(row): row for row in rows}.values())
 
     def _whole(self, call: Arrays) -> Arrays:
@@ -110,7 +112,6 @@ class SampleMatcher:
 
     def _checked(self, call: Arrays) -> Arrays:
         sizes: dict[str, int] = {}
-        checked = {}
         for spec in (spec for spec in self.inputs if spec.name in call):
             array = call[spec.name]
             wanted = [
@@ -127,18 +128,28 @@ class SampleMatcher:
                 raise self._error(
                     f"A sample for {spec.name} has the shape {list(array.shape)}, which does not fit.{hint}"
                 )
-            if (converted := convert(array, spec.dtype)) is None:
+        return call
+
+    def _converted(self, row: Arrays) -> Arrays:
+        checked = {}
+        for spec in (spec for spec in self.inputs if spec.name in row):
+            if (converted := convert(array := row[spec.name], spec.dtype)) is None:
                 raise self._error(
                     f"The {array.dtype} samples for {spec.name} have values that {spec.dtype} cannot hold."
                 )
             checked[spec.name] = converted
-        return checked
+        return checked | _labels_of(row)
 
-    def _split(self, call: Arrays) -> list[Arrays]:
+    def _count(self, call: Arrays) -> int:
+        batched = (spec for spec in self.inputs if self.batch and self.batch in spec.shape and spec.name in call)
+        return next((call[spec.name].shape[spec.shape.index(self.batch or "")] for spec in batched), 1)
+
+    def _split(self, call: Arrays, share: float) -> list[Arrays]:
+        """Returns this share of a call's rows, from all over it."""
         axes = {
             spec.name: spec.shape.index(self.batch) for spec in self.inputs if self.batch and self.batch in spec.shape
         }
-        count = next((call[name].shape[axis] for name, axis in axes.items() if name in call), 1)
+        count = self._count(call)
         if LABEL in call and self.batch:
             axes[LABEL], labels = 0, call[LABEL]
             if count == 1 != len(labels):  # One for each token, say, without an axis of rows.
@@ -149,7 +160,7 @@ class SampleMatcher:
             return [call]
         return [
             {name: array.take([row], axes[name]) if name in axes else array for name, array in call.items()}
-            for row in range(min(count, MOST_SAMPLES))
+            for row in np.sort(np.random.default_rng(count).choice(count, math.ceil(count * share), replace=False))
         ]
 
 

@@ -1,19 +1,44 @@
-"""Loads a Hugging Face checkpoint as a module of tensors, with code from transformers alone."""
+"""Makes a Hugging Face checkpoint a module of tensors, with inputs to trace and to check it."""
 
+import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from enginetune.api.errors import InvalidModelError
-from enginetune.model.loading.export import Exportable
+from enginetune.model.loading.classes import Loaded, lacks_weights, load_checkpoint
+from enginetune.model.loading.export_check import BATCH, EXPORT_YOURSELF, Exportable, Shapes
 
-_BATCH = "batch_size"
+_TOKENS = "sequence_length"
+_TRACED_TOKENS = 16
+_ALWAYS_CHECKED_TOKENS = 1024
 _USUAL_IMAGE = 224
+# These take no inputs for their decoder.
+_WHOLE = ("Classification", "Detection", "Segmentation", "QuestionAnswering")
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """The inputs of a model, which all have one shape."""
+
+    names: Sequence[str]
+    row: tuple[int, ...]
+    """The shape of the traced inputs, without their rows."""
+    axes: Mapping[int, str]
+    vocabulary: int = 0
+
+    def draw(self, shapes: Shapes) -> list[Tensor]:
+        shape = shapes[0]
+        if not self.vocabulary:
+            return [torch.randn(shape)]
+        mask = torch.ones(shape, dtype=torch.int64)
+        mask[1:, (shape[1] + 1) // 2 :] = 0
+        return [torch.randint(self.vocabulary, shape), mask, torch.randint(2, shape)][: len(self.names)]
 
 
 class _Tensors(torch.nn.Module):
@@ -29,76 +54,86 @@ class _Tensors(torch.nn.Module):
 
 
 def from_checkpoint(folder: Path, shown: str) -> Exportable:
-    model, untrained = _load(folder, shown)
-    notes = [f"{type(model).__name__} was exported to ONNX, and gave PyTorch's outputs."]
-    if model.config.is_encoder_decoder and not type(model).__name__.endswith(("Classification", "Detection")):
+    loaded = load_checkpoint(folder, shown)
+    model, notes = loaded.model, [f"{loaded.name} was exported to ONNX, and gave PyTorch's outputs."]
+    if heads := [key for key in loaded.unused if "pooler" not in key]:
+        notes.append(f"It does not use {len(heads)} weights that are left from pre-training, such as {heads[0]}.")
+    for name, weight in model.named_parameters():
+        if name in loaded.missing:  # NaN shows which outputs depend on a weight that was made up.
+            weight.detach().fill_(torch.nan)
+    if model.config.is_encoder_decoder and not loaded.name.endswith(_WHOLE):
         model = model.get_encoder()
         notes.append("Only its encoder is tuned. For its decoder, export that to ONNX and name the file.")
+    inputs = _inputs_of(model, shown)
     torch.manual_seed(0)
-    (first, axes), (second, _) = _call(model, 2, 16, shown), _call(model, 3, 29, shown)
-    with torch.no_grad():
-        result = model(**first)
-    outputs = [name for name, value in result.items() if isinstance(value, Tensor)]
-    outputs = [name for name in outputs if "logits" in name or "boxes" in name] or outputs
-    # A checkpoint for embeddings has no weights for the pooler, whose output would then be noise.
-    outputs = [name for name in outputs if not (untrained and name == "pooler_output")]
-    module = _Tensors(model, list(first), outputs).eval()
-    arguments = {"args": tuple(first.values()), "input_names": list(first), "output_names": outputs}
-    return Exportable(module, module, [first, second], arguments | {"dynamic_shapes": (tuple(axes.values()),)}, notes)
-
-
-def _load(folder: Path, shown: str) -> tuple[Any, bool]:
-    """Returns the model, and whether its pooler has no weights."""
-    safely: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    example, axes = inputs.draw([(2, *inputs.row)]), {0: BATCH, **inputs.axes}
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, **safely)
-        config.use_cache = False
-        name = next(iter(config.architectures or ()), "AutoModel")
-        kind: Any = getattr(transformers, name)
-        if not (name == "AutoModel" or issubclass(kind, transformers.PreTrainedModel)):
-            raise ValueError(f"{name} is no model of transformers")
-        model, report = kind.from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            use_safetensors=True,
-            output_loading_info=True,
-            **safely,
-        )
+        result = _result(model, inputs, example, shown)
+    except InvalidModelError as error:
+        example, axes = [tensor[:1] for tensor in example], dict(inputs.axes)
+        result = _result(model, inputs, example, shown)
+        lacks_padding = inputs.vocabulary and getattr(model.config, "pad_token_id", None) is None
+        why = "its config.json has no pad_token_id" if lacks_padding else f"two fail with: {error.__cause__}"
+        notes.append(f"It takes one row at a time, as {why}.")
+    module = _Tensors(model, inputs.names, outputs := _outputs(result, loaded, shown)).eval()
+    arguments = {"args": tuple(example), "input_names": list(inputs.names), "output_names": outputs}
+    return Exportable(
+        _fresh(module),
+        lambda *tensors: _fresh(module)(*tensors),
+        example,
+        inputs.draw,
+        arguments | {"dynamic_shapes": ((axes,) * len(example),)},
+        notes,
+        always_checked={_TOKENS: _ALWAYS_CHECKED_TOKENS},
+    )
+
+
+def _fresh(module: Any) -> Any:
+    """Returns a copy that shares the weights. A call may change a model for good, as a short text does BigBird."""
+    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+
+
+def _result(model: Any, inputs: _Inputs, tensors: Sequence[Tensor], shown: str) -> Any:
+    try:
+        with torch.no_grad():
+            return _fresh(model)(**dict(zip(inputs.names, tensors, strict=True)))
     except Exception as error:  # Its errors have no common base.
-        cause = " ".join(str(error).replace(str(folder), shown).split())[:300]
+        cause = " ".join(str(error).split())[:300].rstrip(".")
         raise InvalidModelError(
-            f"transformers {transformers.__version__} cannot load {shown}, and no code of a repository is run: "
-            f"{cause}. Export it to ONNX yourself, and name that file."
-        ) from None
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key and "masked_spec" not in key):
-        raise InvalidModelError(f"{shown} has no weights for {', '.join(missing[:4])}. Save the whole model again.")
-    return model.eval(), bool(report["missing_keys"])
+            f"{shown} does not run on {', '.join(inputs.names)} of the shape {list(tensors[0].shape)}: {cause}. "
+            f"{EXPORT_YOURSELF}."
+        ) from error
 
 
-def _call(model: Any, rows: int, length: int, shown: str) -> tuple[dict[str, Tensor], dict[str, dict[int, str]]]:
-    """Returns inputs of these sizes, and the names of their dynamic axes."""
+def _outputs(result: Any, loaded: Loaded, shown: str) -> list[str]:
+    names = [name for name, value in result.items() if isinstance(value, Tensor)]
+    names = [name for name in names if any(word in name for word in ("logits", "boxes", "pred_masks"))] or names
+    noise = [name for name in names if loaded.missing and result[name].isnan().any()]
+    # A checkpoint for embeddings often has no weights for the pooler, and does without its output.
+    if set(noise) - {"pooler_output"} or noise == names:
+        raise lacks_weights(shown, loaded.missing)
+    return [name for name in names if name not in noise]
+
+
+def _inputs_of(model: Any, shown: str) -> _Inputs:
     config, takes = model.config, inspect.signature(model.forward).parameters
     if "input_ids" in takes and "pixel_values" not in takes:
-        ids, mask = torch.randint(config.vocab_size, (rows, length)), torch.ones(rows, length, dtype=torch.int64)
-        mask[1:, length // 2 :] = 0
-        call = {"input_ids": ids, "attention_mask": mask}
-        if "token_type_ids" in takes and getattr(config, "type_vocab_size", 0) > 1:
-            call["token_type_ids"] = torch.randint(2, (rows, length))
-        return call, {name: {0: _BATCH, 1: "sequence_length"} for name in call}
+        has_types = "token_type_ids" in takes and getattr(config, "type_vocab_size", 0) > 1
+        names = ["input_ids", "attention_mask", "token_type_ids"][: 2 + has_types]
+        return _Inputs(names, (_TRACED_TOKENS,), {1: _TOKENS}, config.vocab_size)
     if "input_values" in takes:
-        return {"input_values": torch.randn(rows, 1000 * length)}, {"input_values": {0: _BATCH, 1: "samples"}}
+        return _Inputs(["input_values"], (16000,), {1: "samples"})
     if "input_features" in takes and hasattr(config, "max_source_positions"):
-        features = torch.randn(rows, config.num_mel_bins, 2 * config.max_source_positions)
-        return {"input_features": features}, {"input_features": {0: _BATCH}}
+        return _Inputs(["input_features"], (config.num_mel_bins, 2 * config.max_source_positions), {})
     if "pixel_values" in takes and "input_ids" not in takes:
+        free = {2: "height", 3: "width"}
+        if timm := getattr(config, "pretrained_cfg", None):
+            return _Inputs(["pixel_values"], tuple(timm["input_size"]), {} if timm.get("fixed_input_size") else free)
         # Patches of a transformer have a position each. A convolutional network takes any size.
         size = getattr(config, "image_size", None) if hasattr(config, "num_attention_heads") else None
-        sides = size if isinstance(size, list | tuple) else (size or _USUAL_IMAGE + 32 * (rows - 2),) * 2
-        axes = {0: _BATCH} if size else {0: _BATCH, 2: "height", 3: "width"}
-        return {"pixel_values": torch.randn(rows, getattr(config, "num_channels", 3), *sides)}, {"pixel_values": axes}
+        sides = size if isinstance(size, list | tuple) else (size or _USUAL_IMAGE,) * 2
+        return _Inputs(["pixel_values"], (getattr(config, "num_channels", 3), *sides), {} if size else free)
     raise InvalidModelError(
         f"{shown} is a {type(model).__name__}, and only models of one text, image or recording are exported. "
-        "Export it to ONNX yourself, and name that file."
+        f"{EXPORT_YOURSELF}."
     )

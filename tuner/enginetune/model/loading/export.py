@@ -2,42 +2,26 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 import torch
 from onnx_ir.passes import common
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from enginetune.api.errors import InvalidModelError
+from enginetune.api.spec import DimRange
+from enginetune.model.loading.export_check import EXPORT_YOURSELF, Exportable, ExportCheck, Shapes
 
-_MOST_ERROR = 1e-3
-_ADVICE = "Export it to ONNX yourself, and name that file"
 _OPSET = 18
 # PyTorch loads these as native code, or with a plain pickle.
 _CODE_IN_ARCHIVES = ("/aotinductor/", "custom_obj", "opaque_obj")
 
 
-@dataclass(frozen=True)
-class Exportable:
-    """A PyTorch model, with what exporting and checking it take."""
-
-    model: Any
-    run: Callable[..., object]
-    calls: Sequence[Mapping[str, Tensor]]
-    """The calls to check. The first is also traced, so the others should have other sizes."""
-    arguments: Mapping[str, Any] = field(default_factory=dict)
-    """The further arguments for torch.onnx.export."""
-    notes: Sequence[str] = ()
-
-
-def export(exportable: Exportable, path: Path, shown: str) -> None:
+def export(exportable: Exportable, path: Path, shown: str, dims: Mapping[str, DimRange]) -> dict[str, int]:
+    """Writes the checked export. Returns the largest size of each axis that PyTorch limits and the file does not."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         program = torch.onnx.export(
@@ -45,32 +29,12 @@ def export(exportable: Exportable, path: Path, shown: str) -> None:
         )
     except Exception as error:  # The exporter wraps its cause in a page of advice.
         cause = " ".join(str(error.__cause__ or error).split())[:300]
-        raise InvalidModelError(f"PyTorch cannot export {shown}: {cause}. {_ADVICE}.") from None
+        raise InvalidModelError(f"PyTorch cannot export {shown}: {cause}. {EXPORT_YOURSELF}.") from None
     assert program is not None
     # Stack traces hold paths, and would give the same checkpoint another digest on each machine.
     common.ClearMetadataAndDocStringPass()(program.model)
     ir.save(program.model, path, external_data=f"{path.name}.data")
-    session = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
-    names = [port.name for port in session.get_inputs()]
-    for call in exportable.calls:
-        with torch.no_grad():
-            expected = [leaf.numpy() for leaf in pytree.tree_leaves(exportable.run(*call.values()))]
-        got = session.run(None, dict(zip(names, (tensor.numpy() for tensor in call.values()), strict=True)))
-        for port, ours, theirs in zip(session.get_outputs(), got, expected, strict=True):
-            if not _agree(ours, theirs):
-                raise InvalidModelError(
-                    f"The export of {shown} does not give PyTorch's {port.name}, for inputs of the shapes "
-                    f"{[list(tensor.shape) for tensor in call.values()]}. {_ADVICE}."
-                )
-
-
-def _agree(ours: np.ndarray[Any, Any], theirs: np.ndarray[Any, Any]) -> bool:
-    if ours.shape != theirs.shape:
-        return False
-    theirs = theirs.astype(float)
-    typical = float(np.median(np.abs(theirs[np.isfinite(theirs)]))) if np.isfinite(theirs).any() else 0
-    tolerance = _MOST_ERROR * (10 if ours.dtype == np.float16 else 1)
-    return bool(np.allclose(ours, theirs, tolerance, tolerance * max(typical, 0.01), equal_nan=True))
+    return ExportCheck(exportable, program, path, dims).run(shown)
 
 
 def from_archive(file: Path, shown: str) -> Exportable:
@@ -98,8 +62,17 @@ def from_archive(file: Path, shown: str) -> Exportable:
         arguments, keywords = pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], tree)
         return module(*arguments, **keywords)
 
-    example = {str(index): leaf.detach() for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
-    torch.manual_seed(0)
-    # An example is often all zeros, on which much would agree.
-    varied = {name: x + torch.rand_like(x) if x.is_floating_point() else x for name, x in example.items()}
-    return Exportable(program, run, [example, varied])
+    example = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
+
+    def draw(shapes: Shapes) -> list[Tensor]:
+        return [_varied(tensor, shape) for tensor, shape in zip(example, shapes, strict=True)]
+
+    return Exportable(program, run, example, draw)
+
+
+def _varied(example: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Crops or repeats an example to a shape. Floats get noise, since an example is often all zeros."""
+    for axis, size in enumerate(shape):
+        if size != example.shape[axis]:
+            example = example.index_select(axis, torch.arange(size) % example.shape[axis])
+    return example + torch.rand_like(example) if example.is_floating_point() else example.clone()

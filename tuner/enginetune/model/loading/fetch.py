@@ -1,8 +1,7 @@
 """Finds the model file in its source, and reads it."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 import onnx
@@ -11,15 +10,16 @@ from google.protobuf.message import DecodeError
 from enginetune.api.errors import InvalidModelError, SourceNotFoundError, installed
 from enginetune.api.identity import derived_identity
 from enginetune.api.messages import spec_field
+from enginetune.api.spec import DimRange
 from enginetune.api.validation import nearest
 from enginetune.model.loading.recognize import is_exported_program, refuse_other_kinds
+from enginetune.model.loading.shards import INDEX, fetch_shards, joint_digest
 from enginetune.model.loading.tidy import all_nodes
 from enginetune.model.sources import Source, gather
 from enginetune.store.objects import file_digest
 
 _CONFIG = "config.json"
-_CHECKPOINTS = ("model.safetensors", "model.safetensors.index.json")
-_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_CHECKPOINTS = ("model.safetensors", INDEX)
 _CHECKPOINT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".gguf"}
 
 
@@ -34,6 +34,8 @@ class ModelFile:
     is_exported: bool = False
     """True if the model was exported here. `path` is then what it was exported from."""
     export_notes: Sequence[str] = ()
+    longest: Mapping[str, int] = field(default_factory=dict)
+    """The largest size of each axis for which an export holds. Its file may answer beyond that, but not rightly."""
 
     @property
     def shown(self) -> str:
@@ -67,8 +69,8 @@ class ModelFile:
         raise InvalidModelError(f"{self.shown} is not an ONNX model. Check the URI, or export the model to ONNX.")
 
 
-def fetch_model(source: Source, pin: str | None, scratch: Path) -> ModelFile:
-    """Fetches a model. A checkpoint or a torch.export archive is exported to `scratch`."""
+def fetch_model(source: Source, pin: str | None, scratch: Path, dims: Mapping[str, DimRange]) -> ModelFile:
+    """Fetches a model. A checkpoint or a torch.export archive is exported to `scratch`, and checked over `dims`."""
     path = source.path
     if not (local := source.get(path)):
         path = _only_model(source)
@@ -77,45 +79,52 @@ def fetch_model(source: Source, pin: str | None, scratch: Path) -> ModelFile:
     is_checkpoint = path.name in _CHECKPOINTS and source.get(path.with_name(_CONFIG)) is not None
     if not (needs_export := is_checkpoint or is_exported_program(local)):
         refuse_other_kinds(local, source.show(path))
-    digest = file_digest(local)
-    if pin and digest.removeprefix("sha256:") != pin.removeprefix("sha256:").lower():
+    weights = {path.name: local} | (fetch_shards(source, path, local) if is_checkpoint and path.name == INDEX else {})
+    file = ModelFile(source, path, local, joint_digest(weights.values()))
+    if pin and (pinned := "sha256:" + pin.removeprefix("sha256:").lower()) != file.digest:
+        if len(weights) > 1 and pinned == file_digest(local):
+            raise InvalidModelError(
+                spec_field("model.sha256") + f" is the digest of {file.shown} alone, which holds no weights. "
+                f"A pin now covers the shards too. If they are the right ones, set it to {file.digest}."
+            )
+        subject = f"{file.shown} with its shards" if len(weights) > 1 else file.shown
         raise InvalidModelError(
-            f"{source.show(path)} has the digest {digest}, but " + spec_field("model.sha256") + f" is {pin}. "
+            f"{subject} has the digest {file.digest}, but " + spec_field("model.sha256") + f" is {pin}. "
             "The file is damaged or has changed: fetch it again, or update the pin."
         )
-    file = ModelFile(source, path, local, digest)
-    return _exported(file, scratch, is_checkpoint=is_checkpoint) if needs_export else file
+    return _exported(file, weights if is_checkpoint else {}, scratch, dims) if needs_export else file
 
 
-def _exported(file: ModelFile, scratch: Path, *, is_checkpoint: bool) -> ModelFile:
+def _exported(file: ModelFile, weights: Mapping[str, Path], scratch: Path, dims: Mapping[str, DimRange]) -> ModelFile:
+    """Exports the checkpoint that has these files of weights, or an archive if there are none."""
     with installed(f"Exporting {file.shown} to ONNX", "enginetune[export], or name an ONNX file"):
         import onnxscript  # noqa: F401
 
         from enginetune.model.loading.export import export, from_archive
 
-        if is_checkpoint:
+        if weights:
             from enginetune.model.loading.checkpoint import from_checkpoint
-    if is_checkpoint:
-        folder = file.path.parent
-        weights = [
-            path.name for path in file.source.files(folder) if path.parent == folder and _SHARD.fullmatch(path.name)
-        ]
-        gather(file.source, folder, [_CONFIG, file.path.name, *weights], scratch / "checkpoint")
-        exportable = from_checkpoint(scratch / "checkpoint", file.source.show(folder))
+    if weights:
+        gather(file.source, file.path.parent, [_CONFIG], folder := scratch / "checkpoint")
+        for name, fetched in weights.items():  # These are the very files that the pin was held against.
+            (folder / name).symlink_to(fetched)
+        exportable = from_checkpoint(folder, file.source.show(file.path.parent))
     else:
         exportable = from_archive(file.local, file.shown)
-    export(exportable, local := scratch / "exported" / "model.onnx", file.shown)
-    return replace(file, local=local, digest=file_digest(local), is_exported=True, export_notes=exportable.notes)
+    longest = export(exportable, local := scratch / "exported" / "model.onnx", file.shown, dims)
+    return replace(
+        file, local=local, digest=file_digest(local), is_exported=True, export_notes=exportable.notes, longest=longest
+    )
 
 
-def not_found(source: Source, field: str) -> SourceNotFoundError:
+def not_found(source: Source, uri_field: str) -> SourceNotFoundError:
     folder = source.path.parent
     try:
         beside = [path.name for path in source.files(folder) if path.parent == folder]
     except SourceNotFoundError:
         beside = []
     match = nearest(source.path.name, beside)
-    advice = f"Did you mean {match}?" if match else "Check " + field + "."
+    advice = f"Did you mean {match}?" if match else "Check " + uri_field + "."
     return SourceNotFoundError(f"{source.show(source.path)} does not exist, or is an empty folder. " + advice)
 
 

@@ -1,7 +1,8 @@
 """Chooses the reader for a job's samples, and gives what they hold as arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -14,14 +15,9 @@ from enginetune.model.inputs.samples import LABEL
 from enginetune.model.prepared import Array, Arrays
 from enginetune.model.sample_formats import records
 from enginetune.model.sample_formats.arrays import read_sample_files
-from enginetune.model.sample_formats.preprocessor import (
-    Preprocessor,
-    class_folders,
-    class_numbers,
-    image_calls,
-    image_paths,
-    text_calls,
-)
+from enginetune.model.sample_formats.images import image_calls, image_paths
+from enginetune.model.sample_formats.preprocessor import Preprocessor, class_numbers
+from enginetune.model.sample_formats.texts import text_calls
 from enginetune.model.sources import Source
 
 
@@ -43,6 +39,8 @@ class SampleReader:
     inputs: Sequence[TensorSpec]
     dims: Mapping[str, DimRange]
     preprocessor: Preprocessor
+    runs: Callable[[Arrays], bool]
+    """Tells whether the model runs on one sample."""
     columns: Sequence[str] = ()
     labels: str | None = None
     wants_labels: bool = False
@@ -55,8 +53,7 @@ class SampleReader:
         if source.path.suffix.lower() in records.SUFFIXES and (file := source.get(source.path)):
             return self._from_records(records.read_records(file, source.path.suffix.lower(), source.show(source.path)))
         if paths := image_paths(source):
-            calls = image_calls(source, paths, self.inputs, self.preprocessor)
-            return self._from_folders(calls, class_folders(source, paths))
+            return self._from_images(source, paths)
         found = read_sample_files(source, [spec.name for spec in self.inputs])
         calls = found if isinstance(found, list) else [found]
         if self.wants_labels and (key := self._label_key(list(calls[0]))):
@@ -65,17 +62,23 @@ class SampleReader:
                     raise InvalidSamplesError(f"Some of the samples have no array {key}. Give each one its label.")
                 call[LABEL] = call[key]
                 if call[key].dtype.kind in "US":
-                    call[LABEL] = np.array(class_numbers([call[key].astype(str).tolist()], self._names())[0])
+                    names, places = np.unique(call[key], return_inverse=True)
+                    call[LABEL] = np.array(class_numbers(names.astype(str).tolist(), self._names()))[places]
         return Samples(found)
 
-    def _from_folders(self, calls: list[Arrays], folders: list[str] | None) -> Samples:
+    def _from_images(self, source: Source, paths: Sequence[PurePosixPath]) -> Samples:
         """Labels images by their folders. If the model names no classes, folders count in order, as in training."""
-        names, known = sorted(set(folders or ())), self._names().values()
-        is_unnamed = all(name.startswith("LABEL_") for name in known) and not any(map(str.isdecimal, names))
-        if not (folders and is_unnamed and len(names) in self.widths):
-            return self._labelled(calls, folders, [])
-        note = f"The classes are numbered as their folders sort: {names[0]} is 0, and {names[-1]} is {len(names) - 1}."
-        return self._labelled(calls, [names.index(folder) for folder in folders], [note])
+        names = [] if any(path.parent == source.path for path in paths) else sorted({p.parent.name for p in paths})
+        calls = image_calls(source, paths, self.inputs, self.preprocessor, is_scored=bool(names))
+        labels: list[object] = [path.parent.name for path in calls] if names else []
+        notes = [f"{len(calls)} of the {len(paths)} images were drawn."] if len(calls) < len(paths) else []
+        is_unnamed = all(name.startswith("LABEL_") for name in self._names().values())
+        if names and is_unnamed and not any(map(str.isdecimal, names)) and len(names) in self.widths:
+            labels = [names.index(path.parent.name) for path in calls]
+            notes.append(
+                f"The classes are numbered as their folders sort: {names[0]} is 0, and {names[-1]} is {len(names) - 1}."
+            )
+        return self._labelled(list(calls.values()), labels, notes)
 
     def _names(self) -> Mapping[str, str]:
         return self.class_names or self.preprocessor.class_names
@@ -86,7 +89,8 @@ class SampleReader:
         if any(spec.name in table.columns for spec in self.inputs) and not self.columns:
             return self._labelled(table.arrays(self.inputs), labels, [])
         columns = table.text_columns(self.columns, key)
-        calls, notes = text_calls([table.column(name) for name in columns], self.inputs, self.dims, self.preprocessor)
+        texts = [table.column(name) for name in columns]
+        calls, notes = text_calls(texts, self.inputs, self.dims, self.preprocessor, self.runs)
         if len(table.columns) > len(columns) + bool(key):
             notes.append(
                 f"The text was read from {' and '.join(columns)}. "

@@ -1,12 +1,13 @@
-"""Reads samples that are lines of a file: plain text, JSON Lines or CSV."""
+"""Reads samples that are lines of a file: plain text, JSON Lines or CSV. Only those that are used are kept."""
 
-import csv
 import io
 import json
+import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,8 +15,12 @@ from enginetune.api.errors import InvalidSamplesError
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import TensorSpec
 from enginetune.api.validation import suggestion
+from enginetune.model.inputs.samples import MOST_SAMPLES
 from enginetune.model.prepared import Arrays
-from enginetune.model.sample_formats.arrays import check_size, evenly
+from enginetune.model.sample_formats.delimited import StrayQuoteError, broken, delimited_rows
+from enginetune.model.sample_formats.spool import check_size
+
+T = TypeVar("T")
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")
 LABEL_NAMES = ("label", "labels", "target", "class")
@@ -25,8 +30,7 @@ _PAIRS = (
     *(("query", "passage"), ("query", "document"), ("query", "text")),
 )
 _SINGLES = ("text", "sentence", "review", "content", "prompt", "query", "question")
-_SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 10
+_USUAL_NAMES = {*LABEL_NAMES, *_SINGLES, *(first for first, _ in _PAIRS)}
 _IDENTIFIER = re.compile(r"(.*[ _])?(id|idx|index)|", re.IGNORECASE)
 
 Rows = dict[int, dict[str, object]]
@@ -47,7 +51,7 @@ class Table:
     def column(self, name: str) -> list[object]:
         for line, row in self.rows.items():
             if row.get(name) in (None, ""):
-                raise _broken(self.shown, line, f"has no {name}")
+                raise broken(self.shown, line, f"has no {name}")
         return [row[name] for row in self.rows.values()]
 
     def text_columns(self, asked: Sequence[str], labels: str | None) -> list[str]:
@@ -78,7 +82,7 @@ class Table:
                     array = np.array(json.loads(value) if isinstance(value, str) else value)
                     array.astype(float)
                 except (TypeError, ValueError):
-                    raise _broken(self.shown, line, f"has no array of numbers as its {spec.name}") from None
+                    raise broken(self.shown, line, f"has no array of numbers as its {spec.name}") from None
                 call[spec.name] = array[(None,) * (len(spec.shape) - array.ndim)]
         return calls
 
@@ -93,74 +97,81 @@ def decode(content: bytes) -> str:
         # Files joined with `cat` have a byte order mark at the start of each part.
         return content.decode(json.detect_encoding(content)).replace("\ufeff", "")
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+        raise ValueError(_not_text(error, 0)) from None
+
+
+def _not_text(error: UnicodeDecodeError, lines_before: int) -> str:
+    line = lines_before + error.object.count(b"\n", 0, error.start) + 1
+    return f"line {line} is not UTF-8 or UTF-16 text; save the file as UTF-8"
 
 
 def read_records(file: Path, suffix: str, shown: str) -> Table:
     check_size(file.stat().st_size, shown)
-    try:
-        text = decode(file.read_bytes())
-    except ValueError as error:
-        raise InvalidSamplesError(f"Cannot read the samples {shown}: {error}.") from None
-    lines = io.StringIO(text, newline=None)  # Any line ending becomes \n, also inside a quoted field.
-    read = _texts if suffix == ".txt" else _csv if suffix in (".csv", ".tsv") else _json_lines
-    if not (rows := list(read(list(lines), shown))):
+    read = _texts if suffix == ".txt" else _delimited if suffix in (".csv", ".tsv") else _json_lines
+    if not (rows := read(file, shown)):
         raise InvalidSamplesError(f"{shown} holds no samples. Give one on each line, below a header if it is CSV.")
-    return Table(shown, dict(evenly(rows)))
+    return Table(shown, rows)
 
 
-def _texts(lines: list[str], _: str) -> Iterator[tuple[int, dict[str, object]]]:
-    """Yields a record for each line. If every line has a tab, the records are pairs."""
-    texts = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+def _lines(file: Path, shown: str) -> Iterator[str]:
+    """Yields the lines of a file in UTF-8 or UTF-16. Any line ending becomes \\n, also inside a quoted field."""
+    count, is_fenced = 0, False
+    with file.open("rb") as stream, io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4])) as text:
+        try:
+            for line in text:
+                count += 1
+                # A table that was copied from a chat or a README may still be in its fence.
+                is_fence = line.startswith("```") and (count == 1 or is_fenced) and len(line.split()) == 1
+                is_fenced |= is_fence
+                yield "\n" if is_fence else line.replace("\ufeff", "")
+        except UnicodeDecodeError as error:
+            raise InvalidSamplesError(f"Cannot read the samples {shown}: {_not_text(error, count)}.") from None
+
+
+def _drawn(items: Iterable[tuple[int, T]]) -> dict[int, T]:
+    """Draws as many items as are used, from all over a stream, which may be sorted by class or take classes in turn."""
+    draw, kept = random.Random(0).random, list[tuple[int, T]]()
+    for count, item in enumerate(items, 1):
+        if count <= MOST_SAMPLES:
+            kept.append(item)
+        elif (place := int(draw() * count)) < MOST_SAMPLES:
+            kept[place] = item
+    return dict(sorted(kept, key=lambda item: item[0]))
+
+
+def _filled_lines(file: Path, shown: str) -> dict[int, str]:
+    return _drawn((number, text) for number, line in enumerate(_lines(file, shown), 1) if (text := line.strip()))
+
+
+def _texts(file: Path, shown: str) -> Rows:
+    """Returns a record for each line. If every line has a tab, the records are pairs."""
+    texts = _filled_lines(file, shown)
     is_pairs = all(text.count("\t") == 1 for text in texts.values())
-    for number, text in texts.items():
-        yield number, dict(zip(_PAIRS[0], text.split("\t") if is_pairs else [text], strict=False))
+    return {
+        number: dict(zip(_PAIRS[0], text.split("\t") if is_pairs else [text], strict=False))
+        for number, text in texts.items()
+    }
 
 
-def _json_lines(lines: list[str], shown: str) -> Iterator[tuple[int, dict[str, object]]]:
-    for number, line in ((number, line) for number, line in enumerate(lines, 1) if line.strip()):
+def _json_lines(file: Path, shown: str) -> Rows:
+    rows: Rows = {}
+    for number, line in _filled_lines(file, shown).items():
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
-            raise _broken(shown, number, f"is not JSON ({error.msg})") from None
+            raise broken(shown, number, f"is not JSON ({error.msg}), and each line must be one whole record") from None
         if not isinstance(record, dict | str):
-            raise _broken(shown, number, 'is neither text nor an object such as {"text": "..."}')
-        yield number, record if isinstance(record, dict) else {"text": record}
+            raise broken(shown, number, 'is neither text nor an object such as {"text": "..."}')
+        rows[number] = record if isinstance(record, dict) else {"text": record}
+    return rows
 
 
-def _csv(lines: list[str], shown: str) -> Iterator[tuple[int, dict[str, object]]]:
-    """Yields the records of a CSV file.
-
-    The separator is read from the header alone, as the commas in prose would outnumber any other.
-    """
-    # A spreadsheet may have a title above it.
-    start = next((i for i, line in enumerate(lines[:_MOST_TITLE_LINES]) if _names_a_usual_column(line)), 0)
-    lines = ["\n"] * start + lines[start:]
-    separator = max(_SEPARATORS, key=next((line for line in lines if line.strip()), "").count)
-    # Tab-separated corpora quote nothing, and their texts may well begin with a quotation mark.
-    reader = csv.reader(lines, delimiter=separator, strict=separator != "\t", skipinitialspace=True)
-    header: list[str] = []
+def _delimited(file: Path, shown: str) -> Rows:
     try:
-        while (number := reader.line_num + 1) and (fields := next(reader, None)) is not None:
-            cells = [field.strip() for field in fields]
-            if any(cells[len(header) :]) and header:
-                raise _broken(shown, number, f"has more fields than the header's {len(header)}; quote the text")
-            if any(cells) and header:
-                yield (
-                    number,
-                    {name: cell for name, cell in zip(header, cells + [""] * len(header), strict=False) if name},
-                )
-            elif any(cells):
-                header = cells
-    except csv.Error as error:
-        raise _broken(shown, number, f"is not valid CSV ({error})") from None
-
-
-def _names_a_usual_column(line: str) -> bool:
-    cells = {cell.strip('" \n').lower() for cell in re.split(f"[{_SEPARATORS}]", line)}
-    return bool(cells & {*LABEL_NAMES, *_SINGLES, *(first for first, _ in _PAIRS)})
-
-
-def _broken(shown: str, line: int, problem: str) -> InvalidSamplesError:
-    return InvalidSamplesError(f"Line {line} of {shown} {problem}. Correct or remove it.")
+        rows = _drawn(delimited_rows(_lines(file, shown), shown, _USUAL_NAMES))
+    except StrayQuoteError:
+        rows = _drawn(delimited_rows(_lines(file, shown), shown, _USUAL_NAMES, quoted=False))
+    return {
+        number: {name: cell for name, cell in zip(header, cells + [""] * len(header), strict=False) if name}
+        for number, (header, cells) in rows.items()
+    }
