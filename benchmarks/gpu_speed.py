@@ -63,7 +63,12 @@ def tune_case(name: str, model: Path, output: Path, start: Any) -> dict:
     # For random weights, random inputs are the real ones.
     np.savez(samples, **{key: tensor.numpy() for key, tensor in case.example(SAMPLES).items()})
     start.wait()
-    return tune(name, model, output, case.seconds, "--batch-size", str(case.batch), "--samples", samples)
+    return tune(name, model, output, case.seconds, *full_batches(case.batch), "--samples", samples)
+
+
+def full_batches(rows: int) -> list[str]:
+    """The rivals take no other batch."""
+    return [f"--batch-size={rows}", f"--traffic=rows={rows}"]
 
 
 def tune(name: str, model: Path, output: Path, seconds: int, *flags: object) -> dict:

@@ -59,7 +59,7 @@ def main() -> None:
     calls = {size: {"images": torch.randn(span.batch, 3, *size)} for size in span.sizes(arguments.seed)}
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(1) as pool:
         export(name, model := Path(temporary, name, "model.onnx"))
-        flags.append(f"--batch-size={span.batch}")
+        flags += gpu_speed.full_batches(span.batch)
         tuned = pool.submit(gpu_speed.tune, name, model, arguments.output, arguments.seconds, *flags)
         case = gpu_speed.CASES[name]
         others = {size: rivals.torch_compile(case, inputs, channels_last=True) for size, inputs in calls.items()}

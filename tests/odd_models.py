@@ -138,8 +138,8 @@ def split_block():
         helper.make_node("Split", [net.conv("x", 3, 4 * WIDTH, "enter")], ["left", "right"], name="split", axis=1)
     )
     deep = net.conv("right", 2 * WIDTH, WIDTH, "deep")
-    parts = ["left", "right", deep, net.conv(deep, WIDTH, 3 * WIDTH, "deeper")]
-    joined = net.conv(net.op("Concat", parts, "all", axis=1), 8 * WIDTH, 24, "joined", 1)
+    parts = ["left", "right", deep, net.op("Add", ["right", net.conv(deep, WIDTH, 2 * WIDTH, "deeper")], "shortcut")]
+    joined = net.conv(net.op("Concat", parts, "all", axis=1), 7 * WIDTH, 24, "joined", 1)
     sums = net.op("Conv", [joined, net.weight("wide_w", (32, 24, 1, 1), 0.3), net.weight("wide_b", 32, 0.3)], "wide")
     net.nodes.append(helper.make_node("Split", [sums], ["value", "gate"], name="halves", axis=1))
     pooled = net.op(

@@ -1,5 +1,7 @@
 """Every kernel among which a layer chooses, on shapes that fit no tile, against the same layer in fp32."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.nn import functional
@@ -155,6 +157,8 @@ def test_convolutions_of_pieces(scope, kernel, places):
     weight = random(40, x.shape[1], kernel, kernel, scale=0.1)
     sums = functional.conv2d(x.float(), weight.float(), None, 1, kernel // 2).permute(LAST)
     epilogue, expected = epilogue_for(sums, HALF, "silu", has_residual=False)
+    epilogue = dataclasses.replace(epilogue, shortcut=Piece(pieces[0].whole, 32, 40))
+    expected = expected + pieces[0].whole[..., 32:72]
     window = Window((kernel,) * 2, (1, 1), (1, 1), (kernel // 2,) * 2, (kernel // 2,) * 2)
     convolution(
         scope,

@@ -140,7 +140,9 @@ def test_a_refittable_engine_is_not_cut(tmp_path):
 def test_an_engine_in_parts_is_published_reported_pulled_and_deleted(tmp_path):
     onnx.save(odd_models.line_reader(), path := tmp_path / "reader.onnx")
     settings = {"backends": "inductor", "precisions": "fp32", "trials": 2, "time": "10m", "target": "cpu"}
-    best = enginetune.tune(path, dims={"height": 16, "width": "8:16:40"}, output=tmp_path / "store", **settings).best
+    best = enginetune.tune(
+        path, dims={"height": 16, "width": {"min": 8, "opt": 16, "max": 40}}, output=tmp_path / "store", **settings
+    ).best
     record = fetch(best.uri).record
     assert (best.backend, record.format_version, len(record.programs)) == ("inductor", 2, 4)
     assert "LSTM" in (fetch(best.uri).folder / "report.html").read_text()

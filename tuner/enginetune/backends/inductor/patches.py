@@ -54,6 +54,7 @@ def patches_for(*, on_gpu: bool) -> list[tuple[object, str, Callable[..., object
         (SymPyValueRangeAnalysis, "pow_by_natural", _bound_power),
         (AssertScalar, "codegen", _allow_one),
         (CppWrapperCpu, "generate_input_output_runtime_checks", _skip_input_checks),
+        (CppWrapperCpu, "codegen_int_array_var", _declare_anew),
     ]
     if on_gpu:
         patches += [
@@ -100,6 +101,12 @@ def _allow_one(usual: Any, check: AssertScalar, wrapper: CppWrapperCpu) -> None:
 def _skip_input_checks(_: Any, wrapper: CppWrapperCpu) -> None:
     """Drops the checks of the inputs, which are four fifths of the C++. The engine checks what a caller gives."""
     wrapper.prefix.writeline("static void __check_inputs_outputs(AtenTensorHandle*, AtenTensorHandle*) {}")
+
+
+def _declare_anew(usual: Any, wrapper: CppWrapperCpu, *arguments: Any, **keywords: Any) -> Any:
+    """Reuses no array of sizes. PyTorch 2.11 finds them by an address that may be freed, and then out of scope."""
+    wrapper.codegen_int_array_var_cache.clear()
+    return usual(wrapper, *arguments, **keywords)
 
 
 def _for_any_cpu(usual: Any, *arguments: Any, **keywords: Any) -> tuple[list[str], list[str]]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from enginetune.backends.inductor.choices import described
+from enginetune.backends.inductor.fused.layers import Piece
 from enginetune.backends.inductor.operators.elementwise import saturated
 from enginetune.backends.inductor.scope import Scope
 
@@ -39,18 +40,23 @@ class Epilogue:
     """The 8-bit type of the result, if it has one."""
     is_gated: bool = False
     """Whether the first half of the channels is last multiplied by the second."""
+    shortcut: Piece[Tensor] | None = None
+    """What is added last."""
 
     def done(self) -> Self:
-        """Returns what remains after a kernel that includes all but a gate."""
+        """Returns what remains after a kernel that includes all but a gate and a shortcut."""
         return replace(self, is_scaled=True, bias=None, residual=None, activation="", levels=None)
 
     @property
     def outline(self) -> tuple[object, ...]:
         residual = None if self.residual is None else self.residual.dtype
-        return self.is_scaled, self.bias is not None, residual, self.activation, self.levels, self.is_gated
+        last = self.is_gated, self.shortcut is not None
+        return self.is_scaled, self.bias is not None, residual, self.activation, self.levels, *last
 
     def applied(self, sums: Tensor) -> Tensor:
         result = self._before_gate(sums)
+        if self.shortcut is not None:
+            return result + self.shortcut.whole.narrow(-1, self.shortcut.start, self.shortcut.count)
         return torch.mul(*result.chunk(2, -1)) if self.is_gated else result
 
     def _before_gate(self, sums: Tensor) -> Tensor:
@@ -93,7 +99,7 @@ def _trial(kernel: Kernel) -> tuple[Callable[[], object], Tensor]:
         sums, rest = kernel()
         if rest.is_gated:
             return torch.mul(*sums.view(2, -1)) if sums.is_contiguous() else torch.mul(*sums.chunk(2, -1))
-        if rest.outline == rest.done().outline:
+        if rest.outline == rest.done().outline and rest.shortcut is None:
             return sums
         return sums.neg() if rest.residual is None or rest.residual.dtype != sums.dtype else sums + rest.residual
 

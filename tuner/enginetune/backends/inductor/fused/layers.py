@@ -55,6 +55,8 @@ class Layer:
     """Whether the result is the first half of the channels times the second."""
     pieces: tuple[Piece[ir.Value], ...] = ()
     """Where the source's channels already lie, if a Concat or a Split would only copy them."""
+    shortcut: Piece[ir.Value] | None = None
+    """What is added after a convolution's activation."""
 
     @property
     def result(self) -> ir.Value:
@@ -96,7 +98,7 @@ def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) 
             levels = _levels(others[0]) if layer.scales is not None else None
             residual, scale = (levels[0], levels[1].item()) if levels and levels[1].size == 1 else (others[0], 1)
             layer = replace(layer.then(add), residual=residual, residual_scale=scale)
-    return _with_gate(shapes, _with_rounding(_with_activation(layer)))
+    return _with_shortcut(shapes, _with_gate(shapes, _with_rounding(_with_activation(layer))), taken)
 
 
 def _pieces_of(shapes: Shapes, value: ir.Value) -> list[Piece[ir.Value]]:
@@ -141,6 +143,17 @@ def _with_activation(layer: Layer) -> Layer:
     if layer.is_convolution and (nodes := silu_after(layer.result)):
         return replace(layer.then(*nodes), activation="silu")
     return layer
+
+
+def _with_shortcut(shapes: Shapes, layer: Layer, taken: Collection[ir.Node]) -> Layer:
+    add = sole_reader(layer.result, "Add")
+    if not (add and layer.is_convolution and layer.activation) or layer.residual or layer.scales is not None:
+        return layer
+    others = [value for value in operands(add) if value is not layer.result]
+    if add in taken or len(others) != 1 or shapes.rank(others[0]) != 4 or not shapes.same(others[0], layer.result):
+        return layer
+    pieces = _pieces_of(shapes, others[0])
+    return replace(layer.then(add), shortcut=pieces[0]) if len(pieces) == 1 else layer
 
 
 def _with_gate(shapes: Shapes, layer: Layer) -> Layer:

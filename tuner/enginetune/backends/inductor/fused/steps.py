@@ -31,7 +31,7 @@ class LayerStep:
         self._layers, self._opset, first = layers, opset, layers[0]
         self.node = first.nodes[0]
         self.reads = [value for value in (first.source, first.residual) if value]
-        self.reads += [piece.whole for piece in first.pieces]
+        self.reads += [piece.whole for piece in (*first.pieces, first.shortcut) if piece]
         self.writes = [layer.result for layer in layers]
         needs_bias = any(layer.bias or layer.activation for layer in layers)
         self._biases = [layer.bias or _zeros(layer) for layer in layers if needs_bias]
@@ -86,8 +86,9 @@ class LayerStep:
             )
         if (residual := epilogue.residual) is not None:
             epilogue = replace(epilogue, residual=(residual.unsqueeze(2) if is_flat else residual).permute(LAST))
-        groups = call.attribute("group", 1)
-        pieces = [Piece(scope.tensor(p.whole).permute(LAST), p.start, p.count) for p in self._layers[0].pieces]
+        if shortcut := self._layers[0].shortcut:
+            epilogue = replace(epilogue, shortcut=_fetched(scope, shortcut))
+        groups, pieces = call.attribute("group", 1), [_fetched(scope, piece) for piece in self._layers[0].pieces]
         result = convolution(
             scope,
             self,
@@ -101,6 +102,10 @@ class LayerStep:
             pieces=pieces,
         )
         return result.squeeze(2) if is_flat else result
+
+
+def _fetched(scope: Scope, piece: Piece[ir.Value]) -> Piece[Tensor]:
+    return Piece(scope.tensor(piece.whole).permute(LAST), piece.start, piece.count)
 
 
 def _zeros(layer: Layer) -> ir.Value:

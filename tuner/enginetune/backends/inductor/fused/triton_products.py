@@ -70,18 +70,22 @@ def _variants(
     width, size = len(weight) // (1 + gates), weight.element_size()
     step = min(_STEP_BYTES // size, max(_LEAST_STEP_BYTES // size, triton.next_power_of_2(channels)))
 
+    added = epilogue.shortcut if epilogue.residual is None else Piece(epilogue.residual, 0, width)
+    place = (added.whole.shape[-1], added.start) if added else (width, 0)
+
     def run(rows: int, columns: int, warps: int, stages: int) -> tuple[Tensor, Epilogue]:
         result = weight.new_empty([*shape[:-1], width], dtype=epilogue.levels or epilogue.dtype)
-        count, parts = result.numel() // width, (epilogue.scales, epilogue.bias, epilogue.residual)
+        count, parts = result.numel() // width, (epilogue.scales, epilogue.bias, added and added.whole)
         grid = (triton.cdiv(count, rows) * triton.cdiv(width, columns),)
         wrap_triton(kernel)[grid](
-            *(weight, *(weight if each is None else each.contiguous() for each in parts), result, count, width),
+            *(weight, *(weight if each is None else each.contiguous() for each in parts), result, count, width, *place),
             *arguments(step),
-            *(*(each is not None for each in parts), list(ACTIVATIONS).index(epilogue.activation), rows, columns, step),
+            *(each is not None for each in (*parts[:2], epilogue.residual, epilogue.shortcut)),
+            *(list(ACTIVATIONS).index(epilogue.activation), rows, columns, step),
             num_warps=warps,
             num_stages=max(2, min(stages, weight.numel() // (len(weight) * step))),
         )
-        return result, replace(epilogue.done(), is_gated=epilogue.is_gated and not gates)
+        return result, replace(epilogue.done(), is_gated=epilogue.is_gated and not gates, shortcut=None)
 
     is_large = size == 1 and width % 256 == 0
     tiles = [
@@ -107,13 +111,13 @@ def activated(x, activation: tl.constexpr):
 
 @triton.jit
 def product(
-    weight, scales, bias, residual, result, count, width, x, pitch, first_channel, channels,
-    in_height, in_width, out_height, out_width,
+    weight, scales, bias, residual, result, count, width, residual_pitch, residual_start,
+    x, pitch, first_channel, channels, in_height, in_width, out_height, out_width,
     high: tl.constexpr, wide: tl.constexpr, down: tl.constexpr, across: tl.constexpr,
     gap_down: tl.constexpr, gap_across: tl.constexpr, top: tl.constexpr, left: tl.constexpr, whole_steps: tl.constexpr,
     is_gated: tl.constexpr,
-    has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, activation: tl.constexpr,
-    tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
+    has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, has_shortcut: tl.constexpr,
+    activation: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
     tiles_across = tl.cdiv(width, tile_columns)
     rows = tl.program_id(0) // tiles_across * tile_rows + tl.arange(0, tile_rows)
@@ -161,30 +165,19 @@ def product(
             gates += tl.load(bias + width + safe_columns).to(tl.float32)[None, :]
         sums *= gates
     finish(
-        sums,
-        scales,
-        bias,
-        residual,
-        result,
-        rows,
-        columns,
-        count,
-        width,
-        has_scales,
-        has_bias and not is_gated,
-        has_residual,
-        activation,
-    )
+        sums, scales, bias, residual, result, rows, columns, count, width, residual_pitch, residual_start,
+        has_scales, has_bias and not is_gated, has_residual, has_shortcut, activation,
+    )  # fmt: skip
 
 
 @triton.jit
 def joined(
-    weight, scales, bias, residual, result, count, width,
+    weight, scales, bias, residual, result, count, width, residual_pitch, residual_start,
     x0, pitch0, start0, channels0, x1, pitch1, start1, channels1, x2, pitch2, start2, channels2,
     x3, pitch3, start3, channels3, x4, pitch4, start4, channels4, depth,
     pieces: tl.constexpr, whole_steps: tl.constexpr,
-    has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, activation: tl.constexpr,
-    tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
+    has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, has_shortcut: tl.constexpr,
+    activation: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
     tiles_across = tl.cdiv(width, tile_columns)
     rows = tl.program_id(0) // tiles_across * tile_rows + tl.arange(0, tile_rows)
@@ -205,20 +198,9 @@ def joined(
     if pieces > 4:
         sums = add_piece(sums, x4 + pixels * pitch4 + start4, weights, channels4, whole_steps, step)
     finish(
-        sums,
-        scales,
-        bias,
-        residual,
-        result,
-        rows,
-        columns,
-        count,
-        width,
-        has_scales,
-        has_bias,
-        has_residual,
-        activation,
-    )
+        sums, scales, bias, residual, result, rows, columns, count, width, residual_pitch, residual_start,
+        has_scales, has_bias, has_residual, has_shortcut, activation,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -236,8 +218,9 @@ def add_piece(sums, sources, weights, channels, whole_steps: tl.constexpr, step:
 
 @triton.jit
 def finish(
-    sums, scales, bias, residual, result, rows, columns, count, width,
-    has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, activation: tl.constexpr,
+    sums, scales, bias, residual, result, rows, columns, count, width, residual_pitch, residual_start,
+    has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, has_shortcut: tl.constexpr,
+    activation: tl.constexpr,
 ):  # fmt: skip
     values, safe_columns = sums.to(tl.float32), columns % width
     offsets = rows.to(tl.int64)[:, None] * width + columns[None, :]
@@ -247,8 +230,10 @@ def finish(
     if has_bias:
         values += tl.load(bias + safe_columns).to(tl.float32)[None, :]
     # Conversions to and from int8 are slow. The last bits of 12582912.0 plus a small number are that number, rounded.
+    if has_residual or has_shortcut:
+        places = rows.to(tl.int64)[:, None] * residual_pitch + (residual_start + columns)[None, :]
+        added = tl.load(residual + places, stored, 0.0)
     if has_residual:
-        added = tl.load(residual + offsets, stored, 0.0)
         if added.dtype == tl.int8:
             added = (added.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
         added = added.to(tl.float32)
@@ -256,6 +241,8 @@ def finish(
             added *= tl.load(scales + width)
         values += added
     values = activated(values, activation)
+    if has_shortcut:
+        values += added.to(tl.float32)
     if result.dtype.element_ty == tl.int8:
         values = tl.clamp(values * tl.load(scales + width + 1), -128.0, 127.0) + 12582912.0
         values = values.to(tl.int32, bitcast=True)
