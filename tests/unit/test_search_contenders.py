@@ -3,7 +3,7 @@
 import pytest
 
 from enginetune.api.spec import BackendName, Precision
-from enginetune.backends.options.shared import FIXED_PROGRAMS
+from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_PROGRAMS
 from enginetune.child import ChildFailure
 from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.loop import StopReason
@@ -68,6 +68,14 @@ def test_a_back_end_that_is_far_behind_gets_no_trial_after_its_first_guess(rig, 
     rig.trials(space, lambda c: evaluation(9 if c.precision is TF32 else lag if c.backend == ORT else 1), trials=14)
     assert (sum(each.backend == ORT for each in rig.measured) > 2) == goes_on
     assert goes_on or {each.options.get("kernel") for each in rig.measured} == {None, "b", "c"}
+
+
+def test_a_slow_build_is_not_given_up_for_one_disturbed_timing(rig):
+    def script(chosen):
+        return evaluation(2 if chosen.backend == ORT else 1 if CUDA_GRAPH.name in chosen.options else 9)
+
+    trials = rig.trials(space_of(Axis(CUDA_GRAPH, ("0", "1"))), script, trials=8)
+    assert ranked(trials)[0].candidate.backend == INDUCTOR
 
 
 def test_a_back_end_that_is_behind_still_tries_a_precision_that_could_close_the_gap(rig):

@@ -15,6 +15,7 @@ MIN_PATIENCE = 12
 _GAIN = 0.99
 # Other options seldom make a first guess this much faster. One that was left out for its slow build can add more.
 _FAR_BEHIND, _SLOW_GUESS_GAIN = 1.7, 1.5
+_TIMINGS = 3
 _BYTES = {Precision.FP16: 2, Precision.BF16: 2, Precision.INT8: 1, Precision.FP8: 1}
 
 Lost = set[tuple[BackendName, Precision]]
@@ -43,6 +44,9 @@ def far_behind(space: Space, trials: list[Trial], apply_repair: ApplyRepair) -> 
         ]
         # Without a first guess, a few trials say nothing of what the right options would gain.
         if not (tuned and lags and any(axis.first_guess for axis in space.branches[name].options)):
+            continue
+        # A slow build is not given up for one timing, which another process may have disturbed.
+        if space.branches[name].slow_builds and len(lags) < _TIMINGS and _can_run_otherwise(space, own):
             continue
         limit = _FAR_BEHIND * (_SLOW_GUESS_GAIN if _has_slow_guess_left(space, own) else 1)
         for precision in space.branches[name].precisions:
@@ -78,6 +82,11 @@ def _load(candidate: Candidate) -> tuple[int, int]:
 
 def _share_of_bytes(precision: Precision, tried: Precision) -> float:
     return min(1, _BYTES.get(precision, 4) / _BYTES.get(tried, 4))
+
+
+def _can_run_otherwise(space: Space, own: list[Trial]) -> bool:
+    tried = {trial.candidate for trial in own}
+    return any(each and each not in tried for best in ranked(own)[:1] for each in space.with_same_build(best.candidate))
 
 
 def _has_slow_guess_left(space: Space, own: list[Trial]) -> bool:

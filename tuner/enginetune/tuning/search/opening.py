@@ -69,7 +69,7 @@ class Opening:
         yield from self.before_repairs()
         yield from (each.probe for each in Bisection(space, self.trials).investigations())
         yield from self._without_suspects()
-        for leader in filter(self._built_slowly, leaders):
+        for leader in filter(self._built_slowly, (trial.candidate for trial in self._leaders().values())):
             yield from space.with_same_build(leader)
         yield from self._first_guesses()
         yield from self._other_batch_sizes()
