@@ -7,6 +7,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import onnx
+import psutil
 import pytest
 import safetensors.numpy
 
@@ -84,11 +85,13 @@ def test_large_arrays_take_the_memory_of_the_rows_that_are_used(tmp_path, name, 
     rows = np.arange(2.0**17)[:, None].repeat(64, 1)
     write(tmp_path / name, rows)
     matcher = SampleMatcher([TensorSpec(name="x", dtype="float32", shape=["batch", 64])], "batch", {}, ())
+    mapped = psutil.Process().memory_info().shared
     tracemalloc.start()
-    used = matcher.rows(read_sample_files(open_source(str(tmp_path / name), "SAMPLES", tmp_path), ["x"]))
+    found = read_sample_files(open_source(str(tmp_path / name), "SAMPLES", tmp_path), ["x"])
+    used = matcher.rows(found)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 0.6 * rows.nbytes
+    assert peak + psutil.Process().memory_info().shared - mapped < 0.6 * rows.nbytes
     used = np.concatenate([row["x"] for row in used])
     assert len(used) == MOST_SAMPLES
     np.testing.assert_array_equal(used, rows[used[:, 0].astype(int)])

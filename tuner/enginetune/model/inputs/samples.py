@@ -1,7 +1,8 @@
 """Matches a user's samples to the model's inputs."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+import mmap
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,7 @@ from enginetune.model.inputs.synthetic import convert
 from enginetune.model.prepared import Array, Arrays, arrays_digest
 
 MOST_SAMPLES = 2048
+_SMALL_BYTES = 2**16
 LABEL = "\0label"
 """The key, beside a sample's inputs, of an array with a label for each of its rows."""
 
@@ -38,8 +40,14 @@ class SampleMatcher:
         else:
             calls = self._unstack(self._named(found), found.get(LABEL))
         share = min(MOST_SAMPLES / sum(self._count(self._checked(call)) for call in calls), 1)
-        rows = (self._converted(row) for call in calls for row in self._split(call, share))
-        return list({arrays_digest(row): row for row in rows}.values())
+        distinct = {}
+        for call in calls:
+            for row in map(self._converted, self._split(call, share)):
+                # Reading a small row from a mapped file would bring in far more than itself each time.
+                own = {name: array.copy() if array.nbytes < _SMALL_BYTES else array for name, array in row.items()}
+                distinct[arrays_digest(own)] = own
+                _release(call.values())
+        return list(distinct.values())
 
     def _whole(self, call: Arrays) -> Arrays:
         """Adds the axis of rows, which a call of one sample may leave out."""
@@ -144,7 +152,7 @@ class SampleMatcher:
         batched = (spec for spec in self.inputs if self.batch and self.batch in spec.shape and spec.name in call)
         return next((call[spec.name].shape[spec.shape.index(self.batch or "")] for spec in batched), 1)
 
-    def _split(self, call: Arrays, share: float) -> list[Arrays]:
+    def _split(self, call: Arrays, share: float) -> Iterable[Arrays]:
         """Returns this share of a call's rows, from all over it."""
         axes = {
             spec.name: spec.shape.index(self.batch) for spec in self.inputs if self.batch and self.batch in spec.shape
@@ -158,10 +166,19 @@ class SampleMatcher:
                 raise self._error(f"A call has {count} samples, and {len(labels)} labels.")
         if count == 1:
             return [call]
-        return [
+        return (
             {name: array.take([row], axes[name]) if name in axes else array for name, array in call.items()}
             for row in np.sort(np.random.default_rng(count).choice(count, math.ceil(count * share), replace=False))
-        ]
+        )
+
+
+def _release(arrays: Iterable[object]) -> None:
+    """Gives back the memory that reading has taken, for those arrays that are mapped from a file."""
+    for owner in arrays:
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap):
+            owner.madvise(mmap.MADV_DONTNEED)
 
 
 def _labels_of(call: Arrays) -> Arrays:

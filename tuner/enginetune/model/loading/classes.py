@@ -52,6 +52,8 @@ def load_checkpoint(folder: Path, shown: str) -> Loaded:
     with _explained(folder, shown):
         config = transformers.AutoConfig.from_pretrained(folder, **_SAFELY)
         config.use_cache = False
+        # timm saves this for a model that was fine-tuned, and transformers passes it a second time.
+        (getattr(config, "model_args", None) or {}).pop("num_classes", None)
         name = next(iter(config.architectures or ()), "AutoModel")
         kind: Any = getattr(transformers, name)
         if not (name == "AutoModel" or issubclass(kind, transformers.PreTrainedModel)):
