@@ -150,6 +150,8 @@ def test_an_archive_is_not_taken_beyond_the_sizes_that_it_holds_a_path_for(tmp_p
     torch.export.save(program, tmp_path / "short.pt2")
     [(axis, longest)] = export(from_archive(tmp_path / "short.pt2", "it"), tmp_path / "m", "it", {}).items()
     assert longest == 5000
+    with pytest.raises(InvalidModelError, match=f"holds up to {axis}=5000, and the job's calls reach 6000"):
+        Preparer(tmp_path)(str(tmp_path / "short.pt2"), samples={"x": np.ones((4, 2, 6000), np.float32)})
     with pytest.raises(InvalidModelError, match="right from 8 to 5000"):
         export(from_archive(tmp_path / "short.pt2", "it"), tmp_path / "m", "it", between(8, 16, 6000, axis))
 

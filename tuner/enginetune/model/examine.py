@@ -74,6 +74,7 @@ def examine_model(
     begin("finding the sizes and the batches that it takes")
     finder = CallSetupFinder(spec, model, reference, samples.found if samples else None)
     setup, flow = finder.find(), finder.flow
+    file.check_sizes(setup.dims)
     usual = setup.sizes(ShapePoint.OPT)
     points = [point for point in ShapePoint if point is ShapePoint.OPT or setup.sizes(point) != usual]
     begin("computing the answers that engines are checked against")

@@ -49,6 +49,15 @@ class ModelFile:
         """Fetches a file that the model refers to."""
         return self.local.parent / location if self.is_exported else self.source.get_beside(self.path, location)
 
+    def check_sizes(self, dims: Mapping[str, DimRange]) -> None:
+        """Refuses ranges, as samples or the traffic give them, that go beyond those for which an export holds."""
+        for axis, longest in self.longest.items():
+            if axis in dims and dims[axis].max > longest:
+                raise InvalidModelError(
+                    f"The export of {self.shown} holds up to {axis}={longest}, and the job's calls reach "
+                    f"{dims[axis].max}. Export it for those sizes, or set " + spec_field("inputs.dims", axis) + "."
+                )
+
     def parse(self) -> onnx.ModelProto:
         if self.local.stat().st_size >= 2**31:
             raise InvalidModelError(
