@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings.runtime import cudaError_t, cudaGetErrorString
 
 import enginetune.device.cuda
-from enginetune.runtime.cuda import capture
+from enginetune.runtime.cuda import capture, watch
 
 _OK = 0
 
@@ -134,4 +134,5 @@ def install(assign, runtime):
     assign(enginetune.device.cuda, "runtime", runtime)
     assign(enginetune.device.cuda.Stream, "spare", [])
     assign(capture, "runtime", runtime)
+    assign(watch, "_kernel_for", lambda _: None)  # As on a driver without a compiler: the host then decides.
     assign(capture, "replace_memsets", lambda _: 0)

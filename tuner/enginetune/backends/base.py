@@ -219,6 +219,8 @@ class Backend(ABC):
     """Whether a build takes only the batch size that it was built for, unless DYNAMIC_BATCH is set."""
     has_static_shapes: bool = False
     """Whether the shapes of a build's inputs always decide those of its outputs."""
+    builds_wide: bool = False
+    """Whether a build takes all of `PreparedModel.ranges`, and not only the sizes of the signature."""
     slow_builds: bool = False
     """Whether builds are so slow that the search first tries every candidate that can reuse one."""
     drafts: bool = False

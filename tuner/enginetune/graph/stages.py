@@ -75,7 +75,7 @@ class PassInput:
 
     @property
     def ranges(self) -> Ranges:
-        return {name: (dim.min, dim.max) for name, dim in self.model.info.signature.dims.items()}
+        return self.model.ranges
 
     def shapes(self, graph: ir.Model) -> Shapes:
         return Shapes(graph, self.ranges)

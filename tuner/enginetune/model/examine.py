@@ -1,7 +1,7 @@
 """The steps of the prepare stage, in order."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import onnx
@@ -38,9 +38,12 @@ from enginetune.model.prepared import (
 from enginetune.model.reference import call_probes
 from enginetune.model.reference.call_setup import CallSetup, CallSetupFinder
 from enginetune.model.reference.examples import is_slow, make_examples, why_uninformative
+from enginetune.model.reference.extremes import Extremes, value_ranges
 from enginetune.model.reference.further_examples import FurtherExamples, other_branches
 from enginetune.model.reference.sample_probe import SampleProbe
+from enginetune.model.reference.served import served_domain, token_axes
 from enginetune.model.reference.session import Reference
+from enginetune.model.reference.sweep import sweep_sizes
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 from enginetune.model.sample_formats.reading import SampleReader, Samples
 from enginetune.model.sources import open_source
@@ -87,6 +90,7 @@ def examine_model(
     seen = examples | {ShapePoint.OPT: examples[ShapePoint.OPT] + branches[Purpose.SEARCH]}
     signature = settle_signature(model, setup, seen, finder.shaping_node(varying) is not None)
     max_batch = largest_batch(signature, setup, examples[points[-1]][0], spec.asked_batch_sizes)
+    checked = [example for point in points for example in examples[point]]
     for point in points:
         write_examples(folder, signature, Purpose.SEARCH, point, examples[point])
     slow = [point for point in points if is_slow(reference, setup.feed, setup.sizes(point), setup.first)]
@@ -100,17 +104,33 @@ def examine_model(
             examples[point] if is_shared else make_examples(reference, setup.feed, purpose, point, sizes, setup.first)
         )
         write_examples(folder, signature, purpose, point, made)
+        checked += [Example(each.inputs, {}) for each in made if purpose is Purpose.HOLDOUT]
     further = FurtherExamples(reference, setup, flow.hides_with_infinity())
     for purpose in (Purpose.SEARCH, Purpose.HOLDOUT):
         for kind, made in (further.of(purpose) | {ExampleKind.BRANCHES: branches[purpose]}).items():
             if made:
                 write_examples(folder, signature, purpose, kind, made)
+                checked += [Example(each.inputs, {}) for each in made if kind is ExampleKind.OWN_SIZES]
     begin("probing how its calls may be padded")
     quick = [group[0] for point, group in examples.items() if point not in slow] or [examples[points[0]][0]]
-    _write_calls(spec, reference, setup, signature, flow, quick, folder)
+    calls = _write_calls(spec, reference, setup, signature, flow, quick, folder)
+    begin("running it at sizes all over the ranges, and on extreme values")
+    served = served_domain(reference, setup, finder.given, _stated_length(setup, finder.given, file, scratch))
+    sweep, swept = sweep_sizes(reference, setup, examples[points[-1]][0], served, calls.multiples or {})
+    extremes = Extremes(reference, setup, flow, value_ranges(checked))
+    rungs, extreme = extremes.ladders(left_out={*calls.rules.index_limits, *calls.rules.state})
+    for purpose, kind, made in (
+        (Purpose.SEARCH, ExampleKind.SWEEP, swept),
+        (Purpose.SEARCH, ExampleKind.TIES, extremes.ties()),
+        (Purpose.HOLDOUT, ExampleKind.EXTREMES, extreme),
+    ):
+        if made:
+            write_examples(folder, signature, purpose, kind, made)
+    calls = calls.replace(served=served, sweep=sweep, values=dict(extremes.seen), rungs=rungs)
+    (folder / CALLS_FILE).write_text(calls.to_json(), encoding="utf-8")
     begin("running the samples of the task")
     task, task_notes = _write_task(spec, samples, signature, further, folder)
-    del reference, finder, further
+    del reference, finder, further, extremes
 
     begin("saving it")
     if is_older(model, OLDEST_KEPT):
@@ -155,13 +175,29 @@ def examine_model(
     return PreparedModel(folder, info)
 
 
+def _files_beside(file: ModelFile, scratch: Path) -> Preprocessor:
+    beside = file.path.parent  # Repositories keep their ONNX files in a folder of that name.
+    return Preprocessor(file.source, [beside, beside.parent][: 1 + (beside.name == "onnx")], scratch)
+
+
+def _stated_length(setup: CallSetup, given: Collection[str], file: ModelFile, scratch: Path) -> int | None:
+    """Returns the longest text that the model's config allows, if some axis of tokens has no range from the job."""
+    if token_axes(setup) <= set(given):
+        return None
+    try:
+        config = _files_beside(file, scratch).config
+    except BadInputError:  # The login for one file need not reach those beside it.
+        return None
+    stated = config.get("max_position_embeddings", config.get("n_positions"))
+    return stated if isinstance(stated, int) and stated > 0 else None
+
+
 def _read_samples(
     spec: TuningJobSpec, model: onnx.ModelProto, path: Path, file: ModelFile, scratch: Path
 ) -> Samples | None:
     if not (samples := spec.inputs.samples):
         return None
-    beside = file.path.parent  # Repositories keep their ONNX files in a folder of that name.
-    own = preprocessor = Preprocessor(file.source, [beside, beside.parent][: 1 + (beside.name == "onnx")], scratch)
+    own = preprocessor = _files_beside(file, scratch)
     if spec.inputs.preprocessor:
         source = open_source(spec.inputs.preprocessor.uri, "MODEL", scratch)
         folder = source.path.parent if source.path.suffix == ".json" else source.path
@@ -189,7 +225,7 @@ def _write_calls(
     flow: Flow,
     ends: list[Example],
     folder: Path,
-) -> None:
+) -> CallFacts:
     state, traffic = (
         settle_state(spec.inputs.state or {}, signature),
         settle_traffic(spec.inputs.traffic, setup, signature),
@@ -203,7 +239,7 @@ def _write_calls(
             raise
         traffic = []  # A sample that is cut to the size of another need not be valid.
     limits = call_probes.index_limits(reference, setup, flow)
-    facts = CallFacts(
+    return CallFacts(
         traffic=traffic,
         is_given=bool(spec.inputs.traffic),
         rules=CallRules(
@@ -215,7 +251,6 @@ def _write_calls(
         multiples=call_probes.multiples(reference, setup) or None,
         takes_ones=call_probes.takes_ones(reference, signature, ends, limits),
     )
-    (folder / CALLS_FILE).write_text(facts.to_json(indent=1), encoding="utf-8")
 
 
 def _write_task(

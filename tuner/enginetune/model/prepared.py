@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from enginetune.api.accuracy import Task
 from enginetune.api.base import Record
+from enginetune.api.domain import Domain, ValueRange
 from enginetune.api.figures import DataKind
 from enginetune.api.messages import Text
 from enginetune.api.signature import CallRules, Signature
@@ -58,6 +59,12 @@ class ExampleKind(StrEnum):
     """One call for each entry of the traffic."""
     NEIGHBOURS = "neighbours"
     """Extreme rows to put beside others. They have no outputs."""
+    SWEEP = "sweep"
+    """A sample of the outputs' values at each size of the sweep. They have no inputs."""
+    EXTREMES = "extremes"
+    """One call for each rung of the ladders that lead beyond the samples' values."""
+    TIES = "ties"
+    """Calls with many equal values, and only the outputs that depend on how those are ranked."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +115,41 @@ class ModelInfo(Record):
     """The task, with its output named. Its max_drop is 0 for any limit, so that a study outlasts a change of that."""
 
 
+class Outline(Record):
+    """A summary of one output of the original."""
+
+    shape: list[int]
+    size: float
+    """The root mean square of its finite values."""
+    is_finite: bool
+
+
+class SweptSize(Record):
+    """One size of the sweep."""
+
+    dims: dict[str, int]
+    outputs: dict[str, Outline]
+    is_beyond: bool = False
+    """True if it is longer than the tuned range. These come last, the shortest first."""
+
+
+class Sweep(Record):
+    """The sizes between the three shapes at which engines are checked. Calls are cut from the largest example."""
+
+    sizes: list[SweptSize] = []
+    pointers: dict[str, tuple[str, int]] = {}
+    """The inputs that hold places on an axis, each with that axis, and with 1 for indices or 0 for lengths."""
+
+
+class Rung(Record):
+    """The values that one extreme example reaches. Each rung of a ladder reaches further than the one before."""
+
+    ladder: int
+    low: dict[str, float] = {}
+    high: dict[str, float] = {}
+    is_top: bool = False
+
+
 class CallFacts(Record):
     """The content of calls.json. It is apart from prepared.json, whose digest names the studies of every release."""
 
@@ -120,6 +162,12 @@ class CallFacts(Record):
     """True if inputs of ones give outputs of the usual shapes, so that an engine can warm up without samples."""
     multiples: dict[str, int] | None = None
     """The axes whose sizes the model refuses next to a multiple of some power of two, with that power."""
+    served: Domain | None = None
+    """The sizes to answer, and the most of them that a program may be built for."""
+    sweep: Sweep = Sweep()
+    values: dict[str, ValueRange] = {}
+    """The range of each input in the examples that engines are checked on."""
+    rungs: list[Rung] = []
 
 
 @dataclass(frozen=True)
@@ -138,6 +186,16 @@ class PreparedModel:
         """The facts about the model's calls. They are empty for a model that 0.1.0 prepared."""
         file = self.folder / CALLS_FILE
         return CallFacts.model_validate_json(file.read_bytes()) if file.exists() else CallFacts()
+
+    @property
+    def served(self) -> Domain:
+        return self.calls.served or Domain.of(self.info.signature.dims)
+
+    @property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        """The sizes for which a graph has to stay right. They may reach beyond the signature's, which are timed."""
+        sizes = self.served.sizes
+        return {name: (dim.min, sizes[name].tuned_max or dim.max) for name, dim in self.info.signature.dims.items()}
 
     @property
     def path(self) -> Path:
@@ -187,12 +245,8 @@ def write_examples(
     # Keyed by position, since a tensor's name may hold anything.
     arrays: Arrays = {"count": np.array(len(examples))}
     for number, example in enumerate(examples):
-        arrays |= {f"in{i}_{number}": example.inputs[s.name] for i, s in enumerate(signature.inputs)}
-        arrays |= {
-            f"out{i}_{number}": example.outputs[s.name]
-            for i, s in enumerate(signature.outputs)
-            if s.name in example.outputs
-        }
+        for side, specs, own in (("in", signature.inputs, example.inputs), ("out", signature.outputs, example.outputs)):
+            arrays |= {f"{side}{i}_{number}": own[spec.name] for i, spec in enumerate(specs) if spec.name in own}
         arrays |= {} if example.labels is None else {f"labels{number}": example.labels}
     np.savez(examples_file(folder, purpose, point), allow_pickle=False, **arrays)
 

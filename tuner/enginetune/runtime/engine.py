@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from enginetune.api.domain import Domain
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import CallFailedError, EnginetuneError, InvalidInputsError, OutsideDomainError, in_one_line
 from enginetune.api.messages import spec_field
@@ -23,7 +24,8 @@ from enginetune.model.inputs.calls import ones, pad_axis, starts_with_content
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
 from enginetune.runtime.forks import after_fork
-from enginetune.runtime.inputs import InputChecker, as_names, wrong_sum
+from enginetune.runtime.guard import Guard
+from enginetune.runtime.inputs import InputChecker, as_names, odd_size, wrong_sum
 from enginetune.runtime.lane import Lane, LanePool
 from enginetune.runtime.lanes import Original, open_lanes
 from enginetune.runtime.programs import ORIGINAL_FOLDER, Programs
@@ -63,13 +65,16 @@ class Engine:
         """Is told of each batch that counts in `original_calls`."""
         self._original = None
         if programs.has_original:
-            self._original = Original(original or folder / ORIGINAL_FOLDER, signature, device, candidate.concurrency)
+            original = original or (folder if programs.graph_is_original else folder / ORIGINAL_FOLDER)
+            self._original = Original(original, signature, device, candidate.concurrency)
+        self.domain = domain = programs.domain or Domain.of(signature.dims)
+        self._guard = Guard(domain.values, signature) if domain.values else None
         self.rules = rules = rules or CallRules()
         self.signature = signature
         self.batch_size = candidate.batch_size
         self.concurrency = candidate.concurrency
         self.device = device
-        self._checker = InputChecker(signature, rules.index_limits)
+        self._checker = InputChecker(signature, rules.index_limits, domain)
         self._outputs = {spec.name: spec for spec in signature.outputs}
         # Without variants, a new number of rows would cost a GPU a capture, which takes longer than spare rows do.
         pads_rows = has_fixed_rows(candidate) or (device is DeviceKind.CUDA and rules.variants is None)
@@ -77,7 +82,7 @@ class Engine:
         self._dispatcher = Dispatcher(
             self.batch_size if pads_rows and signature.batch_dim else None, graphs, rules.padding
         )
-        self._routes = functools.lru_cache(_MAX_ROUTES)(functools.partial(_route, self._dispatcher, signature))
+        self._routes = functools.lru_cache(_MAX_ROUTES)(functools.partial(_route, self._dispatcher, signature, domain))
         self._exchange: Exchange | None = None
         if device is DeviceKind.CUDA:
             from enginetune.runtime.cuda import exchange
@@ -85,7 +90,9 @@ class Engine:
             self._exchange = exchange.Exchange(
                 signature, read_on_host={*rules.index_limits, *rules.empty_values, *programs.assumed}
             )
-        self._lanes = open_lanes(request, programs, signature, device, rules)
+        self._lanes = open_lanes(
+            request, programs, signature, device, rules, self._guard.bounds if self._guard else None
+        )
         self._pool = LanePool(self._lanes)
         self._weight_map = refit_plan or WeightMap.read(folder)
         self._refitter: DeviceRefitter | None = None
@@ -122,7 +129,7 @@ class Engine:
 
         Host arrays give NumPy arrays. On a GPU, a call with any tensor that is there (DLPack) gives GPU tensors.
         Where rows are independent, any number of them is fine. `outputs` names those to return, by default all.
-        Raises InvalidInputsError outside the tuned ranges.
+        Raises InvalidInputsError for sizes that the job or the model rules out.
         """
         names = self._outputs if outputs is None else self._chosen(outputs)
         if self._exchange and self._exchange.has_tensors(self._checker.check_form(inputs)):
@@ -170,12 +177,13 @@ class Engine:
             try:
                 if self._original:
                     self._run_tuned(tuned, arrays, (), ())
+                    tuned.saw_outside()
             except OutsideDomainError:
                 assert self._original
                 lane = stack.enter_context(self._original.lane())
             if not isinstance(lane, CudaLane):
                 raise InvalidInputsError("This engine has no program on the GPU for such a batch. Call run instead.")
-            yield Resident(lane, arrays)
+            yield Resident(lane, arrays, lambda call: self._run_divided(tuned, call, self._outputs, ()))
 
     def refit(self, weights: "Weights") -> None:
         """Replace weights, by their names in the original model: some or all of those that spec.refit named.
@@ -208,6 +216,7 @@ class Engine:
             with self._lane() as lane:
                 for batch in batches:
                     with suppress(OutsideDomainError):
+                        self._route(batch)
                         lane.prepare(batch)
                     self._run_batch(lane, batch, self._outputs, ())
 
@@ -268,9 +277,12 @@ class Engine:
             if rows is None or rows <= self.batch_size:
                 return self._run_batch(lane, arrays, names, on_gpu)
             parts = [self._run_batch(lane, part, names, on_gpu) for part in self._batches(arrays, rows)]
+            if self._exchange and self._original:  # The original's outputs have other types than a tuned program's.
+                parts = self._exchange.alike(parts, on_gpu)
             return join_rows(parts, self._specs(names))
         except Exception as error:
-            if problem := wrong_sum(size_of(self.signature, shapes_of(arrays))):
+            size = size_of(self.signature, shapes_of(arrays))
+            if problem := wrong_sum(size) or odd_size(size, self.signature, error):
                 raise InvalidInputsError(problem) from error
             if isinstance(error, EnginetuneError | MemoryError):
                 raise
@@ -296,7 +308,9 @@ class Engine:
     def _as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
         arrays, rows = self._check(inputs)
         parts = [arrays] if rows is None else self._batches(arrays, rows)
-        return [self._padded(part, *route) if (route := self._route(part)) else part for part in parts]
+        with suppress(OutsideDomainError):
+            parts = [self._padded(part, *route) if (route := self._route(part)) else part for part in parts]
+        return parts
 
     def _route(self, arrays: Arrays) -> tuple[Size, Size] | None:
         route = self._routes(shapes := shapes_of(arrays), may_pad=True)
@@ -306,10 +320,39 @@ class Engine:
 
     def _run_batch(self, lane: Lane, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
         try:
-            return self._run_tuned(lane, arrays, names, on_gpu)
+            if not self._guard:
+                return self._run_tuned(lane, arrays, names, on_gpu)
+            if self._exchange or self._guard.admits(arrays):  # A GPU's lane tests the values while it runs them.
+                answer = self._run_tuned(lane, arrays, names, on_gpu)
+                if not (self._exchange and lane.saw_outside()):
+                    return answer
+            return self._run_divided(lane, arrays, names, on_gpu)
         except OutsideDomainError:
             if not self._original:
                 raise
+        return self._run_original(arrays, names, on_gpu)
+
+    def _run_divided(self, lane: Lane, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
+        """Gives the original only the rows whose values are outside, so that no answer depends on the other rows."""
+        assert self._guard
+        self._route(arrays)
+        outside, specs = self._guard.outside(arrays), self.signature.inputs
+        if outside.any() and not self._original:
+            raise OutsideDomainError(self._guard.refusal())
+        if outside.all():
+            return self._run_original(arrays, names, on_gpu)
+        groups = np.flatnonzero(~outside), np.flatnonzero(outside)
+        inside = take_rows(arrays, specs, groups[0]) if outside.any() else arrays
+        answer = self._run_tuned(lane, inside, names, () if outside.any() else on_gpu)
+        lane.saw_outside()
+        if not outside.any():
+            return answer
+        exact, outputs = self._run_original(take_rows(arrays, specs, groups[1]), names, ()), self._specs(names)
+        answer = take_rows(join_rows([answer, exact], outputs), outputs, np.argsort(np.concatenate(groups)))
+        return answer | {name: self._exchange.uploaded(answer[name]) for name in on_gpu if self._exchange}
+
+    def _run_original(self, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
+        assert self._original
         self.on_original_call()
         with self._original.lane() as exact:
             return exact.run(arrays, names, on_gpu)
@@ -358,7 +401,9 @@ class Inspector:
         arrays, _ = engine._checker.check(inputs)
         own = size_of(engine.signature, shapes_of(arrays))
         with engine._lane() as lane, suppress(OutsideDomainError):
-            return engine._run_padded(lane, arrays, engine._outputs, own, variant)
+            answer = engine._run_padded(lane, arrays, engine._outputs, own, variant)
+            if not lane.saw_outside():
+                return answer
         return engine.run(inputs)
 
     def run_without_graph(self, inputs: Mapping[str, Any]) -> Arrays:
@@ -377,8 +422,13 @@ def has_fixed_rows(candidate: Candidate) -> bool:
     return is_compiled_in or PIN_DIMENSIONS.is_set_in(candidate.options) or candidate.streams > 1
 
 
-def _route(dispatcher: Dispatcher, signature: Signature, shapes: Shapes, *, may_pad: bool) -> tuple[Size, Size] | None:
+def _route(
+    dispatcher: Dispatcher, signature: Signature, domain: Domain, shapes: Shapes, *, may_pad: bool
+) -> tuple[Size, Size] | None:
     """Returns the size of a call and the size that it runs at, or None if those are equal."""
     own = size_of(signature, shapes)
+    rows = {shape[s.batch_axis] for s, shape in zip(signature.inputs, shapes, strict=True) if s.batch_axis is not None}
+    if len(rows) > 1 or not all(domain.sizes[axis].is_tuned(size) for axis, size in own.dims.items()):
+        raise OutsideDomainError(f"No program of the engine was checked for {own}.")
     target = (dispatcher if may_pad else replace(dispatcher, paddable=())).dispatch(own)
     return None if target == own else (own, target)

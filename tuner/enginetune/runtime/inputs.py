@@ -1,11 +1,12 @@
-"""Checks a caller's arrays against the model's signature and the tuned ranges."""
+"""Checks a caller's arrays against the model's signature and the sizes that an engine serves."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from enginetune.api.errors import InvalidInputsError
+from enginetune.api.domain import Domain, size_range
+from enginetune.api.errors import EnginetuneError, InvalidInputsError, in_one_line
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature, Size, TensorSpec
 from enginetune.model.inputs.axes import terms_of
@@ -17,8 +18,10 @@ _MAX_REMEMBERED_SHAPES = 4096
 class InputChecker:
     """Checks and converts the inputs of an engine's calls."""
 
-    def __init__(self, signature: Signature, index_limits: Mapping[str, int] | None = None) -> None:
-        self._signature = signature
+    def __init__(
+        self, signature: Signature, index_limits: Mapping[str, int] | None = None, domain: Domain | None = None
+    ) -> None:
+        self._signature, self._domain = signature, domain or Domain.of(signature.dims)
         self._index_limits = index_limits or {}
         self._types = {spec.name: np.dtype(spec.dtype) for spec in signature.inputs}
         self.settings = {
@@ -83,24 +86,25 @@ class InputChecker:
             for axis, size in zip(spec.shape, shape, strict=True):
                 if isinstance(axis, str):
                     self._check_size(spec.name, axis, size)
-                    first, owner = sizes.setdefault(axis, (size, spec.name))
+                    own = self._domain.own_rows.get(spec.name, axis) if axis == self._signature.batch_dim else axis
+                    first, owner = sizes.setdefault(own, (size, spec.name))
                     if first != size:
                         raise InvalidInputsError(
-                            f"{axis} is {first} in input {owner!r} but {size} in {spec.name!r}; they must be equal."
+                            f"{own} is {first} in input {owner!r} but {size} in {spec.name!r}; they must be equal."
                         )
-        return sizes[self._signature.batch_dim][0] if self._signature.batch_dim else None
+        rows = {sizes[axis][0] for axis in (self._signature.batch_dim, *self._domain.own_rows.values()) if axis}
+        return rows.pop() if len(rows) == 1 else None
 
     def _check_size(self, name: str, axis: str, size: int) -> None:
         if axis == self._signature.batch_dim:
             if size == 0:
                 raise InvalidInputsError(f"Input {name!r} has no rows; pass at least one.")
             return
-        tuned = self._signature.dims[axis]
-        if not tuned.min <= size <= tuned.max:
-            served = f"{tuned.min} only" if tuned.is_fixed else f"{tuned.min} to {tuned.max}"
+        if not (served := self._domain.sizes[axis]).serves(size):
             raise InvalidInputsError(
-                f"{axis} is {size} in input {name!r}, but this engine was tuned for {served}. "
-                "Keep within that, or tune again with a wider " + spec_field("inputs.dims", axis) + "."
+                f"{axis} is {size} in input {name!r}, but this engine serves {served}"
+                f"{' only' if served.min == served.max else ''}. Keep within that, or if the model takes more, "
+                "tune again with a wider " + spec_field("inputs.dims", axis) + "."
             )
 
 
@@ -110,6 +114,17 @@ def wrong_sum(size: Size) -> str | None:
         terms = terms_of(axis, list(size.dims))
         if terms and own != (total := sum(size.dims[term] if term in size.dims else int(term) for term in terms)):
             return f"The axis {axis!r} has size {own}, but that sum is {total} in this call. Give it {total}."
+    return None
+
+
+def odd_size(size: Size, signature: Signature, error: Exception) -> str | None:
+    """Explains a failed call with a size beyond those that the model was seen to take."""
+    for axis, own in size.dims.items():
+        if not isinstance(error, EnginetuneError) and not (dim := signature.dims[axis]).min <= own <= dim.max:
+            return (
+                f"{axis} is {own}, and the original model fails on this call. It is known to take "
+                f"{size_range(dim.min, dim.max)}. Cause: {in_one_line(error)}"
+            )
     return None
 
 

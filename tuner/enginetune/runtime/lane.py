@@ -31,6 +31,9 @@ class Lane(Protocol):
         A lane on a GPU also takes arrays that are there, and leaves the outputs in `on_gpu` there in its own types.
         """
 
+    def saw_outside(self) -> bool:
+        """On a GPU, whether a guarded input may have left its range in the runs since this was last asked."""
+
     def prepare(self, inputs: Arrays) -> None:
         """Make whatever later calls of these shapes can reuse."""
 
@@ -46,6 +49,10 @@ class HostLane:
         self._output_types = {spec.name: np.dtype(spec.dtype) for spec in signature.outputs}
         self.notes: list[str] = []
         self.sessions: Sequence[object] = [session]
+
+    def saw_outside(self) -> bool:
+        """False, since a call for a CPU is tested before it runs."""
+        return False
 
     def prepare(self, inputs: Arrays) -> None:
         """Does nothing, as a session on a CPU keeps nothing for a shape that its first run would not make."""

@@ -15,6 +15,7 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, OVERLAP, PREFETCH
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.device.discover import describe
+from enginetune.runtime.guard import Bounds
 from enginetune.runtime.lane import HostLane, Lane, LanePool
 from enginetune.runtime.programs import HostChain, Programs
 
@@ -23,14 +24,22 @@ if TYPE_CHECKING:
 
 
 def open_lanes(
-    request: LoadRequest, programs: Programs, signature: Signature, device: DeviceKind, rules: CallRules
+    request: LoadRequest,
+    programs: Programs,
+    signature: Signature,
+    device: DeviceKind,
+    rules: CallRules,
+    bounds: Bounds | None = None,
 ) -> list[Lane]:
     candidate = request.candidate
     if device is DeviceKind.CUDA:
         from enginetune.runtime.cuda.lane import CudaLane
 
         runner = functools.partial(_runner, request, programs, signature, rules)
-        return [CudaLane([runner() for _ in range(candidate.streams)], signature) for _ in range(candidate.concurrency)]
+        return [
+            CudaLane([runner() for _ in range(candidate.streams)], signature, bounds)
+            for _ in range(candidate.concurrency)
+        ]
     if programs.parts:
         session = HostChain(programs, request, signature)
         return [HostLane(session, signature)] * candidate.concurrency

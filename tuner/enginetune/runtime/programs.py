@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from enginetune.api.base import Record
+from enginetune.api.domain import Domain
 from enginetune.api.engine import Program
 from enginetune.api.errors import OutsideDomainError
 from enginetune.api.figures import LayerTime
@@ -56,6 +57,10 @@ class Programs(Record):
     """The parts in the order in which they run. It is empty if the graph is whole."""
     has_original: bool = False
     """Whether the original model is there to answer the calls that no other program takes."""
+    graph_is_original: bool = False
+    """Whether the engine's own ONNX file is the original model, which then has no folder of its own."""
+    domain: Domain | None = None
+    """The calls that the engine answers. Without it, those are the signature's sizes, with any values."""
     assumed: list[str] = []
     """The inputs that the programs take to have the values which the job fixed."""
     notes: list[str] = []

@@ -43,7 +43,7 @@ class Batcher:
     async def run(self, inputs: Arrays, rows: int | None) -> Arrays:
         """The outputs for inputs that have been checked."""
         signature = self._engine.signature
-        key = batch_key(inputs, signature) if self._batches else None
+        key = batch_key(inputs, signature) if self._batches and rows else None
         loop = asyncio.get_running_loop()
         call = QueuedCall(inputs, rows or signature.fixed_batch, key, loop.create_future())
         self._queue.put(call)

@@ -54,7 +54,7 @@ class ServedEngine:
             # One batch running and one filling, on each lane.
             self.max_queue = settings.max_queue or max(DEFAULT_MAX_QUEUE, 2 * engine.batch_size * engine.concurrency)
             self._max_rows = settings.max_rows or max(DEFAULT_MAX_ROWS, engine.batch_size)
-            self._checker = InputChecker(self.signature, engine.rules.index_limits)
+            self._checker = InputChecker(self.signature, engine.rules.index_limits, engine.domain)
             self._inputs = {spec.name: spec for spec in self.signature.inputs}
             self._datatypes = {spec.name: DATATYPES[spec.dtype] for spec in self.signature.outputs}
             self._stack = stack.pop_all()

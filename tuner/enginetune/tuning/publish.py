@@ -161,10 +161,10 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
     constant = constant_outputs(
         [e.inputs for e in examples], [e.outputs for e in examples], real=info.data == "samples"
     )
-    programs = Programs.read(winner.folder).summary
+    programs = Programs.read(winner.folder)
     return StoredEngine(
-        format_version=2 if programs else 1,
-        programs=programs or None,
+        format_version=2 if programs.summary or (programs.domain and programs.domain.values) else 1,
+        programs=programs.summary or None,
         name=name,
         created=timestamp(),
         source=EngineSource(namespace=run.job.metadata.namespace, job=run.job.metadata.name, target=target.name),
@@ -182,7 +182,7 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
         kept_nodes=list(built.keep),
         kept_node_count=len(built.keep),
         shapes=info.signature.dims,
-        serves=Domain.of(info.signature.dims),
+        serves=programs.domain or Domain.of(info.signature.dims),
         latency_ms=figures.timing.latency_ms,
         throughput=figures.timing.throughput,
         host_latency_ms=figures.host_latency_ms,

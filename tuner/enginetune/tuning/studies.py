@@ -25,6 +25,9 @@ _NOT_IN_NAME = {
         ExampleKind.FINITE,
         ExampleKind.NEIGHBOURS,
         ExampleKind.TRAFFIC,
+        ExampleKind.SWEEP,
+        ExampleKind.EXTREMES,
+        ExampleKind.TIES,
     )
 } | {CALLS_FILE}
 _USUAL_EXAMPLES = examples_file(Path(), Purpose.SEARCH, ShapePoint.OPT).name

@@ -32,6 +32,7 @@ class Inductor(Backend):
     refits = True
     fixes_batch = True
     has_static_shapes = True
+    builds_wide = True
     slow_builds = True
     drafts = True
     build_seconds = 1200

@@ -69,7 +69,8 @@ def _ranges(request: BuildRequest) -> dict[str, Span]:
     signature, candidate = request.model.info.signature, request.candidate
     # The original model takes any size between the multiples, and a refit does not reach that.
     multiples = {} if request.refittable else request.model.calls.multiples or {}
-    ranges = {name: Span(d.min, d.max, multiples.get(name, 1)) for name, d in signature.dims.items() if not d.is_fixed}
+    ranged = ((name, low, high) for name, (low, high) in request.model.ranges.items() if low < high)
+    ranges = {name: Span(low, high, multiples.get(name, 1)) for name, low, high in ranged}
     if signature.batch_dim and candidate.rows_per_run > 1 and DYNAMIC_BATCH.is_set_in(candidate.options):
         ranges[signature.batch_dim] = Span(1, candidate.rows_per_run)
     return ranges

@@ -55,6 +55,7 @@ class OnnxRuntime(Backend):
     runtime_options = options.ALL
     rewrites_at = "enginetune.backends.onnxruntime.rewrites:REWRITES"
     refits = True
+    builds_wide = True
     survives_fork = True
     options_on_a_busy_cpu = ({"session.intra_op.allow_spinning": "0"}, {"intra_op_num_threads": "1"})
 

@@ -1,9 +1,18 @@
 """OpenVINO as a back end. Whatever needs the library is imported on first use."""
 
+from pathlib import Path
+
 from enginetune.api.engine import EngineDescription
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.spec import BackendName, DeviceKind, Precision
-from enginetune.backends.base import Backend, HostSession, LoadRequest, Translation, other_answers_in_triton
+from enginetune.backends.base import (
+    Backend,
+    BuildRequest,
+    HostSession,
+    LoadRequest,
+    Translation,
+    other_answers_in_triton,
+)
 from enginetune.backends.openvino import options
 from enginetune.graph.recipe import MODEL_FILE
 
@@ -19,11 +28,17 @@ class OpenVino(Backend):
     packages = ("openvino",)
     runtime_options = options.ALL
     rewrites_at = "enginetune.backends.openvino.rewrites:REWRITES"
+    builds_wide = True
 
     def version(self, device: DeviceInfo) -> str:
         from enginetune.backends.openvino.library import VERSION
 
         return VERSION
+
+    def build(self, request: BuildRequest) -> Path:
+        from enginetune.backends.openvino.build import build
+
+        return build(request)
 
     def load_host(self, request: LoadRequest) -> HostSession:
         from enginetune.backends.openvino.session import OpenVinoSession

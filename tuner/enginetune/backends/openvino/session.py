@@ -28,6 +28,9 @@ class OpenVinoSession:
         arithmetic = ov.Type.f32 if candidate.keep else TYPES.get(candidate.precision, ov.Type.f32)
         settings = {"INFERENCE_PRECISION_HINT": arithmetic, "PERF_COUNT": self._profiles}
         model = core().read_model(request.folder / MODEL_FILE)
+        for node in model.get_ops():
+            if node.get_type_name() == "TopK" and node.get_attributes().get("sort") == "value":
+                node.set_attribute("stable", True)  # ONNX gives a tie to the lower index.
         self._compiled = core().compile_model(model, DEVICE, settings | _properties(candidate))
         if (used := self._compiled.get_property("INFERENCE_PRECISION_HINT")) != arithmetic:
             raise CandidateError(f"OpenVINO would compute in {used.get_type_name()}, not in {candidate.precision}")
@@ -45,7 +48,9 @@ class OpenVinoSession:
     def run(self, inputs: Arrays) -> Arrays:
         request = self._requests.get()
         try:
-            results = request.infer([inputs[name] for name in self.input_types], share_inputs=True).to_tuple()
+            # NumPy has two equal types for int64, and OpenVINO knows only one. ONNX Runtime gives the other.
+            arrays = [inputs[name].view(dtype) for name, dtype in self.input_types.items()]
+            results = request.infer(arrays, share_inputs=True).to_tuple()
             if self._profiles:
                 self._note_times(request)
         finally:

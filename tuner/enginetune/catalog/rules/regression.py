@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from enginetune.api.domain import ServedSizes, size_range
 from enginetune.api.engine import CheckResult, Comparison, EngineDescription, EngineSpec, ShapeChange, StoredEngine
 from enginetune.api.figures import TaskAccuracy
 from enginetune.api.protocol import MAX_MESSAGE_LENGTH
-from enginetune.api.signature import Signature, TensorSpec, interface_of
+from enginetune.api.signature import TensorSpec, interface_of
 from enginetune.api.spec import DeviceKind, Goal
 from enginetune.api.status import Condition, TargetStatus
 
@@ -51,6 +52,29 @@ def concluded(found: Comparison, tolerance: float | None = None, max_drop: float
     return found.replace(result=result, regressed=result is CheckResult.REGRESSED, problems=short)
 
 
+def with_wider_sizes(found: Comparison, before: EngineDescription, after: EngineDescription) -> Comparison:
+    """Passes an engine of the same weights that serves or is tuned for more sizes, unless it was shown to be worse.
+
+    Calls that the earlier one refuses, or leaves to the original, weigh more than a doubt about the speed.
+    """
+    is_undecided = found.result in (CheckResult.INCONCLUSIVE, CheckResult.NOT_COMPARED) and not found.task
+    if not is_undecided or before.model.digest != after.model.digest or why_unrelated(before, after):
+        return found
+    old, new = before.domain.sizes, after.domain.sizes
+    shared = old.keys() & new.keys()
+    served = [(_ends(new[axis]), _ends(old[axis])) for axis in shared]
+    timed = [tuple((each.shapes[axis].min, each.shapes[axis].max) for each in (after, before)) for axis in shared]
+    if any(_is_wider(pairs) for pairs in (served, timed)):
+        return found.replace(
+            result=CheckResult.PASSED, why=found.why or "it takes more sizes, and is not clearly slower"
+        )
+    return found
+
+
+def _is_wider(pairs: Sequence[tuple[tuple[int, float], ...]]) -> bool:
+    return all(_holds(now, was) for now, was in pairs) and any(now != was for now, was in pairs)
+
+
 def why_unrelated(before: EngineDescription, after: EngineDescription) -> str | None:
     """Says why no measurement can show that `after` may replace `before`: what serves one may not load the other."""
     if before.device.kind is not after.device.kind or (
@@ -76,7 +100,7 @@ def by_records(
     is_unproven = not same_weights and (breaking is None or after.constant_outputs is None or labelled_task(after))
     if found.result is CheckResult.PASSED and is_unproven:
         return found.replace(result=CheckResult.INCONCLUSIVE, why=f"{why}, and records cannot vouch for new weights")
-    return found
+    return with_wider_sizes(found, before, after)
 
 
 def labelled_task(engine: EngineDescription) -> TaskAccuracy | None:
@@ -174,11 +198,11 @@ def _recorded_ms(engine: EngineDescription, shape: str, goal: Goal) -> float | N
 def breaking_changes(before: EngineDescription, after: EngineDescription) -> list[str] | None:
     """Returns what callers of `before` would trip over, or None if the two descriptions hold too little to tell."""
     if isinstance(before, StoredEngine) and isinstance(after, StoredEngine):
-        return list(dict.fromkeys(_by_signatures(before.signature, after.signature)))
+        return list(dict.fromkeys(_by_signatures(before, after)))
     problems = [
-        _narrower(axis, (old.min, old.max), (new.min, new.max))
-        for axis, old in before.shapes.items()
-        if (new := after.shapes.get(axis)) and not new.min <= old.min <= old.max <= new.max
+        _narrower(axis, _ends(old), _ends(new))
+        for axis, old in before.domain.sizes.items()
+        if (new := after.domain.sizes.get(axis)) and not _holds(_ends(new), _ends(old))
     ]
     if problems or before.model.digest == after.model.digest:
         return problems
@@ -194,7 +218,8 @@ def _interface(engine: EngineDescription) -> str | None:
     return engine.interface if isinstance(engine, EngineSpec) else None
 
 
-def _by_signatures(before: Signature, after: Signature) -> Iterator[str]:
+def _by_signatures(earlier: StoredEngine, later: StoredEngine) -> Iterator[str]:
+    before, after = earlier.signature, later.signature
     for kind, olds, news in (("input", before.inputs, after.inputs), ("output", before.outputs, after.outputs)):
         old, new = ({spec.name: spec for spec in specs} for specs in (olds, news))
         yield from (f"it lacks the {kind} {name}" for name in old if name not in new)
@@ -203,7 +228,7 @@ def _by_signatures(before: Signature, after: Signature) -> Iterator[str]:
             if _differ(first, second):
                 yield f"its {kind} {first.name} is {second.form}, not {first.form}"
             elif kind == "input":
-                yield from _narrower_axes(first, before, second, after)
+                yield from _narrower_axes(first, earlier, second, later)
     needed = before.values.keys() - after.values.keys()
     yield from (f"its input {spec.name} can no longer be left out" for spec in after.inputs if spec.name in needed)
 
@@ -215,23 +240,31 @@ def _differ(old: TensorSpec, new: TensorSpec) -> bool:
     return any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
 
 
-def _narrower_axes(old: TensorSpec, before: Signature, new: TensorSpec, after: Signature) -> Iterator[str]:
+def _narrower_axes(old: TensorSpec, before: StoredEngine, new: TensorSpec, after: StoredEngine) -> Iterator[str]:
     for axis, size in enumerate(old.shape):
         was, now = _served(old, axis, before), _served(new, axis, after)
-        if not now[0] <= was[0] <= was[1] <= now[1]:
+        if not _holds(now, was):
             yield _narrower(size if isinstance(size, str) else f"axis {axis} of {old.name}", was, now)
 
 
-def _served(spec: TensorSpec, axis: int, signature: Signature) -> tuple[int, float]:
+def _served(spec: TensorSpec, axis: int, engine: StoredEngine) -> tuple[int, float]:
     size = spec.shape[axis]
     if isinstance(size, int) and axis != spec.batch_axis:
         return size, size
-    sizes = None if axis == spec.batch_axis else signature.dims.get(str(size))
-    return (sizes.min, sizes.max) if sizes else (1, math.inf)
+    sizes = None if axis == spec.batch_axis else engine.domain.sizes.get(str(size))
+    return _ends(sizes) if sizes else (1, math.inf)
+
+
+def _ends(sizes: ServedSizes) -> tuple[int, float]:
+    return sizes.min, math.inf if sizes.max is None else sizes.max
+
+
+def _holds(outer: tuple[int, float], inner: tuple[int, float]) -> bool:
+    return outer[0] <= inner[0] and inner[1] <= outer[1]
 
 
 def _narrower(axis: str, was: tuple[int, float], now: tuple[int, float]) -> str:
     def text(low: int, high: float) -> str:
-        return "any size" if high == math.inf else str(low) if low == high else f"{low} to {high}"
+        return size_range(low, None if high == math.inf else int(high))
 
     return f"it serves {axis} at {text(*now)}, not at {text(*was)}"

@@ -46,6 +46,24 @@ def crop(arrays: Arrays, specs: Sequence[TensorSpec], sizes: Mapping[str, int]) 
     return {s.name: arrays[s.name][tuple(slice(sizes.get(str(axis))) for axis in s.shape)] for s in specs}
 
 
+def resized(
+    arrays: Arrays, specs: Sequence[TensorSpec], sizes: Mapping[str, int], pointers: Mapping[str, tuple[str, int]]
+) -> Arrays:
+    """Crops or repeats a call to these sizes. `pointers` are as in Sweep, and stay on their axis."""
+    before = {axis: size for spec in specs for axis, size in zip(spec.shape, arrays[spec.name].shape, strict=True)}
+    result = crop(arrays, specs, sizes)
+    for spec in specs:
+        array = result[spec.name]
+        for index, axis in enumerate(spec.shape):
+            if (size := sizes.get(str(axis), 0)) > array.shape[index]:
+                array = array.take(range(size), index, mode="wrap")
+        if spec.name in pointers:
+            name, less = pointers[spec.name]
+            array = np.where(array == before[name], sizes[name], np.minimum(array, max(sizes[name] - less, 0)))
+        result[spec.name] = np.asarray(array, spec.dtype, order="C")
+    return result
+
+
 def starts_with_content(arrays: Arrays, empty_values: Mapping[str, int]) -> bool:
     """True if no row is empty or padded on the left. A softmax that sees no content spreads over the padding too."""
     firsts = (

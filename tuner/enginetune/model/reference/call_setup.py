@@ -1,7 +1,7 @@
 """Decides how to call a model: the sizes of its axes, where each input's values come from, and its batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import onnx
 
@@ -57,6 +57,8 @@ class CallSetup:
 
     untied: tuple[str, ...] = ()
     """The axes that shared a name, and were found free to differ."""
+    own_rows: Mapping[str, str] = field(default_factory=dict)
+    """The inputs that are batched with the others but may have other numbers of rows, with their own axis's name."""
 
     def sizes(self, point: ShapePoint) -> dict[str, int]:
         return axes.sizes_at(self.dims, point, self.feed.batch)
@@ -78,10 +80,12 @@ class CallSetupFinder:
         for group in named_apart(declared_inputs(model), spec.inputs.dims):
             untie(model, group)
         declared = declared_inputs(model)
-        self._given = given_dims(declared, spec.inputs)
+        self.given = given_dims(declared, spec.inputs)
+        """The ranges that the job has set. Only these are limits."""
         in_traffic = {name for call in spec.inputs.traffic or () for name in call.dims if not axes.is_named_batch(name)}
-        aliases = axes.batch_aliases(declared, in_traffic | set(self._given))
+        aliases = axes.batch_aliases(declared, in_traffic | set(self.given))
         self._batch = next(iter(aliases), None)
+        self._own_rows = {spec.name: name for spec in declared for name in aliases[1:] if name in spec.shape}
         rename_axes(model, dict.fromkeys(aliases, self._batch or ""))
         self._read_model()
         halves = any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer)
@@ -107,13 +111,13 @@ class CallSetupFinder:
     def _untie(self, group: list[InputAxis]) -> None:
         """Makes these axes a new one, which keeps the range that the job gave the old one."""
         shared = next(spec.shape[group[0][1]] for spec in self._inputs if spec.name == group[0][0])
-        self._given |= {name_of(group): self._given[str(shared)]} if shared in self._given else {}
+        self.given |= {name_of(group): self.given[str(shared)]} if shared in self.given else {}
         untie(self._model, group)
         self._read_model()
 
     def _untied(self, setup: CallSetup) -> CallSetup:
         for name in setup.dims:
-            if group := free_axes(self._reference, setup.feed, setup.dims, name):
+            if name != setup.feed.batch and (group := free_axes(self._reference, setup.feed, setup.dims, name)):
                 self._untie(group)
                 feed, own = replace(setup.feed, inputs=self._inputs), name_of(group)
                 dims, small = setup.dims | {own: setup.dims[name]}, setup.small | {own: setup.small[name]}
@@ -127,7 +131,7 @@ class CallSetupFinder:
             return self._without_batch(f"The axis {batch} is no batch: the values of {pointers[0]} point at its rows.")
         feed, dims = self._feed(batch)
         if batch and feed.first_is_full:
-            return self._never_cut(feed, dims, batch)
+            return self._never_cut(feed, dims, batch, "a padded row needs the longest row of its batch beside it")
         try:
             setup = self._started(feed, dims)
         except BadInputError as error:
@@ -141,17 +145,42 @@ class CallSetupFinder:
             return setup
         verdict = self._probe(setup, batch)
         if isinstance(verdict, Batchable):
-            return replace(setup, batching=verdict)
+            is_apart = self._own_rows and self._free_rows(setup, batch)
+            return replace(setup, batching=verdict, own_rows=self._own_rows if is_apart else {})
+        if not verdict.only_one_runs and self._counts_samples(batch) and self._free_rows(setup, batch):
+            return self._with_own_batches(setup, batch)
         if verdict.only_one_runs or self._counts_samples(batch):
             return self._pinned(setup.feed, dims, batch, verdict.reason, InvalidModelError(verdict.reason))
         return self._without_batch(f"The axis {batch} is not known to be a batch: {verdict.reason}.")
 
-    def _never_cut(self, feed: Feed, dims: dict[str, DimRange], batch: str) -> CallSetup:
-        """Makes the batch an axis with a range, so that an engine runs each call as it is given."""
+    def _free_rows(self, setup: CallSetup, batch: str) -> list[InputAxis] | None:
+        """Finds inputs that may have more or fewer rows than the others, as texts that are matched with images may."""
+        small = {name: DimRange.model_validate(size or 1) for name, size in setup.small.items()}
+        return free_axes(self._reference, setup.feed, small | {batch: DimRange(min=1, opt=2, max=3)}, batch)
+
+    def _with_own_batches(self, setup: CallSetup, batch: str) -> CallSetup:
+        """Gives each group of inputs an axis of rows with a range, under the name that the model has for it."""
+        names = []
+        while group := self._free_rows(setup, batch):
+            self._untie(group)
+            own, declared = name_of(group), self._own_rows.get(group[0][0])
+            if declared and declared not in axes.axis_names(self._inputs):
+                rename_axes(self._model, {own: (own := declared)})
+                self._read_model()
+            names.append(own)
+            setup = replace(setup, feed=replace(setup.feed, inputs=self._inputs), small=setup.small | {own: 1})
+        dims = setup.dims | dict.fromkeys(names, self._uncut_rows)
+        why = f"{' and '.join([batch, *names])} may differ"
+        return self._never_cut(setup.feed, dims, batch, why)
+
+    @property
+    def _uncut_rows(self) -> DimRange:
         asked = self._spec.asked_batch_sizes or [1]
-        rows = DimRange(min=1, opt=asked[0], max=max(_MOST_UNCUT_ROWS, *asked))
-        setup = self._started(replace(feed, shares=False), {batch: rows} | dims)
-        return replace(setup, why_pinned="a padded row needs the longest row of its batch beside it")
+        return DimRange(min=1, opt=asked[0], max=max(_MOST_UNCUT_ROWS, *asked))
+
+    def _never_cut(self, feed: Feed, dims: dict[str, DimRange], batch: str, why: str) -> CallSetup:
+        """Makes the batch an axis with a range, so that an engine runs each call as it is given."""
+        return replace(self._started(replace(feed, shares=False), {batch: self._uncut_rows} | dims), why_pinned=why)
 
     def shaping_node(self, names: list[str]) -> onnx.NodeProto | None:
         """Finds a node at which these tensors' values decide a shape, unless all outputs' shapes are known anyway."""
@@ -179,17 +208,17 @@ class CallSetupFinder:
     def _feed(self, batch: str | None) -> tuple[Feed, dict[str, DimRange]]:
         inputs, values = self._inputs, self._spec.inputs.values
         # A batch that the job gives a range is tuned like any other axis, but samples still count its rows.
-        row_axis = batch or next((name for name in self._given if axes.has_batch_in_name(name, inputs)), None)
+        row_axis = batch or next((name for name in self.given if axes.has_batch_in_name(name, inputs)), None)
         if not row_axis and any(each.kind is Kind.LENGTHS for each in meanings(inputs, None, self.flow).values()):
-            row_axis = next((n for n in self._given if axes.is_named_batch(n) and inputs[0].shape[:1] == [n]), None)
-        samples = [] if self._found is None else SampleMatcher(inputs, row_axis, self._given, values).rows(self._found)
-        dims = axes.resolve_dims(inputs, batch, self._given, samples, self._spec.inputs.traffic or ())
+            row_axis = next((n for n in self.given if axes.is_named_batch(n) and inputs[0].shape[:1] == [n]), None)
+        samples = [] if self._found is None else SampleMatcher(inputs, row_axis, self.given, values).rows(self._found)
+        dims = axes.resolve_dims(inputs, batch, self.given, samples, self._spec.inputs.traffic or ())
         axes.check_tensor_sizes(inputs, axes.sizes_at(dims, ShapePoint.MAX, batch))
         check_output_sizes(self._model, self.flow, axes.sizes_at(dims, ShapePoint.MAX, batch))
         found = meanings(inputs, row_axis, self.flow)
         feed = Feed(inputs, row_axis, found, values, samples, self._spec.search.seed, shares=batch is not None)
         _ask_for_unknown_values(feed)
-        for name in (name for name in dims if name not in self._given and axes.terms_of(name, list(dims))):
+        for name in (name for name in dims if name not in self.given and axes.terms_of(name, list(dims))):
             if (total := true_sum(self._reference, feed, dims, name)) != name:
                 rename_axes(self._model, {name: total})
                 self._read_model()
@@ -206,7 +235,7 @@ class CallSetupFinder:
         tokens = {
             spec.shape[-1] for spec in feed.inputs if spec.shape and feed.meanings[spec.name].kind is Kind.INDICES
         }
-        varying = {name for name, dim in dims.items() if name in tokens - set(self._given) and 1 < dim.min < dim.max}
+        varying = {name for name, dim in dims.items() if name in tokens - set(self.given) and 1 < dim.min < dim.max}
         wider = {name: dim.replace(min=1) if name in varying else dim for name, dim in dims.items()}
         return (
             wider if varying and runs(self._reference, feed, axes.sizes_at(wider, ShapePoint.MIN, feed.batch)) else dims
@@ -273,7 +302,7 @@ def free_axes(reference: Reference, feed: Feed, dims: Mapping[str, DimRange], na
     dim, group = dims[name], axes_named(name, feed.inputs)
     low, high = (dim.opt, dim.max) if 1 < dim.opt < dim.max else (max(dim.min, 2), dim.max)  # 1 would be broadcast.
     is_summed = any(name == other or name in terms for other in dims if (terms := axes.terms_of(other, list(dims))))
-    if low >= high or is_summed or name == feed.batch:
+    if low >= high or is_summed:
         return None
     usual = axes.sizes_at(dims, ShapePoint.OPT, feed.batch)
     for some in subsets(group):

@@ -14,7 +14,7 @@ from enginetune.backends.registry import BASELINE, backend
 from enginetune.device.cuda import Stream
 from enginetune.device.discover import describe
 from enginetune.device.tensor import DeviceTensor, is_on_gpu
-from enginetune.model.prepared import Array
+from enginetune.model.prepared import Array, Arrays
 from enginetune.runtime.cuda.array import GpuArray, PooledBlock, free_spare_memory, own_stream
 from enginetune.runtime.cuda.dlpack import GpuTensor, borrow
 from enginetune.runtime.cuda.packing import ALIGNMENT, MOST_SHAPE_VALUES
@@ -54,6 +54,17 @@ class Exchange:
         converted = GpuArray.empty(output.shape, dtype)
         cast(output.tensor(), converted.tensor())
         return GpuTensor(converted)
+
+    def uploaded(self, output: Array) -> Any:
+        """Returns an output that was put together on the host as a lane would have left it on the GPU."""
+        array = GpuArray.empty(output.shape, output.dtype)
+        array[()] = output
+        return array
+
+    def alike(self, parts: list[Arrays], on_gpu: Collection[str]) -> list[Arrays]:
+        """Returns the answers to the batches of one call, with each output in one place and of one type."""
+        mixed = [name for name in on_gpu if len({(type(part[name]), part[name].dtype) for part in parts}) > 1]
+        return [part | {n: self.uploaded(np.asarray(part[n], self._outputs[n])) for n in mixed} for part in parts]
 
     def close(self) -> None:
         free_spare_memory()

@@ -1,12 +1,13 @@
 """A lane on a GPU. It can share a batch out among streams, so that one part's copies overlap another's compute."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
+from enginetune.api.errors import InvalidInputsError
 from enginetune.api.signature import Signature
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
@@ -14,6 +15,8 @@ from enginetune.model.prepared import Arrays
 from enginetune.runtime.cuda.array import GpuArray
 from enginetune.runtime.cuda.runner import Binding, CudaRunner
 from enginetune.runtime.cuda.transfer import Collect, Downloads, collect, download, upload
+from enginetune.runtime.cuda.watch import Watch
+from enginetune.runtime.guard import Bounds
 from enginetune.runtime.lane import WHOLE, Cuts
 from enginetune.runtime.rows import count_rows, take_rows
 
@@ -21,13 +24,18 @@ from enginetune.runtime.rows import count_rows, take_rows
 class CudaLane:
     """A lane with one runner for each stream that its batch is split over."""
 
-    def __init__(self, runners: list[CudaRunner], signature: Signature) -> None:
+    def __init__(self, runners: list[CudaRunner], signature: Signature, bounds: Bounds | None = None) -> None:
         self.runners = runners
+        for runner in runners if bounds else ():
+            runner.watch = Watch(bounds or {}, runner.session.input_types)
         self.sessions: Sequence[object] = [runner.session for runner in runners]
         self.notes = runners[0].session.notes
         self.output_types: Mapping[str, np.dtype[Any]] = {s.name: np.dtype(s.dtype) for s in signature.outputs}
         self._signature = signature
         self._downloads: defaultdict[str, Downloads] = defaultdict(Downloads)
+
+    def saw_outside(self) -> bool:
+        return any([runner.watch.take_flag() for runner in self.runners if runner.watch])  # noqa: C419, to clear all.
 
     def prepare(self, inputs: Arrays) -> None:
         for runner, part in zip(self.runners, self.parts(inputs), strict=True):
@@ -65,7 +73,7 @@ class CudaLane:
                     _queue_part(source, index, targets[name], runner.stream)
         finally:
             for runner in self.runners:  # Also after an error: the next call writes to the same pinned memory.
-                runner.stream.wait()
+                runner.wait()
         answer: dict[str, Any] = targets
         return answer | {name: arrived(self.output_types[name]) for name, arrived in collects.items()}
 
@@ -86,8 +94,9 @@ class Resident:
     Finish writing before `run`: it uses streams of its own. The tensors have the types of the tuned graph.
     """
 
-    def __init__(self, lane: CudaLane, inputs: Arrays) -> None:
-        self._lane = lane
+    def __init__(self, lane: CudaLane, inputs: Arrays, answer: Callable[[Arrays], Arrays]) -> None:
+        """`answer` is the engine's way for a call whose values the lane's program may not be right for."""
+        self._lane, self._given, self._answer = lane, inputs, answer
         self._first = lane.runners[0]
         bindings = [runner.binding(part) for runner, part in zip(lane.runners, lane.parts(inputs), strict=True)]
         self._bindings = [binding for binding in bindings if binding]
@@ -112,8 +121,22 @@ class Resident:
             self._bindings[0].enqueue()
         else:
             self.outputs = self._first.session.run(self.inputs)
+        if watch := self._first.watch:
+            watch.queue(self.inputs, self.inputs, self._first.stream)
         for runner in self._lane.runners:
-            runner.stream.wait()
+            runner.wait()
+        if watch and watch.take_flag():
+            self._answer_again()
+
+    def _answer_again(self) -> None:
+        given = self._given
+        now = {name: np.asarray(GpuArray.of(tensor), given[name].dtype) for name, tensor in self.inputs.items()}
+        for name, array in self._answer(given | now).items():
+            if array.shape != (target := self.outputs[name]).shape:
+                raise InvalidInputsError(
+                    f"These values give {name!r} another shape than it has here. Call run instead."
+                )
+            GpuArray.of(target)[()] = array
 
     def write(self, inputs: Arrays) -> None:
         """Copy host arrays of the same shapes into `inputs`."""

@@ -17,6 +17,7 @@ from enginetune.runtime.cuda.array import GpuArray
 from enginetune.runtime.cuda.capture import capture
 from enginetune.runtime.cuda.exchange import as_it_lies, send
 from enginetune.runtime.cuda.packing import Form, Layout
+from enginetune.runtime.cuda.watch import Watch
 from enginetune.runtime.dispatch import Shapes, shapes_of
 
 # Further shapes still run, without a graph: each one holds memory for as long as the engine lives.
@@ -75,6 +76,7 @@ class CudaRunner:
         self._largest: list[tuple[int, ...]] = []
         self._outputs: dict[str, DeviceTensor] = {}
         self._present: Layout | None = None
+        self.watch: Watch | None = None
 
     def __del__(self) -> None:
         # What points into a session's memory goes before the session.
@@ -99,8 +101,16 @@ class CudaRunner:
             self._fill(binding, inputs)
             binding.enqueue()
         self._present = binding.present if binding else None
-        self._outputs = binding.outputs if binding else self.session.run(self.place(inputs, in_place=True))
+        tensors = binding.inputs if binding else self.place(inputs, in_place=True)
+        self._outputs = binding.outputs if binding else self.session.run(tensors)
+        if self.watch:
+            self.watch.queue(inputs, tensors, self.stream)
         return self._outputs
+
+    def wait(self) -> None:
+        if self.watch:
+            self.watch.wait()
+        self.stream.wait()
 
     def copy_state(self, wanted: Collection[str]) -> dict[str, GpuArray]:
         """Queue one copy of the last run's outputs that lie together, if all of those are wanted."""

@@ -22,10 +22,12 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.graph.stages import save
 from enginetune.model.prepared import (
+    CALLS_FILE,
     INFO_FILE,
     MODEL_FILE,
     Array,
     Arrays,
+    CallFacts,
     Example,
     PreparedModel,
     Purpose,
@@ -66,6 +68,7 @@ def make_perturbed(model: PreparedModel, names: Collection[str], folder: Path) -
         shutil.rmtree(folder, ignore_errors=True)
         _write_model(model, names, (folder / MODEL_FILE).parent)
         _write_examples(model, folder)
+        (folder / CALLS_FILE).write_text(CallFacts(served=model.served).to_json())  # Rewrites depend on the ranges.
         (folder / INFO_FILE).write_text(model.info.to_json())
     return PreparedModel.open(folder)
 

@@ -13,6 +13,11 @@ from enginetune.model.prepared import Array
 from enginetune.model.reference.distance import distance, norms
 from enginetune.model.reference.scales import Scales
 
+ROUNDING = 1e-4
+"""An error up to this is the rounding of fp32."""
+# Multiples of the usual error: one that is more than chance, and one that is a fault which no task excuses.
+_CHANCE, _GROSS, _GROSS_ERROR = 2, 10, 0.05
+
 
 class AccuracyReport(Record):
     """The errors of each output."""
@@ -108,8 +113,13 @@ class OutputTally:
         scales: Scales | None = None,
         has_top1: bool = True,
         may_grow: bool = False,
+        is_scored: bool = False,
     ) -> None:
-        """Starts an empty tally. With `may_grow`, another shape is a large error, but not beyond every limit."""
+        """Starts an empty tally. With `may_grow`, another shape is a large error, but not beyond every limit.
+
+        `is_scored` says that a task may stand in for the limit on the error.
+        """
+        self._is_scored = is_scored
         self._name, self._repeatable, self._has_top1, self._may_grow = name, repeatable, has_top1, may_grow
         self._scales = scales or Scales([])
         self._problem: str | None = None
@@ -138,6 +148,18 @@ class OutputTally:
         """Adds a sample whose output only has to be finite."""
         if got.shape == expected.shape and not np.isfinite(got[np.isfinite(expected)]).all():
             self.fail("has NaN or infinity for a padded or fully masked row, where the original has numbers")
+
+    def add_further(self, error: float, usual: float, where: str) -> None:
+        """Adds the error of a call that was made up to find a fault. It counts only if it stands out from `usual`.
+
+        Otherwise the worst of hundreds of such calls would fail a precision that is right for all real ones.
+        """
+        if error == math.inf:
+            self.fail(f"has another shape than the original's, or values that are not finite, {where}")
+        elif error > max(_GROSS * usual, _GROSS_ERROR) and self._is_scored:
+            self.fail(f"has a relative error of {error:.3g} {where}, far above its usual {usual:.2g}")
+        elif error > max(_CHANCE * usual, ROUNDING):
+            self._small = max(self._small, error)
 
     def fail(self, problem: str) -> None:
         self._problem = self._problem or problem

@@ -21,12 +21,11 @@ from enginetune.runtime.dispatch import shapes_of, size_of, volume
 from enginetune.runtime.engine import Engine, Inspector
 from enginetune.runtime.rows import join_rows, take_rows
 from enginetune.tuning.measure import task_metrics
-from enginetune.tuning.measure.accuracy import AccuracyReport, OutputTally, is_stuck
+from enginetune.tuning.measure.accuracy import ROUNDING, AccuracyReport, OutputTally, is_stuck
+from enginetune.tuning.measure.sweep import SweepCheck
 
 Run = Callable[[Arrays], Arrays]
 
-# An error up to this is the rounding of fp32.
-_ROUNDING = 1e-4
 _MOST_REPLAYS = 16
 
 
@@ -50,6 +49,7 @@ class AccuracyCheck:
         ]
         self._examples = {point: model.examples(purpose, point) for point in self.points}
         self._examples_of = functools.cache(functools.partial(model.examples_of, purpose))
+        self._sweep = functools.cache(functools.partial(SweepCheck, model))
         named = [name for name, own in (limits.outputs if limits else {}).items() if own.min_top1_agreement is not None]
         self._has_top1 = {*class_scores(self._info.signature.outputs), *named}
 
@@ -66,13 +66,18 @@ class AccuracyCheck:
         ]
 
     def check(
-        self, *runs: tuple[Run, int], threads: int = 1, any_rows: Run | None = None, variants_of: Engine | None = None
+        self,
+        *runs: tuple[Run, int],
+        threads: int = 1,
+        any_rows: Run | None = None,
+        variants_of: Engine | None = None,
+        is_exact: bool = False,
     ) -> AccuracyReport:
         """Compares each way to run the model with the original, with `threads` calls in flight.
 
         Each way comes with its number of rows. Examples with sizes of their own go through `any_rows`, or else the
         first way, which must then take fewer rows. Each variant of `variants_of` is run too, since each has a CUDA
-        graph of its own.
+        graph of its own. `is_exact` says that the engine computes in fp32.
         """
         tallies = self._tallies()
         with ThreadPoolExecutor(threads) as pool:
@@ -90,14 +95,45 @@ class AccuracyCheck:
             ):
                 for name, tally in tallies.items():
                     (tally.add_finite if kind is ExampleKind.FINITE else tally.add)(got[name], example.outputs[name])
+        self._check_further(run, rows, tallies, is_exact=is_exact)
         if variants_of:
             self._check_variants(variants_of, tallies)
         self._check_neighbours(*runs[0], tallies)
         report = AccuracyReport(outputs=[tally.result() for tally in tallies.values()])
         return report.replace(task=self._scored(self._info.task, report, run, rows)) if self._info.task else report
 
+    def usual_errors(self, run: Run, rows: int) -> dict[str, float]:
+        """Returns the relative error of each output at the usual sizes."""
+        tallies, batches = self._tallies(), self.batches(ShapePoint.OPT, rows)
+        self._compare(batches, [run(batch.inputs) for batch in batches], tallies)
+        return {name: tally.result().relative_error for name, tally in tallies.items()}
+
+    def _check_further(self, run: Run, rows: int, tallies: dict[str, OutputTally], *, is_exact: bool) -> None:
+        """Checks the sizes between the three shapes, ties, and for the winner some batches that are not full."""
+        usual = {name: tally.result() for name, tally in tallies.items()}
+        if any(output.problem for output in usual.values()):
+            return
+        for size, errors in self._sweep(is_exact=is_exact).within(run, self._purpose):
+            where = "at " + ", ".join(f"{axis}={own}" for axis, own in size.dims.items())
+            for name, error in errors.items():
+                tallies[name].add_further(error, usual[name].relative_error, where)
+        for example in self._ties:
+            answer = run(example.inputs)
+            for name in example.outputs.keys() - self._info.facts.unrepeatable_outputs:
+                (tie := OutputTally(name, may_grow=not is_exact)).add(answer[name], example.outputs[name])
+                error = math.inf if tie.result().problem else tie.result().relative_error
+                tallies[name].add_further(error, usual[name].relative_error, "where values tie")
+        for count in {2, 3, rows - 1} if self._purpose is Purpose.HOLDOUT and self._info.signature.batch_dim else ():
+            if 1 < count < rows:
+                batch = self.batches(ShapePoint.OPT, count)[0]
+                self._compare([batch], [run(batch.inputs)], tallies)
+
     @functools.cached_property
-    def _scales(self) -> dict[str, Scales]:
+    def _ties(self) -> list[Example]:
+        return self._model.examples_of(Purpose.SEARCH, ExampleKind.TIES)
+
+    @functools.cached_property
+    def scales(self) -> dict[str, Scales]:
         examples = [
             *self._examples[ShapePoint.OPT],
             *self._examples_of(ExampleKind.EDGES),
@@ -113,12 +149,13 @@ class AccuracyCheck:
                 name,
                 repeatable=name not in unrepeatable,
                 scales=scales,
+                is_scored=bool(task and task.max_drop is not None and name in (task.output, task.scores)),
                 has_top1=name in self._has_top1,
                 # An engine may find a box more or less, which the task then weighs.
                 may_grow=bool(detects and task and name in (task.output, task.scores))
                 and self._info.signature.data_dependent_shapes,
             )
-            for name, scales in self._scales.items()
+            for name, scales in self.scales.items()
         }
 
     def _joined(self, examples: list[Example]) -> Batch:
@@ -200,7 +237,7 @@ class AccuracyCheck:
 
     def _scored(self, task: Task, report: AccuracyReport, run: Run, rows: int) -> TaskAccuracy | None:
         outputs = [output for output in report.outputs if output.name in (task.output, task.scores)]
-        exact = all(output.relative_error <= _ROUNDING for output in outputs)
+        exact = all(output.relative_error <= ROUNDING for output in outputs)
         # It costs many calls, so the search scores only what the score could admit or reject.
         is_needed = self._purpose is Purpose.HOLDOUT or not (exact or task.max_drop is None)
         if not is_needed or any(output.problem for output in outputs) or not self._examples_of(ExampleKind.TASK):
@@ -248,4 +285,4 @@ class AccuracyCheck:
 
 def _has_changed(after: Array, before: Array, tally: OutputTally) -> bool:
     """True if two runs of one engine differ. Sums whose order varies differ by less than the engine's own error."""
-    return distance(after, before) > max(_ROUNDING, min(tally.result().relative_error, 0.01))
+    return distance(after, before) > max(ROUNDING, min(tally.result().relative_error, 0.01))

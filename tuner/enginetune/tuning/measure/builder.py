@@ -9,6 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx
+
+from enginetune.api.domain import Domain
 from enginetune.api.engine import Program
 from enginetune.api.errors import LackingNodesError
 from enginetune.api.figures import RefitFigures
@@ -19,7 +22,8 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import DYNAMIC_BATCH, FIXED_PROGRAMS
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.backends.rewriting.rewriter import Rewriter
-from enginetune.graph.recipe import Graph, Recipe
+from enginetune.graph.recipe import MODEL_FILE, Graph, Recipe
+from enginetune.model.inputs.declared import untie
 from enginetune.model.prepared import Arrays, PreparedModel, Purpose, ShapePoint
 from enginetune.runtime.engine import Engine, has_fixed_rows
 from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, Programs
@@ -28,6 +32,7 @@ from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WeightMap
 from enginetune.runtime.refit.weights import onnx_weights
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.domain import DomainFinder
 from enginetune.tuning.measure.parts import build_in_parts, programs_of
 from enginetune.tuning.measure.variants import Use, frequent_sizes, rules_for
 from enginetune.tuning.measure.workloads import inputs_at, size_at
@@ -109,10 +114,24 @@ class Build:
         shutil.copytree(self.folder, folder, copy_function=shutil.copyfile)
         if self.weight_map:
             (folder / WEIGHT_MAP_FILE).write_text(self.weight_map.to_json())
-        if self.programs and self.programs.summary:
-            (folder / PROGRAMS_FILE).write_text(self.programs.to_json())
-        if self.programs and self.programs.has_original and self.original:
+        if not (programs := self.programs):
+            return
+        if programs.summary or programs.domain:
+            (folder / PROGRAMS_FILE).write_text(programs.to_json())
+        if programs.has_original and self.original and not programs.graph_is_original:
             shutil.copytree(self.original, folder / ORIGINAL_FOLDER, copy_function=shutil.copyfile)
+            if programs.domain and programs.domain.own_rows:
+                _set_rows_apart(folder / ORIGINAL_FOLDER / MODEL_FILE, programs.domain.own_rows)
+
+
+def _set_rows_apart(path: Path, own_rows: Mapping[str, str]) -> None:
+    """Gives every dynamic axis of these inputs its own name, since a runtime takes axes of one name for equal."""
+    model = onnx.load(path, load_external_data=False)
+    for value in (value for value in model.graph.input if value.name in own_rows):
+        for index, axis in enumerate(value.type.tensor_type.shape.dim):
+            if axis.dim_param:
+                untie(model, [(value.name, index)])
+    path.write_bytes(model.SerializeToString())
 
 
 def recipe_of(context: TuningContext, candidate: Candidate) -> Recipe:
@@ -174,12 +193,53 @@ class Builder:
         )
         if graph.assumes_values:
             programs = programs.replace(has_original=True, assumed=list(context.model.info.signature.values))
+        build = Build(folder, built, weight_map, draft, programs, context.model.path.parent)
+        return self._serving(build, self._widest(build))
+
+    def checked(self, build: Build, check: AccuracyCheck) -> Build:
+        """Returns the build with the domain for which it has been found right, as it is to be published."""
+        model, widest = self._context.model, self._widest(build)
+        is_wider = widest != self._tuned_only(widest)
+        if self._is_original(build) or not (model.calls.rungs or is_wider):
+            return build
+        with self.open(build) as engine:
+            finder = DomainFinder(model, engine, build.candidate.precision, check, self._context.spec.accuracy)
+            # New weights would move the range of floats that a precision holds.
+            return self._serving(build, finder.narrowed(widest, with_floats=not build.weight_map))
+
+    def _is_original(self, build: Build) -> bool:
+        return build.candidate.backend == BASELINE and build.folder == build.original
+
+    def _tuned_only(self, domain: Domain) -> Domain:
+        dims = self._context.model.info.signature.dims
+        return domain.replace(sizes={name: own.replace(tuned_max=dims[name].max) for name, own in domain.sizes.items()})
+
+    def _widest(self, build: Build) -> Domain:
+        """Returns the most that a build may take, before any check."""
+        served = self._context.model.served
+        if self._is_original(build):
+            sizes = {name: own.replace(tuned_min=own.min, tuned_max=own.max) for name, own in served.sizes.items()}
+            return served.replace(sizes=sizes)
+        is_wide = backend(build.candidate.backend).builds_wide and not (build.programs and build.programs.parts)
+        return served if is_wide else self._tuned_only(served)
+
+    def _serving(self, build: Build, domain: Domain) -> Build:
+        """Returns the build with this domain, and with the original model if any call is left to that."""
+        programs = build.programs or Programs()
+        if build.weight_map:  # A refit does not reach the original, so that cannot answer anything.
+            sizes = {name: own.replace(min=own.tuned_min, max=own.tuned_max) for name, own in domain.sizes.items()}
+            domain = Domain(sizes=sizes, values=domain.values)
+        elif domain.needs_original:
+            programs = programs.replace(has_original=True)
         if programs.has_original:
-            tuned = programs.summary or [Program(backend=built.backend)]
+            tuned = [each for each in programs.summary if not each.is_original]
+            original = Program(backend=BASELINE, sizes="any other", is_original=True)
             programs = programs.replace(
-                summary=[*tuned, Program(backend=BASELINE, sizes="any other", is_original=True)]
+                summary=[*(tuned or [Program(backend=build.candidate.backend)]), original],
+                graph_is_original=build.folder == build.original and not domain.own_rows,
             )
-        return Build(folder, built, weight_map, draft, programs, context.model.path.parent)
+        is_plain = domain == Domain.of(self._context.model.info.signature.dims)
+        return replace(build, programs=programs.replace(domain=None if is_plain else domain))
 
     def open(self, build: Build, use: Use = Use.TRIAL) -> Engine:
         context, rules = self._context, rules_for(self._context, build.candidate, use)

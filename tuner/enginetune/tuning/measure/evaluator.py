@@ -75,7 +75,7 @@ class Evaluator:
             engine, memory = self._open_and_meter(build, self._search_check)
         with engine:
             marks.append(time.monotonic())
-            accuracy, refit = self._check(engine, self._search_check, Purpose.SEARCH)
+            accuracy, refit = self._check(engine, self._search_check, Purpose.SEARCH, build.candidate)
             accuracy = self._excused(accuracy, build.candidate)
             marks.append(time.monotonic())
             reference = self._loaded_reference(request.reference)
@@ -121,7 +121,7 @@ class Evaluator:
                 with self._builder.open(
                     self._builder.build(candidate.replace(keep=recipe.keep), draft=draft)
                 ) as engine:
-                    return self._excess(self._check(engine, self._search_check, Purpose.SEARCH)[0])
+                    return self._excess(self._check(engine, self._search_check, Purpose.SEARCH, candidate)[0])
             except Exception as error:
                 if kind_of(error, self._context.device.kind).spoils_the_rest:
                     raise
@@ -153,7 +153,7 @@ class Evaluator:
         return messages.RaceResult(timings=timings, problems=problems)
 
     def export(self, request: messages.Export) -> messages.ExportResult:
-        build = self._builder.build(request.candidate)
+        build = self._builder.checked(self._builder.build(request.candidate), self._search_check)
         build.copy_to(request.folder)
         return messages.ExportResult(built=build.candidate)
 
@@ -163,7 +163,7 @@ class Evaluator:
         engine, memory = self._open_and_meter(Build(request.folder, request.built), check, Use.SERVICE)
         with ExitStack() as engines:
             engines.enter_context(engine)
-            accuracy, refit = self._check(engine, check, Purpose.HOLDOUT)
+            accuracy, refit = self._check(engine, check, Purpose.HOLDOUT, request.built)
             accuracy = self._excused(accuracy, request.built)
             if self._excess(accuracy) > 1:  # It is dropped, and the time is needed for the next.
                 rough = timing.measure(self._workload(engine, check, ShapePoint.OPT, self._io), self._objective.goal, 0)
@@ -294,8 +294,9 @@ class Evaluator:
         return engine, meter.peak()
 
     def _check(
-        self, engine: Engine, check: AccuracyCheck, purpose: Purpose
+        self, engine: Engine, check: AccuracyCheck, purpose: Purpose, built: Candidate
     ) -> tuple[AccuracyReport, RefitFigures | None]:
+        is_exact = built.precision is Precision.FP32
         paths = [(timed_path(engine, self._io), engine.batch_size)]
         if purpose is Purpose.HOLDOUT:  # Every other way in which a user can call it.
             paths += [(engine.run, engine.batch_size)] if self._io is Io.DEVICE else []
@@ -303,7 +304,9 @@ class Evaluator:
         variants_of = engine if purpose is Purpose.HOLDOUT else None
 
         def compare(against: AccuracyCheck) -> AccuracyReport:
-            return against.check(*paths, threads=engine.concurrency, any_rows=engine.run, variants_of=variants_of)
+            return against.check(
+                *paths, threads=engine.concurrency, any_rows=engine.run, variants_of=variants_of, is_exact=is_exact
+            )
 
         accuracy = compare(check)
         if not self._builder.refit:

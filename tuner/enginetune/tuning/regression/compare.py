@@ -21,6 +21,7 @@ from enginetune.catalog.rules.regression import (
     labelled_task,
     not_compared,
     why_unrelated,
+    with_wider_sizes,
 )
 from enginetune.child import ChildFailure, run_in_child
 from enginetune.model.outputs import class_scores
@@ -94,7 +95,7 @@ def compare(
     )
     if found.result is CheckResult.PASSED and is_unproven:
         return found.replace(result=CheckResult.INCONCLUSIVE, why="no labelled samples vouch for new weights")
-    return found
+    return with_wider_sizes(found, old, new)
 
 
 def layer_changes(before: StoredEngine, after: StoredEngine) -> list[LayerChange]:

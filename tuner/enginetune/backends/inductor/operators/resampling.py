@@ -1,8 +1,9 @@
 """Operators that read a tensor between its elements."""
 
-import math
 from collections.abc import Callable
+from fractions import Fraction
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,14 +12,17 @@ from enginetune.backends.inductor.operators.table import lowers
 from enginetune.backends.inductor.scope import NodeCall
 from enginetune.backends.inductor.tensors import UnsupportedError, widened
 
+# ONNX Runtime takes a coordinate that is this near the middle between two elements for a tie.
+_HALFWAY = 1e-6
 _ROUNDINGS: dict[object, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda coordinates: torch.ceil(coordinates - 0.5),
-    "round_prefer_ceil": lambda coordinates: torch.floor(coordinates + 0.5),
+    "round_prefer_floor": lambda at: at.floor() + (at - at.floor() - 0.5 > _HALFWAY),
+    "round_prefer_ceil": lambda at: at.floor() + (at - at.floor() - 0.5 >= -_HALFWAY),
     "floor": torch.floor,
     "ceil": torch.ceil,
 }
 # With these, a whole scale repeats each element that many times.
 _REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
+_LARGEST_SIZE = 2**20
 
 
 @lowers("Resize")
@@ -66,31 +70,48 @@ def _refuse(mode: str) -> Tensor:
 
 
 def _scaled(size: int, scale: float) -> int:
-    return size if scale == 1 else size * int(scale) if scale.is_integer() else math.floor(size * scale)
+    """Returns a size times a scale, rounded as ONNX Runtime does: to fp32 first, and then down. So 10 by 0.7 is 7."""
+    if scale.is_integer():
+        return size if scale == 1 else size * int(scale)
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(scale))
+    # A size that varies needs a formula in integers, which has to give the same at every size that it can have.
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    sizes = np.arange(int(max(bounds.lower, 0)), int(min(bounds.upper, _LARGEST_SIZE)) + 1)
+    wanted = (sizes.astype(np.float32) * np.float32(scale)).astype(np.int64)
+    for ratio in (Fraction(scale).limit_denominator(10**digits) for digits in range(1, 10)):
+        if np.array_equal(sizes * ratio.numerator // ratio.denominator, wanted):
+            return size * ratio.numerator // ratio.denominator
+    raise UnsupportedError(f"a scale of {scale:g} is not supported for a size that varies")
 
 
 def _coordinates(call: NodeCall, transform: str, old: int, new: int, scale: float | None) -> Tensor:
-    """Returns the input coordinate of each output element. It uses fp64, so that a whole number does not round down."""
-    steps = torch.arange(new, device=call.device).double()
-    length, wanted = (
-        steps.new_full((), old),
-        steps.new_full((), new) if scale is None else steps.new_full((), old) * scale,
-    )
-    centred = (steps + 0.5) * length / wanted - 0.5
+    """Returns the input coordinate of each output element.
+
+    Each step is rounded to fp32 as ONNX Runtime's is, since the last bit decides which element is the nearest.
+    """
+    steps = torch.arange(new, device=call.device).float()
+    length, count = steps.new_full((), old), steps.new_full((), new)
+    factor = _divided(count, length) if scale is None else steps.new_full((), scale)
+    centred = _divided(steps + 0.5, factor) - 0.5
     match transform:
         case "asymmetric":
-            coordinates = steps * length / wanted
+            return _divided(steps, factor)
         case "half_pixel":
-            coordinates = centred
+            return centred
         case "half_pixel_symmetric":
-            coordinates = centred + length / 2 * (1 - new / wanted)
+            offset = length / 2 * (1 - _divided(count, factor * length))
+            return (offset.double() + (steps.double() + 0.5) / factor.abs().double() - 0.5).float()
         case "pytorch_half_pixel":
-            coordinates = torch.where(steps.new_full((), new) > 1, centred, 0)
+            return torch.where(count > 1, centred, 0)
         case "align_corners":
-            coordinates = steps * (length - 1) / torch.sym_max(1, new - 1)
-        case _:
-            raise UnsupportedError(f"coordinate_transformation_mode={transform} is not supported")
-    return coordinates.float()
+            return _divided(steps * (length - 1), (count - 1).clamp(min=1))
+    raise UnsupportedError(f"coordinate_transformation_mode={transform} is not supported")
+
+
+def _divided(first: Tensor, second: Tensor) -> Tensor:
+    """Divides with the right rounding, which a GPU's fp32 lacks. `abs` keeps the compiler from dropping a cast."""
+    return (first.double() / second.abs().double()).float()
 
 
 def _share(distance: Tensor, mode: str, a: float) -> Tensor:

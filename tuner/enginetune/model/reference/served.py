@@ -1,0 +1,69 @@
+"""Settles the sizes that an engine answers. Samples only tell which are usual, so the largest of them is no limit."""
+
+from collections.abc import Collection
+
+from enginetune.api.domain import Domain, ServedSizes
+from enginetune.model.inputs.axes import terms_of, with_sums
+from enginetune.model.inputs.meaning import Kind
+from enginetune.model.loading.longest import longest_size
+from enginetune.model.prepared import ShapePoint
+from enginetune.model.reference.call_setup import CallSetup, runs
+from enginetune.model.reference.examples import cost_at
+from enginetune.model.reference.session import Reference
+
+# Attention grows with the square of a length, which the estimate of a run's cost does not know.
+_LONGEST_PROBED = 2048
+_MOST_PROBE_COST = 8 * 2**30
+_TUNED_WITHOUT_LIMIT = 512
+
+
+def served_domain(reference: Reference, setup: CallSetup, given: Collection[str], stated: int | None) -> Domain:
+    """Returns the sizes to answer, and the most of them that programs are built for.
+
+    `given` are the axes whose range the job has set. `stated` is the longest text that the model's settings allow.
+    """
+    sizes, names = dict(Domain.of(setup.dims).sizes), list(setup.dims)
+    sums = {name: terms for name in names if (terms := terms_of(name, names))}
+    for name in names:
+        if name in given or name in sums or (setup.dims[name].is_fixed and not _may_change(reference, setup, name)):
+            continue
+        sizes[name] = sizes[name].replace(min=min(sizes[name].min, 1), max=None)
+        if name in token_axes(setup):
+            own = _as_long_as_it_takes(reference, setup, name, sizes[name], stated)
+            # A program for one length is built to that length, and one with a cache to the lengths that add up.
+            sizes[name] = own.replace(tuned_max=setup.dims[name].max) if sums or setup.dims[name].is_fixed else own
+    for name, terms in sums.items():
+        if name not in given and any(term in sizes and sizes[term].needs_original for term in terms):
+            sizes[name] = sizes[name].replace(min=min(sizes[name].min, 1), max=None)
+    return Domain(sizes=sizes, own_rows=dict(setup.own_rows))
+
+
+def token_axes(setup: CallSetup) -> set[str]:
+    feed = setup.feed
+    last = {spec.shape[-1] for spec in feed.inputs if spec.shape and feed.meanings[spec.name].kind is Kind.INDICES}
+    return {name for name in setup.dims if name in last and name != feed.batch}
+
+
+def _may_change(reference: Reference, setup: CallSetup, name: str) -> bool:
+    """False for an axis that the model only calls dynamic, such as an image's side before a fixed table of patches."""
+    size = setup.dims[name].opt
+    others = (other for other in dict.fromkeys((size // 2, size + 1, 2 * size)) if other)
+    return any(runs(reference, setup.feed, with_sums(setup.small | {name: other})) for other in others)
+
+
+def _as_long_as_it_takes(
+    reference: Reference, setup: CallSetup, name: str, sizes: ServedSizes, stated: int | None
+) -> ServedSizes:
+    def at(length: int) -> dict[str, int]:
+        return with_sums(setup.sizes(ShapePoint.MIN) | {name: length})
+
+    known, ceiling = setup.dims[name].max, _LONGEST_PROBED
+    while ceiling > known and cost_at(reference, setup.feed, at(ceiling), setup.first) > _MOST_PROBE_COST:
+        ceiling //= 2
+    ceiling = max(known, min(ceiling, stated or ceiling))
+    longest = longest_size(lambda length: runs(reference, setup.feed, at(length)), known, ceiling)
+    if longest < ceiling:
+        return sizes.replace(max=longest, tuned_max=longest)
+    if stated:
+        return sizes.replace(max=max(stated, known), tuned_max=longest)
+    return sizes.replace(tuned_max=min(longest, max(_TUNED_WITHOUT_LIMIT, 2 * known)))
