@@ -24,6 +24,13 @@ def seasons():
     return g.model([("days", INT64, ["batch", 4]), ("x", FLOAT, ["batch", 16])], [("y", FLOAT, ["batch", 16])])
 
 
+def counts():
+    """Counts become floats, which overflow in fp16."""
+    g = GraphWriter()
+    g.dense(g.add("Cast", "counts", to=FLOAT), 32, 64, 16, out="y")
+    return g.model([("counts", INT64, ["batch", 32])], [("y", FLOAT, ["batch", 16])])
+
+
 def anomaly_scores():
     """A detector whose samples are all normal, so that static scales clip the rows that it is there to find."""
     g = GraphWriter()

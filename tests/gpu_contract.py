@@ -1,23 +1,27 @@
 """What every back end on a GPU has to do with tensors that are there: PyTorch's, or a stand-in's without a GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
 
+from enginetune.api.domain import Domain, ValueRange
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import DeviceKind, Io
 from enginetune.device import cuda
 from enginetune.device.discover import describe
 from enginetune.runtime.cuda import exchange, transfer
 from enginetune.runtime.cuda.dlpack import GpuTensor
+from enginetune.runtime.programs import Programs
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.variants import Use
 from enginetune.tuning.measure.workloads import workload
 from tests import traps
 from tests.backend_contract import BackendContract, images, tokens
-from tests.builders import assert_close, candidate, context_for, original
+from tests.builders import assert_close, candidate, context_for, original, tuning_context
 from tests.doubles.foreign_tensor import ForeignTensor
 from tests.doubles.host_cuda import HostCuda
 
@@ -89,6 +93,28 @@ class GpuContract(BackendContract):
             engine.run(to_gpu(call | {"token_type_ids": call["token_type_ids"] / 2}))
         with pytest.raises(InvalidInputsError, match=r"'input_ids' cannot be read on the GPU: .*complex"):
             engine.run(to_gpu(call | {"input_ids": call["input_ids"] * 1j}))
+
+    @pytest.mark.parametrize("place", ["host", "gpu", "resident"])
+    def test_only_the_rows_outside_a_range_of_values_go_to_the_original(self, tmp_path, place):
+        context = tuning_context("control_cnn", tmp_path, self.device)
+        builder, domain = Builder(context), Domain(values={"x": ValueRange(min=-8, max=8)})
+        build = builder.build(candidate("fp32", 8, 1, self.backend, **self.options))
+        build = replace(build, programs=Programs(has_original=True, domain=domain))
+        with builder.open(build, Use.SERVICE) as engine, ExitStack() as stack:
+            batch = stack.enter_context(engine.resident(images(8))) if place == "resident" else None
+
+            def run(call):
+                if not batch:
+                    return engine.run(call) if place == "host" else to_host(engine.run(to_gpu(call)))
+                batch.write(call)
+                batch.run()
+                return batch.read()
+
+            for seed, (rows, counted) in enumerate([([], 0), ([0], 1), ([], 1), ([2, 7], 2), (list(range(8)), 3)]):
+                call = images(8 if batch else 11, seed)
+                call["x"][rows, -1, -1, -1] = 50 * (-1) ** seed
+                assert_close(run(call), original(context.model.path, call))
+                assert engine.original_calls == counted
 
     def test_a_setting_on_the_gpu_can_change_the_shape_of_an_output(self, load):
         engine, expected = load("scalar_inputs", batch_size=1)

@@ -115,7 +115,8 @@ def examine_model(
     quick = [group[0] for point, group in examples.items() if point not in slow] or [examples[points[0]][0]]
     calls = _write_calls(spec, reference, setup, signature, flow, quick, folder)
     begin("running it at sizes all over the ranges, and on extreme values")
-    served = served_domain(reference, setup, finder.given, _stated_length(setup, finder.given, file, scratch))
+    stated = _stated_length(setup, finder.given, file, scratch)
+    served = served_domain(reference, setup, finder.given, stated, file.longest)
     sweep, swept = sweep_sizes(reference, setup, examples[points[-1]][0], served, calls.multiples or {})
     extremes = Extremes(reference, setup, flow, value_ranges(checked))
     rungs, extreme = extremes.ladders(left_out={*calls.rules.index_limits, *calls.rules.state})

@@ -100,12 +100,15 @@ class InputChecker:
             if size == 0:
                 raise InvalidInputsError(f"Input {name!r} has no rows; pass at least one.")
             return
-        if not (served := self._domain.sizes[axis]).serves(size):
-            raise InvalidInputsError(
-                f"{axis} is {size} in input {name!r}, but this engine serves {served}"
-                f"{' only' if served.min == served.max else ''}. Keep within that, or if the model takes more, "
-                "tune again with a wider " + spec_field("inputs.dims", axis) + "."
-            )
+        if (served := self._domain.sizes[axis]).serves(size):
+            return
+        found, tuned = f"{axis} is {size} in input {name!r}, but ", self._signature.dims[axis]
+        if (served.min, served.max) != (tuned.min, tuned.max):
+            raise InvalidInputsError(f"{found}this engine serves {served}. Keep within that, or split the input.")
+        raise InvalidInputsError(
+            f"{found}this engine was tuned for {served}{' only' * tuned.is_fixed}. "
+            "Keep within that, or tune again with a wider " + spec_field("inputs.dims", axis) + "."
+        )
 
 
 def wrong_sum(size: Size) -> str | None:

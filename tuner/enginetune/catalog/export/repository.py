@@ -12,6 +12,7 @@ from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import BadInputError
 from enginetune.api.messages import spec_field
 from enginetune.backends.base import USE_PYTHON, other_answers_in_triton
+from enginetune.backends.options.shared import PIN_DIMENSIONS
 from enginetune.backends.registry import backend
 from enginetune.catalog.export.config import HEADER, Config, configure, translate
 from enginetune.catalog.export.python import python_model
@@ -124,9 +125,10 @@ def _check_unguarded(engine: LocalEngine) -> None:
         raise other_answers_in_triton(f"it has no guard on the values of {inputs}, which {record.name} needs")
     if domain.own_rows and not interface_of(engine).batched:
         raise other_answers_in_triton(f"only the original model takes other rows in {', '.join(domain.own_rows)}")
-    # A plan knows its own ranges, so Triton refuses any other size.
+    # A plan knows its own ranges, and a pinned graph its sizes, so Triton refuses any other size.
     for axis, sizes in () if is_compiled(record) else domain.sizes.items():
-        if sizes.needs_original:
+        is_pinned = sizes.tuned_min == sizes.tuned_max and PIN_DIMENSIONS.is_set_in(record.options)
+        if sizes.needs_original and not is_pinned:
             raise other_answers_in_triton(
                 f"the tuned graph was checked where {axis} is {size_range(sizes.tuned_min, sizes.tuned_max)}, and "
                 "only the original model takes other sizes. For a native export, tune with the whole range in "

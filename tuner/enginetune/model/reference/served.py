@@ -1,6 +1,6 @@
 """Settles the sizes that an engine answers. Samples only tell which are usual, so the largest of them is no limit."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from enginetune.api.domain import Domain, ServedSizes
 from enginetune.model.inputs.axes import terms_of, with_sums
@@ -17,10 +17,13 @@ _MOST_PROBE_COST = 8 * 2**30
 _TUNED_WITHOUT_LIMIT = 512
 
 
-def served_domain(reference: Reference, setup: CallSetup, given: Collection[str], stated: int | None) -> Domain:
+def served_domain(
+    reference: Reference, setup: CallSetup, given: Collection[str], stated: int | None, exported: Mapping[str, int]
+) -> Domain:
     """Returns the sizes to answer, and the most of them that programs are built for.
 
     `given` are the axes whose range the job has set. `stated` is the longest text that the model's settings allow.
+    `exported` has the largest size of an axis for which an export holds, beyond which its file answers wrongly.
     """
     sizes, names = dict(Domain.of(setup.dims).sizes), list(setup.dims)
     sums = {name: terms for name in names if (terms := terms_of(name, names))}
@@ -28,8 +31,11 @@ def served_domain(reference: Reference, setup: CallSetup, given: Collection[str]
         if name in given or name in sums or (setup.dims[name].is_fixed and not _may_change(reference, setup, name)):
             continue
         sizes[name] = sizes[name].replace(min=min(sizes[name].min, 1), max=None)
+        if name in exported:
+            sizes[name] = sizes[name].replace(max=max(exported[name], setup.dims[name].max))
         if name in token_axes(setup):
-            own = _as_long_as_it_takes(reference, setup, name, sizes[name], stated)
+            limit = min(filter(None, (stated, exported.get(name))), default=None)
+            own = _as_long_as_it_takes(reference, setup, name, sizes[name], limit)
             # A program for one length is built to that length, and one with a cache to the lengths that add up.
             sizes[name] = own.replace(tuned_max=setup.dims[name].max) if sums or setup.dims[name].is_fixed else own
     for name, terms in sums.items():
