@@ -103,9 +103,8 @@ def main() -> None:
             )
             for rows in batches:
                 for way, (plain, guarded) in measure(context, rows, arguments.seconds).items():
-                    print(
-                        f"{name}, {rows} rows, {way}: {plain:.1f} us, guarded {guarded:.1f} us, {guarded / plain - 1:+.1%}"
-                    )
+                    cost = f"{guarded / plain - 1:+.1%}"
+                    print(f"{name}, {rows} rows, {way}: {plain:.1f} us, guarded {guarded:.1f} us, {cost}")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from enginetune.store.objects import Store, folder_digests
 from tests.s3 import CACHE
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
 DELETED_OPTIONS = ("fuse_relu", "spare_wide_kernels", "absorb_biases")
 """Rewrites for ONNX Runtime that only stored work still names."""
 H100 = {"kind": "cuda", "name": "NVIDIA H100 80GB HBM3", "computeCapability": "9.0"}

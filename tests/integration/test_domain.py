@@ -143,7 +143,7 @@ def test_an_engine_that_is_the_original_takes_any_size_itself(publish, tmp_path)
 
 def test_only_the_jobs_own_range_refuses(publish, tmp_path):
     engine = publish(models.tagger(), samples=texts(tmp_path, 4, 12), dims={"length": {"min": 2, "opt": 8, "max": 20}})
-    with pytest.raises(InvalidInputsError, match=r"length is 21 .* serves 2 to 20"):
+    with pytest.raises(InvalidInputsError, match=r"length is 21 .* tuned for 2 to 20"):
         engine.run(text(21))
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import enginetune
@@ -11,8 +12,10 @@ from enginetune.runtime.stored import fetch
 from enginetune.tuning.jobfile import read_jobs
 from enginetune.tuning.search.trial import Trial
 from tests import engines
-from tests.engines import FORMAT_1, H100, assert_original_outputs, write_engine
+from tests.builders import assert_close, original
+from tests.engines import FORMAT_1, FORMAT_2, H100, assert_original_outputs, write_engine
 
+FORMAT_2_DIGEST = "sha256:a23832ac1eac624b42e16ad7b44fa7dd11559fcb9b258ef0f7733bcdf3e1eaf4"
 FORMAT_1_DIGEST = "sha256:8388ca1d2add693eed4a8c74919c09d4ff7b27e82826318b873dc0468ac02929"
 
 
@@ -29,6 +32,15 @@ def test_the_commands_open_an_engine_of_format_1(tmp_path):
     assert engines.enginetune("export", "triton", folder, tmp_path).status == 0
     trials = [Trial.model_validate_json(line) for line in (folder / "trials.jsonl").read_text().splitlines()]
     assert [trial.candidate.batch_size for trial in trials] == [1, 1]
+
+
+def test_an_engine_of_format_2_gives_the_original_outputs_and_counts_the_calls_that_it_leaves():
+    with enginetune.load(FORMAT_2 / "engine", digest=FORMAT_2_DIGEST, any_version=True) as engine:
+        assert (engine.record.format_version, engine.record.serves.own_rows) == (2, {"images": "image_batch"})
+        for rows, counted in ((3, 0), (5, 1)):
+            call = {"texts": np.linspace(-1, 1, 24, dtype="f").reshape(3, 8), "images": np.ones((rows, 12), "f")}
+            assert_close(engine.run(call), original(FORMAT_2 / "towers.onnx", call))
+            assert engine.original_calls == counted
 
 
 def test_a_tuning_job_of_format_1_keeps_its_meaning():

@@ -29,7 +29,7 @@ from enginetune.tuning.search.trial import Observer
 from enginetune.tuning.studies import open_study, study_prefix
 from tests.builders import job, quick_job
 from tests.damage import DAMAGES
-from tests.engines import FORMAT_1
+from tests.engines import FORMAT_1, FORMAT_2
 from tests.models import write_model
 from tests.unit.graph.networks import GPU
 
@@ -159,6 +159,20 @@ def test_the_study_of_the_format_1_store_is_carried_over(tmp_path):
     assert store.folder / found != study
     assert last_run(store, found) == last_run(store, study.relative_to(store.folder).as_posix())
     assert len(last_run(store, found)[2]) == 2
+
+
+def test_the_study_of_the_format_2_store_resumes(tmp_path):
+    store = Store(str(shutil.copytree(FORMAT_2 / "store", tmp_path / "store")))
+    towers = quick_job(FORMAT_2 / "towers.onnx", 3, name="towers", search=CHURN.spec.search)
+    run, device = Run(towers, store, None), describe(DeviceKind.CPU)
+    (links,), (study,) = (store.folder.glob(f"{run.prefix}/{names}") for names in ("runs/*.links.json", "studies/*"))
+    versions = runtime_versions(device, towers.spec.search.backends)
+    study.rename(
+        store.folder / (prefix := study_prefix(run, "cpu", json.loads(links.read_text())["study"], device, versions))
+    )
+    before = timings(trial.to_wire() for trial in last_run(store, prefix)[2])
+    after, _ = resume(store, towers)
+    assert after[:2] == before
 
 
 def test_trials_carry_over_to_more_back_ends_but_not_to_other_versions(tmp_path):

@@ -16,6 +16,11 @@ def library():
         yield
 
 
+@pytest.fixture(autouse=True)
+def onnxruntime_on_host(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "CudaSession", HostSession)
+
+
 class TestDefaults(TensorRtContract):
     pass
 
@@ -25,9 +30,7 @@ class TestCapturedOnTwoStreams(TensorRtContract):
 
 
 class TestParts(PartsContract):
-    @pytest.fixture(autouse=True)
-    def onnxruntime_on_host(self, monkeypatch):
-        monkeypatch.setattr(onnxruntime, "CudaSession", HostSession)
+    pass
 
 
 class TestSessions(SessionContract):

@@ -9,7 +9,15 @@ from enginetune.api.engine import Comparison, ShapeChange
 from enginetune.api.spec import Promotion, Target
 from enginetune.catalog.rules.admission import Arrival, decide, reusable, reuse_key
 from enginetune.catalog.rules.listing import Listing
-from enginetune.catalog.rules.regression import by_records, concluded, is_slower, regression_note, verdict
+from enginetune.catalog.rules.regression import (
+    breaking_changes,
+    by_records,
+    concluded,
+    is_slower,
+    regression_note,
+    verdict,
+    with_wider_sizes,
+)
 from enginetune.catalog.rules.succession import current_names, current_of, promotion, retirement
 from tests.builders import spec
 from tests.engines import H100, L4, entry
@@ -92,6 +100,29 @@ def test_new_weights_are_checked_even_by_their_records(new, result, why):
     entries, comparison = admitted([entry("old", revision=1)], entry("new", model=NEW_WEIGHTS, **new))
     assert (comparison.result, current_of(entries, SLOT).name) == (result, "new" if result == "passed" else "old")
     assert why in verdict(comparison)
+
+
+@pytest.mark.parametrize(
+    ("served", "was_served", "result"),
+    [((1, 512), (2, 64), "passed"), ((1, None), (1, 512), "passed"), ((1, 512), (1, 512), "inconclusive")],
+)
+def test_a_doubt_about_the_speed_does_not_hold_back_a_wider_engine_of_the_same_weights(served, was_served, result):
+    old, new = (entry(name, serves=serving(*ends)).spec for name, ends in (("old", was_served), ("new", served)))
+    assert with_wider_sizes(concluded(timed(0.8, 1.1)), old, new).result == result
+    assert with_wider_sizes(concluded(timed(0.5, 0.6)), old, new).result == "regressed"
+    assert with_wider_sizes(concluded(timed(0.8, 1.1)), old, entry("new", model=NEW_WEIGHTS).spec).result != "passed"
+
+
+def test_the_sizes_that_are_served_count_and_not_those_of_the_samples():
+    old = entry("old", serves=serving(1, 512)).spec
+    assert breaking_changes(old, entry("new", serves=serving(1, 512), shapes={"seq": 16}).spec) == []
+    assert breaking_changes(old, entry("new", serves=serving(1, 64)).spec) == [
+        "it serves seq at 1 to 64, not at 1 to 512"
+    ]
+
+
+def serving(low, high):
+    return {"sizes": {"seq": {"min": low, "max": high, "tunedMin": 2, "tunedMax": 64}}}
 
 
 def timed(low, high, **fields):

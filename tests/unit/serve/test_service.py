@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, contextmanager
 import numpy as np
 import pytest
 
+from enginetune.api.domain import Domain
 from enginetune.api.signature import CallRules, Signature, TensorSpec
 from enginetune.serve.errors import Failure, RequestError
 from enginetune.serve.follow import Follower
@@ -25,7 +26,7 @@ class Doubler:
 
     def __init__(self, name, signature=ROWS, fails=False):
         self.record, self.signature, self.fails = record(name), signature, fails
-        self.calls, self.is_open = [], False
+        self.calls, self.is_open, self.domain = [], False, Domain.of(signature.dims)
 
     def run(self, inputs):
         if self.fails or not self.is_open:

@@ -9,16 +9,21 @@ from enginetune.api.domain import ValueRange
 from enginetune.api.signature import Signature
 from enginetune.model.prepared import Array, Arrays
 
+# Up to this many, finding the place of an extreme is quicker than a call of `min` or `max`, which takes 2 us to start.
+_FEW_VALUES = 2**15
+
 Bounds = Mapping[str, tuple[float, float]]
 """The lowest and the highest value of each guarded input."""
 
 
 def is_within(array: Array, low: float, high: float) -> bool:
-    """False for NaN too. Finding the place of an extreme takes a fraction of the time of a call of `min` or `max`."""
+    """True if all values are within the bounds, which NaN never is."""
     if not array.size:
         return True
     if array.dtype.kind == "f" and array.itemsize == 2:  # NumPy has no fast search among those.
         array = array.astype(np.float32)
+    if array.size > _FEW_VALUES:
+        return bool(low <= array.min() and array.max() <= high)
     return bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
 
 

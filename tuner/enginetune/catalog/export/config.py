@@ -132,7 +132,7 @@ def _interface_warnings(record: StoredEngine, interface: Interface) -> list[str]
     for axis, sizes in record.domain.sizes.items():
         if sizes.needs_original:
             warnings.append(
-                f"Triton takes {axis} only at {size_range(sizes.tuned_min, sizes.tuned_max)}, which the file was built for."
+                f"Triton takes {axis} only at {size_range(sizes.tuned_min, sizes.tuned_max)}, as it was built."
             )
     if record.calls.index_limits and record.device.kind is DeviceKind.CUDA:
         limits = ", ".join(f"{name} below {limit}" for name, limit in record.calls.index_limits.items())
