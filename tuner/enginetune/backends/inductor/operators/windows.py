@@ -154,6 +154,8 @@ def _max_by_axes(x: Tensor, window: Window, lowest: float) -> Tensor:
 def average_pool(call: NodeCall) -> Tensor:
     x, (given, window), counts_pads = widened(call[0]), _pooling(call), call.attribute("count_include_pad", 0)
     beyond = tuple(whole - part for whole, part in zip(window.after, given.after, strict=True))
+    if counts_pads and max(window.dilations) > 1 and not all(statically_known_true(more <= 0) for more in beyond):
+        raise UnsupportedError("count_include_pad is not supported for a dilated partial window: runtimes disagree")
     counted = given.pad(x.new_ones(1, 1, *x.shape[2:]), counts_pads)
     counts = window.unfolded(replace(window.unpadded(), after=beyond).pad(counted)).sum(_inner_axes(window))
     return (window.unfolded(window.pad(x)).sum(_inner_axes(window)) / counts).to(call[0].dtype)
