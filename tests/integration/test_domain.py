@@ -10,6 +10,7 @@ from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.openvino import build
 from enginetune.backends.openvino.library import has_instructions_for
 from enginetune.device.discover import describe
+from enginetune.runtime.guard import is_within
 from tests import domain_models as models
 from tests.builders import assert_close, candidate, context_for, original
 from tests.publishing import published
@@ -91,6 +92,17 @@ def test_a_row_beyond_the_calibration_gets_the_originals_score_and_leaves_the_ot
     np.testing.assert_allclose(np.delete(after, rows), np.delete(before, rows), rtol=1e-6)
     assert engine.original_calls == counted + 3
     assert not engine.is_tuned({"x": odd[7:8]})
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("count", [5, 40_000, 300_001])
+def test_the_guard_finds_one_value_in_an_array_of_any_size(dtype, count):
+    values = RNG.integers(2, 100, count, endpoint=True).astype(dtype)
+    assert is_within(values, 2, 100)
+    for odd in (1, 101, *[np.nan] * (dtype is not np.int64)):
+        values[-1] = odd
+        assert not is_within(values, 2, 100)
+        assert not is_within(values[::-2], 2, 100)
 
 
 @pytest.mark.parametrize(("backend", "precision"), EXACT)

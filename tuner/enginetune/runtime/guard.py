@@ -11,6 +11,7 @@ from enginetune.model.prepared import Array, Arrays
 
 # Up to this many, finding the place of an extreme is quicker than a call of `min` or `max`, which takes 2 us to start.
 _FEW_VALUES = 2**15
+_BLOCK = 2**17
 
 Bounds = Mapping[str, tuple[float, float]]
 """The lowest and the highest value of each guarded input."""
@@ -20,6 +21,9 @@ def is_within(array: Array, low: float, high: float) -> bool:
     """True if all values are within the bounds, which NaN never is."""
     if not array.size:
         return True
+    if array.size > _BLOCK and array.flags.c_contiguous:  # The second search of each block then finds it in the cache.
+        values = array.reshape(-1)
+        return all(is_within(values[start : start + _BLOCK], low, high) for start in range(0, values.size, _BLOCK))
     if array.dtype.kind == "f" and array.itemsize == 2:  # NumPy has no fast search among those.
         array = array.astype(np.float32)
     if array.size > _FEW_VALUES:
