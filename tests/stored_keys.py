@@ -56,11 +56,14 @@ def search_keys(model_name: str, place: str, folder: Path) -> dict:
         # The runtime for the CPU cannot say that it runs on a GPU.
         with mock.patch.object(type(backend("onnxruntime")), "version", return_value="0"):
             space = build_space(context)
+            # The stored candidates are the first guesses for full batches.
+            with mock.patch("enginetune.backends.options.shared.has_partial_batches", return_value=False):
+                guesses = build_space(context)
         found[job] = {"axes": " ".join(f"{axis}={','.join(values)}" for axis, values in space.axes.items())}
         found[job]["space"] = fingerprint(space.axes)
         builder = Builder(replace(context, spec=context.spec.replace(refit=None)))
         for precision in space.branches[name].precisions:
-            guess = space.first_guess(backend(name).name, precision, max(space.batch_sizes), 1)
+            guess = guesses.first_guess(backend(name).name, precision, max(space.batch_sizes), 1)
             keys = [guess.key, Repairs(context).family(guess), _nodes(builder.rewrite(guess).path)]
             found[job][precision.value] = " ".join([*keys, str(guess)])
     return found

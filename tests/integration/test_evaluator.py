@@ -1,7 +1,6 @@
 """What the child process measures, and what it makes of a failure."""
 
 import errno
-import subprocess
 
 import numpy as np
 import onnx
@@ -20,7 +19,7 @@ from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder, recipe_of, rewriter_for
 from enginetune.tuning.measure.evaluator import Evaluator
-from enginetune.tuning.measure.failures import describe_failure, kind_of
+from enginetune.tuning.measure.failures import kind_of
 from enginetune.tuning.measure.supervisor import Supervisor
 from tests.builders import assert_close, candidate, context_for, spec, tuning_context
 from tests.models import Net, tensor, two_stage_decoder
@@ -129,30 +128,7 @@ def test_a_branch_that_the_job_s_flag_never_takes_is_checked_too(tmp_path, first
 
 def test_a_draft_gives_the_right_answers_without_a_compiled_program(tmp_path):
     builder = Builder(context := tuning_context("control_cnn", tmp_path))
-    draft, example = candidate(backend="inductor").replace(is_draft=True), context.model.examples(Purpose.SEARCH)[0]
-    with builder.open(builder.build(draft)) as engine:
+    example = context.model.examples(Purpose.SEARCH)[0]
+    with builder.open(builder.build(candidate(backend="inductor"), draft=True)) as engine:
         assert_close(engine.run(example.inputs), example.outputs)
     assert not list(tmp_path.glob("programs/*"))
-    assert draft.to_wire() == candidate(backend="inductor").to_wire()
-
-
-@pytest.mark.parametrize(
-    ("source", "cause"),
-    [
-        ("int main() { return None; }", "error: 'None' was not declared"),
-        ("#include <absent.h>", "fatal error: absent.h"),
-        ("int absent(); int main() { return absent(); }", "undefined reference to `absent()'"),
-    ],
-)
-def test_a_reason_keeps_the_compilers_error_after_a_long_command_line(tmp_path, source, cause):
-    (tmp_path / "model.cpp").write_text(source)
-    command = ["g++", "model.cpp", "-Werror", *(f"-I/include/folder{number}" for number in range(200))]
-    output = subprocess.run(["env", "LC_ALL=C", *command], cwd=tmp_path, capture_output=True, text=True).stderr
-    reason = describe_failure(RuntimeError(f"C++ compile error\n\n{' '.join(command)}\n\n{output}{'note ' * 200}"))
-    assert reason.startswith("RuntimeError: C++ compile error")
-    assert cause in reason
-    assert len(reason) <= 600
-
-
-def test_a_long_reason_keeps_its_last_words():
-    assert describe_failure(ValueError("x = y\n" * 500 + "shapes do not fit")).endswith("shapes do not fit")

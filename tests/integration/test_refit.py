@@ -98,7 +98,7 @@ def test_the_command_makes_new_engines_and_leaves_the_old_one(tmp_path):
 
     safetensors.numpy.save_file(new_weights(1, "y_w"), tmp_path / "part.safetensors")
     done, (first,) = refit(best.uri, tmp_path / "part.safetensors", "first")
-    assert "measured with other weights" in done.stdout
+    assert "The accuracy of these weights is not known" in done.stdout
     changed = with_weights(model, new_weights(1, "y_w"), tmp_path / "changed.onnx")
     assert_close(enginetune.load(first).run(images(3)), original(changed, images(3)))
 

@@ -116,7 +116,8 @@ def test_the_current_configuration_is_tried_first(tmp_path):
     path = write_model("token_ids", tmp_path)
     options = {"enable_mem_pattern": "0", "graph_optimization_level": "basic"}
     engines.publish(tmp_path / "store", "tuned", options=options, model={"name": "token_ids", "digest": "sha256:old"})
-    (target,) = enginetune.tune(quick_job(path, 2, inputs={"dims": {"seq": 4}}), output=tmp_path / "store").targets
+    job = quick_job(path, 2, model={"uri": str(path), "name": "token_ids"}, inputs={"dims": {"seq": 4}})
+    (target,) = enginetune.tune(job, output=tmp_path / "store").targets
     trials = (fetch(target.best.uri).folder / "trials.jsonl").read_text().splitlines()
     assert [json.loads(trial)["candidate"]["options"] for trial in trials] == [{}, options]
     assert "Regressed: unlike tuned, it serves seq at 4, not at 2 to 64" in target.notes

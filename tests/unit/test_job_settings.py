@@ -141,7 +141,7 @@ import json, pydoc, sys
 import enginetune
 from typer.testing import CliRunner
 from enginetune.cli import app, manual
-from enginetune.tuning.report import reproduce
+from enginetune.tuning.report import page as report
 from tests.builders import candidate
 
 def run(*words):
@@ -155,7 +155,7 @@ print(json.dumps({
     "error": run("validate", sys.argv[1], "--warm-up-calls=-1"),
     "pydoc": pydoc.plain(pydoc.render_doc(enginetune.tune)),
     "manual": manual.page(),
-    "reproduce": reproduce.command(spec, "cpu", 0, candidate()),
+    "reproduce": report.command(spec, "cpu", 0, candidate()),
 }))
 """
 

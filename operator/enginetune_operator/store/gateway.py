@@ -155,10 +155,6 @@ def main() -> None:
     web.run_app(app, host=options.host, port=options.port, access_log=None, print=None, shutdown_timeout=5)
 
 
-if __name__ == "__main__":
-    main()
-
-
 @dataclass(frozen=True)
 class Signable:
     """The parts of a request that a signature covers."""
@@ -195,3 +191,7 @@ class Signable:
     @property
     def _scope(self) -> str:
         return f"{self.headers[DATE][:8]}/{self.region}/s3/aws4_request"
+
+
+if __name__ == "__main__":
+    main()

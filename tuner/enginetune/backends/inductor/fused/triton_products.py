@@ -75,7 +75,7 @@ def _variants(
 
     def run(rows: int, columns: int, warps: int, stages: int) -> tuple[Tensor, Epilogue]:
         result = weight.new_empty([*shape[:-1], width], dtype=epilogue.levels or epilogue.dtype)
-        count, parts = result.numel() // width, (epilogue.scales, epilogue.bias, added and added.whole)
+        count, parts = result.numel() // width, (epilogue.scales, epilogue.bias, added.whole if added else None)
         grid = (triton.cdiv(count, rows) * triton.cdiv(width, columns),)
         wrap_triton(kernel)[grid](
             *(weight, *(weight if each is None else each.contiguous() for each in parts), result, count, width, *place),
