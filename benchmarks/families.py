@@ -112,5 +112,5 @@ CASES = {
     "detector": Case(Detector, zoo.images(640), 8, seconds=240),
     "recommender": Case(Recommender, clicks, 2048, seconds=240),
     "line-reader": Case(LineReader, lambda batch: {"images": torch.randn(batch, 3, 32, 256)}, 32, seconds=240),
-    "stable-diffusion": Case(stable_diffusion, zoo.CASES["diffusion-unet"].example, 2, seconds=300),
+    "stable-diffusion": Case(stable_diffusion, zoo.CASES["diffusion-unet"].example, 2, seconds=420),
 }

@@ -3,7 +3,7 @@
 import pytest
 
 from enginetune.backends.context import TuningContext
-from enginetune.runtime.engine import Inspector
+from enginetune.runtime.inspector import Inspector
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator

@@ -14,7 +14,7 @@ from enginetune.device.discover import describe
 from enginetune.runtime.cuda import exchange
 from enginetune.runtime.cuda import lane as cuda_lane
 from enginetune.runtime.cuda.transfer import upload
-from enginetune.runtime.engine import Inspector
+from enginetune.runtime.inspector import Inspector
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
@@ -173,7 +173,7 @@ def test_a_fault_on_the_gpu_is_told_from_a_mere_error():
     script = """
 import ctypes
 from enginetune.api.errors import CandidateError
-from enginetune.api.spec import BackendName, DeviceKind, Precision
+from enginetune.api.spec import DeviceKind
 from enginetune.runtime.cuda import driver
 from enginetune.runtime.cuda import capture
 from enginetune.device import cuda

@@ -13,7 +13,7 @@ from enginetune.backends.inductor.manifest import PROGRAM_FILE
 from enginetune.backends.inductor.patches import patches_for
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
-from enginetune.runtime.engine import Inspector
+from enginetune.runtime.inspector import Inspector
 from enginetune.runtime.loading import mismatch
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder

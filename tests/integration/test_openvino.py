@@ -14,7 +14,7 @@ from enginetune.backends.base import LoadRequest
 from enginetune.backends.openvino import library
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
-from enginetune.runtime.engine import Inspector
+from enginetune.runtime.inspector import Inspector
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator

@@ -10,7 +10,7 @@ from enginetune.api.signature import Size
 from enginetune.device.cuda import Stream
 from enginetune.model.prepared import Purpose
 from enginetune.runtime.cuda import runner
-from enginetune.runtime.engine import Inspector
+from enginetune.runtime.inspector import Inspector
 from enginetune.tuning import local
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder

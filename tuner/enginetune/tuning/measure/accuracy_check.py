@@ -18,7 +18,8 @@ from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, Prepa
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.scales import Scales
 from enginetune.runtime.dispatch import shapes_of, size_of, volume
-from enginetune.runtime.engine import Engine, Inspector
+from enginetune.runtime.engine import Engine
+from enginetune.runtime.inspector import Inspector
 from enginetune.runtime.rows import join_rows, take_rows
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.measure.accuracy import ROUNDING, AccuracyReport, OutputTally, is_stuck

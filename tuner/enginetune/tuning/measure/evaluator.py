@@ -22,7 +22,8 @@ from enginetune.device.memory import MemoryMeter
 from enginetune.device.turns import turn_at
 from enginetune.graph.recipe import Recipe
 from enginetune.model.prepared import Purpose, ShapePoint
-from enginetune.runtime.engine import Engine, Inspector
+from enginetune.runtime.engine import Engine
+from enginetune.runtime.inspector import Inspector
 from enginetune.tuning.measure import messages, timing
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck

@@ -13,7 +13,8 @@ from enginetune.api.signature import Size
 from enginetune.api.spec import Io
 from enginetune.model.inputs.calls import usual_size
 from enginetune.model.prepared import Arrays, ExampleKind, PreparedModel, Purpose, ShapePoint
-from enginetune.runtime.engine import Engine, Inspector
+from enginetune.runtime.engine import Engine
+from enginetune.runtime.inspector import Inspector
 from enginetune.runtime.rows import count_rows, join_rows
 from enginetune.runtime.sequence import Steps
 from enginetune.tuning.measure.timing import TimedCall, Workload

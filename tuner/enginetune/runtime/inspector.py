@@ -1,0 +1,48 @@
+"""The tuner's view of a loaded engine."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from enginetune.api.errors import OutsideDomainError
+from enginetune.api.signature import Size
+from enginetune.model.prepared import Arrays
+from enginetune.runtime.dispatch import shapes_of, size_of
+from enginetune.runtime.engine import Engine
+
+
+class Inspector:
+    """Gives the tuner's checks and timings the parts of an engine that its users have no need of."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.dispatcher = engine._dispatcher
+
+    @property
+    def session(self) -> object:
+        """The back end's own object in the first lane, for its optional capabilities."""
+        return self._engine._lanes[0].sessions[0]
+
+    def as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
+        """Returns the batches that a call becomes: split at the batch size, and each padded to its variant."""
+        return self._engine._as_run(inputs)
+
+    def run_variant(self, variant: Size, inputs: Mapping[str, Any]) -> Arrays:
+        """Runs a call on a variant that holds it, even if a smaller variant would do."""
+        engine = self._engine
+        arrays, _ = engine._checker.check(inputs)
+        own = size_of(engine.signature, shapes_of(arrays))
+        with engine._lane() as lane, suppress(OutsideDomainError):
+            answer = engine._run_padded(lane, arrays, engine._outputs, own, variant)
+            if not lane.saw_outside():
+                return answer
+        return engine.run(inputs)
+
+    def run_without_graph(self, inputs: Mapping[str, Any]) -> Arrays:
+        """Runs a call of a variant's own size without that variant's CUDA graph."""
+        from enginetune.runtime.cuda.lane import CudaLane
+
+        engine = self._engine
+        with engine._lane() as lane:
+            assert isinstance(lane, CudaLane)
+            return lane.run(engine._checker.check(inputs)[0], engine._outputs, unbound=True)
