@@ -17,6 +17,7 @@ from enginetune.runtime.programs import Programs
 from enginetune.runtime.stored import fetch
 from enginetune.tuning.measure.builder import Build, Builder
 from enginetune.tuning.measure.variants import Use
+from enginetune.tuning.search import finals
 from tests import engines, odd_models
 from tests.builders import assert_close, candidate, context_for, original
 from tests.odd_models import pictures
@@ -137,7 +138,9 @@ def test_a_refittable_engine_is_not_cut(tmp_path):
         Builder(context).build(candidate("fp32", 1, 1, "inductor"))
 
 
-def test_an_engine_in_parts_is_published_reported_pulled_and_deleted(tmp_path):
+def test_an_engine_in_parts_is_published_reported_pulled_and_deleted(tmp_path, monkeypatch):
+    # So small a model is faster untuned, so the finals are told to take the last trial whatever its speed.
+    monkeypatch.setattr(finals.Finals, "run", lambda self: self._confirm(self.trials[-1].candidate))
     onnx.save(odd_models.line_reader(), path := tmp_path / "reader.onnx")
     settings = {"backends": "inductor", "precisions": "fp32", "trials": 2, "time": "10m", "target": "cpu"}
     best = enginetune.tune(
