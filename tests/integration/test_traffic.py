@@ -14,6 +14,7 @@ from enginetune.runtime.inspector import Inspector
 from enginetune.tuning import local
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.sweep import SweepCheck
 from enginetune.tuning.measure.variants import Use
 from enginetune.tuning.report.page import command
 from tests import traps
@@ -174,6 +175,7 @@ def test_one_wrong_variant_fails_the_final_check(tmp_path, captures, monkeypatch
         return runner.Binding(binding.inputs, binding.outputs, bool) if inputs["input_ids"].shape[1] == 48 else binding
 
     monkeypatch.setattr(runner.CudaRunner, "_bind", idle_at_48)
+    monkeypatch.setattr(SweepCheck, "within", lambda *_: ())  # A sweep may meet that size too, but need not.
     with builder.open(builder.build(candidate(backend="tensorrt", enable_cuda_graph="1")), Use.SERVICE) as engine:
         errors = [check.check((engine.run, 1), variants_of=each).outputs[0].relative_error for each in (None, engine)]
     assert errors[0] < 1e-5 < 0.01 < errors[1]
