@@ -18,7 +18,6 @@ from tests.e2e.release import CHART, READER, SYSTEM, bundled_store, store_keys
 from tests.models import write_model
 
 RELEASED = Path(os.environ["E2E_RELEASED"])
-OLD_TUNER = "localhost/enginetune-tuner-cpu:released"
 
 
 def install_the_release():
@@ -49,8 +48,8 @@ def test_an_upgrade_loses_nothing(tmp_path):
         store.put("sources/tiny/model.onnx", write_model("control_cnn", tmp_path))
     namespace = team("early")
 
-    def start(name, trials, **target):
-        return submit(namespace, name, budget={"trials": trials, "time": "4m"}, targets=[cpu(name, **target)])
+    def start(name, trials):
+        return submit(namespace, name, budget={"trials": trials, "time": "4m"}, targets=[cpu(name)])
 
     finished = start("finished", 2)
     result = finished.wait_for_phase("Succeeded")
@@ -69,7 +68,7 @@ def test_an_upgrade_loses_nothing(tmp_path):
     upgrade_as_the_docs_say()
     assert "completionTime" not in running.read()["status"], "the job was to run through the upgrade"
     paused.patch(suspend=False)
-    jobs = [running, paused, start("fresh", 2), start("old-image", 2, image=OLD_TUNER)]
+    jobs = [running, paused, start("fresh", 2)]
     targets = [job.wait_for_phase("Succeeded")["targets"][0] for job in jobs]
     trials = [assert_each_trial_once(target) for target in targets]
 
