@@ -60,6 +60,7 @@ def write_engine(folder, name="first", *, files=None, **fields):
     """`files` gives the content of files to add or replace."""
     shutil.copytree(FORMAT_1 / "engine", folder, ignore=shutil.ignore_patterns("engine.json"))
     for file, content in (files or {}).items():
+        (folder / file).parent.mkdir(exist_ok=True)
         (folder / file).write_bytes(content)
     (folder / "engine.json").write_text(record(name, **fields).replace(files=folder_digests(folder)).to_json())
     return folder

@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from enginetune.cli.python.catalog import Catalog, load
     from enginetune.cli.python.comparing import compare
     from enginetune.cli.python.tuning import tune, validate
+    from enginetune.pipelines.engine import PipelineEngine
     from enginetune.runtime.engine import Engine
     from enginetune.tuning.search.trial import Observer
 
-__all__ = ["Catalog", "Engine", "EnginetuneError", "Observer", "compare", "load", "tune", "validate"]
+__all__ = ["Catalog", "Engine", "EnginetuneError", "Observer", "PipelineEngine", "compare", "load", "tune", "validate"]
 __version__ = "0.2.0"
 
 # ONNX Runtime reports usage unless this is set before it is imported.
@@ -27,6 +28,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Imported on first use: the operator imports this package, and has neither NumPy nor ONNX.
 _HOMES = {
     "Engine": "runtime.engine",
+    "PipelineEngine": "pipelines.engine",
     "load": "cli.python.catalog",
     "tune": "cli.python.tuning",
     "validate": "cli.python.tuning",

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from enginetune.api.engine import EngineDescription, Result
 from enginetune.api.errors import BackendUnavailableError, DeviceUnavailableError, IncompatibleEngineError
@@ -14,9 +15,11 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
 from enginetune.runtime.engine import Engine
-from enginetune.runtime.stored import fetch
+from enginetune.runtime.stored import LocalEngine, fetch
 
 logger = logging.getLogger(__name__)
+
+AnyEngine = TypeVar("AnyEngine", bound=Engine)
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,18 @@ def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version:
     Every file is checked against its digest, and `digest` pins engine.json itself. The device and the runtime must
     be those that it was tuned for. `any_version` tries another version of the runtime, on which it was not tested.
     """
-    stored = fetch(os.fspath(uri), digest)
+    return open_stored(fetch(os.fspath(uri), digest), Engine, any_version=any_version)
+
+
+def open_stored(stored: LocalEngine, kind: type[AnyEngine], *, any_version: bool = False) -> AnyEngine:
+    """Starts an engine that has been verified, as an Engine or a class derived from that."""
     record = stored.record
     if reason := mismatch(record, any_version=any_version):
         raise IncompatibleEngineError(f"{record.name} {reason}")
     if caveat := backend(record.backend).caveat(record, describe(record.device.kind)):
         logger.warning("%s %s", record.name, caveat)
     request = LoadRequest(stored.folder, candidate_of(record))
-    return Engine(request, record.signature, record.device.kind, rules=record.calls, record=record)
+    return kind(request, record.signature, record.device.kind, rules=record.calls, record=record)
 
 
 def candidate_of(result: Result) -> Candidate:

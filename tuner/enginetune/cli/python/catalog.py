@@ -27,8 +27,8 @@ from enginetune.catalog.prune import Pruning, Removal, delete
 from enginetune.catalog.rules.admission import why_held
 from enginetune.catalog.rules.listing import Listing, stop_for
 from enginetune.catalog.rules.promote import promotion_of
-from enginetune.runtime import loading
-from enginetune.runtime.engine import Engine
+from enginetune.pipelines import engine as loading
+from enginetune.pipelines.engine import PipelineEngine
 from enginetune.runtime.loading import HERE, Platform
 from enginetune.runtime.stored import LocalEngine, Origin, fetch
 
@@ -90,7 +90,7 @@ class Catalog:
             raise listing.not_found("model", model, (entry.slot.model for entry in listing.entries))
         return self.choose(model, platform)
 
-    def load(self, engine_or_model: str, *, digest: str | None = None, any_version: bool = False) -> Engine:
+    def load(self, engine_or_model: str, *, digest: str | None = None, any_version: bool = False) -> PipelineEngine:
         """Load an engine by its name, or the one of a model that `resolve` gives."""
         entry = self.show(engine_or_model) if any_version else self.choose(engine_or_model, HERE)
         return loading.load(fetch_entry(self._opened, entry).folder, digest=digest, any_version=any_version)
@@ -243,7 +243,7 @@ class Catalog:
         return bool(listing.matching(name) or listing.damage_of(name) or listing.named(name))
 
 
-def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version: bool = False) -> Engine:
+def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version: bool = False) -> PipelineEngine:
     """Load an engine with its tuned settings.
 
         engine = enginetune.load("resnet50")

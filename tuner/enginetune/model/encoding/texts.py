@@ -1,0 +1,86 @@
+"""Tokenizes texts and pairs of texts, and pads them into a batch."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from enginetune.api.errors import InvalidInputsError
+from enginetune.api.pipeline import TextRole, TextSettings
+from enginetune.model.prepared import Array, Arrays
+
+TextOrPair: TypeAlias = str | tuple[str, str]
+
+# A whole book would take seconds to tokenize, so only its start is, and more of it only if that gave too few tokens.
+_LETTERS_OF_A_TOKEN = 32
+
+
+class TextEncoder:
+    """A tokenizer with a pipeline's settings. Any number of threads may use it."""
+
+    def __init__(self, settings: TextSettings, tokenizer_file: Path) -> None:
+        self._settings = settings
+        self._tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(settings.longest, direction=settings.truncation_side)
+
+    def encode(self, items: Sequence[Any], prompt: str = "", first: int = 0) -> tuple[Arrays, Array]:
+        """Returns the padded inputs, and the number of tokens in each row. Errors number the items from `first`."""
+        settings = self._settings
+        texts = [self._prepared(item, prompt, number) for number, item in enumerate(items, first)]
+        encodings = self._tokenized(texts, settings.longest * _LETTERS_OF_A_TOKEN)
+        counts = np.fromiter(map(len, encodings), np.int64, len(encodings))
+        width = int(counts.max(initial=max(settings.shortest, 1)))
+        places = np.arange(width) - (width - counts[:, None] if settings.padding_side == "left" else 0)
+        mask = (places >= 0) & (places < counts[:, None])
+
+        def padded(rows: Iterable[list[int]], fill: int) -> Array:
+            array = np.full(mask.shape, fill, np.int64)
+            array[mask] = np.fromiter(itertools.chain.from_iterable(rows), np.int64, int(counts.sum()))
+            return array
+
+        make: dict[TextRole, Callable[[], Array]] = {
+            "input_ids": lambda: padded((each.ids for each in encodings), settings.pad_id),
+            "token_type_ids": lambda: padded((each.type_ids for each in encodings), 0),
+            "attention_mask": lambda: mask,
+            "position_ids": lambda: places * mask,
+            "pooling_mask": lambda: mask & (places >= self._prompt_tokens(prompt)),
+        }
+        return {
+            name: make[each.role]().astype(each.dtype, copy=False) for name, each in settings.inputs.items()
+        }, counts
+
+    def _prepared(self, item: object, prompt: str, number: int) -> TextOrPair:
+        if isinstance(item, str):
+            return self._cleaned(prompt + item)
+        if isinstance(item, tuple | list | np.ndarray) and len(item) == 2:
+            if isinstance(item[0], str) and isinstance(item[1], str):
+                return self._cleaned(prompt + item[0]), self._cleaned(item[1])
+            item = item[1] if isinstance(item[0], str) else item[0]
+        raise InvalidInputsError(f"Text {number} is of the type {type(item).__name__}. Give each text as a string.")
+
+    def _cleaned(self, text: str) -> str:
+        if not text.isascii():
+            # JSON can carry half of an emoji, which no tokenizer takes. It becomes the replacement character.
+            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = text.strip() if self._settings.strip else text
+        return text.lower() if self._settings.lower_case else text
+
+    def _tokenized(self, texts: Sequence[TextOrPair], letters: int) -> list[Any]:
+        part = slice(-letters, None) if self._settings.truncation_side == "left" else slice(letters)
+        cut = [text[part] if isinstance(text, str) else (text[0][part], text[1][part]) for text in texts]
+        encodings: list[Any] = self._tokenizer.encode_batch_fast(cut)
+        for index, encoding in enumerate(encodings):
+            if cut[index] != texts[index] and len(encoding) < self._settings.longest:
+                [encodings[index]] = self._tokenized([texts[index]], 4 * letters)
+        return encodings
+
+    def _prompt_tokens(self, prompt: str) -> int:
+        """Returns how many tokens at the start of a row are the prompt's, with the special ones that open it."""
+        if not prompt:
+            return 0
+        encoding = self._tokenizer.encode(self._cleaned(prompt))
+        return len(encoding) - sum(encoding.special_tokens_mask[-1:])
