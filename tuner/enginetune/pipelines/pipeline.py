@@ -78,8 +78,16 @@ class Pipeline:
         else:
             assert self._images
             inputs, tokens = self._images.encode(items, first), np.zeros(len(items), np.int64)
-        if self.rows and 0 < len(items) < self.rows:
-            inputs = {name: array[np.arange(self.rows) % len(items)] for name, array in inputs.items()}
+        return self._filled(inputs, tokens)
+
+    def encode_tokens(self, rows: Sequence[list[int]]) -> Batch:
+        """Returns one padded batch for lists of tokens, which are run as they are. The model must take texts."""
+        assert self._texts
+        return self._filled(*self._texts.encode_tokens(rows))
+
+    def _filled(self, inputs: Arrays, tokens: Array) -> Batch:
+        if self.rows and 0 < len(tokens) < self.rows:
+            inputs = {name: array[np.arange(self.rows) % len(tokens)] for name, array in inputs.items()}
         return Batch(inputs, tokens)
 
     def answers(self, outputs: Mapping[str, Array], count: int | None = None) -> Array:

@@ -77,6 +77,15 @@ def decoded(item: object, mode: str) -> tuple[Image.Image, float | None]:
         raise UnreadableImageError(getattr(error, "strerror", None) or str(error).rstrip(".")) from None
 
 
+def count_pixels(content: bytes) -> int:
+    """Returns the pixels of an encoded image from its header, or 0 if `decoded` would refuse it at once."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+            return image.width * image.height
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return 0
+
+
 def _in_8_bits(image: Image.Image, mode: str) -> tuple[Image.Image, float | None]:
     if not image.width * image.height:
         raise ValueError("it has no pixels")

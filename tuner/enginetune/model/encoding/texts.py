@@ -18,6 +18,16 @@ TextOrPair: TypeAlias = str | tuple[str, str]
 _LETTERS_OF_A_TOKEN = 32
 
 
+class _Tokens:
+    """A caller's own tokens, in the form of a tokenizer's."""
+
+    def __init__(self, ids: list[int]) -> None:
+        self.ids, self.type_ids = ids, [0] * len(ids)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
 class TextEncoder:
     """A tokenizer with a pipeline's settings. Any number of threads may use it."""
 
@@ -31,7 +41,20 @@ class TextEncoder:
         """Returns the padded inputs, and the number of tokens in each row. Errors number the items from `first`."""
         settings = self._settings
         texts = [self._prepared(item, prompt, number) for number, item in enumerate(items, first)]
-        encodings = self._tokenized(texts, settings.longest * _LETTERS_OF_A_TOKEN)
+        return self._batch(self._tokenized(texts, settings.longest * _LETTERS_OF_A_TOKEN), prompt)
+
+    def encode_tokens(self, rows: Sequence[list[int]]) -> tuple[Arrays, Array]:
+        """Does the same for texts that a caller has tokenized, with their special tokens. None of them is cut."""
+        longest, known = self._settings.longest, self._tokenizer.get_vocab_size()
+        for row in rows:
+            if not 0 < len(row) <= longest:
+                raise InvalidInputsError(f"A list has {len(row)} tokens. Give 1 to {longest}, or give the text.")
+            if min(row) < 0 or max(row) >= known:
+                raise InvalidInputsError(f"Tokens must be 0 to {known - 1}. Use the model's tokenizer, or give texts.")
+        return self._batch([_Tokens(row) for row in rows], "")
+
+    def _batch(self, encodings: Sequence[Any], prompt: str) -> tuple[Arrays, Array]:
+        settings = self._settings
         counts = np.fromiter(map(len, encodings), np.int64, len(encodings))
         width = int(counts.max(initial=max(settings.shortest, 1)))
         places = np.arange(width) - (width - counts[:, None] if settings.padding_side == "left" else 0)
