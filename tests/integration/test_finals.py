@@ -160,6 +160,22 @@ def test_a_speed_up_over_a_crowded_baseline_names_the_better_one(tmp_path, crowd
     assert any("did better at batch 1 and concurrency 1" in note for note in contest.notes) == mentioned
 
 
+@pytest.mark.parametrize(("trial_ms", "final_ms", "wins"), [(1.5, 1.5, True), (3.6, 1.5, False), (1.5, 3.8, False)])
+def test_a_leader_without_a_gain_gives_way_to_another_that_led_clearly(tmp_path, trial_ms, final_ms, wins):
+    context = tuning_context("control_cnn", tmp_path)
+    leader, second = candidate(intra_op_num_threads="2"), candidate(intra_op_num_threads="1")
+    claims, finally_ms = {candidate(): 4, leader: 1, second: trial_ms}, {candidate(): 4, leader: 4, second: final_ms}
+    trials = [
+        judge(n, 0, c, Attempt(evaluation=evaluation(ms)), context.spec) for n, (c, ms) in enumerate(claims.items())
+    ]
+    child = ScriptedChild(
+        lambda request: evaluation(1).replace(timing=timing(ms := finally_ms[request.built], costs=[ms] * 7)),
+        timing(4, costs=[4] * 7),
+    )
+    winner = Finals(context, build_space(context), trials, child, Clock(Budget()), Observer()).run()
+    assert winner.built == (second if wins else candidate())
+
+
 def test_a_finalist_that_crashes_the_race_is_dropped_and_the_others_race_again(tmp_path):
     crashes, fastest = candidate(intra_op_num_threads="1"), candidate(enable_mem_pattern="0")
     times = {crashes: 1, candidate(graph_optimization_level="basic"): 1.01, fastest: 1.02, candidate(): 2}

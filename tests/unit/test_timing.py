@@ -9,7 +9,7 @@ from enginetune.api.spec import Goal
 from enginetune.tuning.measure import timing
 from enginetune.tuning.measure.messages import Confirmation
 from enginetune.tuning.measure.timing import ratio, typical
-from enginetune.tuning.search.finalists import ranking
+from enginetune.tuning.search.finalists import contenders, ranking
 from tests import builders
 from tests.builders import candidate
 
@@ -118,6 +118,31 @@ def test_a_thread_that_never_rests_does_not_stop_a_race(time):
 def test_a_race_that_is_out_of_time_ends_with_few_rounds(time):
     result = timing.race({name: time.workload(lambda: 1) for name in "ab"}, Goal.LATENCY, seconds=1, spare=50, most=0)
     assert [len(each.costs) for each in result.values()] == [4, 4]
+
+
+def test_a_race_that_is_out_of_time_goes_on_while_it_could_miss_a_twofold_gain(time):
+    def restless(ms):
+        return time.workload(lambda: ms / 1000 * random.Random(f"{ms}{time.now // 0.1}").lognormvariate(0, 0.6))
+
+    result = timing.race({ms: restless(ms) for ms in (2, 4)}, Goal.LATENCY, seconds=0.2, spare=50, most=0)
+    assert result[2].speedup_over(result[4]).low > 1.25
+    assert time.now < 10
+
+
+def test_waits_for_a_core_do_not_hide_a_gain(time):
+    def preempted(ms):
+        noise = random.Random(ms)
+        return time.workload(lambda: ms / 1000 + 0.03 * (noise.random() < 0.3))
+
+    result = timing.race({ms: preempted(ms) for ms in (1, 2)}, Goal.LATENCY, seconds=1, spare=2)
+    assert result[1].speedup_over(result[2]).low > 1.25
+
+
+@pytest.mark.parametrize(("costs", "stays_ahead"), [([2, 9, 1, 8, 12, 3, 10], True), ([6] * 7, False)])
+def test_only_a_clear_race_overturns_a_clear_lead_in_the_trials(costs, stays_ahead):
+    leader, other = candidate("int8"), candidate("bf16")
+    timings = {leader: builders.timing(6, costs=costs), other: builders.timing(4, costs=[4] * 7)}
+    assert contenders(timings, {leader: 2, other: 4}) == [leader] * stays_ahead + [other]
 
 
 def test_a_gain_that_only_disturbed_calls_show_is_not_claimed(time):

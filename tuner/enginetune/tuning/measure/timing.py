@@ -35,12 +35,15 @@ TRIAL_SPREAD = 0.015
 RACE_SPREAD = 0.005
 # An interval this wide can hide a gain that is worth having.
 VAGUE_SPREAD = 0.02
+# One this wide can hide even a twofold gain, so a race that is out of time goes on while it has spare seconds.
+_BLIND_SPREAD = 0.2
 # A trial this many times slower than the best is not worth measuring well.
 CLEAR_LOSER = 1.25
 # ONNX Runtime's threads spin for about this long after a call, on the cores that the next contender needs.
 SPIN_SECONDS = 0.05
 _LOOK_SECONDS = 0.012  # Longer than a tick of the clock that counts other threads' time.
 _MANY_CALLS = 100
+_CALLS_FOR_A_MEDIAN = 7
 _Z = 1.959964
 
 
@@ -110,6 +113,7 @@ class Series:
         self._latencies: list[float] = []
         self._throughputs: list[float] = []
         self._threads = 1
+        self._shortest = math.inf
         self.costs: list[float] = []
 
     @property
@@ -117,19 +121,24 @@ class Series:
         return len(self._latencies)
 
     def add_block(self, seconds: float = BLOCK_SECONDS, *, settle: float = 0) -> None:
-        """Times calls for about `seconds`, after untimed ones for `settle`."""
+        """Times calls for about `seconds`, after untimed ones for `settle`.
+
+        A block that another process cuts into is made up. Or its one call would be mostly the wait for a core, which
+        is the same for a fast engine as for a slow one.
+        """
+        fewest = min(int(seconds / self._shortest), _CALLS_FOR_A_MEDIAN)
         with self._workload.calls() as calls:
             collecting = gc.isenabled()
             gc.disable()
             try:
-                threads = _run_together(calls, seconds, settle)
+                threads = _run_together(calls, seconds, settle, fewest)
             finally:
                 if collecting:
                     gc.enable()
         latencies = [latency for thread in threads for latency in thread]
         throughput = self._workload.rows * sum(len(thread) / sum(thread) for thread in threads)
         self._latencies += latencies
-        self._threads = len(threads)
+        self._threads, self._shortest = len(threads), min(self._shortest, *latencies)
         self._throughputs.append(throughput)
         self.costs.append(1000 * (float(np.median(latencies)) if self._goal is Goal.LATENCY else 1 / throughput))
 
@@ -242,12 +251,14 @@ def race(
                 contender.add_block(block, settle=block / 2)  # The untimed calls refill the caches.
         rounds = len(first.costs)
         late = rounds >= MIN_ROUNDS and time.monotonic() > deadline
-        if (late and time.monotonic() > deadline + spare) or (rounds >= _FEWEST_ROUNDS and time.monotonic() > latest):
+        is_over = rounds >= _FEWEST_ROUNDS and time.monotonic() > latest
+        if (late or is_over) and time.monotonic() > deadline + spare:
             break
         # Only a few looks at the tight limit, since every look is another chance to stop on a fluke.
-        if late or rounds % 10 == 0:
+        if is_over or late or rounds % 10 == 0:
             intervals = [ratio(other.costs, first.costs) for other in others] or [typical(first.costs)]
-            if all(interval.spread < (VAGUE_SPREAD if late else RACE_SPREAD) for interval in intervals):
+            widest = _BLIND_SPREAD if is_over else VAGUE_SPREAD if late else RACE_SPREAD
+            if all(interval.spread < widest for interval in intervals):
                 break
     return {key: contender.timing() for key, contender in series.items()}
 
@@ -269,19 +280,19 @@ def _leaving_quiet() -> Iterator[None]:
         _repeat(os.sched_yield, _LOOK_SECONDS)  # A core that has slept comes back slower, or in another place.
 
 
-def _run_together(calls: Sequence[TimedCall], seconds: float, settle: float) -> list[list[float]]:
+def _run_together(calls: Sequence[TimedCall], seconds: float, settle: float, fewest: int) -> list[list[float]]:
     """Returns the seconds of each timed call, for each thread. All threads stay busy while any is timed."""
     if len(calls) == 1:
         if settle:
             _repeat(calls[0], settle)
-        return [_repeat(calls[0], seconds)]
+        return [_repeat(calls[0], seconds, fewest)]
     start, finished = threading.Barrier(len(calls)), []
 
     def work(call: TimedCall) -> list[float]:
         try:
             start.wait()
             _repeat(call, settle)
-            latencies = _repeat(call, seconds)
+            latencies = _repeat(call, seconds, fewest)
         finally:
             finished.append(call)
         while len(finished) < len(calls):
@@ -292,7 +303,7 @@ def _run_together(calls: Sequence[TimedCall], seconds: float, settle: float) -> 
         return list(pool.map(work, calls))
 
 
-def _repeat(call: TimedCall, seconds: float) -> list[float]:
+def _repeat(call: TimedCall, seconds: float, fewest: int = 1) -> list[float]:
     latencies = []
     now = time.perf_counter()
     end = now + seconds
@@ -300,7 +311,7 @@ def _repeat(call: TimedCall, seconds: float) -> list[float]:
         call()
         before, now = now, time.perf_counter()
         latencies.append(now - before)
-        if now >= end:
+        if now >= end and len(latencies) >= fewest:
             return latencies
 
 

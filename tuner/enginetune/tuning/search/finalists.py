@@ -109,11 +109,21 @@ def ranking(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
     return order
 
 
-def contenders(timings: Mapping[Candidate, Timing]) -> list[Candidate]:
-    """Returns the ranking without those far behind, which may well be slower than a trial that did not race."""
+def contenders(timings: Mapping[Candidate, Timing], trial_costs: Mapping[Candidate, float]) -> list[Candidate]:
+    """Returns the ranking without those far behind, which may well be slower than a trial that did not race.
+
+    One that was clearly faster in its trial than the race's winner stays ahead, if the race was too vague to deny that.
+    """
     costs = {candidate: typical(timing.costs).value for candidate, timing in timings.items()}
     order = ranking(timings)
-    return [candidate for candidate in order if costs[candidate] <= _WITHIN_REACH * costs[order[0]]]
+    unrefuted = [
+        each
+        for each in order
+        if _CLEARLY * trial_costs[each] <= trial_costs[order[0]]
+        and _WITHIN_REACH * ratio(timings[each].costs, timings[order[0]].costs).low < 1
+    ]
+    close = [each for each in order if costs[each] <= _WITHIN_REACH * costs[order[0]]]
+    return list(dict.fromkeys([*unrefuted, *close]))
 
 
 def loses_somewhere(timing: Timing, baseline: Timing | None) -> bool:

@@ -43,10 +43,15 @@ from enginetune.tuning.search.trial import (
 )
 
 _MAX_ATTEMPTS = 5
+_MOST_WITHOUT_GAIN = 3
 _NOTABLY = 1.1
 # A smaller gain on the traffic makes up neither for calls of some size that get clearly slower, nor for an overrun.
 _SLIGHT = 1.25
 _LEEWAY = 0.05  # Of the budget.
+_BUSY = (
+    "Other processes were using the CPU, so the untuned model was timed with the threads that suit a busy machine "
+    "best. Tune again on a quiet one, which may find a faster engine"
+)
 
 
 @dataclass(frozen=True)
@@ -84,26 +89,41 @@ class Finals:
             if slow[0] is ranked(self.trials)[0]:
                 self.notes.append(f"Left out of the finals, as one row costs it a full batch: {slow[0].candidate}")
             self.trials = [trial for trial in self.trials if trial not in slow]
+        without_gain: list[Winner] = []
         for candidate in self._order():
+            if without_gain and not self._led_clearly(candidate):
+                continue
             if not (winner := self._confirm(candidate)):
                 continue
-            baseline = self._baseline(candidate)
-            if winner.figures.was_busy:
-                self.notes.append(
-                    "Other processes were using the CPU, so the untuned model was timed with the threads that suit "
-                    "a busy machine best. Tune again on a quiet one, which may find a faster engine"
-                )
-            if winner.speedup and candidate != baseline and winner.speedup.low <= TIE:
-                # This second timing played no part in choosing the winner, so luck in the race cannot pass as a gain.
-                self.notes.append(f"No clear gain over the baseline from {candidate}")
-                return self._confirm(baseline) or winner
-            is_slight = winner.speedup and winner.speedup.value < _SLIGHT
-            if is_slight and loses_somewhere(winner.figures.timing, winner.figures.baseline):
-                self.notes.append(f"Dropped in the finals, as it gains little and is slower at some size: {candidate}")
-                return self._confirm(baseline) or winner
-            self._mention_better_baseline(winner)
-            return winner
+            if winner.figures.was_busy and _BUSY not in self.notes:
+                self.notes.append(_BUSY)
+            # Each further timing is another chance for luck, so it has to show more.
+            if not (reason := self._why_no_gain(candidate, winner, _NOTABLY if without_gain else TIE)):
+                self._mention_better_baseline(winner)
+                return winner
+            self.notes.append(reason)
+            without_gain.append(winner)
+            if len(without_gain) == _MOST_WITHOUT_GAIN:
+                break
+        if without_gain:
+            return self._confirm(self._baseline(without_gain[0].built)) or without_gain[0]
         raise self._failure()
+
+    def _why_no_gain(self, candidate: Candidate, winner: Winner, least: float) -> str | None:
+        """Judges by the second timing, which played no part in the choice, so that luck cannot pass as a gain."""
+        if not winner.speedup or candidate == self._baseline(candidate):
+            return None
+        if winner.speedup.low <= least:
+            return f"No clear gain over the baseline from {candidate}"
+        if winner.speedup.value < _SLIGHT and loses_somewhere(winner.figures.timing, winner.figures.baseline):
+            return f"Dropped in the finals, as it gains little and is slower at some size: {candidate}"
+        return None
+
+    def _led_clearly(self, candidate: Candidate) -> bool:
+        """True if its trial was so far ahead of the untuned model's best that it is worth an overrun."""
+        baseline = best_baseline(self.trials, self.space)
+        own = (cost_of(trial) for trial in ranked(self.trials) if trial.candidate == candidate)
+        return baseline is not None and _SLIGHT * next(own) <= cost_of(baseline)
 
     def _mention_better_baseline(self, winner: Winner) -> None:
         """Adds a note if the untuned model did better at another batch size or concurrency than the winner's."""
@@ -185,7 +205,7 @@ class Finals:
             if self.space.is_default_build(trial.candidate) and trial.candidate in timings
         ]
         eligible = [each for each in timings if timings[each].p99 <= limit and self.space.may_win(each)]
-        order = contenders({each: timings[each] for each in eligible})
+        order = contenders({each: timings[each] for each in eligible}, {t.candidate: cost_of(t) for t in chosen})
         return sorted(order, key=lambda each: loses_somewhere(timings[each], timings.get(self._baseline(each))))
 
     def _confirm(self, candidate: Candidate) -> Winner | None:
