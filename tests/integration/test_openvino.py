@@ -50,6 +50,21 @@ def test_every_option_reaches_the_compiled_model(tmp_path):
     assert got == asked | {"enable_hyper_threading": "False", "enable_cpu_pinning": "False"}
 
 
+def test_short_texts_run_at_few_lengths_and_get_their_own_answers(tmp_path, monkeypatch):
+    context = context_for(
+        "token_ids", tmp_path, describe(DeviceKind.CPU), dims={"seq": {"min": 1, "opt": 12, "max": 40}}
+    )
+    builder, rng, shapes = Builder(context), np.random.default_rng(0), set()
+    with builder.open(builder.build(ours(batch_size=4, pad_lengths="1"))) as engine:
+        run = (session := Inspector(engine).session).run
+        monkeypatch.setattr(session, "run", lambda inputs: shapes.add(inputs["input_ids"].shape) or run(inputs))
+        for shape in [(3, 9), *((1, length) for length in range(1, 41))]:
+            ids = rng.integers(0, 100, shape)
+            call = {"input_ids": ids, "token_type_ids": ids % 2, "attention_mask": np.ones_like(ids)}
+            assert_close(engine.run(call), original(context.model.path, call), 1e-4)
+    assert shapes == {(3, 9), (1, 16), (1, 24), (1, 32), (1, 40)}
+
+
 @pytest.mark.parametrize("precision", SIXTEEN_BITS)
 def test_16_bits_are_offered_exactly_where_the_cpu_computes_in_them(tmp_path, precision):
     context = tuning_context("control_cnn", tmp_path, search={"precisions": ["fp32", precision]})

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
@@ -143,6 +144,24 @@ def test_only_a_clear_race_overturns_a_clear_lead_in_the_trials(costs, stays_ahe
     leader, other = candidate("int8"), candidate("bf16")
     timings = {leader: builders.timing(6, costs=costs), other: builders.timing(4, costs=[4] * 7)}
     assert contenders(timings, {leader: 2, other: 4}) == [leader] * stays_ahead + [other]
+
+
+@pytest.mark.parametrize("plan_ms", [0.5, 15])
+def test_a_change_of_size_counts_where_calls_mostly_follow_another_size(time, plan_ms):
+    last = None
+
+    def at(size):
+        def seconds():
+            nonlocal last
+            has_changed, last = last != size, size
+            return (1 + plan_ms * has_changed) / 1000
+
+        return time.workload(seconds)
+
+    with at("usual").calls() as (usual,):
+        mix = replace(at("usual"), share=0.8, others=[replace(at("rare"), share=0.2, follows=usual)])
+    result = timing.race({"mix": mix}, Goal.LATENCY, seconds=1)["mix"]
+    assert [each.latency_ms.p50 for each in result.sizes] == [1, 1 + plan_ms]
 
 
 def test_a_gain_that_only_disturbed_calls_show_is_not_claimed(time):

@@ -24,7 +24,7 @@ class Dispatcher:
     rows: int | None = None
     """The only number of rows that the build takes, if it has one."""
     variants: Sequence[Size] = ()
-    """The sizes that are worth padding to, since each has a CUDA graph."""
+    """The sizes that are worth padding to, since each has a CUDA graph or saves a CPU a new plan."""
     paddable: Collection[str] = ()
 
     def dispatch(self, call: Size) -> Size:

@@ -78,7 +78,7 @@ class Engine:
         self._outputs = {spec.name: spec for spec in signature.outputs}
         # Without variants, a new number of rows would cost a GPU a capture, which takes longer than spare rows do.
         pads_rows = has_fixed_rows(candidate) or (device is DeviceKind.CUDA and rules.variants is None)
-        graphs = rules.variants or [] if CUDA_GRAPH.is_set_in(candidate.options) else []
+        graphs = rules.variants or [] if CUDA_GRAPH.is_set_in(candidate.options) or device is DeviceKind.CPU else []
         self._dispatcher = Dispatcher(
             self.batch_size if pads_rows and signature.batch_dim else None, graphs, rules.padding
         )

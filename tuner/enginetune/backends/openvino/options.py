@@ -1,9 +1,9 @@
-"""OpenVINO's options. Each is a property of its CPU plug-in, under the same name in capitals."""
+"""OpenVINO's options. The properties are those of its CPU plug-in, which has them under the same names in capitals."""
 
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.conditions import condition
 from enginetune.backends.options.option import DEFAULT, SWITCH, Option, OptionStage, one_of, whole_number
-from enginetune.backends.options.shared import thread_counts
+from enginetune.backends.options.shared import PAD_LENGTHS, thread_counts
 
 
 def _stream_counts(context: TuningContext) -> tuple[str, ...]:
@@ -55,4 +55,5 @@ PINNING = Option(
     "enable_cpu_pinning", OptionStage.SESSION, "Ties each thread to a core", takes=SWITCH.or_default(), default=DEFAULT
 )
 
-ALL = (HINT, STREAMS, THREADS, HYPER_THREADING, PINNING)
+PROPERTIES = (HINT, STREAMS, THREADS, HYPER_THREADING, PINNING)
+ALL = (*PROPERTIES, PAD_LENGTHS)

@@ -70,7 +70,9 @@ class OpenVinoSession:
 
 def _properties(candidate: Candidate) -> dict[str, object]:
     values = {
-        option: option.value_in(candidate.options) for option in options.ALL if option.is_set_in(candidate.options)
+        option: option.value_in(candidate.options)
+        for option in options.PROPERTIES
+        if option.is_set_in(candidate.options)
     }
     return {
         option.name.upper(): value == "1" if set(SWITCH.listed) <= set(option.takes.listed) else value

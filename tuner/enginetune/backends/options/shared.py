@@ -71,6 +71,11 @@ def _is_ranged(context: TuningContext) -> bool:
     return not all(dim.is_fixed for dim in context.model.info.signature.dims.values())
 
 
+def _has_length_to_pad(context: TuningContext) -> bool:
+    ranged = [axis for axis, dim in context.model.info.signature.dims.items() if not dim.is_fixed]
+    return len(ranged) == 1 and ranged[0] in context.model.calls.rules.padding
+
+
 def _copies_are_slow(context: TuningContext) -> bool:
     signature = context.model.info.signature
     sizes = {name: dim.opt for name, dim in signature.dims.items()} | {signature.batch_dim: max(context.batch_sizes)}
@@ -112,6 +117,13 @@ FIXED_PROGRAMS = Option(
     first_guess="1",
     slows_builds={"1": 1.2, "2": 2, "3": 3},
     extends_build=True,
+)
+PAD_LENGTHS = Option(
+    "pad_lengths",
+    OptionStage.LANE,
+    "Pads short texts to a few lengths, since each change of the length costs the runtime a new plan",
+    requires=(condition("one axis that varies and may be padded", _has_length_to_pad),),
+    first_guess=lambda context: "1" if len(context.model.calls.traffic) > 1 else None,
 )
 NARROW_IO = Option(
     "narrow_io",

@@ -44,6 +44,8 @@ SPIN_SECONDS = 0.05
 _LOOK_SECONDS = 0.012  # Longer than a tick of the clock that counts other threads' time.
 _MANY_CALLS = 100
 _CALLS_FOR_A_MEDIAN = 7
+# A call that takes longer hardly notices which came before it.
+_QUICK_SECONDS = 0.05
 _Z = 1.959964
 
 
@@ -61,6 +63,8 @@ class Workload:
     """The other sizes of a mix. They are timed in turns with this one."""
     decides_p99: bool = False
     """True if a limit on latency is for the whole mix."""
+    follows: TimedCall | None = None
+    """A call of the size that mostly comes before this one, if that is another. Some runtimes plan each change anew."""
 
 
 class Timing(Record):
@@ -120,6 +124,10 @@ class Series:
     def count(self) -> int:
         return len(self._latencies)
 
+    @property
+    def is_quick(self) -> bool:
+        return self._shortest < _QUICK_SECONDS
+
     def add_block(self, seconds: float = BLOCK_SECONDS, *, settle: float = 0) -> None:
         """Times calls for about `seconds`, after untimed ones for `settle`.
 
@@ -127,11 +135,12 @@ class Series:
         is the same for a fast engine as for a slow one.
         """
         fewest = min(int(seconds / self._shortest), _CALLS_FOR_A_MEDIAN)
+        follows = self._workload.follows if self.is_quick else None
         with self._workload.calls() as calls:
             collecting = gc.isenabled()
             gc.disable()
             try:
-                threads = _run_together(calls, seconds, settle, fewest)
+                threads = _run_together(calls, settle, lambda call: _repeat(call, seconds, fewest, follows))
             finally:
                 if collecting:
                     gc.enable()
@@ -173,7 +182,9 @@ class MixedSeries(Series):
 
     def add_block(self, seconds: float = BLOCK_SECONDS, *, settle: float = 0) -> None:
         for part in self._parts:
-            part.add_block(seconds / len(self._parts), settle=settle if part is self._parts[0] else 0)
+            # A size that mostly follows itself must not be timed by its one call after the last part's.
+            untimed = part._shortest if part.is_quick and not part._workload.follows else 0
+            part.add_block(seconds / len(self._parts), settle=max(untimed, settle if part is self._parts[0] else 0))
         self.costs.append(float(np.average([part.costs[-1] for part in self._parts], weights=self._weights)))
 
     def timing(self) -> Timing:
@@ -280,19 +291,21 @@ def _leaving_quiet() -> Iterator[None]:
         _repeat(os.sched_yield, _LOOK_SECONDS)  # A core that has slept comes back slower, or in another place.
 
 
-def _run_together(calls: Sequence[TimedCall], seconds: float, settle: float, fewest: int) -> list[list[float]]:
+def _run_together(
+    calls: Sequence[TimedCall], settle: float, timed: Callable[[TimedCall], list[float]]
+) -> list[list[float]]:
     """Returns the seconds of each timed call, for each thread. All threads stay busy while any is timed."""
     if len(calls) == 1:
         if settle:
             _repeat(calls[0], settle)
-        return [_repeat(calls[0], seconds, fewest)]
+        return [timed(calls[0])]
     start, finished = threading.Barrier(len(calls)), []
 
     def work(call: TimedCall) -> list[float]:
         try:
             start.wait()
             _repeat(call, settle)
-            latencies = _repeat(call, seconds, fewest)
+            latencies = timed(call)
         finally:
             finished.append(call)
         while len(finished) < len(calls):
@@ -303,11 +316,14 @@ def _run_together(calls: Sequence[TimedCall], seconds: float, settle: float, few
         return list(pool.map(work, calls))
 
 
-def _repeat(call: TimedCall, seconds: float, fewest: int = 1) -> list[float]:
+def _repeat(call: TimedCall, seconds: float, fewest: int = 1, follows: TimedCall | None = None) -> list[float]:
     latencies = []
     now = time.perf_counter()
     end = now + seconds
     while True:
+        if follows:
+            follows()
+            now = time.perf_counter()
         call()
         before, now = now, time.perf_counter()
         latencies.append(now - before)

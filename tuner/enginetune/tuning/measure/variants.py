@@ -1,4 +1,4 @@
-"""Chooses the sizes that an engine on a GPU keeps ready. They share its session, its weights and its buffers."""
+"""Chooses the sizes that an engine keeps ready. They share its session, its weights and its buffers."""
 
 from collections import defaultdict
 from enum import IntEnum, auto
@@ -8,7 +8,7 @@ from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.conditions import has_operator
-from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_PROGRAMS
+from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_PROGRAMS, PAD_LENGTHS
 from enginetune.backends.registry import BASELINE
 from enginetune.model.inputs.axes import terms_of
 from enginetune.model.prepared import ExampleKind, PreparedModel, Purpose, ShapePoint
@@ -19,6 +19,8 @@ from enginetune.tuning.measure.workloads import mix_for, size_at
 # Each takes a capture at load, on every lane.
 _MOST_STEPS = 96
 _MOST_CACHE_LENGTHS = 256
+# On a CPU, padding a longer text takes more time than a new plan does.
+_LONGEST_PADDED = 64
 # For a program of its own, a size needs this share of the time, and this share of its samples must have it exactly.
 _LEAST_TIME, _EXACT = 0.1, 0.8
 
@@ -38,6 +40,8 @@ class Use(IntEnum):
 
 def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRules:
     model = context.model
+    if PAD_LENGTHS.is_set_in(candidate.options):
+        return model.calls.rules.replace(variants=_short_lengths(model, candidate))
     if context.device.kind is not DeviceKind.CUDA or not model.calls.takes_ones or use is Use.PROFILE:
         return model.calls.rules
     # Without a graph, ONNX Runtime plans its convolutions anew whenever a shape changes, so full batches are quicker.
@@ -97,6 +101,19 @@ def _steps(context: TuningContext, fewest: int, batch: int) -> set[Size]:
     counts = _ladder(fewest, batch) if model.info.signature.batch_dim else [batch]
     steps = {Size(rows=rows, dims=dims) for rows in counts for dims in shapes}
     return set(sorted(steps, key=lambda size: (volume(size), size.rows, *size.dims.values()))[:_MOST_STEPS])
+
+
+def _short_lengths(model: PreparedModel, candidate: Candidate) -> list[Size]:
+    """Returns the lengths to which a CPU pads its smallest calls."""
+    signature = model.info.signature
+    rows = 1 if signature.batch_dim and not has_fixed_rows(candidate) else candidate.batch_size
+    usual = size_at(model, ShapePoint.OPT, rows)
+    return [
+        usual.replace(dims=usual.dims | {axis: length})
+        for axis, dim in signature.dims.items()
+        if not dim.is_fixed and dim.min <= _LONGEST_PADDED
+        for length in _ladder(max(dim.min, SHORTEST), min(dim.max, _LONGEST_PADDED))
+    ]
 
 
 def _cache_lengths(model: PreparedModel, step: Size) -> set[Size]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from enginetune.api.signature import Size
-from enginetune.api.spec import Io
+from enginetune.api.spec import DeviceKind, Io
 from enginetune.model.inputs.calls import usual_size
 from enginetune.model.prepared import Arrays, ExampleKind, PreparedModel, Purpose, ShapePoint
 from enginetune.runtime.engine import Engine
@@ -103,7 +103,19 @@ def _steps(engine: Engine, inputs: Arrays) -> Iterator[Sequence[TimedCall]]:
 def mixed_workload(
     engine: Engine, model: PreparedModel, purpose: Purpose, mix: Mapping[Size, float], io: Io
 ) -> Workload:
-    usual, *others = [replace(workload(engine, inputs_at(model, purpose, size), io), share=mix[size]) for size in mix]
+    inputs = {size: inputs_at(model, purpose, size) for size in mix}
+
+    def follows(size: Size) -> TimedCall | None:
+        other = max((each for each in mix if each != size), key=mix.__getitem__, default=None)
+        # A decoder's cache has another length in every step.
+        repeats = not engine.rules.state and (not other or mix[size] >= 0.5 or not mix[other])
+        if engine.device is not DeviceKind.CPU or repeats or not other:
+            return None
+        return functools.partial(engine.run, inputs[other])
+
+    usual, *others = [
+        replace(workload(engine, inputs[size], io), share=mix[size], follows=follows(size)) for size in mix
+    ]
     # A spread that is only made up says nothing about the slowest calls that really come.
     return replace(usual, others=others, decides_p99=bool(model.calls.traffic))
 
