@@ -3,10 +3,11 @@
     python -m benchmarks.guard cpu
     python -m benchmarks.guard cuda
 
-One build is loaded with a guard and without, and the two take turns. A GPU also gets tensors that are already there.
+One build runs with a guard and without, in turns. A GPU also gets tensors that are already there.
 """
 
 import argparse
+import copy
 import functools
 import itertools
 import statistics
@@ -31,8 +32,12 @@ from enginetune.runtime.programs import Programs
 from enginetune.tuning.measure.builder import Builder, on_gpu
 from enginetune.tuning.measure.variants import Use
 
-# The widths of dense layers, and the rows of a call. The second model has the most input for its arithmetic.
-CASES = {"detector": ((256, 2048, 2048), (1, 256)), "wide input": ((16384, 1024, 256), (1, 256))}
+# The widths of dense layers, and the rows of a call. The last model does little more than read its input.
+CASES = {
+    "detector": ((256, 2048, 2048), (1, 256)),
+    "wide input": ((16384, 1024, 256), (1, 256)),
+    "one narrow layer": ((16384, 16), (256,)),
+}
 SETTINGS = {
     DeviceKind.CPU: ("int8", {"quantization": "static"}),
     DeviceKind.CUDA: ("fp16", {"enable_cuda_graph": "1"}),
@@ -54,12 +59,12 @@ def write_model(widths: tuple[int, ...], path: Path) -> None:
 
 
 def in_turns(calls: list[Callable[[], object]], seconds: float) -> list[float]:
-    """Returns the median time of each call, in microseconds."""
+    """Returns the median time of each call, in microseconds. The turns are short, so that both meet the same noise."""
     times: list[list[float]] = [[] for _ in calls]
     ends = time.monotonic() + seconds
     while time.monotonic() < ends:
         for call, own in zip(calls, times, strict=True):
-            for _ in range(20):
+            for _ in range(4):
                 started = time.perf_counter()
                 call()
                 own.append(time.perf_counter() - started)
@@ -71,12 +76,15 @@ def measure(context: TuningContext, rows: int, seconds: float) -> dict[str, list
     precision, options = SETTINGS[kind]
     options = options | ({"intra_op_num_threads": "1"} if kind is DeviceKind.CPU else {})  # Idle threads would spin.
     plain = builder.build(Candidate(backend="onnxruntime", precision=precision, batch_size=rows, options=options))
-    domain = Domain(values={"x": ValueRange(min=-10, max=10)})
+    domain = Domain(values={"x": ValueRange(min=-10, max=10, spread=2 if kind is DeviceKind.CPU else None)})
     guarded = replace(plain, programs=Programs(has_original=True, domain=domain))
     width = context.model.info.signature.inputs[0].shape[1]
     call = {"x": np.random.default_rng(1).standard_normal((rows, int(width)), np.float32)}
     with ExitStack() as stack:
         engines = [stack.enter_context(builder.open(build, Use.RACE)) for build in (plain, guarded)]
+        if kind is DeviceKind.CPU:  # Two loads differ by more than the guard costs, so these share their weights.
+            engines[0] = copy.copy(engines[1])
+            engines[0]._guard = None
         ways = {"host arrays": call} | ({"GPU tensors": on_gpu(call)} if kind is DeviceKind.CUDA else {})
         found = {
             way: in_turns([functools.partial(engine.run, inputs) for engine in engines], seconds)

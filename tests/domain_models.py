@@ -24,6 +24,14 @@ def seasons():
     return g.model([("days", INT64, ["batch", 4]), ("x", FLOAT, ["batch", 16])], [("y", FLOAT, ["batch", 16])])
 
 
+def averages():
+    """A total is divided by a count that the call gives. At zero the original fails, and OpenVINO does not."""
+    g = GraphWriter()
+    mean = g.add("Cast", g.add("Div", "totals", g.add("Abs", "counts")), to=FLOAT)
+    g.dense(g.add("Tanh", mean), 4, 64, 16, out="y")
+    return g.model([(name, INT64, ["batch", 4]) for name in ("totals", "counts")], [("y", FLOAT, ["batch", 16])])
+
+
 def counts():
     """Counts become floats, which overflow in fp16."""
     g = GraphWriter()
@@ -64,15 +72,17 @@ def resize_at_middle_widths():
     return g.model([("x", FLOAT, ["batch", 3, 8, "width"])], outputs)
 
 
-def tagger(positions=None):
+def tagger(positions=None, *, slices=False):
     """Scores each token. With `positions`, it has a table of that many, and takes no longer text."""
     g = GraphWriter()
     x = g.add("Gather", g.random(50, 16), "tokens")
     if positions:
-        length = g.add("Squeeze", g.add("Shape", "tokens", start=1))
-        x = g.add(
-            "Add", x, g.add("Gather", g.random(positions, 16), g.add("Range", g.constant(0), length, g.constant(1)))
-        )
+        table, length = g.random(positions, 16), g.add("Shape", "tokens", start=1)
+        if slices:
+            x = g.add("Add", x, g.add("Slice", table, g.constant([2]), g.add("Add", length, g.constant([2]))))
+        else:
+            places = g.add("Range", g.constant(0), g.add("Squeeze", length), g.constant(1))
+            x = g.add("Add", x, g.add("Gather", table, places))
     g.dense(x, 16, 32, 5, out="y")
     return g.model([("tokens", INT64, ["batch", "length"])], [("y", FLOAT, ["batch", "length", 5])])
 

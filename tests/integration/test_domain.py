@@ -5,12 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from enginetune.api.errors import CandidateError, InvalidInputsError
+from enginetune.api.domain import ValueRange
+from enginetune.api.errors import CallFailedError, CandidateError, InvalidInputsError
+from enginetune.api.signature import Signature, TensorSpec
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.openvino import build
 from enginetune.backends.openvino.library import has_instructions_for
 from enginetune.device.discover import describe
-from enginetune.runtime.guard import is_within
+from enginetune.runtime.guard import Guard, is_within
 from tests import domain_models as models
 from tests.builders import assert_close, candidate, context_for, original
 from tests.publishing import published
@@ -92,6 +94,36 @@ def test_a_row_beyond_the_calibration_gets_the_originals_score_and_leaves_the_ot
     np.testing.assert_allclose(np.delete(after, rows), np.delete(before, rows), rtol=1e-6)
     assert engine.original_calls == counted + 3
     assert not engine.is_tuned({"x": odd[7:8]})
+    # Each of these values is ordinary, and a whole row of them is not.
+    assert not any(engine.is_tuned({"x": np.clip(2.5 * row[None], -1, 1)}) for row in normal)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"), [((1, 40), 0, "float32"), ((900, 3, 50), 0, "float16"), ((30, 7, 2), 1, "float64")]
+)
+def test_the_guard_finds_the_row_that_spreads_too_widely(shape, axis, dtype):
+    spec = TensorSpec(name="x", dtype=dtype, shape=list(shape), batch_axis=axis)
+    ranges = {"x": ValueRange(min=99, max=101, centre=100, spread=0.8)}
+    guard, x = Guard(ranges, Signature(inputs=[spec], outputs=[])), RNG.uniform(99, 101, shape).astype(dtype)
+    assert guard.admits({"x": x})
+    x.swapaxes(0, axis)[-1] = 100.9
+    assert not guard.admits({"x": x})
+    assert np.flatnonzero(guard.outside({"x": x})).tolist() == [shape[axis] - 1]
+
+
+@NEEDS_BF16
+def test_16_bits_take_values_only_as_far_as_they_were_checked(publish):
+    samples, limits = {"x": models.normal_readings(24)}, {"maxRelativeError": 0.05}
+    engine = publish(models.anomaly_scores(), "openvino", "bf16", samples=samples, accuracy=limits)
+    assert [engine.is_tuned({"x": scale * models.normal_readings(1)}) for scale in (900, 1e6)] == [True, False]
+    assert engine.domain.values["x"].is_far
+
+
+def test_a_division_by_zero_fails_as_in_the_original(publish):
+    engine, ones = publish(models.averages(), "openvino", rows=2), np.ones((2, 4), int)
+    assert engine.is_tuned({"totals": 7 * ones, "counts": -5 * ones})
+    with pytest.raises(CallFailedError, match="by zero"):
+        engine.run({"totals": 7 * ones, "counts": np.eye(2, 4, dtype=int)})
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int64])
@@ -140,6 +172,14 @@ def test_texts_run_tuned_up_to_the_models_own_limit(publish, tmp_path, backend):
     with pytest.raises(InvalidInputsError, match=r"length is 301 .* serves 1 to 300"):
         engine.run(text(301))
     assert not (engine.folder / "original").exists()
+
+
+@pytest.mark.parametrize(("slices", "longest"), [(False, 8194), (True, 8192)])
+def test_a_long_table_of_positions_is_a_limit_too(publish, tmp_path, slices, longest):
+    engine = publish(models.tagger(8194, slices=slices), samples=texts(tmp_path, 4, 12))
+    assert engine.is_tuned(text(longest))
+    with pytest.raises(InvalidInputsError, match=f"serves 1 to {longest}"):
+        engine.run(text(longest + 1))
 
 
 def test_without_a_limit_the_original_answers_the_longest_texts(publish, tmp_path):

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 
 import numpy as np
+import pytest
 
 from enginetune.api.errors import CandidateError, InvalidSpecError
 from enginetune.api.spec import DeviceKind
@@ -37,6 +38,7 @@ def assert_agrees(engine, reference, seed):
             assert is_right, f"seed {seed}: {name} differs for an image of {call['image'].shape}, ids {call['ids']}"
 
 
+@pytest.mark.timeout(SECONDS + 600)
 def test_published_engines_agree_with_the_original(tmp_path):
     ends, ran, graphs = time.monotonic() + SECONDS, Counter(), 0
     for seed in itertools.count(FIRST_SEED):

@@ -62,7 +62,9 @@ def test_a_model_that_comes_quantized_is_right_as_it_comes(tmp_path):
     model = context.model
     examples = [Example(each.inputs, {x: 1.05 * each.outputs[x]}) for each in model.examples(Purpose.SEARCH)]
     write_examples(model.folder, model.info.signature, Purpose.SEARCH, ShapePoint.OPT, examples)
-    assert accuracy(**exact).worst(context.spec.accuracy)[0] == 0
+    excused = accuracy(**exact)
+    assert excused.worst(context.spec.accuracy)[0] == 0
+    assert "has a relative error of 0.0476" in excused.doubts(context.spec.accuracy)[0]
     assert accuracy(enable_mem_pattern="0", **exact).worst(context.spec.accuracy)[0] > 1
 
 

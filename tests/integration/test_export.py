@@ -12,6 +12,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 from enginetune.backends.onnxruntime import options as onnxruntime_options
 from tests.engines import FORMAT_1, H100, L4, enginetune, record, write_engine
 from tests.models import Net, tensor, write_model
+from tests.random_graphs import GraphWriter
 from tests.triton_server import load, running_triton
 
 # From "Model Config Options" in the README of triton-inference-server/onnxruntime_backend.
@@ -219,6 +220,21 @@ def test_what_could_change_the_answers_is_refused_with_the_way_out(tmp_path, fie
     assert (answer.status, (tmp_path / "models").exists()) == (2, False)
     assert all(each in " ".join(answer.err.split()) for each in (words, "--backend python"))
     assert enginetune(*command, "--backend", "python").status == 0
+
+
+def test_bounds_at_which_the_check_merely_ended_are_named_and_no_reason_to_refuse(export):
+    _, warnings, _ = export({"serves": {"values": {"input_ids": {"min": -900, "max": 900, "isFar": True}}}})
+    assert "keep input_ids within what was checked: -900 to 900" in warnings
+
+
+def test_openvinos_ties_are_not_left_to_triton(tmp_path):
+    g = GraphWriter()
+    g.add("TopK", "x", g.constant([1]), out=["best", "place"])
+    graph = g.model([("x", onnx.TensorProto.FLOAT, [1, 4])], [("best", onnx.TensorProto.FLOAT, [1, 1])])
+    files = {"model.onnx": graph.SerializeToString()}
+    folder = write_engine(tmp_path / "engine", backend="openvino", precision="bf16", files=files)
+    answer = enginetune("export", "triton", folder, tmp_path / "models")
+    assert (answer.status, "TopK" in answer.err) == (2, True)
 
 
 def test_a_plan_needs_no_guard_on_its_sizes(export):

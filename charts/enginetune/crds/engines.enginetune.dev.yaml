@@ -360,6 +360,17 @@ spec:
                         onlyFinite:
                           description: False if NaN and infinity are inside the range too, since the samples have them.
                           type: boolean
+                        spread:
+                          type: number
+                          description: The largest root mean square of a row's distances from `centre`. Present where static
+                            scales clip beyond it.
+                        centre:
+                          type: number
+                          description: The value around which `spread` is measured.
+                        isFar:
+                          type: boolean
+                          description: True if no wrong answer was found, and the bounds are only where the check ended, far
+                            beyond the samples.
                       type: object
                   ownRows:
                     description: The inputs that may have another number of rows than the rest, each with the name of that
@@ -425,8 +436,8 @@ spec:
                 items:
                   type: string
                 type: array
-                description: The architecture and the instruction sets that a CPU needs to run it. Only native code for a
-                  CPU has these.
+                description: 'The instruction sets that it relies on: all of the CPU''s for native code, and else those for
+                  sums of int8.'
               runtimeVersion:
                 description: The exact version of the back end that it was tuned with.
                 type: string

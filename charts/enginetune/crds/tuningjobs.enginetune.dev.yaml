@@ -1250,6 +1250,17 @@ spec:
                                     description: False if NaN and infinity are inside the range too, since the samples have
                                       them.
                                     type: boolean
+                                  spread:
+                                    type: number
+                                    description: The largest root mean square of a row's distances from `centre`. Present
+                                      where static scales clip beyond it.
+                                  centre:
+                                    type: number
+                                    description: The value around which `spread` is measured.
+                                  isFar:
+                                    type: boolean
+                                    description: True if no wrong answer was found, and the bounds are only where the check
+                                      ended, far beyond the samples.
                                 type: object
                             ownRows:
                               description: The inputs that may have another number of rows than the rest, each with the name

@@ -42,6 +42,12 @@ class ValueRange(Record):
     """The highest value. Absent if no higher one made a difference."""
     only_finite: bool = True
     """False if NaN and infinity are inside the range too, since the samples have them."""
+    spread: float | None = None
+    """The largest root mean square of a row's distances from `centre`. Present where static scales clip beyond it."""
+    centre: float | None = None
+    """The value around which `spread` is measured."""
+    is_far: bool | None = None
+    """True if no wrong answer was found, and the bounds are only where the check ended, far beyond the samples."""
 
 
 class Domain(Record):

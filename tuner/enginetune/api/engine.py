@@ -178,7 +178,7 @@ class EngineDescription(Result):
     model: ModelIdentity
     device: DeviceInfo
     cpu_flags: list[str] | None = None
-    """The architecture and the instruction sets that a CPU needs to run it. Only native code for a CPU has these."""
+    """The instruction sets that it relies on: all of the CPU's for native code, and else those for sums of int8."""
     runtime_version: str
     """The exact version of the back end that it was tuned with."""
     goal: Goal

@@ -294,6 +294,10 @@ class Backend(ABC):
             f"here is {device.name} ({device.compute_capability}). Tune the model for this GPU."
         )
 
+    def adapted(self, candidate: Candidate, engine: EngineDescription) -> Candidate:
+        """Returns the candidate with any option that it needs to give the same answers on this machine."""
+        return candidate
+
     def caveat(self, engine: EngineDescription, device: DeviceInfo) -> str | None:
         """Returns a warning about a device that `why_not_on` accepts. It follows the engine's name in a sentence."""
         return None
@@ -301,6 +305,10 @@ class Backend(ABC):
     def for_triton(self, engine: EngineDescription) -> Translation:
         """Translates the engine's settings for Triton's back end of the same name."""
         raise BadInputError(f"Triton has no back end for {self.title}. {USE_PYTHON}")
+
+    def check_graph_for_triton(self, folder: Path) -> None:
+        """Raises `other_answers_in_triton` for a graph that is right only as this back end's own session loads it."""
+        return
 
     def output_shapes_in_triton(self, folder: Path, engine: EngineDescription) -> dict[str, list[int | None]]:
         """Returns the shapes that Triton insists on, if not those in the file. None is an axis of any size."""

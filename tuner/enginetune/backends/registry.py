@@ -28,6 +28,11 @@ def backend_names() -> list[BackendName]:
     return [BackendName(name) for name in _BUILT_IN | _plugins()]
 
 
+def exact_options() -> dict[str, str]:
+    """Returns the options with which the baseline runs a quantized model rightly on any CPU."""
+    return {option.name: "1" for option in backend(BASELINE).runtime_options if option.mends_quantized_models}
+
+
 def backend(name: str) -> Backend:
     if not (place := _BUILT_IN.get(name) or _plugins().get(name)):
         raise BackendUnavailableError(f"This release of enginetune has no {name} back end. Upgrade it.")

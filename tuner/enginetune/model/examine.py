@@ -116,9 +116,9 @@ def examine_model(
     calls = _write_calls(spec, reference, setup, signature, flow, quick, folder)
     begin("running it at sizes all over the ranges, and on extreme values")
     stated = _stated_length(setup, finder.given, file, scratch)
-    served = served_domain(reference, setup, finder.given, stated, file.longest)
+    served = served_domain(reference, setup, flow, finder.given, stated, file.longest)
     sweep, swept = sweep_sizes(reference, setup, examples[points[-1]][0], served, calls.multiples or {})
-    extremes = Extremes(reference, setup, flow, value_ranges(checked))
+    extremes = Extremes(reference, setup, flow, value_ranges(checked, signature.inputs))
     rungs, extreme = extremes.ladders(left_out={*calls.rules.index_limits, *calls.rules.state})
     for purpose, kind, made in (
         (Purpose.SEARCH, ExampleKind.SWEEP, swept),

@@ -13,7 +13,7 @@ from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, OVERLAP, PREFETCH
-from enginetune.backends.registry import BASELINE, backend
+from enginetune.backends.registry import BASELINE, backend, exact_options
 from enginetune.device.discover import describe
 from enginetune.runtime.guard import Bounds
 from enginetune.runtime.lane import HostLane, Lane, LanePool
@@ -87,6 +87,7 @@ class Original:
 
     def __init__(self, folder: Path, signature: Signature, device: DeviceKind, concurrency: int) -> None:
         candidate = Candidate(backend=BASELINE, precision=Precision.FP32, batch_size=1, concurrency=concurrency)
+        candidate = candidate.replace(options=exact_options())
         self._open: Callable[[DeviceKind], list[Lane]] = lambda kind: open_lanes(
             LoadRequest(folder, candidate), Programs(), signature, kind, CallRules(variants=[])
         )

@@ -59,7 +59,7 @@ def open_stored(stored: LocalEngine, kind: type[AnyEngine], *, any_version: bool
         raise IncompatibleEngineError(f"{record.name} {reason}")
     if caveat := backend(record.backend).caveat(record, describe(record.device.kind)):
         logger.warning("%s %s", record.name, caveat)
-    request = LoadRequest(stored.folder, candidate_of(record))
+    request = LoadRequest(stored.folder, backend(record.backend).adapted(candidate_of(record), record))
     return kind(request, record.signature, record.device.kind, rules=record.calls, record=record)
 
 

@@ -16,7 +16,7 @@ from enginetune.api.spec import Precision
 from enginetune.backends.base import LoadRequest, Profiling, Span, fits
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH
-from enginetune.backends.registry import BASELINE, backend
+from enginetune.backends.registry import BASELINE, backend, exact_options
 from enginetune.model.prepared import Arrays
 
 PROGRAMS_FILE = "programs.json"
@@ -41,7 +41,7 @@ class Part(Record):
         candidate = whole.candidate
         if not self.is_compiled:
             precision = Precision.FP32 if candidate.precision is Precision.FP32 else Precision.TF32
-            options = {CUDA_GRAPH.name: "1"} if self.is_capturable else {}
+            options = {CUDA_GRAPH.name: "1"} if self.is_capturable else exact_options()
             candidate = Candidate(backend=BASELINE, precision=precision, batch_size=1, options=options)
         return LoadRequest(folder, candidate, draft=whole.draft and self.is_compiled, profile=whole.profile)
 

@@ -19,7 +19,9 @@ from enginetune.backends.base import (
 )
 from enginetune.backends.onnxruntime import options
 from enginetune.backends.onnxruntime.sessions import CPU, CUDA, CpuSession, CudaSession, session_options
+from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH
+from enginetune.device import host
 from enginetune.device.architectures import architectures_in, check_code_for
 from enginetune.graph.recipe import MODEL_FILE
 
@@ -42,6 +44,7 @@ _LEVELS = {"basic": -1, "extended": 1, "disabled": 2}
 _CONSEQUENCES = {
     CUDA_GRAPH.name: "Its ONNX Runtime back end keeps no buffers at fixed addresses, so small calls will be slower",
 }
+_WIDE_SUMS = ("avx512_vnni", "avx_vnni", "asimd")
 _FOR_RIGHT_ANSWERS = (options.EXACT_INT8.name, "session.qdqisint8allowed")
 
 
@@ -72,6 +75,16 @@ class OnnxRuntime(Backend):
     def toolchain(self, device: DeviceInfo) -> dict[str, str]:
         known = architectures_in(_CUDA_PROVIDER) if device.kind is DeviceKind.CUDA else ()
         return {"architectures": ", ".join(known)} if known else {}
+
+    def cpu_flags(self, device: DeviceInfo) -> list[str] | None:
+        """Returns those without which sums of int8 can saturate. It runs on any CPU."""
+        flags = host.cpu_flags() if device.kind is DeviceKind.CPU else []
+        return [flag for flag in flags if flag in _WIDE_SUMS] or None
+
+    def adapted(self, candidate: Candidate, engine: EngineDescription) -> Candidate:
+        if engine.precision is not Precision.INT8 or set(engine.cpu_flags or ()) <= set(host.cpu_flags()):
+            return candidate
+        return candidate.replace(options={**candidate.options, options.EXACT_INT8.name: "1"})
 
     def build(self, request: BuildRequest) -> Path:
         from enginetune.backends.onnxruntime.refit import with_overridable

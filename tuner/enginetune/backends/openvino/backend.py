@@ -54,6 +54,14 @@ class OpenVino(Backend):
             return None
         return f"computes in {engine.precision}, which {device.name} here lacks. Tune the model on this CPU."
 
+    def check_graph_for_triton(self, folder: Path) -> None:
+        import onnx
+
+        from enginetune.model.loading.tidy import all_nodes
+
+        if any(node.op_type == "TopK" for node in all_nodes(onnx.load(folder / MODEL_FILE, load_external_data=False))):
+            raise other_answers_in_triton("its TopK breaks ties in another order than ONNX says")
+
     def for_triton(self, engine: EngineDescription) -> Translation:
         if engine.precision is not Precision.BF16 or engine.kept_nodes:
             raise other_answers_in_triton("it lets OpenVINO compute every layer in bf16 wherever the CPU has that")

@@ -8,9 +8,11 @@ from enginetune.api.base import fingerprint
 from enginetune.api.errors import LackingNodesError
 from enginetune.backends.base import BuildRequest
 from enginetune.graph.cache import StepCache
-from enginetune.graph.ir.edit import Editor, attribute, constant, kind, operands, typed
+from enginetune.graph.ir.edit import Editor, attribute, constant, kind, made_by, operands, typed
+from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.stages import save
 
+_DIVISIONS = ("Div", "Mod")
 _POOLS = ("AveragePool", "MaxPool")
 # OpenVINO computes with integers as fp32 does, and cuts those of 64 bits to 32.
 _LARGEST_EXACT = 2**24
@@ -21,9 +23,11 @@ def build(request: BuildRequest) -> Path:
     model, path = request.model, request.graph.path
     ranged = {name for rung in model.calls.rungs for name in rung.low | rung.high}
     integers = {spec.name for spec in model.info.signature.inputs if spec.name in ranged and "int" in spec.dtype}
-    if not integers and not model.info.facts.operators.keys() & {*_POOLS, "Resize"}:
+    if not integers and not model.info.facts.operators.keys() & {*_POOLS, *_DIVISIONS, "Resize"}:
         return path.parent
     graph = ir.load(path)
+    if divisions := _integer_divisions(graph):
+        raise LackingNodesError("OpenVINO answers a division by zero", [str(node.name) for node in divisions])
     if inexact := _inexact_nodes(graph, request, integers):
         raise LackingNodesError("OpenVINO rounds large integers", [str(node.name) for node in inexact])
     # At fixed sizes the check sees every place. Over a range, only some sizes have one that is rounded otherwise.
@@ -41,6 +45,20 @@ def build(request: BuildRequest) -> Path:
         save(graph, folder)
 
     return StepCache(request.folder / "pools", model.info.facts.weight_bytes).get(fingerprint(str(path)), write)
+
+
+def _integer_divisions(graph: ir.Model) -> list[ir.Node]:
+    """Lists the nodes that divide by an integer which the inputs' values decide. At zero the original fails."""
+    decided = set(graph.graph.inputs)
+    for node in graph.graph:
+        if kind(node) not in ("Shape", "Size") and not decided.isdisjoint(operands(node)):
+            decided.update(node.outputs)
+    divisors = {node: operands(node)[1] for node in graph.graph if kind(node) in _DIVISIONS}
+    # Inferring types takes a while, and most models divide only by constants and by the roots in their norms.
+    divisors = {node: value for node, value in divisors.items() if value in decided and not made_by(value, "Sqrt")}
+    if any(value.dtype is None for value in divisors.values()):
+        Shapes(graph)
+    return [node for node, value in divisors.items() if value.dtype is not None and value.dtype.is_integer()]
 
 
 def _inexact_nodes(graph: ir.Model, request: BuildRequest, integers: set[str]) -> list[ir.Node]:

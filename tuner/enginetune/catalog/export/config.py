@@ -41,6 +41,9 @@ def translate(record: StoredEngine) -> Translation:
             STREAMS.value_in(record.options),
             "Each part of the batch becomes a call to an instance of its own",
         )
+    for name, values in record.domain.values.items():
+        ends = " to ".join("any" if end is None else f"{end:.4g}" for end in (values.min, values.max))
+        result.warnings.append(f"Triton has no guard, so keep {name} within what was checked: {ends}.")
     if result.cuda_graphs and record.calls.variants and record.calls.padding:
         axes = ", ".join(record.calls.padding)
         result.warnings.append(f"Triton does not pad {axes}, so only calls of a graph_spec's size get a CUDA graph.")

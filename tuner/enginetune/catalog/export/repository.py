@@ -89,6 +89,7 @@ def native_model(name: str, engines: list[LocalEngine]) -> tuple[Config, dict[st
     for engine in engines:
         _check_servable(engine.record)
         _check_unguarded(engine)
+        backend(engine.record.backend).check_graph_for_triton(engine.folder)
     if len(engines) == 1:
         return configure(name, first.record, interface_of(first), {}), _files(first)
     warnings = _check_siblings(engines)
@@ -120,8 +121,8 @@ def _check_unguarded(engine: LocalEngine) -> None:
     """Refuses an engine that gives the original model a call which Triton would give to the tuned one."""
     record, domain = engine.record, engine.record.domain
     has_original = any(program.is_original for program in record.programs or ())
-    if domain.values or (assumed := Programs.read(engine.folder).assumed):
-        inputs = ", ".join(domain.values or assumed)
+    guarded = [name for name, values in domain.values.items() if not values.is_far]
+    if inputs := ", ".join(guarded or Programs.read(engine.folder).assumed):
         raise other_answers_in_triton(f"it has no guard on the values of {inputs}, which {record.name} needs")
     if domain.own_rows and not interface_of(engine).batched:
         raise other_answers_in_triton(f"only the original model takes other rows in {', '.join(domain.own_rows)}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginetune.api.domain import ValueRange
+from enginetune.api.signature import TensorSpec
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.inputs.meaning import Kind
 from enginetune.model.prepared import Array, Arrays, Example, Purpose, Rung
@@ -24,12 +25,13 @@ _FEW_MAGNITUDES = (2**8, 2**24, 2**63 - 1024)
 _COST, _BYTES, _MOST_EXAMPLES = 6 * 2**30, 64 * 2**20, 1024
 # About how many different values of each sign an example of ties has.
 _LEVELS = (1, 4, 1, 2, 2, 3, 8, 16)
+_FEWEST_ROWS, _DEVIATIONS, _ROOM_FOR_ROUNDING = 8, 3.5, 1.01
 _RANKING = ("ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK", "Unique")
 _WEIGHTED = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
 
 
-def value_ranges(examples: Iterable[Example]) -> dict[str, ValueRange]:
-    """Returns the range of each input's finite values."""
+def value_ranges(examples: Sequence[Example], specs: Iterable[TensorSpec]) -> dict[str, ValueRange]:
+    """Returns the range of each input's finite values, and for floats how widely those of one row spread."""
     found: dict[str, ValueRange] = {}
     for name, array in (pair for example in examples for pair in example.inputs.items()):
         finite = np.isfinite(array)
@@ -39,7 +41,24 @@ def value_ranges(examples: Iterable[Example]) -> dict[str, ValueRange]:
             only_finite = before.only_finite and values.size == array.size
             assert before.min is not None and before.max is not None  # noqa: PT018
             found[name] = ValueRange(min=min(low, before.min), max=max(high, before.max), only_finite=only_finite)
+    for spec in specs:
+        if np.dtype(spec.dtype).kind == "f" and spec.name in found and found[spec.name].only_finite:
+            found[spec.name] = _with_spread(found[spec.name], [each.inputs[spec.name] for each in examples])
     return found
+
+
+def _with_spread(values: ValueRange, arrays: Sequence[Array]) -> ValueRange:
+    """Adds the spread that an ordinary row stays within, even one that is not among these."""
+    rows = [array for array in arrays if array.size]
+    if len(rows) < _FEWEST_ROWS:
+        return values
+    means = np.array([row.mean(dtype=np.float64) for row in rows])
+    variances = np.array([row.var(dtype=np.float64) for row in rows])
+    # Around zero the guard saves a subtraction.
+    centre = float(means.mean()) if abs(means.mean()) > math.sqrt(variances.mean()) / 4 else 0.0
+    spreads = np.sqrt(variances + (means - centre) ** 2)
+    most = max(spreads.max() * _ROOM_FOR_ROUNDING, spreads.mean() + _DEVIATIONS * spreads.std())
+    return values.replace(spread=float(most), centre=centre) if math.isfinite(most) else values
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Reference:
 
     def __init__(self, model: onnx.ModelProto, path: Path, scratch: Path) -> None:
         """Saves `model` at `path`, beside its weights, and loads it."""
+        self.model, self._path, self._scratch = model, path, scratch
         path.write_bytes(model.SerializeToString())
         options = ort.SessionOptions()
         if not _rounds_to_int8(model):
@@ -55,6 +56,14 @@ class Reference:
         self._answers: dict[bytes, Arrays] = {}
         self.bytes_written = 0
         """The bytes that the nodes wrote in the first run: a measure of cost that, unlike time, never varies."""
+
+    def of_part(self, part: onnx.ModelProto) -> "Reference":
+        """Returns a session for some of the model's nodes, with the same weights."""
+        path = self._path.with_name("part.onnx")
+        try:
+            return Reference(part, path, self._scratch)
+        finally:
+            path.unlink()
 
     def run(self, inputs: Arrays) -> Arrays:
         """Runs the model. The answers to the first few calls are kept, since several checks start from those."""

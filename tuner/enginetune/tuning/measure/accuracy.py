@@ -53,7 +53,13 @@ class AccuracyReport(Record):
         return max(found)
 
     def doubts(self, limits: AccuracyLimits) -> list[str]:
-        """Returns a note if the task cannot fail, or if its samples are too few to vouch for its limit."""
+        """Returns a note if the limits were lifted, or if the task cannot fail or has too few samples."""
+        if self.is_original:
+            return [
+                "The model came quantized and runs as it is, so no limit applies, although "
+                + self.replace(is_original=None).worst(limits)[1]
+                + ". This device rounds some values to another step than the one that prepared the model"
+            ]
         task, most = self.task, limits.task.max_drop if limits.task else None
         if task is None or most is None:
             return []

@@ -8,7 +8,7 @@ import numpy as np
 
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.domain import Domain, ServedSizes, ValueRange
-from enginetune.api.spec import Precision
+from enginetune.api.spec import DeviceKind, Precision
 from enginetune.model.prepared import Arrays, Example, ExampleKind, PreparedModel, Purpose, Rung, ShapePoint
 from enginetune.model.reference.distance import distance, norm
 from enginetune.runtime.engine import Engine
@@ -32,6 +32,7 @@ class DomainFinder:
     ) -> None:
         self._model, self._engine, self._check = model, engine, check
         self._clips = precision in (Precision.INT8, Precision.FP8)
+        self._has_16_bits = precision in (Precision.FP16, Precision.BF16)
         self._is_exact = precision is Precision.FP32
         usual = check.usual_errors(engine.run, engine.batch_size)
         own = {name: limits.for_output(name) for name in usual if name not in model.info.facts.unrepeatable_outputs}
@@ -53,7 +54,10 @@ class DomainFinder:
         seen, rungs = self._model.calls.values, self._model.calls.rungs
         # Scales that were calibrated clip for certain, so they are trusted no further than an example has shown.
         clipped = {name for rung in rungs for name in rung.low | rung.high if self._clips and name in floats}
-        found = {name: own if name in clipped else own.replace(min=None, max=None) for name, own in seen.items()}
+        found = {
+            name: own if name in clipped else ValueRange(only_finite=own.only_finite) for name, own in seen.items()
+        }
+        far, missed = set[str](), set[str]()
         pairs = zip(rungs, self._model.examples_of(Purpose.HOLDOUT, ExampleKind.EXTREMES), strict=True)
         for _, group in itertools.groupby(pairs, lambda pair: pair[0].ladder):
             ladder = list(group)
@@ -65,8 +69,28 @@ class DomainFinder:
                     if name not in floats and side == "low":
                         end = min(end, 0)  # No rung has zeros, which a model may divide by.
                     is_open = is_whole and (ladder[-1][0].is_top or name not in clipped)
-                    found[name] = found[name].replace(**{field: None if is_open else float(end)})
-        return {name: each for name, each in found.items() if (each.min, each.max) != (None, None)}
+                    # What is right on the top rung in 16 bits may still overflow or cancel above it.
+                    if is_open and self._has_16_bits and name in floats and ladder[-1][0].is_top:
+                        far.add(name)
+                    elif is_open:
+                        end = None
+                    else:
+                        missed.add(name)
+                    found[name] = found[name].replace(**{field: None if end is None else float(end)})
+        return {
+            name: self._with_spread(each, seen[name]).replace(is_far=name in far - missed or None)
+            for name, each in found.items()
+            if (each.min, each.max) != (None, None)
+        }
+
+    def _with_spread(self, found: ValueRange, seen: ValueRange) -> ValueRange:
+        """Widens the spread of a row as far as the range has been widened. A GPU's guard has no test of it."""
+        if not (found.spread and self._engine.device is DeviceKind.CPU):
+            return found.replace(spread=None, centre=None)
+        if found.min is None or found.max is None or seen.min is None or seen.max is None or seen.min == seen.max:
+            return found
+        gained = min(found.max - seen.max, seen.min - found.min) / ((seen.max - seen.min) / 2)
+        return found.replace(spread=found.spread * (1 + gained))
 
     def _highest(self, ladder: list[tuple[Rung, Example]]) -> Rung | None:
         """Returns the last rung before the first on which the engine is wrong."""

@@ -15,7 +15,7 @@ from enginetune.backends.base import Profiling
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, STREAMS
-from enginetune.backends.registry import BASELINE, backend
+from enginetune.backends.registry import BASELINE, backend, exact_options
 from enginetune.backends.rewriting.repair import repair
 from enginetune.device.host import memory_limit
 from enginetune.device.memory import MemoryMeter
@@ -320,8 +320,7 @@ class Evaluator:
 
         Another processor than the one that prepared it rounds some values to the next step, which is no error.
         """
-        exact = {option.name for option in backend(BASELINE).runtime_options if option.mends_quantized_models}
-        is_untuned = candidate.backend == BASELINE and set(candidate.options) == (set() if self._on_gpu else exact)
+        is_untuned = candidate.backend == BASELINE and candidate.options == ({} if self._on_gpu else exact_options())
         is_quantized = self._context.model.info.facts.precision in (Precision.INT8, Precision.FP8)
         if is_untuned and is_quantized and not self._builder.refit and 1 < self._excess(accuracy) < math.inf:
             return accuracy.replace(is_original=True)

@@ -8,7 +8,7 @@ _MOST_INPUTS = 4
 def served_calls(domain: Domain) -> list[str]:
     """Returns a line for each axis, and for each other kind of call that the original model answers."""
     lines = [_sizes(axis, sizes) for axis, sizes in domain.sizes.items()] or ["every shape that the model takes"]
-    if values := [f"{name} {_values(each)}" for name, each in domain.values.items()]:
+    if values := [f"{name} {_values(each)}{_spread(each)}" for name, each in domain.values.items()]:
         more = f" and {len(values) - _MOST_INPUTS} more inputs" if len(values) > _MOST_INPUTS else ""
         lines.append(f"any values; tuned for {', '.join(values[:_MOST_INPUTS])}{more}")
     if domain.own_rows:
@@ -19,6 +19,10 @@ def served_calls(domain: Domain) -> list[str]:
 def _sizes(axis: str, sizes: ServedSizes) -> str:
     tuned = f"; tuned for {size_range(sizes.tuned_min, sizes.tuned_max)}" if sizes.needs_original else ""
     return f"{axis}: {sizes}{tuned}"
+
+
+def _spread(values: ValueRange) -> str:
+    return f" (a row's RMS around {values.centre or 0:.4g} up to {values.spread:.4g})" if values.spread else ""
 
 
 def _values(values: ValueRange) -> str:
