@@ -10,7 +10,9 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from google.protobuf import json_format
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.builders import assert_close, original
@@ -92,6 +94,16 @@ def test_health_and_metadata(server, protocol):
         model = client.get_model_metadata("token_ids", **options)
     described = [(t["name"], t["datatype"], [*map(int, t["shape"])]) for t in model["inputs"] + model["outputs"]]
     assert described == [*((name, "INT64", [-1, -1]) for name in tokens()), ("y", "FP32", [-1, 4])]
+
+
+def test_the_routes_that_other_tools_ask_for(server):
+    assert server.web.get("/v2/").json() == server.web.get("/v2").json()
+    config = json_format.ParseDict(server.web.get("/v2/models/token_ids/config").json(), model_config_pb2.ModelConfig())
+    assert (config.max_batch_size, config.input[0].dims, config.output[0].dims) == (4, [-1], [4])
+    with grpc.insecure_channel(server.addresses["grpc"]) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        assert check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
+        assert check.future(health_pb2.HealthCheckRequest(service="other")).code() == grpc.StatusCode.NOT_FOUND
 
 
 @both
@@ -234,6 +246,7 @@ def test_a_port_in_use_is_named_before_the_engine_is_read():
         ("--http-port=70000", "--http-port: give a number from 0 to 65535"),
         ("--max-queue=0", "--max-queue: give more than zero"),
         ("--max-request-size=big", "--max-request-size: 'big' is not a size"),
+        ("--request-memory=1Ki", "--request-memory: give at least 1.0 MiB"),
         ("--poll-interval=10", "--poll-interval: '10' is not a duration"),
         ("--name=a/b", "--name: 'a/b' cannot be part of a URL's path"),
         ("--follow", "the engine first never changes. Name its model, token_ids"),

@@ -3,20 +3,18 @@
 import itertools
 import json
 import signal
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
 import enginetune
 from tests.builders import assert_close, eventually, original
 from tests.engines import publish, write_engine
-from tests.serving import PROTOCOLS, TOKENS_MODEL, as_json, serving, tensors, tokens
+from tests.serving import PROTOCOLS, TOKENS_MODEL, as_json, http_request, serving, tensors, tokens
 
 BATCH = 4
 INFER = "/v2/models/token_ids/infer"
@@ -53,10 +51,8 @@ def assert_answered(futures, calls):
 
 def half_sent(server, inputs):
     """A connection whose request lacks the last byte of its body, which is a closing brace."""
-    host, port = server.addresses["http"].split(":")
-    connection, body = socket.create_connection((host, int(port)), 60), json.dumps(as_json(inputs))
-    connection.sendall(f"POST {INFER} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(body)}\r\n\r\n".encode())
-    connection.sendall(body[:-1].encode())
+    connection = server.connect()
+    connection.sendall(http_request(INFER, json.dumps(as_json(inputs)).encode())[:-1])
     return connection
 
 
@@ -88,9 +84,11 @@ def test_a_client_that_leaves_gives_up_its_place(held):
 
 def test_overload_is_refused_at_once_and_sigterm_drains(tmp_path, pool):
     calls = [tokens(seed=seed) for seed in range(2)]
-    with holding(tmp_path, "--max-queue=3") as server, half_sent(server, tokens()) as uploading:
+    with holding(tmp_path, "--max-queue=2") as server, half_sent(server, tokens()) as uploading:
+        eventually(lambda: server.metric("pending_requests") == 1)
         waiting = send(pool, server, calls)
         eventually(lambda: server.metric("pending_requests") == 3)
+        eventually(lambda: server.web.post(INFER, content=b"").status_code == 429)
         for protocol, status in (("http", "429"), ("grpc", "RESOURCE_EXHAUSTED")):
             with pytest.raises(InferenceServerException, match=f"{status}.*queue is full"):
                 server.infer(protocol, tokens())
@@ -159,9 +157,9 @@ def test_64_clients_get_the_originals_answers_while_the_engine_is_swapped_twice(
 
         eventually(are_all_on)
         eventually(lambda: len(list((tmp_path / "cache").rglob("model.onnx"))) == 1)
-        return psutil.Process(server.process.pid).memory_info().rss
+        return sum(process.memory_info().rss for process in server.processes)
 
-    with serving("token_ids", "--follow", "--poll-interval=100ms") as server:
+    with serving("token_ids", "--follow", "--poll-interval=100ms", "--workers=2") as server:
         clients = [pool.submit(client, index) for index in range(64)]
         try:
             at_first = memory_once_all_are_on("first")

@@ -101,7 +101,7 @@ class _Returned:
 
 
 @dataclass(frozen=True)
-class _Raised:
+class Raised:
     """An error in parts, since pickle would call its constructor with the wrong arguments."""
 
     cls: type[EnginetuneError]
@@ -123,6 +123,23 @@ class _Raised:
         return error
 
 
+def command_for(function: Callable[[], object]) -> list[str]:
+    """Returns the command that calls a function of a module in a new interpreter."""
+    name = function.__name__
+    # -P: a numpy.py in the user's folder is not ours to import.
+    return [sys.executable, "-P", "-X", "faulthandler", "-c", f"from {function.__module__} import {name}; {name}()"]
+
+
+def failure_of(status: int, last_words: str = "") -> ChildFailure:
+    """Explains the exit status of a child that should not have ended."""
+    if status >= 0:
+        words = f": {last_words}" if last_words else ""
+        return ChildFailure(f"crashed with exit status {status}{words}", kind=FailureKind.CRASH)
+    if (fatal := signal.Signals(-status)) is signal.SIGKILL:
+        return ChildFailure("was killed, most likely because memory ran out", kind=FailureKind.MEMORY, fatal=fatal)
+    return ChildFailure(f"crashed with {fatal.name}", kind=FailureKind.CRASH, fatal=fatal)
+
+
 class Child:
     """A child process that answers requests in turn. It leads a process group, which ends when its parent does."""
 
@@ -131,11 +148,9 @@ class Child:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._connection, theirs = Pipe()
         self._sender: threading.Thread | None = None
-        # -P: a numpy.py in the user's folder is not ours to import.
-        python = [sys.executable, "-P", "-X", "faulthandler", "-c", f"from {__name__} import _serve; _serve()"]
         with theirs:
             self._process = subprocess.Popen(
-                [*python, str(theirs.fileno()), preload],
+                [*command_for(_serve), str(theirs.fileno()), preload],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -172,7 +187,7 @@ class Child:
                 elif isinstance(message := self._receive(), _Returned):
                     answer: T = message.value
                     return answer
-                elif isinstance(message, _Raised):
+                elif isinstance(message, Raised):
                     raise message.rebuilt()
                 else:
                     on_event(message)
@@ -202,12 +217,7 @@ class Child:
         with suppress(EOFError, OSError):
             if self._connection.poll():  # A process that a dead child had forked may hold the socket open.
                 return self._connection.recv()
-        if (status := self._process.wait()) >= 0:
-            last_words = self._log_since(0).strip().rpartition("\n")[2][:300]
-            raise ChildFailure(f"crashed with exit status {status}: {last_words}", kind=FailureKind.CRASH)
-        if (fatal := signal.Signals(-status)) is signal.SIGKILL:
-            raise ChildFailure("was killed, most likely because memory ran out", kind=FailureKind.MEMORY, fatal=fatal)
-        raise ChildFailure(f"crashed with {fatal.name}", kind=FailureKind.CRASH, fatal=fatal)
+        raise failure_of(self._process.wait(), self._log_since(0).strip().rpartition("\n")[2][:300])
 
     def _log_since(self, start: int) -> str:
         start = max(start, os.fstat(self._log.fileno()).st_size - _LOG_BYTES)
@@ -238,12 +248,17 @@ def remove_if_orphaned(folder: Path) -> None:
     _scratch.append(folder)
 
 
+def die_first() -> None:
+    """Asks the kernel to end this process when memory runs out, and to spare its parent."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 def _serve() -> None:
     global _parent
     _parent = Connection(int(sys.argv[1]))
     os.set_inheritable(_parent.fileno(), False)
-    with suppress(OSError):  # When memory runs out, the kernel should end this process and spare its parent.
-        Path("/proc/self/oom_score_adj").write_text("1000")
+    die_first()
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[requests], daemon=True).start()
     importlib.import_module(sys.argv[2])
@@ -253,7 +268,7 @@ def _serve() -> None:
         except Exception as error:
             with suppress(OSError):
                 traceback.print_exc()
-            notify(_Raised.of(error))
+            notify(Raised.of(error))
 
 
 def _listen(requests: queue.SimpleQueue[bytes]) -> None:

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from enginetune.api.status import Leader
 from enginetune.cli.pod.progress import WorkerMetrics
+from enginetune.serve.board import Board
 from enginetune.serve.metrics import Metrics
 from enginetune_operator import handlers
 from enginetune_operator.handlers import Controllers
@@ -19,6 +20,7 @@ from enginetune_operator.metrics import exporter
 from enginetune_operator.metrics.exporter import Stopwatch
 from enginetune_operator.metrics.fleet import JobFacts
 from enginetune_operator.store.keeper import Keeper, metrics_of
+from tests import engines
 from tests.prometheus import promtool, samples
 from tests.unit.operator import builders
 from tests.unit.report.stories import published
@@ -178,7 +180,8 @@ def test_the_manual_the_alerts_and_the_dashboard_name_the_metrics_that_exist(scr
     def names(text):
         return {re.sub("_(bucket|count|sum|total)$", "", name) for name in re.findall(r"enginetune_\w+", text)}
 
-    others = [generate_latest(each).decode() for each in (Metrics("m").registry, metrics_of(Keeper(ROOT, "", "")))]
+    server = Metrics("m", Board(1), engines.record).registry
+    others = [generate_latest(each).decode() for each in (server, metrics_of(Keeper(ROOT, "", "")))]
     families = [family.name for text in (scrape(), worker, *others) for family in text_string_to_metric_families(text)]
     served = names(" ".join(name for name in families if not name.endswith("_created")))
     manual, alerts = (ROOT / "docs/monitoring.md").read_text(), (FILES / "alerts.yaml").read_text()

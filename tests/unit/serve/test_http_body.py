@@ -1,5 +1,6 @@
 """What a request's body may hold, and what its sender is told if it is wrong."""
 
+import asyncio
 import json
 import re
 
@@ -7,15 +8,33 @@ import numpy as np
 import pytest
 
 from enginetune.api.signature import TensorSpec
-from enginetune.serve import http_body
 from enginetune.serve.errors import RequestError
-from enginetune.serve.served import Answer
-from enginetune.serve.tensors import DATATYPES, to_array
+from enginetune.serve.front.memory import Hold, Memory
+from enginetune.serve.front.routes import inference_body
+from enginetune.serve.front.tensors import DATATYPES, to_array
+
+# Enough that a body's numbers are parsed in steps.
+LONG = "x" * 2**16
 
 
-def read(dtype="int8", binary=b"", **fields):
-    text = json.dumps({"inputs": [{"name": "x", "datatype": DATATYPES[dtype], "shape": [1, 2]} | fields]}).encode()
-    (tensor,) = http_body.decode(text + binary, str(len(text))).inputs
+def hold():
+    return Hold(Memory(2**30, [0], 0))
+
+
+def decode(body, length=None):
+    return asyncio.run(inference_body.decode(body, length, hold()))
+
+
+def encode(outputs):
+    reply = asyncio.run(inference_body.encode(decode(b'{"inputs": []}'), outputs, "model", "first", hold()))
+    return json.loads(b"".join(reply.pieces))["outputs"]
+
+
+def read(dtype="int8", binary=b"", indent=None, **fields):
+    text = json.dumps(
+        {"inputs": [{"name": "x", "datatype": DATATYPES[dtype], "shape": [1, 2]} | fields]}, indent=indent
+    ).encode()
+    (tensor,) = decode(text + binary, str(len(text))).inputs
     return to_array(tensor, TensorSpec(name="x", dtype=dtype, shape=["batch", "seq"]))
 
 
@@ -59,9 +78,36 @@ def test_any_byte_but_zero_is_true():
         ({"parameters": {"shared_memory_region": "a"}}, "shared_memory_region, which this server lacks"),
     ],
 )
-def test_a_bad_tensor_is_named(fields, words):
+@pytest.mark.parametrize("note", ["", LONG], ids=["short", "long"])
+def test_a_bad_tensor_is_named(fields, words, note):
     with pytest.raises(RequestError, match=re.escape(words)):
-        read(**fields)
+        read(**fields, note=note)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("shape", [(1,), (90000,), (300, 1, 200), (1, 3, 2, 9000), (70000, 1), (2, 0)])
+@pytest.mark.parametrize("dtype", ["float32", "uint64", "bool"])
+def test_long_lists_give_the_values_that_were_sent(dtype, shape, indent):
+    values = np.random.default_rng(0).integers(0, 2**64, shape, np.uint64)
+    values = values % 2 == 0 if dtype == "bool" else values if dtype == "uint64" else (values / -3e9).astype(dtype)
+    found = read(dtype, indent=indent, shape=shape, data=values.tolist(), note=LONG + '"data": [1]')
+    np.testing.assert_array_equal(found, values, strict=True)
+
+
+@pytest.mark.parametrize("data", ["[1 2, 3]", "[1,,2]", "[1,2,]", "[[1],[2,3]]", "[[1,2]3]", "[1[,2]]", "[[1],[]]"])
+@pytest.mark.parametrize("shape", [[2], [3], [2, 1], [1, 2]])
+def test_a_long_body_with_a_broken_list_is_refused(data, shape):
+    text = f'{{"id": "{LONG}", "inputs": [{{"name": "x", "datatype": "INT8", "shape": {shape}, "data": {data}}}]}}'
+    with pytest.raises(RequestError):
+        decode(text.encode())
+
+
+def test_texts_in_a_long_body_stay_texts():
+    texts = ["[1]", 'a "data": [2], b', LONG]
+    (tensor,) = decode(
+        json.dumps({"inputs": [{"name": "x", "datatype": "BYTES", "shape": [3], "data": texts}]}).encode()
+    ).inputs
+    assert tensor.content == texts
 
 
 @pytest.mark.parametrize(
@@ -77,14 +123,14 @@ def test_a_bad_tensor_is_named(fields, words):
 )
 def test_a_bad_body_is_named(body, length, words):
     with pytest.raises(RequestError, match=re.escape(words)):
-        http_body.decode(body, length)
+        decode(body, length)
 
 
 def test_a_byte_order_mark_is_skipped():
-    assert http_body.decode('{"inputs": [], "id": "a"}'.encode("utf-8-sig"), None).id == "a"
+    assert decode('{"inputs": [], "id": "a"}'.encode("utf-8-sig")).id == "a"
 
 
-def test_values_that_json_lacks_survive():
-    answer = Answer({"y": np.array([np.nan, -np.inf], "f")}, {"y": "FP32"}, "first")
-    body, _ = http_body.encode(http_body.decode(b'{"inputs": []}', None), answer, "model")
-    np.testing.assert_array_equal(json.loads(body)["outputs"][0]["data"], answer.outputs["y"])
+def test_values_that_json_lacks_survive_and_so_do_long_and_empty_outputs():
+    outputs = {"odd": np.array([np.nan, -np.inf], "f"), "long": np.arange(50000), "empty": np.zeros((2, 0))}
+    for found, expected in zip(encode(outputs), outputs.values(), strict=True):
+        np.testing.assert_array_equal(np.reshape(found["data"], found["shape"]), expected)

@@ -36,7 +36,7 @@ def test_a_model_a_name_or_a_folder_gives_its_engine(catalog, reference, expecte
     Path("token_ids").mkdir()
     catalog.pull("first", "pulled")
     source = source_of(reference, catalog, follow=False)
-    with source.load(source.current()) as engine:
+    with source.fetch(source.current()) as stored, enginetune.load(stored.folder) as engine:
         assert engine.record.name == expected
         assert_original_outputs(engine)
     assert not list(Path("cache").rglob("model.onnx"))

@@ -35,19 +35,27 @@ def cpu_flags() -> list[str]:
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _read(_CGROUP / "cpu.max").split() or [
-        _read(_CGROUP / "cpu/cpu.cfs_quota_us"),
-        _read(_CGROUP / "cpu/cpu.cfs_period_us"),
-    ]
-    if quota[0].isdigit():
-        cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    for group in _cgroups("cpu"):
+        quota = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{x}_us") for x in ("quota", "period")]
+        if quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
 
 
 def memory_limit() -> int:
-    limit = _read(_CGROUP / "memory.max") or _read(_CGROUP / "memory/memory.limit_in_bytes")
-    total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdigit() else total
+    limits = [_read(group / name) for group in _cgroups("memory") for name in ("memory.max", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """Returns the folders whose limits may apply: the roots that a container sees, and those down to this process."""
+    folders = [_CGROUP, _CGROUP / controller]
+    for line in _read(Path("/proc/self/cgroup")).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root, own = _CGROUP / (controllers and controller), Path(path.lstrip("/"))
+            folders += [root / each for each in (own, *own.parents)]
+    return folders
 
 
 def _read(path: Path) -> str:

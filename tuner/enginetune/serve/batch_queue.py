@@ -1,10 +1,9 @@
-"""The queue that groups waiting requests into batches."""
+"""The queue that groups waiting calls into batches."""
 
-import asyncio
-import threading
-import time
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
 
 from enginetune.api.signature import Signature
 from enginetune.model.prepared import Arrays
@@ -12,14 +11,18 @@ from enginetune.model.prepared import Arrays
 
 @dataclass(eq=False, slots=True)
 class QueuedCall:
-    """A request whose inputs have been checked."""
+    """A call whose inputs have been checked, or some of its rows."""
 
+    front: Any
+    number: int
     inputs: Arrays
     rows: int
-    key: Hashable | None
-    """Calls with equal keys may share a batch. A call without a key runs alone."""
-    answer: asyncio.Future[Arrays]
-    arrived: float = field(default_factory=time.perf_counter)
+    outputs: tuple[str, ...]
+    input_bytes: float
+    cost: float
+    arrived: float
+    first_row: int = 0
+    """The place of its first row in the call that the front sent."""
 
 
 def can_batch(signature: Signature) -> bool:
@@ -27,81 +30,65 @@ def can_batch(signature: Signature) -> bool:
     return signature.batch_dim is not None and not signature.data_dependent_shapes
 
 
-def batch_key(inputs: Arrays, signature: Signature) -> Hashable:
-    """Returns what the requests in a batch must agree on: the other axes, and the values of inputs without rows."""
-    key: list[Hashable] = []
-    for spec in signature.inputs:
-        array, axis = inputs[spec.name], spec.batch_axis
-        key.append((array.shape, array.tobytes()) if axis is None else array.shape[:axis] + array.shape[axis + 1 :])
-    return tuple(key)
-
-
 class BatchQueue:
-    """Hands out batches to any number of threads. Each starts with the oldest call, so that none starves."""
+    """Hands out batches whose costs add up to at most `capacity`. The oldest call goes first, so that none starves."""
 
-    def __init__(self, batch_size: int, delay_seconds: float = 0) -> None:
-        self._batch_size = batch_size
-        self._delay_seconds = delay_seconds
-        self._changed = threading.Condition(threading.Lock())
-        self._calls: dict[QueuedCall, None] = {}
-        self._closed = False
+    def __init__(self, capacity: float, delay_seconds: float = 0) -> None:
+        self.delay_seconds = delay_seconds
+        """How long a batch that is not full waits for more calls."""
+        self._capacity = capacity
+        self._groups: dict[Hashable, list[QueuedCall]] = {}
+        self._costs: dict[Hashable, float] = {}
 
-    def put(self, call: QueuedCall) -> None:
-        """Add a call. An idle thread takes it only after `wake`."""
-        with self._changed:
-            self._calls[call] = None
+    def __bool__(self) -> bool:
+        return bool(self._groups)
 
-    def wake(self) -> None:
-        with self._changed:
-            self._changed.notify()
+    def put(self, call: QueuedCall, key: Hashable | None) -> None:
+        """Calls with equal keys may share a batch. A call without a key runs alone."""
+        if key is None:
+            self._groups[call], self._costs[call] = [call], math.inf
+        elif group := self._groups.get(key):
+            group.append(call)
+            self._costs[key] += call.cost
+        else:
+            self._groups[key], self._costs[key] = [call], call.cost
 
-    def withdraw(self, call: QueuedCall) -> None:
-        """Drop a call, if it still waits."""
-        with self._changed:
-            self._calls.pop(call, None)
+    def withdraw(self, is_unwanted: Callable[[QueuedCall], bool]) -> None:
+        for key, group in list(self._groups.items()):
+            if any(map(is_unwanted, group)):
+                self._keep(key, [call for call in group if not is_unwanted(call)])
 
-    def take(self) -> list[QueuedCall]:
-        """Wait for the next batch. It is empty once the queue is closed and has no calls left."""
-        with self._changed:
-            while self._calls or not self._closed:
-                if not self._calls:
-                    self._changed.wait()
-                    continue
-                batch, is_full = self._oldest_batch()
-                remaining = batch[0].arrived + self._delay_seconds - time.perf_counter()
-                if is_full or remaining <= 0 or self._closed:
-                    for call in batch:
-                        del self._calls[call]
-                    if self._calls:
-                        self._changed.notify()
-                    return batch
-                self._changed.wait(min(remaining, threading.TIMEOUT_MAX))
+    def take(self, now: float, at_least: float = 0) -> list[QueuedCall]:
+        """Returns the next batch that is full or has waited long enough, if one costs `at_least`."""
+        due, at_least = now - self.delay_seconds, min(at_least, self._capacity)
+        ready = [
+            key
+            for key, cost in self._costs.items()
+            if cost >= at_least and (cost >= self._capacity or self._groups[key][0].arrived <= due)
+        ]
+        if not ready:
             return []
+        key = min(ready, key=lambda each: self._groups[each][0].arrived)
+        group = self._groups[key]
+        if self._costs[key] <= self._capacity:
+            self._keep(key, [])
+            return group
+        batch, left, room = group[:1], [], self._capacity - group[0].cost
+        for call in group[1:]:
+            if call.cost <= room:
+                batch.append(call)
+                room -= call.cost
+            else:
+                left.append(call)
+        self._keep(key, left)
+        return batch
 
-    def end_delay(self) -> None:
-        """From now on, let no batch wait to fill."""
-        with self._changed:
-            self._delay_seconds = 0
-            self._changed.notify_all()
+    def next_due(self) -> float:
+        """Returns the time at which the oldest call has waited long enough."""
+        return min((group[0].arrived for group in self._groups.values()), default=math.inf) + self.delay_seconds
 
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-    def _oldest_batch(self) -> tuple[list[QueuedCall], bool]:
-        calls = iter(self._calls)
-        first = next(calls)
-        batch, room, overflows = [first], self._batch_size - first.rows, False
-        if first.key is None:
-            return batch, True
-        for call in calls:
-            if room <= 0:
-                break
-            if call.key == first.key:
-                if call.rows <= room:
-                    batch.append(call)
-                    room -= call.rows
-                else:
-                    overflows = True
-        return batch, room <= 0 or overflows
+    def _keep(self, key: Hashable, calls: list[QueuedCall]) -> None:
+        if calls:
+            self._groups[key], self._costs[key] = calls, sum(call.cost for call in calls)
+        else:
+            del self._groups[key], self._costs[key]

@@ -1,113 +1,209 @@
-"""Runs requests on one engine, in batches."""
+"""Reads the calls of the fronts, runs them on one engine, and replies."""
 
-import asyncio
 import logging
+import os
+import selectors
+import socket
 import threading
 import time
+from collections import defaultdict, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
 
+from enginetune.api.spec import DeviceKind
 from enginetune.model.prepared import Arrays
-from enginetune.runtime.engine import Engine
-from enginetune.runtime.rows import run_joined
-from enginetune.serve.batch_queue import BatchQueue, QueuedCall, batch_key, can_batch
+from enginetune.runtime.engine import Engine, has_fixed_rows
+from enginetune.runtime.joining import Joiner
+from enginetune.runtime.loading import candidate_of
+from enginetune.serve import wire
+from enginetune.serve.batch_queue import QueuedCall
+from enginetune.serve.board import Board
 from enginetune.serve.errors import Failure, RequestError
-from enginetune.serve.metrics import Metrics
+from enginetune.serve.limits import Limits
+from enginetune.serve.scheduler import Scheduler
 from enginetune.serve.source import ServerSettings
 
 logger = logging.getLogger(__name__)
 
 _MAX_CAUSE_LENGTH = 500
+_READ_BYTES = 2**20
+_LONGEST_WAIT = 3600
+# The outputs of a batch are copied several times on their way, so they may take only this share of the memory.
+_SHARE_OF_A_BATCH = 1 / 8
+
+
+@dataclass(eq=False)
+class _Front:
+    socket: socket.socket
+    batch_bytes: float
+    frames: wire.FrameReader = field(default_factory=wire.FrameReader)
+    sending: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Batcher:
-    """Feeds an engine from a queue, with one thread for each of its concurrent calls.
+    """Has a thread for each lane of the engine, and one more.
+
+    One idle thread at a time reads calls, and runs the next batch itself. So a lone call passes between no threads,
+    and under load the next batch is read and joined while the last one runs.
 
     `probe` is an input on which the engine is known to run. After a failure it tells a bad request from a bad engine.
     """
 
-    def __init__(self, engine: Engine, probe: Arrays | None, settings: ServerSettings, metrics: Metrics) -> None:
-        self.is_broken = False
-        """Whether the engine last failed even on the probe, as it does after an error that is fatal to a GPU."""
-        self._engine = engine
-        engine.on_original_call = metrics.original_calls.inc
-        self._probe = probe
-        self._metrics = metrics
-        self._batches = settings.batching and engine.batch_size > 1 and can_batch(engine.signature)
-        self._queue = BatchQueue(engine.batch_size, settings.batch_delay_seconds)
-        self._threads = [
-            threading.Thread(target=self._work, name=f"lane-{index}", daemon=True)
-            for index in range(engine.concurrency)
-        ]
-        for thread in self._threads:
-            thread.start()
+    def __init__(self, engine: Engine, probe: Arrays | None, settings: ServerSettings, board: Board, row: int) -> None:
+        self._engine, self._probe, self._board, self._row = engine, probe, board, row
+        self._joiner, self._batches = Joiner(engine), settings.batching
+        self._inputs, self._outputs = wire.Packer(engine.signature.inputs), wire.Packer(engine.signature.outputs)
+        self._scheduler = Scheduler(
+            engine.signature,
+            self._joiner.capacity,
+            engine.concurrency,
+            fewer_rows_are_quicker=engine.device is DeviceKind.CPU and not has_fixed_rows(candidate_of(engine.record)),
+        )
+        self._scheduler.small.delay_seconds = settings.batch_delay_seconds
+        self._running: dict[int, float] = {}
+        self._reading, self._counting = threading.Lock(), threading.Lock()
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._new_fronts: deque[_Front] = deque()
+        self._is_stopping = False
+        self._alarm, self._button = socket.socketpair()
+        self._button.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._alarm, selectors.EVENT_READ)
+        engine.on_original_call = self._count_original_call
+        if probe is not None:
+            self._time(probe)
+        for index in range(engine.concurrency + 1):
+            threading.Thread(target=self._work, name=f"lane-{index}", daemon=True).start()
 
-    async def run(self, inputs: Arrays, rows: int | None) -> Arrays:
-        """The outputs for inputs that have been checked."""
-        signature = self._engine.signature
-        key = batch_key(inputs, signature) if self._batches and rows else None
-        loop = asyncio.get_running_loop()
-        call = QueuedCall(inputs, rows or signature.fixed_batch, key, loop.create_future())
-        self._queue.put(call)
-        # Only after the other requests that have been read, or an idle lane would take each of them alone.
-        loop.call_soon(self._queue.wake)
-        try:
-            return await call.answer
-        except asyncio.CancelledError:
-            self._queue.withdraw(call)
-            raise
+    def connect(self, front: socket.socket, limits: Limits) -> None:
+        self._new_fronts.append(_Front(front, limits.memory_bytes * _SHARE_OF_A_BATCH))
+        self._wake()
 
     def end_delay(self) -> None:
-        self._queue.end_delay()
+        self._scheduler.small.delay_seconds = 0
+        self._wake()
 
-    def close(self) -> None:
-        """Wait until every call in the queue has run."""
-        self._queue.close()
-        for thread in self._threads:
-            thread.join()
+    def stop(self) -> None:
+        """Ends the process once every front has closed its socket."""
+        self._is_stopping = True
+        self.end_delay()
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            self._button.send(b"!")
 
     def _work(self) -> None:
-        while batch := self._queue.take():
-            started = time.perf_counter()
-            for call in batch:
-                self._metrics.queue_seconds.observe(started - call.arrived)
-            batch[0].answer.get_loop().call_soon_threadsafe(_deliver, batch, self._results(batch))
+        me, lone_call = threading.get_ident(), self._board.lone_call
+        while True:
+            with self._reading:
+                batch = self._next_batch()
+                lone_call[self._row] = batch[0].number if len(batch) == 1 and not self._running else 0
+                self._running[me] = sum([call.cost for call in batch])
+            started = time.monotonic()
+            results = self._results(batch)
+            lone_call[self._row] = 0
+            del self._running[me]
+            if self._scheduler.has_calls:
+                self._wake()
+            self._reply(batch, results, started)
+            del batch, results  # Or an idle thread would hold their memory.
+
+    def _next_batch(self) -> list[QueuedCall]:
+        timeout = 0.0
+        while True:
+            for key, _ in self._selector.select(timeout):
+                if key.data:
+                    self._read(key.data)
+                else:
+                    self._alarm.recv(_READ_BYTES)
+            is_stopping = self._is_stopping
+            while self._new_fronts:
+                front = self._new_fronts.popleft()
+                self._selector.register(front.socket, selectors.EVENT_READ, front)
+            if is_stopping and len(self._selector.get_map()) == 1:
+                os._exit(0)
+            now = time.monotonic()
+            if batch := self._scheduler.take(now, list(self._running.values())):
+                return batch
+            # A batch that is due already waits for a lane, and the thread that frees one says so.
+            left = self._scheduler.small.next_due() - now
+            timeout = left if 0 < left < _LONGEST_WAIT else _LONGEST_WAIT
+
+    def _read(self, front: _Front) -> None:
+        try:
+            size = front.socket.recv_into(self._buffer)
+        except ConnectionError:
+            size = 0
+        if not size:
+            self._selector.unregister(front.socket)
+            self._scheduler.withdraw(lambda call: call.front is front)
+            with front.sending:
+                front.socket.close()
+            return
+        joiner, names, now, withdrawn = self._joiner, self._inputs.types, time.monotonic(), set()
+        cost_of_a_byte = joiner.capacity / front.batch_bytes
+        for message in front.frames.feed(self._buffer[:size]):
+            if isinstance(message, int):
+                withdrawn.add(message)
+                continue
+            number, packed, rows, outputs, input_bytes, output_bytes, is_suspect = message
+            inputs = self._inputs.unpack(packed, names)
+            cost = max(joiner.cost(inputs), output_bytes * cost_of_a_byte)
+            call = QueuedCall(front, number, inputs, rows, outputs, input_bytes, cost, now)
+            self._scheduler.put(call, joiner.key(inputs) if rows and self._batches else None, is_suspect=is_suspect)
+        if withdrawn:
+            self._scheduler.withdraw(lambda call: call.front is front and call.number in withdrawn)
 
     def _results(self, batch: list[QueuedCall]) -> list[Arrays | RequestError]:
         """Runs a batch. One that fails is halved, until the calls at fault are alone."""
         try:
             return [*self._run_together(batch)]
         except Exception as error:
-            if len(batch) == 1:
-                return [self._explain(error)]
-        half = len(batch) // 2
-        return self._results(batch[:half]) + self._results(batch[half:])
+            cause = "".join(str(error).strip() or type(error).__name__)[:_MAX_CAUSE_LENGTH]
+        self._end_if_broken(cause)
+        if half := len(batch) // 2:
+            return self._results(batch[:half]) + self._results(batch[half:])
+        if self._probe is not None:
+            return [RequestError(f"The model cannot run on this request. Check its values and sizes. Cause: {cause}")]
+        logger.error("The engine %s failed: %s", self._engine.record.name, cause)
+        return [RequestError(f"The engine failed: {cause}", Failure.INTERNAL)]
 
     def _run_together(self, batch: list[QueuedCall]) -> list[Arrays]:
-        started = time.perf_counter()
-        answers = run_joined(self._engine.run, self._engine.signature, [call.inputs for call in batch])
-        self.is_broken = False
-        self._metrics.batch_seconds.observe(time.perf_counter() - started)
-        self._metrics.batch_rows.observe(sum(call.rows for call in batch))
+        wanted = {name for outputs in {call.outputs for call in batch} for name in outputs}
+        started, inputs = time.monotonic(), [call.inputs for call in batch]
+        outputs = [name for name in self._outputs.types if name in wanted]
+        answers = self._joiner.run(inputs, outputs) if len(batch) > 1 else [self._engine.run(inputs[0], outputs)]
+        seconds, rows = time.monotonic() - started, sum([call.rows for call in batch])
+        with self._counting:
+            self._scheduler.learn(sum([call.input_bytes for call in batch]), seconds)
+            self._board.batch_seconds.observe(self._row, seconds)
+            self._board.batch_rows.observe(self._row, rows or self._engine.signature.fixed_batch)
         return answers
 
-    def _explain(self, error: Exception) -> RequestError:
-        cause = (str(error).strip() or type(error).__name__)[:_MAX_CAUSE_LENGTH]
-        if self._probe is not None:
-            try:
+    def _time(self, probe: Arrays) -> None:
+        started = time.monotonic()
+        self._engine.run(probe)
+        self._scheduler.learn(sum(array.nbytes for array in probe.values()), time.monotonic() - started)
+
+    def _end_if_broken(self, cause: str) -> None:
+        """Only a new process mends an engine that fails even on the probe, as after an error that is fatal to a GPU."""
+        try:
+            if self._probe is not None:
                 self._engine.run(self._probe)
-            except Exception:
-                self.is_broken = True
-            else:
-                self.is_broken = False
-                return RequestError(f"The model cannot run on this request. Check its values and sizes. Cause: {cause}")
-        logger.error("The engine %s failed: %s", self._engine.record.name, cause)
-        return RequestError(f"The engine failed: {cause}", Failure.INTERNAL)
+        except Exception:
+            logger.error("The engine %s fails on every call now: %s", self._engine.record.name, cause)
+            os._exit(1)
 
+    def _reply(self, batch: list[QueuedCall], results: list[Arrays | RequestError], started: float) -> None:
+        replies: defaultdict[_Front, list[wire.Reply]] = defaultdict(list)
+        for call, result in zip(batch, results, strict=True):
+            content = result if isinstance(result, RequestError) else self._outputs.pack(result, call.outputs)
+            replies[call.front].append((call.number, started, call.first_row, call.rows, content))
+        for front, messages in replies.items():
+            frame = wire.frame(messages)
+            with front.sending, suppress(OSError):  # A front that is gone has no clients left.
+                front.socket.sendall(frame)
 
-def _deliver(batch: list[QueuedCall], results: list[Arrays | RequestError]) -> None:
-    for call, result in zip(batch, results, strict=True):
-        if call.answer.cancelled():
-            continue
-        if isinstance(result, RequestError):
-            call.answer.set_exception(result)
-        else:
-            call.answer.set_result(result)
+    def _count_original_call(self) -> None:
+        with self._counting:
+            self._board.original_calls[self._row] += 1

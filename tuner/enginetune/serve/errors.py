@@ -7,6 +7,7 @@ class Failure(StrEnum):
     """Why a request was not answered. The values are those of the metrics' `outcome` label."""
 
     INVALID = "invalid"
+    UNAUTHENTICATED = "unauthenticated"
     NOT_FOUND = "not_found"
     TOO_LARGE = "too_large"
     OVERLOADED = "overloaded"

@@ -12,10 +12,8 @@ from typing import Protocol
 import filelock
 
 from enginetune.api.errors import BadInputError
-from enginetune.runtime.engine import Engine
+from enginetune.runtime.stored import LocalEngine
 
-DEFAULT_MAX_QUEUE = 256
-DEFAULT_MAX_ROWS = 1024
 _LOCK = "enginetune-serve.lock"
 
 
@@ -32,23 +30,31 @@ class ServerSettings:
     batch_delay_seconds: float = 0
     """How long a batch that is not full may wait for more requests."""
     max_queue: int | None = None
-    """The most requests that are accepted and not yet answered. By default enough for the engine's batches."""
-    max_request_bytes: int = 64 * 2**20
+    """The most requests that wait for the engine. `limits.py` has the defaults for this and the next four."""
+    max_request_bytes: int | None = None
     max_rows: int | None = None
-    """The most rows in one request, which bounds its answer. By default at least the engine's batch size."""
+    memory_bytes: int | None = None
+    """The memory for all requests and answers in flight."""
+    workers: int | None = None
+    """The number of fronts."""
     poll_seconds: float | None = None
     """The time between two looks for another engine. Without it the first engine stays."""
     drain_seconds: float = 25
+    idle_seconds: float = 75
+    """How long a connection stays open between requests. Most proxies keep theirs for 60 s, and should close first."""
+    key_file: Path | None = None
+    tls_files: tuple[Path, Path] | None = None
+    """The certificate and its private key."""
 
 
 class ServedSource(Protocol):
-    """Says which engine should serve, and loads it. Its methods may block, and are called one at a time."""
+    """Says which engine should serve, and gets its files. Its methods may block, and are called one at a time."""
 
     def current(self) -> str:
         """The digest of the engine that should serve now."""
 
-    def load(self, digest: str) -> AbstractContextManager[Engine]:
-        """Load the engine that `current` last named. Leaving the block closes it, and removes any download."""
+    def fetch(self, digest: str) -> AbstractContextManager[LocalEngine]:
+        """Leases and verifies the engine that `current` last named. Leaving the block removes any download."""
 
 
 @contextmanager

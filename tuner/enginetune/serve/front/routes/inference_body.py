@@ -4,14 +4,18 @@ from codecs import BOM_UTF8
 from dataclasses import dataclass
 from typing import Annotated, Any, NotRequired
 
+import numpy as np
 from pydantic import Field, StrictBool, StrictInt, TypeAdapter, ValidationError
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
+from enginetune.model.prepared import Arrays
 from enginetune.serve.errors import RequestError, quoted
-from enginetune.serve.served import Answer
-from enginetune.serve.service import VERSION
-from enginetune.serve.tensors import Tensor, check_parameters
+from enginetune.serve.front.memory import Hold
+from enginetune.serve.front.routes import large_json
+from enginetune.serve.front.routes.http import Reply
+from enginetune.serve.front.service import VERSION
+from enginetune.serve.front.tensors import Tensor, check_parameters, datatype_of, to_bytes
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 
@@ -20,6 +24,7 @@ class _Parameters(TypedDict, total=False):
     binary_data_size: Annotated[StrictInt, Field(ge=0)]
     binary_data: StrictBool
     binary_data_output: StrictBool
+    prompt_name: str
     classification: Any
     shared_memory_region: Any
 
@@ -57,12 +62,15 @@ class InferRequest:
     """The outputs that the request names, and for each whether it wants bytes. Naming none asks for all."""
     wants_bytes: bool
     """Whether the request wants bytes for the outputs that it does not name."""
+    prompt_name: str | None
 
 
-def decode(body: bytes, json_length: str | None) -> InferRequest:
+async def decode(body: bytes, json_length: str | None, hold: Hold) -> InferRequest:
     """Parses a request's body. `json_length` is the value of the header that says where the JSON ends."""
     end = len(body) if json_length is None else _json_end(json_length, len(body))
-    document = _parse(body[:end].removeprefix(BOM_UTF8), has_header=json_length is not None)
+    text, numbers = await large_json.set_numbers_aside(body[:end])
+    large_json.charge(text, hold)
+    document = _parse(text.removeprefix(BOM_UTF8), has_header=json_length is not None)
     inputs, rest = [], memoryview(body)[end:]
     for given in document["inputs"]:
         name, parameters, data = given["name"], given.get("parameters") or {}, given.get("data")
@@ -79,33 +87,37 @@ def decode(body: bytes, json_length: str | None) -> InferRequest:
                 f"Input {quoted(name)} has binary_data_size {size}, but only {len(rest)} bytes are left in the body. "
                 f"Send each input's bytes after the JSON, and the JSON's length in {JSON_LENGTH_HEADER}."
             )
-        inputs.append(Tensor(name, given["datatype"], given["shape"], content))
+        tensor = Tensor(name, given["datatype"], given["shape"], content)
+        if numbers and isinstance(data, str) and data in numbers:
+            tensor = tensor._replace(content=await large_json.parse_numbers(numbers[data], tensor, hold))
+        inputs.append(tensor)
     if len(rest):
         raise RequestError(f"The body ends with {len(rest)} bytes that belong to no input. Check binary_data_size.")
-    wants_bytes = (document.get("parameters") or {}).get("binary_data_output", False)
-    outputs = {}
+    options, outputs = document.get("parameters") or {}, {}
+    wants_bytes = options.get("binary_data_output", False)
     for output in document.get("outputs") or ():
         check_parameters(output["name"], parameters := output.get("parameters") or {})
         outputs[output["name"]] = parameters.get("binary_data", wants_bytes)
-    return InferRequest(document.get("id"), inputs, outputs, wants_bytes)
+    return InferRequest(document.get("id"), inputs, outputs, wants_bytes, options.get("prompt_name"))
 
 
-def encode(request: InferRequest, answer: Answer, model: str) -> tuple[bytes, int | None]:
-    """The body of the response, and the length of its JSON if it has binary tensors."""
-    outputs, binary = [], []
-    for name, array in answer.outputs.items():
-        output: dict[str, Any] = {"name": name, "datatype": answer.datatypes[name], "shape": array.shape}
-        if request.outputs.get(name, request.wants_bytes):
-            output["parameters"] = {"binary_data_size": array.nbytes}
-            binary.append(array.tobytes())
-        else:
-            output["data"] = array.ravel().tolist()
-        outputs.append(output)
-    document = {"model_name": model, "model_version": VERSION, "parameters": {"engine": answer.engine}}
+async def encode(request: InferRequest, outputs: Arrays, model: str, engine: str, hold: Hold) -> Reply:
+    document = {"model_name": model, "model_version": VERSION, "parameters": {"engine": engine}}
     if request.id is not None:
         document["id"] = request.id
-    text = to_json(document | {"outputs": outputs}, inf_nan_mode="constants")
-    return (b"".join([text, *binary]), len(text)) if binary else (text, None)
+    text, binary = [to_json(document)[:-1], b',"outputs":['], []
+    for name, array in outputs.items():
+        output: dict[str, Any] = {"name": name, "datatype": datatype_of(array), "shape": array.shape}
+        if request.outputs.get(name, request.wants_bytes):
+            binary.append(content := to_bytes(array))
+            text += to_json(output | {"parameters": {"binary_data_size": len(content)}}), b","
+        else:
+            values = await large_json.write_list(array.ravel(), np.ndarray.tolist, hold)
+            text += to_json(output)[:-1], b',"data":', *values, b"}", b","
+    text[-1] = b"]}"
+    if not binary:
+        return Reply(text)
+    return Reply([*text, *binary], {JSON_LENGTH_HEADER: str(sum(map(len, text)))})
 
 
 def _json_end(header: str, body_length: int) -> int:
