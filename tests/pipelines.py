@@ -58,15 +58,22 @@ _HEADS = {
 }
 
 
+def tiny_model(nodes, output, *, head_shape=None, images=False, words=None, seed=0):
+    """`nodes` lead from `pooled` and the weight `head` to the output."""
+    body = (_IMAGES if images else _TEXTS).format(output=output, head=nodes)
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> tiny {body}')
+    draw = np.random.default_rng(seed).normal
+    weights = {"table": draw(0, 0.05, (768, WIDTH)) if images else draw(size=(words or len(VOCABULARY), WIDTH))}
+    weights |= {"head": draw(size=head_shape)} if head_shape else {}
+    model.graph.initializer.extend(numpy_helper.from_array(w.astype(np.float32), n) for n, w in weights.items())
+    return model
+
+
 def write_pipeline(folder, kind="embedding", *, images=False, name="first", seed=0, batch_size=8, **fields):
     """Writes an engine of the model `tiny`. Another `seed` gives other weights. Fields are those of engine.json."""
     output, shape, head = _HEADS[kind]
-    body = (_IMAGES if images else _TEXTS).format(output=f"float{shape} {output}", head=head)
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> tiny {body}')
-    draw = np.random.default_rng(seed).normal
-    weights = {"table": draw(0, 0.05, (768, WIDTH)) if images else draw(size=(len(VOCABULARY), WIDTH))}
-    weights |= {} if kind == "embedding" else {"head": draw(size=WIDTH if kind == "reranking" else (WIDTH, 3))}
-    model.graph.initializer.extend(numpy_helper.from_array(w.astype(np.float32), n) for n, w in weights.items())
+    head_shape = {"reranking": (WIDTH,), "classification": (WIDTH, 3)}.get(kind)
+    model = tiny_model(head, f"float{shape} {output}", head_shape=head_shape, images=images, seed=seed)
     inputs, outputs = (
         [tensor_spec(v).replace(batch_axis=0) for v in side] for side in (model.graph.input, model.graph.output)
     )

@@ -19,7 +19,19 @@ class Preparer:
         folder.mkdir()
         return folder
 
-    def spec(self, model, *, samples=None, dims=None, values=None, state=None, traffic=(), sha256=None, **fields):
+    def spec(
+        self,
+        model,
+        *,
+        samples=None,
+        dims=None,
+        values=None,
+        state=None,
+        traffic=(),
+        sha256=None,
+        pipeline=None,
+        **fields,
+    ):
         """`model` is a graph, the name of a hard model, or a URI; `samples` is arrays by name, or a URI."""
         if isinstance(model, onnx.ModelProto):
             onnx.save(model, model := self.folder() / "model.onnx")
@@ -30,7 +42,7 @@ class Preparer:
             samples = path
         inputs = {"samples": samples and {"uri": str(samples)}, "dims": dims or {}, "values": values or {}}
         inputs |= {"state": state} | ({"traffic": traffic} if traffic else {})
-        return TuningJobSpec(model={"uri": str(model), "sha256": sha256}, inputs=inputs, **fields)
+        return TuningJobSpec(model={"uri": str(model), "sha256": sha256, "pipeline": pipeline}, inputs=inputs, **fields)
 
     def __call__(self, model, **fields):
         return examine_model(self.spec(model, **fields), self.folder(), self.folder())

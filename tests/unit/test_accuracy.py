@@ -104,3 +104,16 @@ class TestGate:
             return outputs
 
         assert self.check(context, run, rows=32)[0] > 1
+
+
+def test_a_pipelines_scores_are_judged_by_the_probabilities_that_callers_get():
+    def error(pairs, activation):
+        tally = OutputTally("logits", activation=activation)
+        for pair in pairs:
+            tally.add(*np.array(pair, np.float32))
+        return tally.result().relative_error
+
+    close_call = [([100.4, 100], [100, 100])]
+    assert error(close_call, None) < 0.01 < error(close_call, "softmax") == pytest.approx(0.0987, abs=1e-4)
+    near_zero = [([0.02], [0.01]), ([8], [8]), ([-9], [-9])]
+    assert error(near_zero, "none") < 0.01 < error(near_zero, None)

@@ -47,6 +47,26 @@ def test_no_failure_among_few_samples_does_not_vouch_for_a_limit(count, doubts):
     assert len(report.doubts(AccuracyLimits(task={"maxDrop": 0.005}))) == doubts
 
 
+def test_f1_shows_the_loss_of_a_rare_class_that_accuracy_hides():
+    labels = np.repeat([0, 1], [98, 2])
+    found = scored(np.eye(2)[labels], np.eye(2)[labels * 0], labels, metric="f1")
+    assert (found.original, found.value) == (1, pytest.approx(98 / 198, abs=1e-5))
+
+
+def test_f1_of_several_labels_for_each_sample_is_the_mean_over_their_columns():
+    labels, logits = [[1, 0], [1, 1], [0, 0]], np.array([[2.0, -2], [-2, 2], [-2, -2]])
+    assert scored(logits, logits, labels, metric="f1").value == pytest.approx((2 / 3 + 1) / 2)
+
+
+def test_the_cosine_is_the_mean_over_the_samples_and_chance_is_one_embedding_for_all():
+    before = np.random.default_rng(1).standard_normal((100, 16)) + 2
+    after = 3 * before
+    after[0] *= -1
+    found = scored(before, after, metric="cosine")
+    assert (found.original, found.value) == (1, 0.98)
+    assert 0.85 < found.chance < 0.95
+
+
 def test_for_regression_a_larger_error_is_a_drop():
     found = scored(np.array([[1.0], [2.0]]), np.array([[1.5], [2.5]]), [1, 1], metric="regression")
     assert (found.original, found.value, found.drop) == (0.5, 1, 0.5)

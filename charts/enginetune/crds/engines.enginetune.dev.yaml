@@ -379,6 +379,11 @@ spec:
                     additionalProperties:
                       type: string
                 type: object
+              pipeline:
+                description: 'What it does with texts or images. Absent if it takes tensors only. One of: embedding, reranking,
+                  classification, none.'
+                type: string
+                pattern: (?i)^(embedding|reranking|classification|none)$
               source:
                 description: The job that made an engine.
                 properties:

@@ -213,6 +213,12 @@ spec:
                         pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.+:]*[A-Za-z0-9])?$
                         type: string
                         description: Names these weights, such as "2026-52". Defaults to a version or a date in the URI.
+                      pipeline:
+                        description: 'Makes the engine take texts or images, and give embeddings, scores or labels. Defaults
+                          to what a checkpoint says of itself, and for an ONNX file to none, which is tensors in and out.
+                          One of: embedding, reranking, classification, none.'
+                        type: string
+                        pattern: (?i)^(embedding|reranking|classification|none)$
                       sha256:
                         pattern: ^(sha256:)?[0-9a-fA-F]{64}$
                         type: string
@@ -444,12 +450,13 @@ spec:
                         description: The model's purpose, scored on the samples for both the original and the engine.
                         properties:
                           metric:
-                            description: 'Against labels: accuracy, or regression for the mean absolute error. Against the
-                              original''s answers: ranking, retrieval or detection. One of: accuracy, regression, ranking,
-                              retrieval, detection, python.'
+                            description: 'Against labels: accuracy, f1 for its mean over the classes, or regression for the
+                              mean absolute error. Against the original''s answers: cosine for the mean similarity of embeddings,
+                              ranking, retrieval or detection. One of: accuracy, f1, regression, cosine, ranking, retrieval,
+                              detection, python.'
                             type: string
                             default: accuracy
-                            pattern: (?i)^(accuracy|regression|ranking|retrieval|detection|python)$
+                            pattern: (?i)^(accuracy|f1|regression|cosine|ranking|retrieval|detection|python)$
                           output:
                             maxLength: 512
                             type: string

@@ -12,21 +12,32 @@ class Metric(Choice):
     """A way to score a model on samples."""
 
     ACCURACY = "accuracy"
+    F1 = "f1"
     REGRESSION = "regression"
+    COSINE = "cosine"
     RANKING = "ranking"
     RETRIEVAL = "retrieval"
     DETECTION = "detection"
     PYTHON = "python"
+
+    @property
+    def has_classes(self) -> bool:
+        return self in (Metric.ACCURACY, Metric.F1)
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.has_classes or self is Metric.REGRESSION
 
 
 class Task(Record):
     """The model's purpose, scored on the samples for both the original and the engine."""
 
     metric: Annotated[
-        Metric, Flag(metavar="NAME", help="The task: accuracy, regression, ranking, retrieval or detection.")
+        Metric,
+        Flag(metavar="NAME", help="The task: accuracy, f1, regression, cosine, ranking, retrieval or detection."),
     ] = Metric.ACCURACY
-    """Against labels: accuracy, or regression for the mean absolute error. Against the original's answers: ranking,
-    retrieval or detection."""
+    """Against labels: accuracy, f1 for its mean over the classes, or regression for the mean absolute error. Against
+    the original's answers: cosine for the mean similarity of embeddings, ranking, retrieval or detection."""
     output: Annotated[str | None, Flag(keyword="task_output", metavar="NAME")] = Field(default=None, max_length=512)
     """The output that is scored. Needed only if the model has several that could be."""
     labels: Annotated[str | None, Flag(metavar="NAME")] = Field(default=None, max_length=512)

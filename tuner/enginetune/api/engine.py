@@ -18,6 +18,7 @@ from enginetune.api.figures import (
     TaskAccuracy,
 )
 from enginetune.api.messages import RecordWithMentions, Text
+from enginetune.api.pipeline import PipelineKind
 from enginetune.api.signature import CallRules, Signature, SizeResult
 from enginetune.api.spec import BackendName, DimRange, Goal, Io, Precision
 
@@ -169,6 +170,8 @@ class Result(Performance):
     refit: RefitFigures | None = None
     serves: Domain | None = None
     """The calls that it answers. Absent for an engine of 0.2.0 or earlier, which serves just its `shapes`."""
+    pipeline: PipelineKind | None = None
+    """What it does with texts or images. Absent if it takes tensors only."""
 
 
 class EngineDescription(Result):

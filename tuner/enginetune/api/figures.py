@@ -6,7 +6,7 @@ from enginetune.api.base import Record
 from enginetune.api.spec import DeviceKind
 
 DataKind = Literal["samples", "synthetic"]
-_METRIC_NAMES = {"regression": "mean absolute error"} | {
+_METRIC_NAMES = {"regression": "mean absolute error", "f1": "F1", "cosine": "mean cosine"} | {
     m: f"{m} agreement" for m in ("ranking", "retrieval", "detection")
 }
 

@@ -7,8 +7,11 @@ from enginetune.api.base import Choice, Record
 PIPELINE_FOLDER = "pipeline"
 SETTINGS_FILE = f"{PIPELINE_FOLDER}/settings.json"
 TOKENIZER_FILE = f"{PIPELINE_FOLDER}/tokenizer.json"
+HEAD_FILE = f"{PIPELINE_FOLDER}/head.onnx"
+PIPELINE_FILES = (SETTINGS_FILE, TOKENIZER_FILE, HEAD_FILE)
 
-TextRole: TypeAlias = Literal["input_ids", "attention_mask", "token_type_ids", "position_ids", "pooling_mask"]
+TextRole: TypeAlias = Literal["input_ids", "attention_mask", "token_type_ids", "position_ids", "prompt_tokens", "zeros"]
+Activation: TypeAlias = Literal["none", "sigmoid", "softmax", "tanh"]
 Side: TypeAlias = Literal["left", "right"]
 
 
@@ -20,12 +23,17 @@ class PipelineKind(Choice):
     CLASSIFICATION = "classification"
     NONE = "none"
 
+    @property
+    def method(self) -> str:
+        """The method of a loaded engine that gives its answers."""
+        return {"embedding": "embed", "reranking": "rerank", "classification": "classify", "none": "run"}[self.value]
+
 
 class TextInput(Record):
     """One input of a model of texts."""
 
     role: TextRole
-    """What it holds. A pooling_mask is the attention mask without the prompt's tokens."""
+    """What it holds. prompt_tokens is one number for each row: how many tokens pooling skips."""
     dtype: str = "int64"
 
 
@@ -40,9 +48,6 @@ class TextSettings(Record):
     pad_id: int = 0
     padding_side: Side = "right"
     truncation_side: Side = "right"
-    lower_case: bool = False
-    strip: bool = False
-    """Whether white space around a text is removed."""
     prompts: dict[str, str] = {}
     """Texts to put before each text, by their names."""
     default_prompt: str | None = None
@@ -76,8 +81,14 @@ class PipelineSettings(Record):
     kind: PipelineKind
     output: str
     """The output of the graph that holds the answers, one for each row."""
+    activation: Activation = "none"
+    """What turns that output into probabilities or scores."""
     labels: list[str] = []
     rows: int | None = None
     """The number of rows that each call must have. Absent if it may have any."""
     texts: TextSettings | None = None
     images: ImageSettings | None = None
+
+    @property
+    def has_scores(self) -> bool:
+        return self.kind in (PipelineKind.RERANKING, PipelineKind.CLASSIFICATION)

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.base import Choice, Record
+from enginetune.api.pipeline import PipelineKind
 from enginetune.api.placement import Lifecycle, Placement
 from enginetune.api.settings import CALL_SYNTAX, JSON_SYNTAX, OPTION_SYNTAX, RANGE_SYNTAX, FieldPath, Flag, settings_of
 from enginetune.api.units import ByteSize, Duration, to_bytes, to_seconds
@@ -127,6 +128,12 @@ class ModelSource(Record):
     that is no version, date or word such as model."""
     version: Annotated[ModelVersion | None, Flag(keyword="model_version")] = None
     """Names these weights, such as "2026-52". Defaults to a version or a date in the URI."""
+    pipeline: Annotated[
+        PipelineKind | None,
+        Flag(metavar="KIND", help="embedding, reranking, classification or none (default: what a checkpoint says)."),
+    ] = None
+    """Makes the engine take texts or images, and give embeddings, scores or labels. Defaults to what a checkpoint says
+    of itself, and for an ONNX file to none, which is tensors in and out."""
     sha256: str | None = Field(default=None, pattern=r"^(sha256:)?[0-9a-fA-F]{64}$")
     """Refuse the file unless it has this digest."""
     secret_ref: SecretRef | None = None
@@ -148,7 +155,7 @@ class SamplesSource(Record):
 
 
 class PreprocessorSource(Record):
-    """The tokenizer or the image settings with which samples become inputs."""
+    """The tokenizer or the image settings with which texts or images become inputs."""
 
     uri: Annotated[
         Uri,

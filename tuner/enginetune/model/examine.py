@@ -16,11 +16,13 @@ from enginetune.model import notes
 from enginetune.model.inputs.declared import declared_inputs, tensor_spec
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.interface import largest_batch, settle_signature, settle_state
-from enginetune.model.loading.fetch import ModelFile, fetch_model
+from enginetune.model.loading.fetch import as_onnx, fetch_model
 from enginetune.model.loading.tidy import all_nodes, standard_opset, tidy
 from enginetune.model.loading.weights import gather_weights, tensor_bytes, tensors
 from enginetune.model.opset import OLDEST_KEPT, OLDEST_RUN, converted, converted_if_faithful, is_older
 from enginetune.model.outputs import check_output_names
+from enginetune.model.pipeline.choice import Intent
+from enginetune.model.pipeline.stage import Attached, attach_pipeline
 from enginetune.model.prepared import (
     CALLS_FILE,
     INFO_FILE,
@@ -56,24 +58,36 @@ _FLOATS: dict[int, str] = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16
 
 
 def examine_model(
-    spec: TuningJobSpec, folder: Path, scratch: Path, begin: Callable[[str], None] = lambda _: None
+    spec: TuningJobSpec,
+    folder: Path,
+    scratch: Path,
+    begin: Callable[[str], None] = lambda _: None,
+    pipeline_of: Path | None = None,
 ) -> PreparedModel:
-    """Prepares the model into `folder`, in this process. Downloads go to `scratch`, and `begin` hears of each step."""
+    """Prepares the model into `folder`, in this process. Downloads go to `scratch`, and `begin` hears of each step.
+
+    `pipeline_of` is the folder of an engine whose pipeline the model gets, in place of its own.
+    """
     begin("fetching it, and exporting it if it is no ONNX file")
     path = folder / MODEL_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
-    file = fetch_model(open_source(spec.model.uri, "MODEL", scratch), spec.model.sha256, scratch, spec.inputs.dims)
+    file = fetch_model(open_source(spec.model.uri, "MODEL", scratch), spec.model.sha256)
+    intent = Intent.of(spec, file, scratch)
+    file = as_onnx(file, scratch, spec.inputs.dims, features=intent.wants_features)
     begin("loading it")
     model, digest = gather_weights(file, path.parent)
+    file = file.with_limits_of(model)
     frozen = tidy(model, spec.inputs.values)
-    check_output_names(spec.accuracy, [value.name for value in model.graph.output])
     original_opset = standard_opset(model)
-    if is_older(model, OLDEST_RUN):
+    if is_older(model, OLDEST_KEPT if intent.wants_features else OLDEST_RUN):
         model = converted(model)
+    pipeline = attach_pipeline(spec, intent, file, model, pipeline_of)
+    spec = pipeline.spec
+    check_output_names(spec.accuracy, [value.name for value in model.graph.output])
     reference = Reference(model, path, scratch)
 
     begin("reading the samples")
-    samples = _read_samples(spec, model, path, file, scratch)
+    samples = _read_samples(spec, model, path, pipeline, scratch)
     begin("finding the sizes and the batches that it takes")
     finder = CallSetupFinder(spec, model, reference, samples.found if samples else None)
     setup, flow = finder.find(), finder.flow
@@ -115,7 +129,7 @@ def examine_model(
     quick = [group[0] for point, group in examples.items() if point not in slow] or [examples[points[0]][0]]
     calls = _write_calls(spec, reference, setup, signature, flow, quick, folder)
     begin("running it at sizes all over the ranges, and on extreme values")
-    stated = _stated_length(setup, finder.given, file, scratch)
+    stated = _stated_length(setup, finder.given, intent.own)
     served = served_domain(reference, setup, flow, finder.given, stated, file.longest)
     sweep, swept = sweep_sizes(reference, setup, examples[points[-1]][0], served, calls.multiples or {})
     extremes = Extremes(reference, setup, flow, value_ranges(checked, signature.inputs))
@@ -129,8 +143,10 @@ def examine_model(
             write_examples(folder, signature, purpose, kind, made)
     calls = calls.replace(served=served, sweep=sweep, values=dict(extremes.seen), rungs=rungs)
     (folder / CALLS_FILE).write_text(calls.to_json(), encoding="utf-8")
+    pipeline_notes = pipeline.write(folder, signature, served, reference)
     begin("running the samples of the task")
-    task, task_notes = _write_task(spec, samples, signature, further, folder)
+    has_labels = bool(samples and samples.shows_labels and not pipeline.embeds)
+    task, task_notes = _write_task(spec, has_labels, signature, further, folder)
     del reference, finder, further, extremes
 
     begin("saving it")
@@ -152,7 +168,7 @@ def examine_model(
     facts = graph_facts(model).replace(unrepeatable_outputs=setup.unrepeatable, no_precision_risk=risk)
     info = ModelInfo(
         name=file.name,
-        digest=digest,
+        digest=pipeline.digest_with(digest),
         signature=signature,
         facts=facts,
         data="samples" if setup.feed.samples else "synthetic",
@@ -162,6 +178,7 @@ def examine_model(
         task=task,
         notes=[
             *file.export_notes,
+            *pipeline_notes,
             *notes.opset_notes(original_opset, facts.opset),
             *notes.batch_notes(spec, signature, setup),
             *notes.graph_notes(facts, flow, reached),
@@ -176,17 +193,12 @@ def examine_model(
     return PreparedModel(folder, info)
 
 
-def _files_beside(file: ModelFile, scratch: Path) -> Preprocessor:
-    beside = file.path.parent  # Repositories keep their ONNX files in a folder of that name.
-    return Preprocessor(file.source, [beside, beside.parent][: 1 + (beside.name == "onnx")], scratch)
-
-
-def _stated_length(setup: CallSetup, given: Collection[str], file: ModelFile, scratch: Path) -> int | None:
+def _stated_length(setup: CallSetup, given: Collection[str], beside: Preprocessor) -> int | None:
     """Returns the longest text that the model's config allows, if some axis of tokens has no range from the job."""
     if token_axes(setup) <= set(given):
         return None
     try:
-        config = _files_beside(file, scratch).config
+        config = beside.config
     except BadInputError:  # The login for one file need not reach those beside it.
         return None
     stated = config.get("max_position_embeddings", config.get("n_positions"))
@@ -194,15 +206,11 @@ def _stated_length(setup: CallSetup, given: Collection[str], file: ModelFile, sc
 
 
 def _read_samples(
-    spec: TuningJobSpec, model: onnx.ModelProto, path: Path, file: ModelFile, scratch: Path
+    spec: TuningJobSpec, model: onnx.ModelProto, path: Path, pipeline: Attached, scratch: Path
 ) -> Samples | None:
     if not (samples := spec.inputs.samples):
         return None
-    own = preprocessor = _files_beside(file, scratch)
-    if spec.inputs.preprocessor:
-        source = open_source(spec.inputs.preprocessor.uri, "MODEL", scratch)
-        folder = source.path.parent if source.path.suffix == ".json" else source.path
-        preprocessor = Preprocessor(source, [folder], scratch)
+    own, preprocessor = pipeline.intent.own, pipeline.intent.preprocessor
     task = spec.accuracy.task
     reader = SampleReader(
         declared_inputs(model),
@@ -214,6 +222,7 @@ def _read_samples(
         wants_labels=task is not None,
         class_names={} if own is preprocessor else own.class_names,
         widths=[size for value in model.graph.output for size in tensor_spec(value).shape[-1:]],
+        pipeline=pipeline.encoder,
     )
     return reader.read(open_source(samples.uri, "SAMPLES" if samples.secret_ref else "MODEL", scratch))
 
@@ -255,10 +264,10 @@ def _write_calls(
 
 
 def _write_task(
-    spec: TuningJobSpec, samples: Samples | None, signature: Signature, further: FurtherExamples, folder: Path
+    spec: TuningJobSpec, has_labels: bool, signature: Signature, further: FurtherExamples, folder: Path
 ) -> tuple[Task | None, list[str]]:
     """Writes the task's examples, and returns it with notes. Labels without a task are scored by accuracy."""
-    if not (spec.accuracy.task or (samples and samples.shows_labels)):
+    if not (spec.accuracy.task or has_labels):
         return None, []
     try:
         task = settle_task(spec.accuracy.task or Task(), signature, further)

@@ -42,8 +42,13 @@ class _Progress:
             self._report(f"Preparing the model, {seconds:.0f} s so far: {self._step}")
 
 
-def prepare_model(spec: TuningJobSpec, folder: Path, report: Callable[[str], None] = lambda _: None) -> PreparedModel:
-    """Fills the empty `folder`, and tells `report` how far it is. The same spec and files give the same bytes."""
+def prepare_model(
+    spec: TuningJobSpec, folder: Path, report: Callable[[str], None] = lambda _: None, pipeline_of: Path | None = None
+) -> PreparedModel:
+    """Fills the empty `folder`, and tells `report` how far it is. The same spec and files give the same bytes.
+
+    `pipeline_of` is the folder of an engine whose pipeline the model gets, in place of its own.
+    """
     # The commonest mistake need not wait for a process to start. The child explains any that this passes over.
     with suppress(OSError):
         path = Path(spec.model.uri)
@@ -55,17 +60,17 @@ def prepare_model(spec: TuningJobSpec, folder: Path, report: Callable[[str], Non
         closing(Child(_QUIET | _PATIENT)) as child,
     ):
         try:
-            request = partial(_examine, spec, folder, Path(scratch))
+            request = partial(_examine, spec, folder, Path(scratch), pipeline_of)
             return child.call(request, on_event=progress.begin, watch=progress.tick)
         except ChildFailure as failure:
             raise _explained(failure) from None
 
 
-def _examine(spec: TuningJobSpec, folder: Path, scratch: Path) -> PreparedModel:
+def _examine(spec: TuningJobSpec, folder: Path, scratch: Path, pipeline_of: Path | None) -> PreparedModel:
     remove_if_orphaned(scratch)
     with tuner_installed():
         from enginetune.model.examine import examine_model
-    return examine_model(spec, folder, scratch, notify)
+    return examine_model(spec, folder, scratch, notify, pipeline_of)
 
 
 def _explained(failure: ChildFailure) -> errors.EnginetuneError:

@@ -15,6 +15,7 @@ from enginetune.api.base import Record
 from enginetune.api.domain import Domain, ValueRange
 from enginetune.api.figures import DataKind
 from enginetune.api.messages import Text
+from enginetune.api.pipeline import SETTINGS_FILE, PipelineSettings
 from enginetune.api.signature import CallRules, Signature
 from enginetune.api.spec import Traffic
 
@@ -186,6 +187,11 @@ class PreparedModel:
         """The facts about the model's calls. They are empty for a model that 0.1.0 prepared."""
         file = self.folder / CALLS_FILE
         return CallFacts.model_validate_json(file.read_bytes()) if file.exists() else CallFacts()
+
+    @functools.cached_property
+    def pipeline(self) -> PipelineSettings | None:
+        file = self.folder / SETTINGS_FILE
+        return PipelineSettings.model_validate_json(file.read_bytes()) if file.exists() else None
 
     @property
     def served(self) -> Domain:

@@ -26,18 +26,18 @@ def settle_task(task: Task, signature: Signature, further: FurtherExamples) -> T
         raise InvalidSpecError(
             spec_field("accuracy.task") + " is scored on real inputs. Give " + spec_field("inputs.samples") + "."
         )
-    if task.metric in (Metric.ACCURACY, Metric.REGRESSION) and LABEL not in samples[0]:
+    if task.metric.needs_labels and LABEL not in samples[0]:
         raise InvalidSamplesError(
             f"The metric {task.metric} needs labels, and the samples have none. Add a column, key or array called "
             "label, or name yours in "
             + spec_field("accuracy.task.labels")
             + ". Images take theirs from folders. Without labels, set "
             + spec_field("accuracy.task.metric")
-            + " to ranking, retrieval or detection."
+            + " to cosine, ranking, retrieval or detection."
         )
     specs = {spec.name: spec for spec in signature.outputs}
     likely = list(specs)
-    if task.metric is Metric.ACCURACY and len(specs) > 1:
+    if task.metric.has_classes and len(specs) > 1:
         likely = class_scores(signature.outputs)
     elif task.metric is Metric.DETECTION and len(specs) > 1:
         likely = [name for name in specs if "box" in name.lower()]
@@ -79,7 +79,7 @@ def task_examples(task: Task, further: FurtherExamples, purpose: Purpose) -> lis
 
 def _check_labels(task: Task, example: Example) -> None:
     labels, output = example.labels, example.outputs[str(task.output)]
-    if labels is None or task.metric not in (Metric.ACCURACY, Metric.REGRESSION):
+    if labels is None or not task.metric.needs_labels:
         return
     if labels.dtype.kind not in "biuf":
         name = next((text for text in map(str, labels.flat) if not _is_number(text)), str(labels.flat[0]))
@@ -89,7 +89,7 @@ def _check_labels(task: Task, example: Example) -> None:
         )
     if not np.isfinite(labels).all():
         raise InvalidSamplesError("A label is NaN or infinite. Correct it, or remove its sample.")
-    has_classes = task.metric is Metric.ACCURACY and output.dtype.kind == "f" and output.size > labels.size
+    has_classes = task.metric.has_classes and output.dtype.kind == "f" and output.size > labels.size
     classes = output.shape[-1] if has_classes else 1
     # The rows that only fill a fixed batch have no labels.
     answers, rows = output.size // classes, len(output) if output.ndim else 1
@@ -102,7 +102,7 @@ def _check_labels(task: Task, example: Example) -> None:
             + spec_field("accuracy.task.metric")
             + "."
         )
-    if task.metric is Metric.ACCURACY and output.dtype.kind == "f":
+    if task.metric.has_classes and output.dtype.kind == "f":
         count = max(classes, 2)
         if (wrong := labels[(labels != np.round(labels)) | (labels >= count)]).size:
             fix = "If the labels count from 1, subtract 1. Otherwise correct" if wrong.flat[0] == count else "Correct"

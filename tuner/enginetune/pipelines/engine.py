@@ -22,7 +22,6 @@ from enginetune.runtime.stored import fetch
 _TEXTS_OF_A_CALL = 512
 _IMAGES_OF_A_CALL = 16
 _MOST_DECODERS = 8
-_METHODS = {PipelineKind.EMBEDDING: "embed", PipelineKind.RERANKING: "rerank", PipelineKind.CLASSIFICATION: "classify"}
 
 
 class PipelineEngine(Engine):
@@ -68,7 +67,7 @@ class PipelineEngine(Engine):
         if self.pipeline and self.pipeline.kind is kind:
             return self.pipeline
         own = f"is for {self.pipeline.kind}" if self.pipeline else "takes tensors only"
-        method = _METHODS[self.pipeline.kind] if self.pipeline else "run"
+        method = (self.pipeline.kind if self.pipeline else PipelineKind.NONE).method
         raise InvalidInputsError(
             f"This engine {own}. Call {method}, or tune the model again with "
             + spec_field("model.pipeline")
@@ -80,8 +79,7 @@ class PipelineEngine(Engine):
         usual = _TEXTS_OF_A_CALL if pipeline.takes == "texts" else _IMAGES_OF_A_CALL
         share = min(usual, max(math.ceil(len(items) / self.concurrency), 1))
         step = pipeline.rows or math.ceil(share / self.batch_size) * self.batch_size
-        shape = next(spec.shape[1:] for spec in self.signature.outputs if spec.name == pipeline.output)
-        answers = np.empty((len(items), *map(int, shape)), np.float32)
+        answers = np.empty((len(items), *self._answer_shape(pipeline)), np.float32)
 
         def answer(first: int) -> None:
             batch = pipeline.encode(items[first : first + step], prompt=prompt, first=first)
@@ -95,6 +93,11 @@ class PipelineEngine(Engine):
         with ThreadPoolExecutor(self.concurrency + spare, "enginetune-pipeline") as threads:
             list(threads.map(answer, starts))
         return answers
+
+    def _answer_shape(self, pipeline: Pipeline) -> list[int]:
+        if pipeline.kind is PipelineKind.EMBEDDING:
+            return [next(int(spec.shape[1]) for spec in self.signature.outputs if spec.name == pipeline.output)]
+        return [len(pipeline.labels)] if pipeline.labels else []
 
 
 def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version: bool = False) -> PipelineEngine:

@@ -9,8 +9,9 @@ import numpy as np
 from pydantic import ValidationError
 
 from enginetune.api.errors import InvalidEngineError, InvalidInputsError, in_one_line
-from enginetune.api.pipeline import SETTINGS_FILE, TOKENIZER_FILE, PipelineSettings
+from enginetune.api.pipeline import SETTINGS_FILE, TOKENIZER_FILE, PipelineKind, PipelineSettings
 from enginetune.api.validation import suggestion
+from enginetune.model.encoding.answers import activated
 from enginetune.model.encoding.images import ImageEncoder
 from enginetune.model.encoding.texts import TextEncoder
 from enginetune.model.prepared import Array, Arrays
@@ -37,7 +38,8 @@ class Pipeline:
         self.takes: Literal["texts", "images"] = "texts" if settings.texts else "images"
         self.longest = settings.texts.longest if settings.texts else None
         self.prompts = settings.texts.prompts if settings.texts else {}
-        self._texts = TextEncoder(settings.texts, folder / TOKENIZER_FILE) if settings.texts else None
+        tokenizer = folder / TOKENIZER_FILE
+        self._texts = TextEncoder(settings.texts, tokenizer.read_text(encoding="utf-8")) if settings.texts else None
         self._images = ImageEncoder(settings.images) if settings.images else None
 
     @classmethod
@@ -92,7 +94,9 @@ class Pipeline:
 
     def answers(self, outputs: Mapping[str, Array], count: int | None = None) -> Array:
         """Returns the answers for the first `count` rows, in float32: embeddings, scores or probabilities."""
-        return np.asarray(outputs[self.output][:count], np.float32)
+        scores = outputs[self.output][:count]
+        answers = activated(scores if scores.ndim > 1 else scores[:, None], self.settings.activation)
+        return answers[:, 0] if self.kind is PipelineKind.RERANKING else answers
 
     def labelled(self, probabilities: Array, top_k: int | None = None) -> dict[str, float]:
         """Returns one row of a classifier's answers by label, with the likeliest first."""

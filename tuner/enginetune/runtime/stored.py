@@ -13,7 +13,7 @@ from enginetune.api.engine import ENGINE_FILE, EngineDescription, EngineSpec, St
 from enginetune.api.errors import BackendUnavailableError, InvalidEngineError
 from enginetune.api.labels import is_object_name
 from enginetune.api.messages import redact
-from enginetune.api.pipeline import SETTINGS_FILE, TOKENIZER_FILE
+from enginetune.api.pipeline import PIPELINE_FILES
 from enginetune.api.signature import interface_of
 from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.backends.registry import backend, backend_names
@@ -134,15 +134,14 @@ def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = 
 def is_engine_file(path: str) -> bool:
     """True for a path that a file of an engine can have in its folder, other than that of its record."""
     name = re.sub(f"^({ORIGINAL_FOLDER}|{part_folder('[0-9]+')})/", "", path)
-    own = (WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, TRIALS_FILE, REPORT_FILE, SETTINGS_FILE, TOKENIZER_FILE)
+    own = (WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, TRIALS_FILE, REPORT_FILE, *PIPELINE_FILES)
     return name in own or any(name in backend(each).files for each in backend_names())
 
 
 def _loaded_by_name(record: StoredEngine) -> list[str]:
     """Returns the files that loading finds by their names, each of which must be one that was tested."""
-    pipeline = (SETTINGS_FILE, TOKENIZER_FILE)
     try:
-        return [*backend(record.backend).files, WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, *pipeline]
+        return [*backend(record.backend).files, WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, *PIPELINE_FILES]
     except BackendUnavailableError:  # It can be copied here, but not loaded.
         return []
 

@@ -128,6 +128,7 @@ SHARED = (CACHE, HINT, PROBE)
 
 # These are only in the output folder of `enginetune tune`.
 SAMPLES = Form("samples")
+MODULE = Form("modules/{name}.onnx")
 SCRATCH = Form("scratch/{namespace}.{job}")
 JOB_LOCK = Form("scratch/{namespace}.{job}.lock")
 REUSE_LOCK = Form("scratch/{namespace}.{key}.work.lock")

@@ -29,7 +29,7 @@ def check_task(model: PreparedModel, max_drop: float | None) -> list[str]:
     original, labels = AccuracyCheck(model, Purpose.HOLDOUT).original_answers(task)
     found = task_metrics.score(task, original, original, labels, exact=True)
     mistake = None
-    if labels and task.metric is Metric.ACCURACY:
+    if labels and task.metric.has_classes:
         mistake = _other_classes(task_metrics.predictions(original, labels), labels)
     elif labels and task.metric is Metric.REGRESSION and not found.can_fail(0):
         mistake = _other_scale(original.outputs, labels)
@@ -54,8 +54,8 @@ def _advice(task: Task, found: TaskAccuracy, labels: Sequence[Array] | None) -> 
     if not labels:
         return "Give more samples, and check " + spec_field("accuracy.task.output") + "."
     values = np.concatenate([label.ravel() for label in labels])
-    if len(np.unique(values[values >= 0] if task.metric is Metric.ACCURACY else values)) < 2:
-        skipped = ", and negative ones are skipped" if task.metric is Metric.ACCURACY and values.min() < 0 else ""
+    if len(np.unique(values[values >= 0] if task.metric.has_classes else values)) < 2:
+        skipped = ", and negative ones are skipped" if task.metric.has_classes and values.min() < 0 else ""
         return f"The labels do not vary{skipped}."
     return "Check that the labels belong to these samples and to this model, or give more samples."
 

@@ -99,10 +99,11 @@ def fetch_prepared(run: Run, identity: str) -> PreparedModel:
         copy = _links(run).model
         raise _damage(store, prefix, *([_model_prefix(run, copy)] if copy else []))
     if store.folder:
-        # ONNX refuses a weight file that is a link, so the model's whole folder is linked.
+        # ONNX refuses a weight file that is a link, so a whole folder is linked.
         links = {name: store.folder / key for name, key in keys.items() if "/" not in name}
         folder.mkdir(parents=True)
-        for name, path in (links | {_MODEL_FOLDER: (store.folder / keys[MODEL_FILE]).parent}).items():
+        links |= {Path(name).parent.name: (store.folder / key).parent for name, key in keys.items() if "/" in name}
+        for name, path in links.items():
             (folder / name).symlink_to(path)
     return PreparedModel.open(folder)
 

@@ -1,5 +1,6 @@
 """The last stages of a target: from the finals to a stored engine, and from that to the target's outcome."""
 
+import shutil
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from enginetune.api.domain import Domain
 from enginetune.api.engine import ENGINE_FILE, Comparison, Contribution, EngineSource, StoredEngine, TradeOff
 from enginetune.api.figures import DeviceInfo, LayerTime, Performance
 from enginetune.api.messages import spec_field
+from enginetune.api.pipeline import PIPELINE_FOLDER
 from enginetune.api.signature import SizeResult
 from enginetune.api.spec import BackendName, Target
 from enginetune.api.status import Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
@@ -75,6 +77,8 @@ def publish(
     """Stores the winner as an engine. `compare` holds the new engine against the `current` one."""
     winner, trials = findings.winner, findings.trials
     (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
+    if context.model.pipeline:
+        shutil.copytree(context.model.folder / PIPELINE_FOLDER, winner.folder / PIPELINE_FOLDER, dirs_exist_ok=True)
     record = _record(run, name, target, context, findings).replace(reuse_key=reuse_key)
     if comparison := compare(record, winner.folder):
         record = record.replace(comparison=comparison, notes=[regression_note(comparison), *record.notes])
@@ -183,6 +187,7 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
         kept_node_count=len(built.keep),
         shapes=info.signature.dims,
         serves=programs.domain or Domain.of(info.signature.dims),
+        pipeline=context.model.pipeline.kind if context.model.pipeline else None,
         latency_ms=figures.timing.latency_ms,
         throughput=figures.timing.throughput,
         host_latency_ms=figures.host_latency_ms,

@@ -89,7 +89,8 @@ def _checked(
     )
     prepared = folder.with_name("prepared")
     prepared.mkdir()
-    original = prepare_model(TuningJobSpec(model=ModelSource(uri=str(model.absolute())), inputs=inputs), prepared)
+    spec = TuningJobSpec(model=ModelSource(uri=str(model.absolute())), inputs=inputs)
+    original = prepare_model(spec, prepared, pipeline_of=folder if record.pipeline else None)
     with load(folder) as engine:
         report = AccuracyCheck(original, Purpose.HOLDOUT).check((engine.run, engine.batch_size))
     excess, violation = report.worst(limits)

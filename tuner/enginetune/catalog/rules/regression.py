@@ -22,7 +22,7 @@ _DOUBT = 0.07
 _MOST_PROBLEMS = 3
 _LONGEST_PROBLEM = 160
 _WORST_FIRST = list(reversed(CheckResult))
-_SCORED_ON_LABELS = ("accuracy", "regression")
+_SCORED_ON_LABELS = ("accuracy", "f1", "regression")
 
 
 def is_slower(change: ShapeChange, tolerance: float | None = None) -> bool:

@@ -1,9 +1,11 @@
 """Shows a job in a terminal: a line for each trial while it runs, and a table of the result at its end."""
 
+import io
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 from rich import box
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
@@ -19,6 +21,8 @@ from enginetune.tuning.report.serving import served_calls
 from enginetune.tuning.search.trial import Observer, Outcome, Trial
 
 _STYLES = {Outcome.COMPLETED: "green", Outcome.REJECTED: "yellow", Outcome.FAILED: "red"}
+_WIDTH = 100
+_HTML = '<pre style="white-space: pre-wrap; line-height: normal">{code}</pre>'
 
 
 class TerminalProgress(Observer):
@@ -70,19 +74,37 @@ class TerminalProgress(Observer):
         self._bar.update(self._task, completed=status.trials.total)
 
 
-def print_summary(status: TuningJobStatus) -> None:
+class PrintedStatus(TuningJobStatus):
+    """The status that `enginetune.tune` returns. It prints as the command's summary, in a terminal and a notebook."""
+
+    def __repr__(self) -> str:
+        return "\n".join(line.rstrip() for line in self._printed().export_text().splitlines()).strip()
+
+    def __str__(self) -> str:
+        return repr(self)
+
+    def _repr_html_(self) -> str:
+        return self._printed().export_html(inline_styles=True, code_format=_HTML)
+
+    def _printed(self) -> Console:
+        plain: dict[str, Any] = dict.fromkeys(("markup", "emoji", "highlight", "force_jupyter"), False)
+        print_summary(self, console := Console(file=io.StringIO(), record=True, width=_WIDTH, **plain))
+        return console
+
+
+def print_summary(status: TuningJobStatus, console: Console = out) -> None:
     for target in status.targets:
-        out.print()
+        console.print()
         if target.best:
-            _print_result(target, target.best)
+            _print_result(target, target.best, console)
         else:
-            out.print(f"{target.name}: {target.message}", style="red", soft_wrap=True)
+            console.print(f"{target.name}: {target.message}", style="red", soft_wrap=True)
         for sentence in target.advice or []:
-            out.print(f"{sentence}.", soft_wrap=True)
+            console.print(f"{sentence}.", soft_wrap=True)
         for note in [*(status.model.notes if status.model else []), *target.notes]:
-            out.print(f"Note: {note}", style="dim", soft_wrap=True)
+            console.print(f"Note: {note}", style="dim", soft_wrap=True)
         if target.best:
-            out.print(f"\nengine = enginetune.load({target.best.uri!r})", soft_wrap=True)
+            console.print(f"\nengine = enginetune.load({target.best.uri!r})", soft_wrap=True)
 
 
 def verdict(best: Best, trials: int | None = None) -> str:
@@ -97,23 +119,25 @@ def verdict(best: Best, trials: int | None = None) -> str:
     return f"{speedup.value:.2f}x the speed of {baseline_title(best)}'s defaults ({interval})"
 
 
-def _print_result(target: TargetStatus, best: Best) -> None:
+def _print_result(target: TargetStatus, best: Best, console: Console) -> None:
     state = PromotionState(held=target.held, regressed=bool(target.comparison and target.comparison.regressed))
     if state.held_back:
-        out.print(Text(f"{target.name}: held back, as {why_held(state)}", style="bold yellow"), soft_wrap=True)
-    out.print(Text(f"{target.name}: {verdict(best, target.trials.total)}", style="bold"), soft_wrap=True)
+        console.print(Text(f"{target.name}: held back, as {why_held(state)}", style="bold yellow"), soft_wrap=True)
+    console.print(Text(f"{target.name}: {verdict(best, target.trials.total)}", style="bold"), soft_wrap=True)
     table = Table("", "Back end", "Precision", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("Batch", "Calls", "p50 ms", "p99 ms", "Samples/s"):
         table.add_column(heading, justify="right")
     if target.baseline:
         table.add_row("Baseline", best.baseline_backend or BASELINE, "default", *_figures(target.baseline))
     table.add_row("Best", best.backend, best.precision, *_figures(best), style="bold")
-    out.print(table)
+    console.print(table)
 
     accuracy, trials = best.accuracy, target.trials
     details = Table.grid(padding=(0, 2))
     details.add_column(style="cyan", no_wrap=True)
     details.add_column(overflow="fold")
+    if best.pipeline:
+        details.add_row("Pipeline", f"{best.pipeline}: call engine.{best.pipeline.method}")
     if best.serves:
         details.add_row("Serves", Text("\n".join(served_calls(best.serves))))
     details.add_row("Options", " ".join(f"{name}={value}" for name, value in best.options.items()) or "defaults")
@@ -133,8 +157,8 @@ def _print_result(target: TargetStatus, best: Best) -> None:
         details.add_row("Refit", f"{best.refit.weights} weights in {best.refit.time_ms:g} ms{cost}")
     details.add_row("Memory", format_bytes(best.peak_memory_bytes))
     details.add_row("Trials", f"{trials.completed} completed, {trials.rejected} rejected, {trials.failed} failed")
-    out.print(details)
-    out.print()
+    console.print(details)
+    console.print()
 
 
 def _figures(performance: Performance) -> list[str]:

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from enginetune.api.signature import Signature
 from enginetune.api.spec import SETTINGS, TuningJob
@@ -18,7 +18,8 @@ from enginetune.api.validation import parse_job
 from enginetune.catalog.locate import DEFAULT_OUTPUT
 from enginetune.cli.python.console import err
 from enginetune.cli.python.jobs import Source, document_of, is_model, overrides_of
-from enginetune.cli.python.progress import TerminalProgress
+from enginetune.cli.python.modules import exported, is_module
+from enginetune.cli.python.progress import PrintedStatus, TerminalProgress
 from enginetune.cli.python.settings import Wording, add_parameters
 from enginetune.store import layout
 from enginetune.tuning import local
@@ -26,10 +27,13 @@ from enginetune.tuning.prepare import prepare
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity
 from enginetune.tuning.search.trial import Observer
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Validation:
     """A model that is ready to tune, as `validate` found it. Printing it gives a summary."""
 
@@ -37,7 +41,7 @@ class Validation:
     model: ModelStatus
     signature: Signature
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         model, signature = self.model, self.signature
         name = f"{model.name} at version {model.version}" if model.version else model.name
         batch = f"any size, on {signature.batch_dim}" if signature.batch_dim else f"tuned at {signature.fixed_batch}"
@@ -60,14 +64,20 @@ class LocalJob:
     @classmethod
     def of(
         cls,
-        source: Source,
+        source: Any,
         name: str | None,
         keywords: Mapping[str, Any],
         folder: Path = Path(DEFAULT_OUTPUT),
         *,
         as_flags: bool = False,
     ) -> Self:
-        """Applies the keywords to the source. Samples that are given as values are saved below `folder`."""
+        """Applies the keywords to the source. Samples that are given as values are saved below `folder`.
+
+        So is the export of a module.
+        """
+        if is_module(source):
+            with Wording(as_flags).applied_to_errors():
+                source, keywords = exported(source, name, keywords, folder)
         overrides = overrides_of(keywords, folder / layout.SAMPLES())
         wording = Wording(as_flags, None if is_model(source) else overrides.keys())
         document = document_of(source, name, overrides)
@@ -105,7 +115,7 @@ def _with_keywords(function: _Function) -> _Function:
 
 @_with_keywords
 def tune(
-    job: Source,
+    job: "Source | Module",
     *,
     output: str | os.PathLike[str] = DEFAULT_OUTPUT,
     target: str | None = None,
@@ -120,20 +130,22 @@ def tune(
         status = enginetune.tune("model.onnx", trials=20, goal="throughput", dims={"seq": (16, 128, 256)})
         engine = enginetune.load(status.best.uri)
 
-    `job` is a model's path or URI, a TuningJob's file, or its content. `target` is "cpu", "gpu" or one of the job's.
-    `exact` keeps the options that are not named at their defaults. `samples` also takes texts, dicts of inputs, or one
-    dict with all samples in an array for each input. `metric` also takes a function of the outputs and the labels
+    `job` is a model's path or URI, a torch.nn.Module, a TuningJob's file, or its content. `target` is "cpu", "gpu" or
+    one of the job's. `exact` keeps the options that are not named at their defaults. `samples` also takes texts, dicts
+    of inputs, or one dict with all samples in an array for each input. A module needs samples, which may also be
+    tensors, tuples of its arguments or a DataLoader. `metric` also takes a function of the outputs and the labels
     whose result is higher for better.
 
     Progress goes to standard error, unless `progress` is false or an `observer` follows it. Calling this again with
     the same `output` resumes. Raises an EnginetuneError if no engine was published.
     """
     observer = observer or (None if progress else Observer())
-    return LocalJob.of(job, name, settings | {"exact": exact}, Path(output)).tune(output, target, observer)
+    status = LocalJob.of(job, name, settings | {"exact": exact}, Path(output)).tune(output, target, observer)
+    return PrintedStatus.model_construct(status.model_fields_set, **dict(status))
 
 
 @_with_keywords
-def validate(job: Source, *, name: str | None = None, exact: bool = False, **settings: Any) -> Validation:
+def validate(job: "Source | Module", *, name: str | None = None, exact: bool = False, **settings: Any) -> Validation:
     """Fetch and check a model and its inputs without tuning, as a cluster does before it takes a GPU.
 
         print(enginetune.validate("model.onnx", dims={"seq": 128}))

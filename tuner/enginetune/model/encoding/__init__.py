@@ -1,1 +1,1 @@
-"""Turns texts and images into tensors, for a job's samples and for a caller alike. Neither needs transformers."""
+"""Turns texts and images into tensors, and scores into answers, for a job and for a caller alike."""

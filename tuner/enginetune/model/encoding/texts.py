@@ -1,15 +1,15 @@
 """Tokenizes texts and pairs of texts, and pads them into a batch."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from enginetune.api.errors import InvalidInputsError
-from enginetune.api.pipeline import TextRole, TextSettings
+from enginetune.api.pipeline import Side, TextRole, TextSettings
 from enginetune.model.prepared import Array, Arrays
 
 TextOrPair: TypeAlias = str | tuple[str, str]
@@ -31,11 +31,18 @@ class _Tokens:
 class TextEncoder:
     """A tokenizer with a pipeline's settings. Any number of threads may use it."""
 
-    def __init__(self, settings: TextSettings, tokenizer_file: Path) -> None:
+    def __init__(self, settings: TextSettings, tokenizer: str) -> None:
+        """`tokenizer` is the content of a tokenizer.json."""
         self._settings = settings
-        self._tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        self._tokenizer = Tokenizer.from_str(tokenizer)
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(settings.longest, direction=settings.truncation_side)
+
+    def padding(self, side: Side, shortest: int) -> "TextEncoder":
+        """Returns an encoder that pads in another way, and shares the tokenizer."""
+        other = copy.copy(self)
+        other._settings = self._settings.replace(padding_side=side, shortest=shortest)
+        return other
 
     def encode(self, items: Sequence[Any], prompt: str = "", first: int = 0) -> tuple[Arrays, Array]:
         """Returns the padded inputs, and the number of tokens in each row. Errors number the items from `first`."""
@@ -70,7 +77,8 @@ class TextEncoder:
             "token_type_ids": lambda: padded((each.type_ids for each in encodings), 0),
             "attention_mask": lambda: mask,
             "position_ids": lambda: places * mask,
-            "pooling_mask": lambda: mask & (places >= self._prompt_tokens(prompt)),
+            "prompt_tokens": lambda: np.full(len(counts), self._prompt_tokens(prompt)),
+            "zeros": lambda: np.zeros_like(mask),
         }
         return {
             name: make[each.role]().astype(each.dtype, copy=False) for name, each in settings.inputs.items()
@@ -78,19 +86,12 @@ class TextEncoder:
 
     def _prepared(self, item: object, prompt: str, number: int) -> TextOrPair:
         if isinstance(item, str):
-            return self._cleaned(prompt + item)
+            return _cleaned(prompt + item)
         if isinstance(item, tuple | list | np.ndarray) and len(item) == 2:
             if isinstance(item[0], str) and isinstance(item[1], str):
-                return self._cleaned(prompt + item[0]), self._cleaned(item[1])
+                return _cleaned(prompt + item[0]), _cleaned(item[1])
             item = item[1] if isinstance(item[0], str) else item[0]
         raise InvalidInputsError(f"Text {number} is of the type {type(item).__name__}. Give each text as a string.")
-
-    def _cleaned(self, text: str) -> str:
-        if not text.isascii():
-            # JSON can carry half of an emoji, which no tokenizer takes. It becomes the replacement character.
-            text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        text = text.strip() if self._settings.strip else text
-        return text.lower() if self._settings.lower_case else text
 
     def _tokenized(self, texts: Sequence[TextOrPair], letters: int) -> list[Any]:
         part = slice(-letters, None) if self._settings.truncation_side == "left" else slice(letters)
@@ -105,5 +106,11 @@ class TextEncoder:
         """Returns how many tokens at the start of a row are the prompt's, with the special ones that open it."""
         if not prompt:
             return 0
-        encoding = self._tokenizer.encode(self._cleaned(prompt))
-        return len(encoding) - sum(encoding.special_tokens_mask[-1:])
+        ids = self._tokenizer.encode(_cleaned(prompt)).ids
+        last = self._tokenizer.get_added_tokens_decoder().get(ids[-1]) if ids else None
+        return len(ids) - bool(last and last.special)
+
+
+def _cleaned(text: str) -> str:
+    """Replaces half of an emoji, which JSON can carry and no tokenizer takes, by the replacement character."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from enginetune.api.errors import InvalidModelError
@@ -15,6 +16,7 @@ from enginetune.model.loading.classes import Loaded, lacks_weights, load_checkpo
 from enginetune.model.loading.export_check import BATCH, EXPORT_YOURSELF, Exportable, Shapes
 
 _TOKENS = "sequence_length"
+_STATES = "last_hidden_state"
 _TRACED_TOKENS = 16
 _ALWAYS_CHECKED_TOKENS = 1024
 _USUAL_IMAGE = 224
@@ -53,7 +55,8 @@ class _Tensors(torch.nn.Module):
         return tuple(result[name] for name in self._outputs)
 
 
-def from_checkpoint(folder: Path, shown: str) -> Exportable:
+def from_checkpoint(folder: Path, shown: str, *, features: bool = False) -> Exportable:
+    """With `features`, the model is taken without its head, and gives the hidden states."""
     loaded = load_checkpoint(folder, shown)
     model, notes = loaded.model, [f"{loaded.name} was exported to ONNX, and gave PyTorch's outputs."]
     if heads := [key for key in loaded.unused if "pooler" not in key]:
@@ -61,9 +64,11 @@ def from_checkpoint(folder: Path, shown: str) -> Exportable:
     for name, weight in model.named_parameters():
         if name in loaded.missing:  # NaN shows which outputs depend on a weight that was made up.
             weight.detach().fill_(torch.nan)
-    if model.config.is_encoder_decoder and not loaded.name.endswith(_WHOLE):
+    if model.config.is_encoder_decoder and (features or not loaded.name.endswith(_WHOLE)):
         model = model.get_encoder()
         notes.append("Only its encoder is tuned. For its decoder, export that to ONNX and name the file.")
+    elif features:
+        model = _without_head(model)
     inputs = _inputs_of(model, shown)
     torch.manual_seed(0)
     example, axes = inputs.draw([(2, *inputs.row)]), {0: BATCH, **inputs.axes}
@@ -75,7 +80,10 @@ def from_checkpoint(folder: Path, shown: str) -> Exportable:
         lacks_padding = inputs.vocabulary and getattr(model.config, "pad_token_id", None) is None
         why = "its config.json has no pad_token_id" if lacks_padding else f"two fail with: {error.__cause__}"
         notes.append(f"It takes one row at a time, as {why}.")
-    module = _Tensors(model, inputs.names, outputs := _outputs(result, loaded, shown)).eval()
+    outputs = _outputs(result, loaded, shown)
+    if features and inputs.vocabulary and _STATES in outputs:
+        outputs = [_STATES]
+    module = _Tensors(model, inputs.names, outputs).eval()
     arguments = {"args": tuple(example), "input_names": list(inputs.names), "output_names": outputs}
     return Exportable(
         _fresh(module),
@@ -85,7 +93,17 @@ def from_checkpoint(folder: Path, shown: str) -> Exportable:
         arguments | {"dynamic_shapes": ((axes,) * len(example),)},
         notes,
         always_checked={_TOKENS: _ALWAYS_CHECKED_TOKENS},
+        architecture=loaded.name,
     )
+
+
+def _without_head(model: Any) -> Any:
+    if not hasattr(model, "timm_model"):
+        return model.base_model
+    bare = transformers.TimmWrapperModel(model.config)
+    bare.timm_model = model.timm_model
+    bare.timm_model.reset_classifier(0)
+    return bare.eval()
 
 
 def _fresh(module: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from enginetune.api.errors import InvalidModelError
 from enginetune.api.spec import DimRange
 from enginetune.model.loading.export_check import EXPORT_YOURSELF, Exportable, ExportCheck, Shapes
+from enginetune.model.loading.output_names import has_names, named_tensors
 
 _OPSET = 18
 # PyTorch loads these as native code, or with a plain pickle.
@@ -60,19 +61,31 @@ def from_archive(file: Path, shown: str) -> Exportable:
     def run(*tensors: Tensor) -> object:
         given = iter(tensors)
         arguments, keywords = pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], tree)
-        return module(*arguments, **keywords)
+        return [leaf for leaf in pytree.tree_leaves(module(*arguments, **keywords)) if leaf is not None]
 
     example = [leaf.detach() for leaf in leaves if isinstance(leaf, Tensor)]
 
     def draw(shapes: Shapes) -> list[Tensor]:
-        return [_varied(tensor, shape) for tensor, shape in zip(example, shapes, strict=True)]
+        return [varied(tensor, shape) for tensor, shape in zip(example, shapes, strict=True)]
 
-    return Exportable(program, run, example, draw)
+    # Without these, an output would be named after the last operator that it went through.
+    result = pytree.tree_unflatten([torch.empty(0)] * program.call_spec.out_spec.num_leaves, program.call_spec.out_spec)
+    names = list(named_tensors(result, program.graph_signature.user_inputs)) if has_names(result) else []
+    kept = (
+        name for name, own in zip(names, program.graph_signature.user_outputs, strict=False) if isinstance(own, str)
+    )
+    return Exportable(program, run, example, draw, {"output_names": list(kept)} if names else {})
 
 
-def _varied(example: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Crops or repeats an example to a shape. Floats get noise, since an example is often all zeros."""
-    for axis, size in enumerate(shape):
-        if size != example.shape[axis]:
-            example = example.index_select(axis, torch.arange(size) % example.shape[axis])
+def varied(example: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Returns an example at another shape. Floats get noise, since an example is often all zeros."""
+    example = resized(example, shape)
     return example + torch.rand_like(example) if example.is_floating_point() else example.clone()
+
+
+def resized(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Crops or repeats a tensor to a shape."""
+    for axis, size in enumerate(shape):
+        if size != tensor.shape[axis]:
+            tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+    return tensor

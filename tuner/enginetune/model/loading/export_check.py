@@ -60,6 +60,8 @@ class Exportable:
     notes: Sequence[str] = ()
     always_checked: Sizes = field(default_factory=dict)
     """The size up to which an axis without a range is checked, whatever that costs."""
+    architecture: str = ""
+    """The name of a checkpoint's class."""
 
 
 class _Verdict(Enum):

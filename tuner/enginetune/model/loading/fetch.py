@@ -1,5 +1,6 @@
 """Finds the model file in its source, and reads it."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -18,6 +19,8 @@ from enginetune.model.loading.tidy import all_nodes
 from enginetune.model.sources import Source, gather
 from enginetune.store.objects import file_digest
 
+LIMITS_KEY = "enginetune.longest"
+"""The entry of an exported module's metadata that holds `ModelFile.longest`."""
 _CONFIG = "config.json"
 _CHECKPOINTS = ("model.safetensors", INDEX)
 _CHECKPOINT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".gguf"}
@@ -31,6 +34,12 @@ class ModelFile:
     path: PurePosixPath
     local: Path
     digest: str
+    weights: Mapping[str, Path] = field(default_factory=dict)
+    """The files of a checkpoint that has to be exported."""
+    is_checkpoint: bool = False
+    """True if the job names a checkpoint, which may also have brought its own ONNX file."""
+    architecture: str = ""
+    """The class of transformers that was exported."""
     is_exported: bool = False
     """True if the model was exported here. `path` is then what it was exported from."""
     export_notes: Sequence[str] = ()
@@ -48,6 +57,10 @@ class ModelFile:
     def beside(self, location: PurePosixPath) -> Path | None:
         """Fetches a file that the model refers to."""
         return self.local.parent / location if self.is_exported else self.source.get_beside(self.path, location)
+
+    def with_limits_of(self, model: onnx.ModelProto) -> "ModelFile":
+        stated = next((entry.value for entry in model.metadata_props if entry.key == LIMITS_KEY), None)
+        return replace(self, longest=json.loads(stated)) if stated else self
 
     def check_sizes(self, dims: Mapping[str, DimRange]) -> None:
         """Refuses ranges, as samples or the traffic give them, that go beyond those for which an export holds."""
@@ -78,15 +91,16 @@ class ModelFile:
         raise InvalidModelError(f"{self.shown} is not an ONNX model. Check the URI, or export the model to ONNX.")
 
 
-def fetch_model(source: Source, pin: str | None, scratch: Path, dims: Mapping[str, DimRange]) -> ModelFile:
-    """Fetches a model. A checkpoint or a torch.export archive is exported to `scratch`, and checked over `dims`."""
+def fetch_model(source: Source, pin: str | None) -> ModelFile:
+    """Fetches a model, and holds it against its pin."""
     path = source.path
+    is_in_checkpoint = False
     if not (local := source.get(path)):
-        path = _only_model(source)
+        path, is_in_checkpoint = _only_model(source)
         if not (local := source.get(path)):
             raise SourceNotFoundError(f"{source.show(path)} is a broken link. Download or copy the model again.")
     is_checkpoint = path.name in _CHECKPOINTS and source.get(path.with_name(_CONFIG)) is not None
-    if not (needs_export := is_checkpoint or is_exported_program(local)):
+    if not (is_checkpoint or is_exported_program(local)):
         refuse_other_kinds(local, source.show(path))
     weights = {path.name: local} | (fetch_shards(source, path, local) if is_checkpoint and path.name == INDEX else {})
     file = ModelFile(source, path, local, joint_digest(weights.values()))
@@ -101,11 +115,16 @@ def fetch_model(source: Source, pin: str | None, scratch: Path, dims: Mapping[st
             f"{subject} has the digest {file.digest}, but " + spec_field("model.sha256") + f" is {pin}. "
             "The file is damaged or has changed: fetch it again, or update the pin."
         )
-    return _exported(file, weights if is_checkpoint else {}, scratch, dims) if needs_export else file
+    return replace(file, weights=weights if is_checkpoint else {}, is_checkpoint=is_checkpoint or is_in_checkpoint)
 
 
-def _exported(file: ModelFile, weights: Mapping[str, Path], scratch: Path, dims: Mapping[str, DimRange]) -> ModelFile:
-    """Exports the checkpoint that has these files of weights, or an archive if there are none."""
+def as_onnx(file: ModelFile, scratch: Path, dims: Mapping[str, DimRange], *, features: bool = False) -> ModelFile:
+    """Exports a checkpoint or a torch.export archive to `scratch`, and checks it over `dims`.
+
+    With `features`, a checkpoint is exported without its head.
+    """
+    if not ((weights := file.weights) or is_exported_program(file.local)):
+        return file
     with installed(f"Exporting {file.shown} to ONNX", "enginetune[export], or name an ONNX file"):
         import onnxscript  # noqa: F401
 
@@ -117,12 +136,18 @@ def _exported(file: ModelFile, weights: Mapping[str, Path], scratch: Path, dims:
         gather(file.source, file.path.parent, [_CONFIG], folder := scratch / "checkpoint")
         for name, fetched in weights.items():  # These are the very files that the pin was held against.
             (folder / name).symlink_to(fetched)
-        exportable = from_checkpoint(folder, file.source.show(file.path.parent))
+        exportable = from_checkpoint(folder, file.source.show(file.path.parent), features=features)
     else:
         exportable = from_archive(file.local, file.shown)
     longest = export(exportable, local := scratch / "exported" / "model.onnx", file.shown, dims)
     return replace(
-        file, local=local, digest=file_digest(local), is_exported=True, export_notes=exportable.notes, longest=longest
+        file,
+        local=local,
+        digest=file_digest(local),
+        architecture=exportable.architecture,
+        is_exported=True,
+        export_notes=exportable.notes,
+        longest=longest,
     )
 
 
@@ -145,21 +170,23 @@ def _has_text_names(model: onnx.ModelProto) -> bool:
     return all(isinstance(name, str) for name in names)
 
 
-def _only_model(source: Source) -> PurePosixPath:
+def _only_model(source: Source) -> tuple[PurePosixPath, bool]:
+    """Returns the model that a folder stands for, and whether the folder is a checkpoint."""
     folder = source.path
     if not (files := [path.relative_to(folder) for path in source.files(folder)]):
         raise not_found(source, spec_field("model.uri"))
     # Hidden files include the ._model.onnx that macOS leaves beside each file.
     visible = [path for path in files if not any(part.startswith(".") for part in path.parts)]
     models = [path for path in visible if path.suffix.lower() == ".onnx"]
-    if len(models) == 1:
-        return folder / models[0]
+    weights = [path for path in visible if str(path) in _CHECKPOINTS and PurePosixPath(_CONFIG) in visible][:1]
+    # A checkpoint on the Hub often brings a dozen ONNX files, for as many precisions.
+    if len(models) == 1 or weights:
+        return folder / (models if len(models) == 1 else weights)[0], bool(weights)
     if models:
         names = ", ".join(map(str, models[:12]))
         raise InvalidModelError(f"{source.show(folder)} is a folder with {len(models)} models: {names}. Name one.")
-    others = [path for path in visible if str(path) in _CHECKPOINTS and PurePosixPath(_CONFIG) in visible]
-    if len(others := others[:1] or [path for path in visible if path.suffix == ".pt2"]) == 1:
-        return folder / others[0]
+    if len(archives := [path for path in visible if path.suffix == ".pt2"]) == 1:
+        return folder / archives[0], False
     has_checkpoint = any(path.suffix in _CHECKPOINT_SUFFIXES for path in visible)
     advice = (
         "Save its checkpoint as model.safetensors with a config.json, or export it to ONNX"

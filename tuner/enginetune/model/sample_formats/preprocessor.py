@@ -38,12 +38,12 @@ class Preprocessor:
     scratch: Path
 
     def tokenizer(self) -> Any:
-        with installed("Reading samples that are text", "enginetune[data]"):
+        with installed("Reading a tokenizer", "enginetune[data]"):
             from transformers import AutoTokenizer
         return self._load(AutoTokenizer.from_pretrained, "tokenizer", _VOCABULARIES, _TOKENIZER_FILES)
 
     def image_processor(self) -> Any:
-        with installed("Reading samples that are images", "enginetune[data]"):
+        with installed("Reading settings for images", "enginetune[data]"):
             import PIL  # noqa: F401
             from transformers.models.auto.image_processing_auto import AutoImageProcessor
         if self.is_timm:
@@ -67,10 +67,18 @@ class Preprocessor:
         """True for a checkpoint of timm, whose config also holds its settings for images."""
         return "pretrained_cfg" in self.config
 
-    @property
+    @functools.cached_property
     def class_names(self) -> dict[str, str]:
         listed = {str(number): name for number, name in enumerate(self.config.get("label_names") or ())}
-        return dict(self.config.get("id2label") or listed)
+        return dict(self.config.get("id2label") or listed or self._imagenet_names())
+
+    def _imagenet_names(self) -> dict[str, str]:
+        """Returns the classes of a model of timm that was trained on ImageNet, which only timm itself has."""
+        with suppress(ImportError):
+            data = importlib.import_module("timm.data") if self.is_timm else None
+            if data and (subset := data.infer_imagenet_subset(self.config)):
+                return {str(n): name for n, name in enumerate(data.ImageNetInfo(subset).label_descriptions())}
+        return {}
 
     def _load(self, load: Callable[..., Any], what: str, needed: Sequence[str], others: Sequence[str]) -> Any:
         target = self.scratch / what
@@ -85,7 +93,7 @@ class Preprocessor:
                         f"Cannot load the {what} in {self.source.show(folder)}: {cause}"
                     ) from None
         raise InvalidSamplesError(
-            f"These samples need the model's {what}, and {self.source.show(self.folders[0])} has no {needed[0]}. "
+            f"This job needs the model's {what}, and {self.source.show(self.folders[0])} has no {needed[0]}. "
             "Name the repository or the folder that has it in " + spec_field("inputs.preprocessor.uri") + "."
         )
 

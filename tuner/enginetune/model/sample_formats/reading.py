@@ -8,6 +8,7 @@ import numpy as np
 
 from enginetune.api.errors import InvalidSamplesError
 from enginetune.api.messages import spec_field
+from enginetune.api.pipeline import ImageSettings
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DimRange
 from enginetune.api.validation import suggestion
@@ -17,7 +18,7 @@ from enginetune.model.sample_formats import records
 from enginetune.model.sample_formats.arrays import read_sample_files
 from enginetune.model.sample_formats.images import image_calls, image_paths
 from enginetune.model.sample_formats.preprocessor import Preprocessor, class_numbers
-from enginetune.model.sample_formats.texts import text_calls
+from enginetune.model.sample_formats.texts import PipelineTexts, text_calls
 from enginetune.model.sources import Source
 
 
@@ -48,6 +49,8 @@ class SampleReader:
     """The model's own names of classes, by number. They take precedence over the preprocessor's."""
     widths: Sequence[int | str] = ()
     """The last axis of each output."""
+    pipeline: PipelineTexts | ImageSettings | None = None
+    """What the engine will encode texts or images with. It takes the preprocessor's place."""
 
     def read(self, source: Source) -> Samples:
         if source.path.suffix.lower() in records.SUFFIXES and (file := source.get(source.path)):
@@ -69,7 +72,8 @@ class SampleReader:
     def _from_images(self, source: Source, paths: Sequence[PurePosixPath]) -> Samples:
         """Labels images by their folders. If the model names no classes, folders count in order, as in training."""
         names = [] if any(path.parent == source.path for path in paths) else sorted({p.parent.name for p in paths})
-        calls = image_calls(source, paths, self.inputs, self.preprocessor, is_scored=bool(names))
+        settings = self.pipeline if isinstance(self.pipeline, ImageSettings) else self.preprocessor
+        calls = image_calls(source, paths, self.inputs, settings, is_scored=bool(names))
         labels: list[object] = [path.parent.name for path in calls] if names else []
         notes = [f"{len(calls)} of the {len(paths)} images were drawn."] if len(calls) < len(paths) else []
         is_unnamed = all(name.startswith("LABEL_") for name in self._names().values())
@@ -90,7 +94,8 @@ class SampleReader:
             return self._labelled(table.arrays(self.inputs), labels, [])
         columns = table.text_columns(self.columns, key)
         texts = [table.column(name) for name in columns]
-        calls, notes = text_calls(texts, self.inputs, self.dims, self.preprocessor, self.runs)
+        tokenizer = self.pipeline if isinstance(self.pipeline, PipelineTexts) else self.preprocessor
+        calls, notes = text_calls(texts, self.inputs, self.dims, tokenizer, self.runs)
         if len(table.columns) > len(columns) + bool(key):
             notes.append(
                 f"The text was read from {' and '.join(columns)}. "

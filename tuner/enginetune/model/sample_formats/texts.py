@@ -2,32 +2,42 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from enginetune.api.errors import InvalidSamplesError
+from enginetune.api.pipeline import TextRole, TextSettings
 from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DimRange
+from enginetune.model.encoding.texts import TextEncoder
 from enginetune.model.inputs.axes import describe
 from enginetune.model.loading.longest import longest_size
 from enginetune.model.prepared import Arrays
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 
 # What an input takes, by its name. The first match counts.
-_ROLES = (("attention_mask", r"mask"), ("token_type_ids", r"type|segment"), ("position_ids", r"position"))
-_TOKENS = "input_ids"
+_ROLES: tuple[tuple[TextRole, str], ...] = (
+    ("attention_mask", r"mask"),
+    ("token_type_ids", r"type|segment"),
+    ("position_ids", r"position"),
+)
+_TOKENS: TextRole = "input_ids"
 _SHORT = 16
 # Attention over a whole document would take all memory. A job's range may go further.
-_MOST_TOKENS = 4096
+MOST_TOKENS = 4096
 _MOST_LETTERS_OF_A_TOKEN = 100
 
 
 @dataclass(frozen=True)
 class _Encoder:
     tokenizer: Any
-    roles: Mapping[str, str]
+    roles: Mapping[str, TextRole]
+
+    @property
+    def longest(self) -> int:
+        return int(self.tokenizer.model_max_length)
 
     def call(self, texts: Sequence[str], shortest: int, longest: int) -> Arrays:
         """Returns the inputs for a text or a pair, padded or cut to these lengths."""
@@ -47,21 +57,39 @@ class _Encoder:
         return {name: row[role][None] for name, role in self.roles.items()}
 
 
+@dataclass(frozen=True)
+class PipelineTexts:
+    """Encodes samples just as the engine's pipeline will encode a caller's texts."""
+
+    settings: TextSettings
+    tokenizer: str
+    _encoders: dict[int, TextEncoder] = field(default_factory=dict)
+
+    @property
+    def longest(self) -> int:
+        return self.settings.longest
+
+    def call(self, texts: Sequence[str], shortest: int, longest: int) -> Arrays:
+        if longest not in self._encoders:
+            self._encoders[longest] = TextEncoder(self.settings.replace(longest=longest), self.tokenizer)
+        encoder = self._encoders[longest].padding(self.settings.padding_side, shortest)
+        prompt = self.settings.prompts.get(self.settings.default_prompt or "", "")
+        return encoder.encode([texts if len(texts) > 1 else texts[0]], prompt)[0]
+
+
 def text_calls(
     columns: Sequence[Sequence[object]],
     inputs: Sequence[TensorSpec],
     dims: Mapping[str, DimRange],
-    preprocessor: Preprocessor,
+    preprocessor: Preprocessor | PipelineTexts,
     runs: Callable[[Arrays], bool],
 ) -> tuple[list[Arrays], list[str]]:
     """Returns a call for each text, and notes. A call has its text's length, as far as the model and the job allow."""
-    roles = _roles(inputs)
+    roles = input_roles(inputs)
     axis = next(spec.shape[1] for spec in inputs if roles.get(spec.name) == _TOKENS)
-    encoder = _Encoder(preprocessor.tokenizer(), roles)
+    encoder = preprocessor if isinstance(preprocessor, PipelineTexts) else _Encoder(preprocessor.tokenizer(), roles)
     served = DimRange.model_validate(axis) if isinstance(axis, int) else dims.get(axis)
-    shortest, longest = (
-        (served.min, served.max) if served else (1, min(encoder.tokenizer.model_max_length, _MOST_TOKENS))
-    )
+    shortest, longest = (served.min, served.max) if served else (1, min(encoder.longest, MOST_TOKENS))
     rows = [[str(text) for text in row] for row in zip(*columns, strict=True)]
     # One token more shows which texts are too long.
     calls = [encoder.call(row, shortest, longest + 1) for row in rows]
@@ -80,8 +108,9 @@ def _longest_taken(runs: Callable[[int], bool], wanted: int) -> int:
     return longest_size(runs, _SHORT, wanted) if wanted > _SHORT and runs(_SHORT) else wanted
 
 
-def _roles(inputs: Sequence[TensorSpec]) -> dict[str, str]:
-    roles = {
+def input_roles(inputs: Sequence[TensorSpec]) -> dict[str, TextRole]:
+    """Returns what each input takes from a tokenizer. One that takes nothing from it is left out."""
+    roles: dict[str, TextRole] = {
         spec.name: next((role for role, words in _ROLES if re.search(words, spec.name.lower())), _TOKENS)
         for spec in inputs
         if len(spec.shape) == 2 and ("int" in spec.dtype or "mask" in spec.name.lower())

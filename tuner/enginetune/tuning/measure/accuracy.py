@@ -9,6 +9,8 @@ from enginetune.api.accuracy import AccuracyLimits, OutputLimits
 from enginetune.api.base import Record
 from enginetune.api.figures import Accuracy, DataKind, OutputAccuracy, TaskAccuracy
 from enginetune.api.messages import spec_field
+from enginetune.api.pipeline import Activation
+from enginetune.model.encoding.answers import activated
 from enginetune.model.prepared import Array
 from enginetune.model.reference.distance import distance, norms
 from enginetune.model.reference.scales import Scales
@@ -120,12 +122,14 @@ class OutputTally:
         has_top1: bool = True,
         may_grow: bool = False,
         is_scored: bool = False,
+        activation: Activation | None = None,
     ) -> None:
         """Starts an empty tally. With `may_grow`, another shape is a large error, but not beyond every limit.
 
-        `is_scored` says that a task may stand in for the limit on the error.
+        `is_scored` says that a task may stand in for the limit on the error. `activation` is given for the scores of
+        a pipeline, whose callers get probabilities: those may not be off by more than the limit either.
         """
-        self._is_scored = is_scored
+        self._is_scored, self._activation = is_scored, activation
         self._name, self._repeatable, self._has_top1, self._may_grow = name, repeatable, has_top1, may_grow
         self._scales = scales or Scales([])
         self._problem: str | None = None
@@ -173,9 +177,13 @@ class OutputTally:
     def result(self) -> OutputAccuracy:
         # A sample whose reference is all zeros has no scale of its own, so it borrows that of the others.
         usual = max((size for _, size in self._distances), default=0.0) or 1.0
+        # A pipeline's score that happens to be near 0 is measured against the usual size of its scores.
+        least = float(np.median([size for _, size in self._distances] or 0)) if self._activation else 0
         return OutputAccuracy(
             name=self._name,
-            relative_error=max([self._small, *(error / (size or usual) for error, size in self._distances)]),
+            relative_error=max(
+                [self._small, *(error / (max(size, least) or usual) for error, size in self._distances)]
+            ),
             cosine=min(self._cosines, default=None),
             top1_agreement=self._agreed / self._predictions if self._predictions else None,
             problem=self._problem,
@@ -191,6 +199,9 @@ class OutputTally:
                 return self.fail("has other values where the original has infinity or NaN")
             own, size, difference = norms(got[finite], expected[finite])
         self._small = max(self._small, self._scales.error(got, expected))
+        if self._activation and self._activation != "none":
+            gaps = activated(got, self._activation) - activated(expected, self._activation)
+            self._small = max(self._small, float(np.abs(gaps).max()))
         if self._has_top1 and got.ndim and got.shape[-1] > 1:
             agree = got.argmax(-1) == expected.argmax(-1)
             self._agreed, self._predictions = self._agreed + int(agree.sum()), self._predictions + agree.size

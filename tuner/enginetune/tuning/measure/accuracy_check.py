@@ -144,6 +144,7 @@ class AccuracyCheck:
 
     def _tallies(self) -> dict[str, OutputTally]:
         task, unrepeatable = self._info.task, self._info.facts.unrepeatable_outputs
+        pipeline = self._model.pipeline
         detects = task and task.metric in (Metric.DETECTION, Metric.PYTHON) and task.max_drop is not None
         return {
             name: OutputTally(
@@ -152,6 +153,9 @@ class AccuracyCheck:
                 scales=scales,
                 is_scored=bool(task and task.max_drop is not None and name in (task.output, task.scores)),
                 has_top1=name in self._has_top1,
+                activation=pipeline.activation
+                if pipeline and pipeline.has_scores and name == pipeline.output
+                else None,
                 # An engine may find a box more or less, which the task then weighs.
                 may_grow=bool(detects and task and name in (task.output, task.scores))
                 and self._info.signature.data_dependent_shapes,

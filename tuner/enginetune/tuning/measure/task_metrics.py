@@ -17,6 +17,7 @@ from enginetune.api.errors import InvalidSamplesError, InvalidSpecError
 from enginetune.api.figures import TaskAccuracy
 from enginetune.api.messages import spec_field
 from enginetune.model.prepared import Array
+from enginetune.model.reference.distance import norms
 
 _RESAMPLES = 400
 # With no failure among n samples, the rate of failures is below 3 / n with 95% confidence.
@@ -90,7 +91,8 @@ def score(
     # A function that gives no number for a guess would fail such an engine too.
     chance = guessers[best] if best else -sign * _WORST
     lead = interval(best, sign * (was - chance))[0] if best else _WORST
-    if not exact and task.metric is not Metric.REGRESSION:  # Resampling cannot show a failure that no sample had.
+    # Resampling cannot show a failure that no sample had. An error or a cosine has no such failures, only degrees.
+    if not exact and task.metric not in (Metric.REGRESSION, Metric.COSINE):
         high = max(high, drop + _RULE_OF_THREE / count * (abs(was) if task.metric is Metric.PYTHON else 1))
     figures = {"original": was, "value": value, "drop": drop, "low": min(low, drop), "high": max(high, drop)}
     figures |= {"chance": chance, "lead": lead}
@@ -108,7 +110,11 @@ def _scorer(
     """Returns a function that scores the samples with the given numbers."""
     if task.metric is Metric.PYTHON:
         return _users(task, answers, original.outputs if labels is None else labels)
-    if task.metric is Metric.RETRIEVAL:
+    if task.metric is Metric.F1:
+        return _f1(predictions(answers, labels or (), original), labels or (), original)
+    if task.metric is Metric.COSINE:
+        each = [_cosine(*pair) for pair in zip(answers.outputs, original.outputs, strict=True)]
+    elif task.metric is Metric.RETRIEVAL:
         each = _overlaps(_similarities(answers.outputs), _similarities(original.outputs), task.top_k)
     elif task.metric is Metric.RANKING:
         each = _ranking(answers.outputs, original.outputs, task.top_k)
@@ -134,17 +140,20 @@ def _mean_of(each: Sequence[float]) -> Callable[[Array], float]:
 def _guessers(task: Task, original: Answers, labels: Sequence[Array] | None) -> list[Callable[[Array], float]]:
     """Returns the scorers of models that ignore their inputs. The best of them is what chance gives."""
     outputs = original.outputs
-    if task.metric is Metric.ACCURACY:
+    if task.metric.has_classes:
         given = np.concatenate([label.ravel() for label in labels or ()])
         classes, counts = np.unique(given[given >= 0], return_counts=True)
         commonest = classes[counts.argmax()] if classes.size else 0
-        return [_mean_of([_correct(np.full_like(label, commonest), label) for label in labels or ()])]
+        same = [np.full_like(label, commonest) for label in labels or ()]
+        if task.metric is Metric.F1:  # It rewards answering each class now and then.
+            return [_f1(guess, labels or (), original) for guess in (same, _scrambled(labels or ()))]
+        return [_mean_of([_correct(*pair) for pair in zip(same, labels or (), strict=True)])]
     if task.metric is Metric.REGRESSION:
         guesses = [_medians([label.astype(float) for label in labels or ()])]
     elif task.metric is Metric.DETECTION:
         guesses = [[np.zeros((0, 4))] * len(outputs)]
     else:
-        guesses = [_scrambled(outputs), *([_medians(outputs)] if task.metric is Metric.PYTHON else [])]
+        guesses = [_scrambled(outputs), *([_medians(outputs)] if task.metric in (Metric.PYTHON, Metric.COSINE) else [])]
     return [_or_nan(_scorer(task, Answers(guess), original, labels)) for guess in guesses]
 
 
@@ -213,6 +222,31 @@ def _correct(predicted: Array, label: Array) -> float:
     """Returns the share of a sample's predictions that are right. A negative label is skipped, as for padding."""
     counted = label.ravel() >= 0
     return float(np.mean(predicted.ravel()[counted] == label.ravel()[counted])) if counted.any() else 1
+
+
+def _f1(predicted: Sequence[Array], labels: Sequence[Array], original: Answers) -> Callable[[Array], float]:
+    """Returns a scorer for the mean F1 of the classes that occur. Of labels that are yes or no, only yes counts."""
+    said, given = (np.concatenate([each.ravel() for each in side]).astype(int) for side in (predicted, labels))
+    owners = np.repeat(np.arange(len(labels)), [label.size for label in labels])
+    counted = given >= 0
+    if original.outputs[0].dtype.kind == "f" and original.outputs[0].size == labels[0].size:
+        columns = np.concatenate([np.arange(label.size) % (label.shape or (1,))[-1] for label in labels])
+        said, given = (np.where(side > 0, columns, -1) for side in (said, given))
+    # Class 0 collects what counts for none.
+    said, given = (np.where(counted, np.maximum(side + 1, 0), 0) for side in (said, given))
+
+    def scored(chosen: Array) -> float:
+        weights, classes = np.bincount(chosen, minlength=len(labels))[owners], max(said.max(), given.max()) + 1
+        hits, answered, asked = (np.bincount(x, weights, classes)[1:] for x in (given * (said == given), said, given))
+        occur = answered + asked > 0
+        return float(np.mean(2 * hits[occur] / (answered + asked)[occur])) if occur.any() else 1
+
+    return scored
+
+
+def _cosine(ours: Array, theirs: Array) -> float:
+    first, second, difference = norms(ours, theirs)
+    return (first**2 + second**2 - difference**2) / (2 * first * second) if first * second else float(not difference)
 
 
 def _absolute_error(output: Array, label: Array) -> float:

@@ -132,7 +132,7 @@ def _answers(before: Engine, after: Engine, request: ComparisonRequest) -> Compa
 
 def _task(before: Engine, after: Engine, model: PreparedModel) -> TaskAccuracy | None:
     """Scores both against labels only, since agreement with the later model says nothing about the earlier one."""
-    if not (task := model.info.task) or task.metric not in (Metric.ACCURACY, Metric.REGRESSION, Metric.PYTHON):
+    if not (task := model.info.task) or not (task.metric.needs_labels or task.metric is Metric.PYTHON):
         return None
     check = AccuracyCheck(model, Purpose.HOLDOUT)
     (_, old, labels), (_, new, _) = (check.task_answers(task, each.run, after.batch_size) for each in (before, after))

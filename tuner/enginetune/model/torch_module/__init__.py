@@ -1,0 +1,1 @@
+"""Takes a torch.nn.Module and its samples from the process that tunes."""
