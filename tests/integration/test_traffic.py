@@ -147,7 +147,7 @@ def test_on_a_gpu_all_graphs_are_captured_at_load_and_any_size_gets_the_right_an
     captures.clear()
     with enginetune.load(uri) as engine:
         assert len(captures) == len(engine.rules.variants) > 3
-        assert Inspector(engine).dispatcher.dispatch(Size(rows=1, dims={"seq": 20})) == Size(
+        assert Inspector(engine).shaper.dispatcher.dispatch(Size(rows=1, dims={"seq": 20})) == Size(
             rows=8**pinned, dims={"seq": 24}
         )
         for rows, length in [(8, 64), (1, 1), *RNG.integers(1, (12, 65), (40, 2))]:

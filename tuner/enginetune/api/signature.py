@@ -66,6 +66,16 @@ class Size(Record):
         return hash((self.rows, frozenset(self.dims.items())))
 
 
+class Ragged(Record):
+    """An axis on which each row has a length of its own, since no output shows what lies beyond a row's content."""
+
+    axis: str
+    mask: str
+    """The input that tells content from padding: a mask of rows and columns, or the rows' lengths."""
+    may_shift: bool = False
+    """Whether a row that is padded on the left gives the same answer with that padding on its right."""
+
+
 class CallRules(Record):
     """The rules for an engine's calls: what probes of the original model have shown, and the sizes kept ready."""
 
@@ -76,6 +86,8 @@ class CallRules(Record):
     """The axes that may be padded at their end without changing an answer, with the value to pad each input with."""
     empty_values: dict[str, int] = Field(default={}, alias="blanks")
     """The value that means no content, for each mask and length. A call that starts with it is never padded."""
+    ragged: Ragged | None = None
+    """The axis whose padding may be trimmed or packed away without changing an answer."""
     index_limits: dict[str, int] = {}
     """The inputs that pick rows of a table, such as token ids, with the number of those rows."""
     state: dict[str, str] = {}

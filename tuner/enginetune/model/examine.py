@@ -50,7 +50,7 @@ from enginetune.model.sample_formats.preprocessor import Preprocessor
 from enginetune.model.sample_formats.reading import SampleReader, Samples
 from enginetune.model.sources import open_source
 from enginetune.model.task import settle_task, task_examples
-from enginetune.model.traffic import settle_traffic, traffic_examples
+from enginetune.model.traffic import sampled_lengths, settle_traffic, traffic_examples
 
 _QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "NBits", "QGemm", "QAttention", "Quantized")
 _FP8 = {TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2, TensorProto.FLOAT8E5M2FNUZ}
@@ -249,11 +249,15 @@ def _write_calls(
             raise
         traffic = []  # A sample that is cut to the size of another need not be valid.
     limits = call_probes.index_limits(reference, setup, flow)
+    padding = call_probes.paddable_axes(reference, setup, signature)
+    ragged = None if state else call_probes.ragged_axis(reference, setup, signature, padding)
     return CallFacts(
         traffic=traffic,
         is_given=bool(spec.inputs.traffic),
+        lengths=sampled_lengths(setup, ragged) if ragged and traffic and not spec.inputs.traffic else [],
         rules=CallRules(
-            padding=call_probes.paddable_axes(reference, setup, signature),
+            padding=padding,
+            ragged=ragged,
             empty_values=call_probes.empty_values(setup),
             index_limits=limits,
             state=state,

@@ -158,6 +158,8 @@ class CallFacts(Record):
     """The job's traffic, or else the samples' sizes. Each entry has all its dims, and the shares add up to 1."""
     is_given: bool = False
     """True if the job gave the traffic."""
+    lengths: list[int] = []
+    """Evenly spaced quantiles of the samples' lengths on the ragged axis, unless the job gave the traffic."""
     rules: CallRules = CallRules()
     takes_ones: bool = False
     """True if inputs of ones give outputs of the usual shapes, so that an engine can warm up without samples."""

@@ -7,7 +7,7 @@ from functools import partial
 
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.messages import spec_field
-from enginetune.api.signature import Signature
+from enginetune.api.signature import Ragged, Signature
 from enginetune.api.spec import Traffic
 from enginetune.model.inputs.axes import with_sums
 from enginetune.model.prepared import Example, Purpose, ShapePoint
@@ -17,6 +17,7 @@ from enginetune.model.reference.session import Reference
 
 # The samples at these quantiles of size stand for all, with these shares. The last decides the p99.
 _CLASSES = {0.175: 0.35, 0.5: 0.3, 0.8: 0.33, 0.99: 0.02}
+_QUANTILES = 128
 
 
 def settle_traffic(given: Sequence[Traffic] | None, setup: CallSetup, signature: Signature) -> list[Traffic]:
@@ -36,11 +37,24 @@ def traffic_examples(
     return [example_at(reference, setup.feed, purpose, usual | call.dims) for call in traffic]
 
 
-def _sampled(setup: CallSetup) -> list[Traffic]:
+def sampled_lengths(setup: CallSetup, ragged: Ragged) -> list[int]:
+    """Returns evenly spaced quantiles of the samples' lengths, if the samples differ in those and in no other size."""
+    sizes = _sample_sizes(setup)
+    if {axis for axis in setup.dims if len({each[axis] for each in sizes}) > 1} != {ragged.axis}:
+        return []
+    return [sizes[(2 * step + 1) * len(sizes) // (2 * _QUANTILES)][ragged.axis] for step in range(_QUANTILES)]
+
+
+def _sample_sizes(setup: CallSetup) -> list[dict[str, int]]:
+    """Returns the sizes of the samples that are within the ranges, the smallest first."""
     usual = setup.sizes(ShapePoint.OPT)
     served = (setup.feed.sizes_of(sample, usual) for sample in setup.feed.samples if setup.serves(sample))
-    sizes = sorted((_with_sums(each, setup) for each in served), key=lambda each: math.prod(each.values()))
-    if all(each == _with_sums(usual, setup) for each in sizes):
+    return sorted((_with_sums(each, setup) for each in served), key=lambda each: math.prod(each.values()))
+
+
+def _sampled(setup: CallSetup) -> list[Traffic]:
+    sizes = _sample_sizes(setup)
+    if all(each == _with_sums(setup.sizes(ShapePoint.OPT), setup) for each in sizes):
         return []
     return [Traffic(dims=sizes[int(quantile * len(sizes))], share=share) for quantile, share in _CLASSES.items()]
 

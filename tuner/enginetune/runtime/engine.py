@@ -4,7 +4,6 @@ import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,15 +13,12 @@ from enginetune.api.domain import Domain
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import CallFailedError, EnginetuneError, InvalidInputsError, OutsideDomainError, in_one_line
 from enginetune.api.messages import spec_field
-from enginetune.api.signature import CallRules, Signature, Size, TensorSpec
+from enginetune.api.signature import CallRules, Signature, TensorSpec
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.base import LoadRequest
-from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import CUDA_GRAPH, DYNAMIC_BATCH, PIN_DIMENSIONS
 from enginetune.backends.registry import backend
-from enginetune.model.inputs.calls import ones, pad_axis, starts_with_content
 from enginetune.model.prepared import Arrays
-from enginetune.runtime.dispatch import Dispatcher, Shapes, cuts_of, shapes_of, size_of
+from enginetune.runtime.dispatch import shapes_of, size_of
 from enginetune.runtime.forks import after_fork
 from enginetune.runtime.guard import Guard
 from enginetune.runtime.inputs import InputChecker, as_names, odd_size, wrong_sum
@@ -32,13 +28,12 @@ from enginetune.runtime.programs import ORIGINAL_FOLDER, Programs
 from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
 from enginetune.runtime.rows import join_rows, take_rows
 from enginetune.runtime.sequence import Steps
+from enginetune.runtime.shaper import Shaper
 
 if TYPE_CHECKING:
     from enginetune.runtime.cuda.exchange import Exchange
     from enginetune.runtime.cuda.lane import Resident
     from enginetune.runtime.refit.weights import DeviceRefitter, Weights
-
-_MAX_ROUTES = 4096
 
 
 class Engine:
@@ -76,13 +71,7 @@ class Engine:
         self.device = device
         self._checker = InputChecker(signature, rules.index_limits, domain)
         self._outputs = {spec.name: spec for spec in signature.outputs}
-        # Without variants, a new number of rows would cost a GPU a capture, which takes longer than spare rows do.
-        pads_rows = has_fixed_rows(candidate) or (device is DeviceKind.CUDA and rules.variants is None)
-        graphs = rules.variants or [] if CUDA_GRAPH.is_set_in(candidate.options) or device is DeviceKind.CPU else []
-        self._dispatcher = Dispatcher(
-            self.batch_size if pads_rows and signature.batch_dim else None, graphs, rules.padding
-        )
-        self._routes = functools.lru_cache(_MAX_ROUTES)(functools.partial(_route, self._dispatcher, signature, domain))
+        self._shaper = Shaper(candidate, signature, rules, domain, device)
         self._exchange: Exchange | None = None
         if device is DeviceKind.CUDA:
             from enginetune.runtime.cuda import exchange
@@ -101,11 +90,7 @@ class Engine:
         after_fork(self, Engine._adapt_to_fork)
         if (folder / WEIGHTS_FILE).is_file():
             self.refit(folder / WEIGHTS_FILE)
-        for variant in rules.variants or []:
-            arrays, _ = self._checker.check(ones(signature, variant, rules.index_limits))
-            for lane in self._lanes:
-                with suppress(OutsideDomainError):
-                    lane.prepare(arrays)
+        self._shaper.prepare(self._lanes, self._checker)
 
     @property
     def record(self) -> StoredEngine:
@@ -167,13 +152,16 @@ class Engine:
         """
         if self.device is not DeviceKind.CUDA:
             raise InvalidInputsError("Only an engine on a GPU has resident tensors. Call run instead.")
-        from enginetune.runtime.cuda.lane import CudaLane, Resident
+        from enginetune.runtime.cuda.lane import CudaLane, Relayed, Resident
 
         arrays, rows = self._checker.check(inputs)
-        if rows is not None and (rows > self.batch_size or self._dispatcher.rows not in (None, rows)):
+        if rows is not None and (rows > self.batch_size or self._shaper.dispatcher.rows not in (None, rows)):
             raise InvalidInputsError(f"A resident batch needs the tuned {self.batch_size} rows, but has {rows}.")
         with self._lane() as tuned, ExitStack() as stack:
             lane = tuned
+            if self._shaper.packer and isinstance(lane, CudaLane):
+                yield Relayed(lane, arrays, lambda call: self._run_split(lane, call, rows, self._outputs, ()))
+                return
             try:
                 if self._original:
                     self._run_tuned(tuned, arrays, (), ())
@@ -211,13 +199,12 @@ class Engine:
 
     def warm_up(self, inputs: Mapping[str, Any]) -> None:
         """Pay now for the first call with these shapes, which chooses kernels and captures graphs."""
-        batches = self._as_run(inputs)
+        batches, _ = self._shaper.split(*self._check(inputs))
         for _ in range(self.concurrency):  # Lanes take turns.
             with self._lane() as lane:
                 for batch in batches:
                     with suppress(OutsideDomainError):
-                        self._route(batch)
-                        lane.prepare(batch)
+                        self._shaper.prepare_for(lane, batch)
                     self._run_batch(lane, batch, self._outputs, ())
 
     def close(self) -> None:
@@ -274,12 +261,7 @@ class Engine:
     def _run(self, arrays: Arrays, rows: int | None, names: Collection[str], on_gpu: Collection[str] = ()) -> Arrays:
         lane = self._pool.take()
         try:
-            if rows is None or rows <= self.batch_size:
-                return self._run_batch(lane, arrays, names, on_gpu)
-            parts = [self._run_batch(lane, part, names, on_gpu) for part in self._batches(arrays, rows)]
-            if self._exchange and self._original:  # The original's outputs have other types than a tuned program's.
-                parts = self._exchange.alike(parts, on_gpu)
-            return join_rows(parts, self._specs(names))
+            return self._run_split(lane, arrays, rows, names, on_gpu)
         except Exception as error:
             size = size_of(self.signature, shapes_of(arrays))
             if problem := wrong_sum(size) or odd_size(size, self.signature, error):
@@ -301,22 +283,25 @@ class Engine:
     def _specs(self, names: Collection[str]) -> list[TensorSpec]:
         return [self._outputs[name] for name in names]
 
-    def _batches(self, arrays: Arrays, rows: int) -> list[Arrays]:
-        starts = range(0, rows, self.batch_size)
-        return [take_rows(arrays, self.signature.inputs, slice(start, start + self.batch_size)) for start in starts]
+    def _run_split(
+        self, lane: Lane, arrays: Arrays, rows: int | None, names: Collection[str], on_gpu: Collection[str]
+    ) -> Arrays:
+        batches, order = self._shaper.split(arrays, rows)
+        if order is None and len(batches) == 1:
+            return self._run_batch(lane, batches[0], names, on_gpu)
+        specs, kept = self._specs(names), on_gpu if order is None else ()
+        if on_gpu:  # A caller's GPU tensors are ready only on its own thread's stream.
+            parts = [self._run_batch(lane, batch, names, kept) for batch in batches]
+        else:
+            parts = self._pool.share(lane, functools.partial(self._run_batch, names=names, on_gpu=()), batches)
+        if order is not None:
+            return self._placed(take_rows(join_rows(parts, specs), specs, order), on_gpu)
+        if self._exchange and self._original:  # The original's outputs have other types than a tuned program's.
+            parts = self._exchange.alike(parts, on_gpu)
+        return join_rows(parts, specs)
 
-    def _as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
-        arrays, rows = self._check(inputs)
-        parts = [arrays] if rows is None else self._batches(arrays, rows)
-        with suppress(OutsideDomainError):
-            parts = [self._padded(part, *route) if (route := self._route(part)) else part for part in parts]
-        return parts
-
-    def _route(self, arrays: Arrays) -> tuple[Size, Size] | None:
-        route = self._routes(shapes := shapes_of(arrays), may_pad=True)
-        if route and route[0].dims != route[1].dims and not starts_with_content(arrays, self.rules.empty_values):
-            return self._routes(shapes, may_pad=False)
-        return route
+    def _placed(self, answer: Arrays, on_gpu: Collection[str]) -> Arrays:
+        return answer | {name: self._exchange.uploaded(answer[name]) for name in on_gpu if self._exchange}
 
     def _run_batch(self, lane: Lane, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
         try:
@@ -335,7 +320,7 @@ class Engine:
     def _run_divided(self, lane: Lane, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
         """Gives the original only the rows whose values are outside, so that no answer depends on the other rows."""
         assert self._guard
-        self._route(arrays)
+        self._shaper.route(arrays)
         outside, specs = self._guard.outside(arrays), self.signature.inputs
         if outside.any() and not self._original:
             raise OutsideDomainError(self._guard.refusal())
@@ -349,7 +334,7 @@ class Engine:
             return answer
         exact, outputs = self._run_original(take_rows(arrays, specs, groups[1]), names, ()), self._specs(names)
         answer = take_rows(join_rows([answer, exact], outputs), outputs, np.argsort(np.concatenate(groups)))
-        return answer | {name: self._exchange.uploaded(answer[name]) for name in on_gpu if self._exchange}
+        return self._placed(answer, on_gpu)
 
     def _run_original(self, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
         assert self._original
@@ -361,37 +346,4 @@ class Engine:
         for name in self._programs.assumed:
             if not np.array_equal(arrays[name], self._checker.settings[name]):
                 raise OutsideDomainError(f"The engine was built for another value of {name!r}.")
-        route = self._route(arrays)
-        return self._run_padded(lane, arrays, names, *route, on_gpu) if route else lane.run(arrays, names, on_gpu)
-
-    def _run_padded(
-        self, lane: Lane, arrays: Arrays, names: Collection[str], own: Size, target: Size, on_gpu: Collection[str] = ()
-    ) -> Arrays:
-        return lane.run(self._padded(arrays, own, target), names, on_gpu, cuts_of(self._specs(names), own, target))
-
-    def _padded(self, arrays: Arrays, own: Size, target: Size) -> Arrays:
-        for axis, size in target.dims.items():
-            if size != own.dims[axis]:
-                arrays = pad_axis(arrays, self.signature.inputs, axis, size, self.rules.padding[axis])
-        if target.rows == own.rows:
-            return arrays
-        # Real rows are repeated: zeros could be invalid, or could change a quantizer's range.
-        return take_rows(arrays, self.signature.inputs, np.arange(target.rows) % own.rows)
-
-
-def has_fixed_rows(candidate: Candidate) -> bool:
-    """Returns whether the candidate's build takes full batches only."""
-    is_compiled_in = backend(candidate.backend).fixes_batch and not DYNAMIC_BATCH.is_set_in(candidate.options)
-    return is_compiled_in or PIN_DIMENSIONS.is_set_in(candidate.options) or candidate.streams > 1
-
-
-def _route(
-    dispatcher: Dispatcher, signature: Signature, domain: Domain, shapes: Shapes, *, may_pad: bool
-) -> tuple[Size, Size] | None:
-    """Returns the size of a call and the size that it runs at, or None if those are equal."""
-    own = size_of(signature, shapes)
-    rows = {shape[s.batch_axis] for s, shape in zip(signature.inputs, shapes, strict=True) if s.batch_axis is not None}
-    if len(rows) > 1 or not all(domain.sizes[axis].is_tuned(size) for axis, size in own.dims.items()):
-        raise OutsideDomainError(f"No program of the engine was checked for {own}.")
-    target = (dispatcher if may_pad else replace(dispatcher, paddable=())).dispatch(own)
-    return None if target == own else (own, target)
+        return self._shaper.run(lane, arrays, names, on_gpu)

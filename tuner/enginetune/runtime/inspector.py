@@ -1,4 +1,4 @@
-"""The tuner's view of a loaded engine."""
+"""The tuner's and the server's view of a loaded engine."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,7 +7,6 @@ from typing import Any
 from enginetune.api.errors import OutsideDomainError
 from enginetune.api.signature import Size
 from enginetune.model.prepared import Arrays
-from enginetune.runtime.dispatch import shapes_of, size_of
 from enginetune.runtime.engine import Engine
 
 
@@ -16,7 +15,7 @@ class Inspector:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.dispatcher = engine._dispatcher
+        self.shaper = engine._shaper
 
     @property
     def session(self) -> object:
@@ -25,15 +24,14 @@ class Inspector:
 
     def as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
         """Returns the batches that a call becomes: split at the batch size, and each padded to its variant."""
-        return self._engine._as_run(inputs)
+        return self.shaper.as_run(*self._engine._check(inputs))
 
     def run_variant(self, variant: Size, inputs: Mapping[str, Any]) -> Arrays:
         """Runs a call on a variant that holds it, even if a smaller variant would do."""
         engine = self._engine
         arrays, _ = engine._checker.check(inputs)
-        own = size_of(engine.signature, shapes_of(arrays))
         with engine._lane() as lane, suppress(OutsideDomainError):
-            answer = engine._run_padded(lane, arrays, engine._outputs, own, variant)
+            answer = self.shaper.run(lane, arrays, engine._outputs, (), variant)
             if not lane.saw_outside():
                 return answer
         return engine.run(inputs)

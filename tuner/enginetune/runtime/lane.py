@@ -3,7 +3,8 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 from typing import Protocol
 
@@ -101,6 +102,32 @@ class LanePool:
         if lane is None:
             raise EngineClosedError(self._why_closed)
         return lane
+
+    def share(self, own: Lane, run: Callable[[Lane, Arrays], Arrays], batches: Sequence[Arrays]) -> list[Arrays]:
+        """Runs batches on the caller's own lane, and on each free one until somebody else asks for a lane."""
+        with self._lock:
+            spare = [self._free.popleft() for _ in range(min(len(self._free), len(batches) - 1))]
+        if not spare:
+            return [run(own, batch) for batch in batches]
+        numbers, answers, stop = iter(range(len(batches))), dict[int, Arrays](), threading.Event()
+
+        def work(lane: Lane, *, is_lent: bool) -> None:
+            try:
+                while not (stop.is_set() or (is_lent and self._waiters)) and (n := next(numbers, None)) is not None:
+                    answers[n] = run(lane, batches[n])
+            except BaseException:
+                stop.set()
+                raise
+            finally:
+                if is_lent:
+                    self.give_back(lane)
+
+        with ThreadPoolExecutor(len(spare)) as threads:
+            helping = [threads.submit(work, lane, is_lent=True) for lane in spare]
+            work(own, is_lent=False)
+        for each in helping:
+            each.result()
+        return [answers[number] for number in range(len(batches))]
 
     def give_back(self, lane: Lane) -> None:
         with self._lock:

@@ -36,15 +36,26 @@ from enginetune.backends.inductor.program import Program
 from enginetune.backends.inductor.scope import Scope
 from enginetune.backends.inductor.tensors import from_array, torch_type, type_name
 from enginetune.backends.inductor.weights import Weights
-from enginetune.backends.options.shared import DYNAMIC_BATCH
+from enginetune.backends.options.shared import DYNAMIC_BATCH, PACK_TOKENS
 from enginetune.device.host import cpu_flags
 from enginetune.graph.cache import StepCache
+from enginetune.model.inputs.ragged import (
+    MOST_PACKED_ROWS,
+    MOST_TOKENS,
+    PLACES,
+    SPANS,
+    TOKENS,
+    RaggedRows,
+    packing_inputs,
+)
 from enginetune.model.prepared import Arrays, Purpose, ShapePoint
 
 # Before it, several operators had other meanings.
 _OLDEST_OPSET = 13
 # Every worker downloads all shared programs, and each has a few megabytes.
 _MOST_PROGRAMS = 64
+# A packed program takes any number of rows, whatever the batch size, and its kernels are chosen for many.
+_TIMED_PACKED_ROWS = 32
 
 
 def build(request: BuildRequest) -> Path:
@@ -73,6 +84,9 @@ def _ranges(request: BuildRequest) -> dict[str, Span]:
     ranges = {name: Span(low, high, multiples.get(name, 1)) for name, low, high in ranged}
     if signature.batch_dim and candidate.rows_per_run > 1 and DYNAMIC_BATCH.is_set_in(candidate.options):
         ranges[signature.batch_dim] = Span(1, candidate.rows_per_run)
+    if signature.batch_dim and PACK_TOKENS.is_set_in(candidate.options):
+        tokens = max(MOST_TOKENS, *(span.high for span in ranges.values()))
+        ranges |= {signature.batch_dim: Span(1, MOST_PACKED_ROWS), TOKENS: Span(1, tokens)}
     return ranges
 
 
@@ -99,6 +113,7 @@ class _Build:
                 f"Inductor needs operator set {_OLDEST_OPSET}, and ONNX could not raise the model to it"
             )
         self._request, self._candidate = request, request.candidate
+        self._is_packed = PACK_TOKENS.is_set_in(request.candidate.options)
         self._device = torch.device(request.device.kind.value)
         self._program = Program(model, request.candidate.options)
         self._weights = Weights(self._device)
@@ -111,11 +126,12 @@ class _Build:
 
     def write(self, folder: Path) -> None:
         request, ranges = self._request, _ranges(self._request)
-        programs, notes, frequent = [], [], request.frequent if ranges else ()
+        programs, notes, frequent = [], [], request.frequent if ranges and not self._is_packed else ()
         try:
             programs.append(self._compiled(folder / PROGRAM_FILE, self._example(self._traced_point), ranges))
         except Exception as error:
-            if isinstance(error, LackingNodesError | torch.OutOfMemoryError) or not ranges or request.refittable:
+            is_needed = not ranges or request.refittable or self._is_packed
+            if is_needed or isinstance(error, LackingNodesError | torch.OutOfMemoryError):
                 raise
             frequent = frequent or [self._example(ShapePoint.OPT)]
             notes.append(
@@ -158,8 +174,10 @@ class _Build:
                     target.copy_(result)
                 return ()
 
-            specs = {spec.name: spec for spec in request.model.info.signature.inputs}
-            axes = [specs[str(value.name)].shape for value in self._program.inputs]
+            signature = request.model.info.signature
+            shapes = {spec.name: spec.shape for spec in signature.inputs}
+            shapes |= {PLACES: [TOKENS, 2], SPANS: [signature.batch_dim or 1, 2]}
+            axes = [shapes[str(value.name)] for value in self._program.inputs]
             request.report("Compiling")
             traced = compiler.trace(forward, [*inputs, *weights.tensors.values(), *targets], axes, ranges)
             settings = compiler.settings(self._candidate.options, self._device, reads_cache=READS_CACHE in scope.shared)
@@ -198,10 +216,15 @@ class _Build:
 
     def _example(self, point: ShapePoint) -> Arrays:
         """Returns one batch of real inputs."""
-        model, rows = self._request.model, self._candidate.rows_per_run
+        model = self._request.model
+        rows = max(self._candidate.rows_per_run, _TIMED_PACKED_ROWS * self._is_packed)
         arrays, signature = model.examples(Purpose.SEARCH, point)[0].inputs, model.info.signature
         axes = {spec.name: spec.batch_axis for spec in signature.inputs if signature.batch_dim}
-        return {name: a if (axis := axes.get(name)) is None else np.repeat(a, rows, axis) for name, a in arrays.items()}
+        call = {name: a if (axis := axes.get(name)) is None else np.repeat(a, rows, axis) for name, a in arrays.items()}
+        if self._is_packed and (ragged := RaggedRows.of(signature, model.calls.rules)):
+            lengths = np.full(rows, ragged.width(call))
+            return ragged.with_lengths(call, lengths) | packing_inputs(lengths, rows, lengths.sum())
+        return call
 
     def _tensors(self, arrays: Arrays) -> list[Tensor]:
         types = {str(value.name): np.dtype(value.dtype.numpy()) for value in self._program.inputs if value.dtype}

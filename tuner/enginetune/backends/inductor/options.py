@@ -10,6 +10,8 @@ from enginetune.backends.options.shared import (
     OVERLAP,
     PREFETCH,
     STREAMS,
+    TOKEN_BUDGET,
+    unless_packed,
 )
 
 MEASURED = "measured"
@@ -90,7 +92,7 @@ BUILD = (
     ATTENTION_KERNEL,
     PACK_MATMULS,
     AUTOTUNE,
-    DYNAMIC_BATCH,
-    FIXED_PROGRAMS,
+    unless_packed(DYNAMIC_BATCH),
+    unless_packed(FIXED_PROGRAMS),
 )
-ALL = (*BUILD, CUDA_GRAPH_OF_PARTS, PREFETCH, OVERLAP, STREAMS)
+ALL = (*BUILD, CUDA_GRAPH_OF_PARTS, PREFETCH, OVERLAP, unless_packed(STREAMS), TOKEN_BUDGET)

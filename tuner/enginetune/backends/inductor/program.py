@@ -17,7 +17,7 @@ from enginetune.backends.inductor.fused.layers import Layer, match_layer
 from enginetune.backends.inductor.fused.steps import LayerStep, packing_key
 from enginetune.backends.inductor.fused.tables import TablesStep
 from enginetune.backends.inductor.operators import OPERATORS
-from enginetune.backends.inductor.operators.attention import AttentionStep
+from enginetune.backends.inductor.operators.attention import AttentionStep, PackedAttentionStep
 from enginetune.backends.inductor.options import PACK_MATMULS
 from enginetune.backends.inductor.scope import NodeCall, Result, Scope
 from enginetune.backends.inductor.sizes import computed_sizes
@@ -29,6 +29,7 @@ from enginetune.graph.ir.shapes import Shapes
 
 STEP = "enginetune_step"
 """The annotation that gives each traced operation the number of its step."""
+_ATTENTIONS = {neutral.ATTENTION: AttentionStep, neutral.PACKED_ATTENTION: PackedAttentionStep}
 
 
 class Step(Protocol):
@@ -111,8 +112,10 @@ def _steps(model: ir.Model, *, packs: bool) -> list[Step]:
             steps.append(by_node[node])
         elif tables := TablesStep.match(shapes, node):
             steps.append(tables)
+        elif attention := _ATTENTIONS.get(kind(node)):
+            steps.append(attention(shapes, node))
         elif node not in covered:
-            steps.append(AttentionStep(shapes, node) if kind(node) == neutral.ATTENTION else NodeStep(node, opset))
+            steps.append(NodeStep(node, opset))
     return steps
 
 

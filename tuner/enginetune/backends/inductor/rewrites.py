@@ -11,14 +11,15 @@ from onnx_ir.passes import common
 
 from enginetune.api.spec import Precision
 from enginetune.backends.inductor.fused.layers import CHANNEL_MULTIPLE
-from enginetune.backends.options.shared import NARROW_IO, RESHAPE_STEM
+from enginetune.backends.inductor.packing.rewrite import pack_tokens
+from enginetune.backends.options.shared import NARROW_IO, PACK_TOKENS, RESHAPE_STEM
 from enginetune.backends.rewriting.declarations import BF16, FP8, FP16, FP32, INT8, TF32, Pass, PassPhase, Rewrites
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import Editor, attribute, is_private, made_by, operands, scalar, split_constant
 from enginetune.graph.passes import fusion
 from enginetune.graph.passes.fusion import split_heads
 from enginetune.graph.passes.normalize import assume_values, pin_dimensions
-from enginetune.graph.passes.stem import pool_first, space_to_depth
+from enginetune.graph.passes.stem import pool_first, space_to_depth_in_steps
 from enginetune.graph.precision.half import STANDARD_OPERATORS, narrow_io
 from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
 from enginetune.graph.stages import PassInput
@@ -93,9 +94,10 @@ REWRITES = Rewrites(
         Pass(narrow_io, PassPhase.PRECISION, (_NARROW_IO,)),
         Pass(pin_dimensions, PassPhase.SHAPES),
         Pass(pool_first, PassPhase.SHAPES, (_STEM,)),
-        Pass(space_to_depth, PassPhase.SHAPES, (_STEM,)),
+        Pass(space_to_depth_in_steps, PassPhase.SHAPES, (_STEM,)),
         Pass(pin_dimensions, PassPhase.SHAPES),
         Pass(_fuse_layers, PassPhase.SHAPES),
+        Pass(pack_tokens, PassPhase.SHAPES, (PACK_TOKENS,)),
     ),
     precisions=(
         FP32,

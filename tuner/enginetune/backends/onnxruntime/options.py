@@ -15,7 +15,7 @@ from enginetune.backends.options.conditions import (
     is_on_gpu,
 )
 from enginetune.backends.options.option import SWITCH, LayerKind, Option, OptionStage, Values, one_of, whole_number
-from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, STREAMS, thread_counts
+from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, STREAMS, TOKEN_BUDGET, thread_counts
 
 _THREADS = whole_number(0, 4096)
 _ANY_NUMBER = whole_number(0, 2**64 - 1)
@@ -193,7 +193,7 @@ PROVIDER_OPTIONS = (
 )
 """Options of the CUDA provider."""
 
-ALL = (*ATTRIBUTES, *CONFIG_ENTRIES, CUDA_GRAPH, PREFETCH, *PROVIDER_OPTIONS, STREAMS)
+ALL = (*ATTRIBUTES, *CONFIG_ENTRIES, CUDA_GRAPH, PREFETCH, *PROVIDER_OPTIONS, STREAMS, TOKEN_BUDGET)
 
 
 def chosen(group: tuple[Option, ...], options: Mapping[str, str]) -> dict[str, str]:

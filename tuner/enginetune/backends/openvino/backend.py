@@ -14,6 +14,7 @@ from enginetune.backends.base import (
     other_answers_in_triton,
 )
 from enginetune.backends.openvino import options
+from enginetune.backends.options.shared import TOKEN_BUDGET
 from enginetune.graph.recipe import MODEL_FILE
 
 _IN_TRITON = (options.HINT, options.STREAMS, options.THREADS)
@@ -26,7 +27,7 @@ class OpenVino(Backend):
     title = "OpenVINO"
     devices = frozenset({DeviceKind.CPU})
     packages = ("openvino",)
-    runtime_options = options.ALL
+    runtime_options = (*options.ALL, TOKEN_BUDGET)
     rewrites_at = "enginetune.backends.openvino.rewrites:REWRITES"
     builds_wide = True
 

@@ -1,6 +1,7 @@
 """The options of shared passes, and those that an engine acts on itself. A back end lists those that it supports."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from enginetune.api.spec import Io, Precision
@@ -12,11 +13,13 @@ from enginetune.backends.options.conditions import (
     REPEATABLE,
     compute_capability,
     condition,
+    first_unmet,
     has_operator,
     is_on_gpu,
     runs_in_bulk,
 )
-from enginetune.backends.options.option import LayerKind, Option, OptionStage, whole_number
+from enginetune.backends.options.option import LayerKind, Option, OptionStage, resolve, whole_number
+from enginetune.model.inputs.ragged import MOST_TOKENS
 
 # Weights up to this size stay in a recent GPU's cache from call to call.
 _CACHED_BYTES = 16 * 2**20
@@ -104,6 +107,45 @@ DYNAMIC_BATCH = Option(
     first_guess=lambda context: "1" if _expects_any_size(context) or pays_for_spare_rows(context) else None,
     fragile=True,
 )
+RAGGED = condition("padding that no output shows", lambda context: context.model.calls.rules.ragged)
+HOST_ARRAYS = condition("host arrays", lambda context: context.spec.objective.io is Io.HOST or not is_on_gpu(context))
+TOKEN_BUDGET = Option(
+    "token_budget",
+    OptionStage.LANE,
+    "The most tokens in one run, once a call's padding is dropped. With 0, the batch size alone limits a run, or 8,192 "
+    "tokens one that is packed",
+    takes=whole_number(0, MOST_TOKENS),
+    requires=(RAGGED, HOST_ARRAYS),
+    searched_with=(condition("batches of several rows", lambda context: max(context.batch_sizes) > 1),),
+    searched_values=lambda context: ("4096", "16384") if is_on_gpu(context) else ("256", "1024"),
+    first_guess=lambda context: None if is_on_gpu(context) else "1024",
+)
+PACK_TOKENS = Option(
+    "pack_tokens",
+    OptionStage.GRAPH,
+    "Computes the tokens of all rows as one row without padding. A run then takes any number of rows",
+    requires=(RAGGED, HOST_ARRAYS, condition("attention", lambda c: has_operator(c, "Softmax", "Attention"))),
+    searched_with=(GPU,),
+    first_guess="1",
+    fragile=True,
+)
+
+
+def takes_any_rows(options: Mapping[str, str]) -> bool:
+    """Returns whether a graph is rewritten and compiled with its batch axis left open."""
+    return DYNAMIC_BATCH.is_set_in(options) or PACK_TOKENS.is_set_in(options)
+
+
+def unless_packed(option: Option) -> Option:
+    """Returns an option as a back end that packs tokens has it, where it has no effect on a packed graph."""
+
+    def needs(context: TuningContext) -> Mapping[Option, str]:
+        is_ruled_out = first_unmet((*PACK_TOKENS.requires, GPU), context)
+        return {**resolve(option.needs, context), **({} if is_ruled_out else {PACK_TOKENS: "0"})}
+
+    return replace(option, needs=needs)
+
+
 FIXED_PROGRAMS = Option(
     "fixed_programs",
     OptionStage.BUILD,

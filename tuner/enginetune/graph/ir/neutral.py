@@ -14,6 +14,12 @@ Inputs: query, key, value and any number of masks. Attributes: `scale` (absent: 
 `key_is_swapped` (its last two axes are already transposed), `masks` and `fills`, with a MaskKind and the score of a
 hidden key for each mask, and `guarded` (a row whose scores are all minus infinity gives zeros).
 """
+PACKED_ATTENTION = f"{DOMAIN}::PackedAttention"
+"""The same within each row, on [1, heads, the tokens of all rows, head size].
+
+Inputs: query, key and value; each row's first token and length; the token at each row and column; each token's row and
+column; and optionally a bias for each head and distance. Attributes: `scale` and `key_is_swapped`.
+"""
 GELU = f"{DOMAIN}::Gelu"
 """A GELU, whose attribute `approximate` is "none" or "tanh"."""
 GROUP_NORM = f"{DOMAIN}::GroupNorm"

@@ -43,11 +43,20 @@ _SHAPED_LIKE_FIRST_INPUT = {
 class Shapes:
     """Analyses a model's main graph, and fills in the element types that its values lack."""
 
-    def __init__(self, model: ir.Model, ranges: Ranges | None = None, given: Mapping[str, Array] | None = None) -> None:
-        """`ranges` settle comparisons of sizes and slices such as table[:length]. `given` has values of inputs."""
+    def __init__(
+        self,
+        model: ir.Model,
+        ranges: Ranges | None = None,
+        given: Mapping[str, Array] | None = None,
+        sizes: Mapping[str, int] | None = None,
+    ) -> None:
+        """`ranges` settle comparisons of sizes and slices such as table[:length].
+
+        `given` has the values of some inputs, and `sizes` those of some named axes.
+        """
         self._model = model
         self._ranges = ranges or {}
-        self._sizes: dict[str, Size] = {}
+        self._sizes: dict[str, Size] = dict(sizes or {})
         self._shapes: dict[ir.Value, Shape] = {}
         self._contents: dict[ir.Value, Array] = {}
         for value in model.graph.inputs:
@@ -146,7 +155,7 @@ class Shapes:
             return
         if node.domain == neutral.DOMAIN:
             # Attention's rows are as wide as its values.
-            like = self.of(node.inputs[2]) if kind(node) == neutral.ATTENTION else shape
+            like = self.of(node.inputs[2]) if kind(node) in (neutral.ATTENTION, neutral.PACKED_ATTENTION) else shape
             if like is not None:
                 self._shapes[node.outputs[0]] = (*shape[:-1], *like[-1:])
         elif kind(node) in _SHAPED_LIKE_FIRST_INPUT and len(node.outputs) in (1, 4):

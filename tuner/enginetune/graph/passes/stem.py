@@ -1,9 +1,13 @@
 """Reshapes the first layers of a convolutional network, where a GPU has three channels to work with instead of 64."""
 
+import functools
+from collections.abc import Mapping
+
 import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir.edit import Editor, attribute, constant, operands, sole_reader, typed
+from enginetune.graph.ir.shapes import Shape
 from enginetune.graph.patterns.formulas import silu_after
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
@@ -38,11 +42,20 @@ def pool_first(model: ir.Model, given: PassInput) -> int:
 
 def space_to_depth(model: ir.Model, given: PassInput) -> int:
     """Turns blocks of pixels into channels, for each convolution of stride 2 over very few channels."""
+    return _space_to_depth(model, given, {})
+
+
+def space_to_depth_in_steps(model: ir.Model, given: PassInput) -> int:
+    """Does the same for sizes that vary too, for a back end that builds only for the multiples that the model takes."""
+    return _space_to_depth(model, given, given.model.calls.multiples or {})
+
+
+def _space_to_depth(model: ir.Model, given: PassInput, multiples: Mapping[str, int]) -> int:
     editor, shapes, count = Editor(model), given.shapes(model), 0
     for conv in editor.nodes("Conv"):
         source, weight = operands(conv)[0], constant(conv.inputs[1])
-        before, after = ((shapes.of(value) or ())[1:] for value in (source, conv.outputs[0]))
-        if weight is None or len(before) != 3 or len(after) != 3 or not all(isinstance(n, int) for n in before + after):
+        sizes, pads = (shapes.of(source) or ())[2:], attribute(conv, "pads", [0] * 4)
+        if weight is None or weight.ndim != 4 or len(sizes) != 2 or weight.shape[1] > _MOST_CHANNELS:
             continue
         settings = [
             attribute(conv, "group", 1),
@@ -51,13 +64,16 @@ def space_to_depth(model: ir.Model, given: PassInput) -> int:
         ]
         if settings != [1, "NOTSET", (2, 2)] or set(attribute(conv, "dilations", [1])) != {1}:
             continue
-        (channels, height, width), (high, wide) = before, _BLOCK
-        if channels > _MOST_CHANNELS or height % high or width % wide or after[1:] != (height // 2, width // 2):
+        steps = [size if isinstance(size, int) else multiples.get(str(size), 1) for size in sizes]
+        is_halved = all(weight.shape[2 + axis] - pads[axis] - pads[2 + axis] in (1, 2) for axis in (0, 1))
+        if not is_halved or any(step % block for step, block in zip(steps, _BLOCK, strict=True)):
             continue
-        kernel, pads = _block_kernel(weight, attribute(conv, "pads", [0] * 4)[:2])
-        blocks = editor.reshape(conv, source, [-1, channels, height // high, high, width // wide, wide])
+        (filters, channels), (high, wide) = weight.shape[:2], _BLOCK
+        reshape = functools.partial(_reshaped, editor, conv, sizes)
+        kernel, pads = _block_kernel(weight, pads[:2])
+        blocks = reshape(source, [-1, channels, (0, high), high, (1, wide), wide])
         blocks = editor.add(conv, "Transpose", blocks, perm=(0, 2, 4, 1, 3, 5))
-        blocks = editor.reshape(conv, blocks, [-1, height // high, width // wide, channels * high * wide])
+        blocks = reshape(blocks, [-1, (0, high), (1, wide), channels * high * wide])
         inputs = [editor.add(conv, "Transpose", blocks, perm=CHANNELS_FIRST)]
         inputs.append(editor.constant(kernel, f"{operands(conv)[1].name}/blocks"))
         inputs += [editor.add(conv, "Tile", bias, editor.integers([wide // 2])) for bias in operands(conv)[2:]]
@@ -68,11 +84,27 @@ def space_to_depth(model: ir.Model, given: PassInput) -> int:
             result = editor.add(conv, "Mul", result, editor.add(conv, "Sigmoid", result))
         # With channels last, two neighbouring pixels and one pixel of twice the channels are the same bytes.
         result = editor.add(conv, "Transpose", result, perm=CHANNELS_LAST)
-        result = editor.reshape(conv, result, [-1, *after[1:], after[0]])
+        result = reshape(result, [-1, (0, 2), (1, 2), filters])
         editor.replace(last.outputs[0], editor.add(conv, "Transpose", result, perm=CHANNELS_FIRST))
         count += 1
     editor.finish()
     return count
+
+
+def _reshaped(
+    editor: Editor, conv: ir.Node, image: Shape, value: ir.Value, shape: list[int | tuple[int, int]]
+) -> ir.Value:
+    """Reshapes a tensor. A pair in the shape stands for the image's height (0) or width (1), divided by a number."""
+    if all(isinstance(size, int) for size in image):
+        return editor.reshape(conv, value, [n if isinstance(n, int) else image[n[0]] // n[1] for n in shape])
+    sizes = editor.add(conv, "Shape", operands(conv)[0])
+
+    def part(axis: int, divisor: int) -> ir.Value:
+        side = editor.add(conv, "Gather", sizes, editor.integers([2 + axis]))
+        return editor.add(conv, "Div", side, editor.integers([divisor]))
+
+    parts = [editor.integers([n]) if isinstance(n, int) else part(*n) for n in shape]
+    return editor.add(conv, "Reshape", value, editor.add(conv, "Concat", *parts, axis=0))
 
 
 def _block_kernel(weight: Array, leading_pads: list[int]) -> tuple[Array, list[int]]:

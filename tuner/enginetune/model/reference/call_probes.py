@@ -1,17 +1,18 @@
 """Probes what an engine may do with a call: pad it, refuse its indices, or make one up."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from enginetune.api.signature import Signature
+from enginetune.api.signature import Ragged, Signature
 from enginetune.api.spec import DimRange
 from enginetune.model.inputs.axes import terms_of
 from enginetune.model.inputs.calls import crop, one_for, pad_axis, starts_with_content
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.inputs.meaning import Kind, indexed_table
-from enginetune.model.inputs.synthetic import Padding, padded
+from enginetune.model.inputs.ragged import RaggedRows
+from enginetune.model.inputs.synthetic import PADDED_KINDS, Padding, padded
 from enginetune.model.prepared import Arrays, Example, Purpose, ShapePoint
 from enginetune.model.reference.call_setup import CallSetup
 from enginetune.model.reference.distance import distance
@@ -78,9 +79,51 @@ def _is_unchanged(
     if expected is None or got is None or any(got[spec.name].ndim != len(spec.shape) for spec in signature.outputs):
         return False
     got = crop(got, signature.outputs, {axis: step[0]})
+    return _are_equal(got, expected)
+
+
+def _are_equal(got: Arrays | None, expected: Arrays | None) -> bool:
+    if got is None or expected is None:
+        return False
     # A label that happens to stay the same proves nothing, so some output has to show the arithmetic.
     is_telling = any(output.dtype.kind == "f" and output.any() for output in expected.values())
     return is_telling and all(distance(got[name], output) <= _ROUNDING for name, output in expected.items())
+
+
+def ragged_axis(
+    reference: Reference, setup: CallSetup, signature: Signature, paddable: Collection[str]
+) -> Ragged | None:
+    """Finds a paddable axis on which a caller's own padding changes no output either, whatever it holds."""
+    batch, specs = signature.batch_dim, {spec.name: spec for spec in signature.inputs}
+    for axis in paddable if batch else ():
+        masks = [
+            name
+            for name, meaning in setup.feed.padding.items()
+            if meaning.kind in PADDED_KINDS and (axis in specs[name].shape or axis in meaning.bounds)
+        ]
+        is_shown = any(axis in spec.shape or "?" in spec.shape or spec.batch_axis is None for spec in signature.outputs)
+        if is_shown or len(masks) != 1 or any(spec.batch_axis for spec in signature.inputs):
+            continue
+        if specs[masks[0]].shape != [batch, axis][: 1 if setup.feed.meanings[masks[0]].kind is Kind.LENGTHS else 2]:
+            continue
+        rows = RaggedRows(Ragged(axis=axis, mask=masks[0]), signature.inputs, empty_values(setup)[masks[0]])
+        steps = list(enumerate(_steps(setup.dims[axis], setup.small[axis])))
+        if all(_ignores_padding(reference, setup, rows, *step, on_left=False) for step in steps):
+            shifts = (_ignores_padding(reference, setup, rows, *step, on_left=True) for step in steps)
+            return rows.ragged.replace(may_shift=len(specs[masks[0]].shape) == 2 and all(shifts))
+    return None
+
+
+def _ignores_padding(
+    reference: Reference, setup: CallSetup, rows: RaggedRows, number: int, step: tuple[int, int], *, on_left: bool
+) -> bool:
+    """True if a row gives the same outputs trimmed, though its padding holds real content."""
+    call = setup.feed.call(Purpose.SEARCH, number, setup.small | {rows.ragged.axis: step[1]})
+    call = rows.with_lengths(call, np.array([step[0]]))
+    if on_left:
+        call[rows.ragged.mask] = call[rows.ragged.mask][:, ::-1].copy()
+    trimmed = {name: array.copy() for name, array in rows.trimmed(rows.moved_left(call), step[0]).items()}
+    return _are_equal(_outputs(reference, trimmed), _outputs(reference, call))
 
 
 def multiples(reference: Reference, setup: CallSetup) -> dict[str, int]:

@@ -170,6 +170,19 @@ class Resident:
             stream.copy(self.outputs[name].pointer + index * part.nbytes, part.pointer, part.nbytes)
 
 
+class Relayed(Resident):
+    """The resident batch of a packed engine. The host works out where its tokens lie, so each run reads its inputs."""
+
+    def __init__(self, lane: CudaLane, inputs: Arrays, answer: Callable[[Arrays], Arrays]) -> None:
+        self._lane, self._given, self._answer, self._first = lane, inputs, answer, lane.runners[0]
+        self.inputs = {name: Buffer.holding(array.shape, array.dtype) for name, array in inputs.items()}
+        self.outputs = {name: Buffer.holding(array.shape, array.dtype) for name, array in answer(inputs).items()}
+        self.write(inputs)
+
+    def run(self) -> None:
+        self._answer_again()
+
+
 def _answer_shape(part: tuple[int, ...], parts: int, cut: tuple[int | None, ...] | None) -> tuple[int, ...]:
     """Returns the shape of the joined parts. A batch is split only if it is every tensor's first axis."""
     whole = part if parts == 1 else (part[0] * parts, *part[1:])

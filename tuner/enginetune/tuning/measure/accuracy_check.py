@@ -12,7 +12,8 @@ import numpy as np
 from enginetune.api.accuracy import AccuracyLimits, Metric, Task
 from enginetune.api.figures import TaskAccuracy
 from enginetune.api.signature import Size
-from enginetune.model.inputs.calls import crop, starts_with_content
+from enginetune.model.inputs.calls import crop, resized, starts_with_content
+from enginetune.model.inputs.ragged import RaggedRows
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, PreparedModel, Purpose, ShapePoint
 from enginetune.model.reference.distance import distance
@@ -28,6 +29,7 @@ from enginetune.tuning.measure.sweep import SweepCheck
 Run = Callable[[Arrays], Arrays]
 
 _MOST_REPLAYS = 16
+_MOST_MIXED = 12
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ class AccuracyCheck:
             ):
                 for name, tally in tallies.items():
                     (tally.add_finite if kind is ExampleKind.FINITE else tally.add)(got[name], example.outputs[name])
+        if any_rows:
+            self._check_mixed_lengths(any_rows, rows, tallies)
         self._check_further(run, rows, tallies, is_exact=is_exact)
         if variants_of:
             self._check_variants(variants_of, tallies)
@@ -108,6 +112,30 @@ class AccuracyCheck:
         tallies, batches = self._tallies(), self.batches(ShapePoint.OPT, rows)
         self._compare(batches, [run(batch.inputs) for batch in batches], tallies)
         return {name: tally.result().relative_error for name, tally in tallies.items()}
+
+    def _check_mixed_lengths(self, run: Run, rows: int, tallies: dict[str, OutputTally]) -> None:
+        """Checks one call of rows of all lengths, which the engine trims, regroups or packs."""
+        signature = self._info.signature
+        if not (ragged := RaggedRows.of(signature, self._model.calls.rules)):
+            return
+        axis, usual = ragged.ragged.axis, size_of(signature, shapes_of(self._examples[ShapePoint.OPT][0].inputs)).dims
+        ends = [example for point in self.points for example in self._examples[point][:2]][1:]
+        fitting = [
+            example
+            for example in (*ends, *self._examples_of(ExampleKind.OWN_SIZES)[:_MOST_MIXED])
+            if size_of(signature, shapes_of(example.inputs)).dims | {axis: usual[axis]} == usual
+            and ragged.lengths(example.inputs).all()
+        ]
+        if not fitting or any(axis in spec.shape for spec in signature.inputs if spec.batch_axis is None):
+            return
+        examples = fitting + [min(fitting, key=lambda each: ragged.width(each.inputs))] * (rows + 1 - len(fitting))
+        width = max(ragged.width(example.inputs) for example in examples)
+        # Their padding repeats their content, which must not show.
+        call = join_rows(
+            [resized(each.inputs, signature.inputs, {axis: width}, {}) for each in examples], signature.inputs
+        )
+        call = ragged.with_lengths(call, np.concatenate([ragged.lengths(each.inputs) for each in examples]))
+        self._compare([Batch(call, examples)], [run(call)], tallies)
 
     def _check_further(self, run: Run, rows: int, tallies: dict[str, OutputTally], *, is_exact: bool) -> None:
         """Checks the sizes between the three shapes, ties, and for the winner some batches that are not full."""
@@ -203,11 +231,11 @@ class AccuracyCheck:
         sizes = {size_of(self._info.signature, shapes_of(each.inputs)): each for each in reversed(examples)}
         inspector, unreached = Inspector(engine), []
         for variant in engine.rules.variants:
-            held = (size for size in sizes if inspector.dispatcher.holds(variant, size))
+            held = (size for size in sizes if inspector.shaper.rows_in(variant, size))
             if not (size := max(held, key=volume, default=None)):
                 unreached.append(variant)
                 continue
-            batch = self._joined([sizes[size]] * (variant.rows if self._info.signature.batch_dim else 1))
+            batch = self._joined([sizes[size]] * inspector.shaper.rows_in(variant, size))
             for example, got in self._rows_of(batch, inspector.run_variant(variant, batch.inputs)):
                 for name, tally in tallies.items():
                     tally.add(got[name], example.outputs[name])

@@ -19,17 +19,18 @@ from enginetune.api.spec import DeviceKind, Refit
 from enginetune.backends.base import BuildRequest, LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import DYNAMIC_BATCH, FIXED_PROGRAMS
+from enginetune.backends.options.shared import FIXED_PROGRAMS, PACK_TOKENS, takes_any_rows
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.backends.rewriting.rewriter import Rewriter
 from enginetune.graph.recipe import MODEL_FILE, Graph, Recipe
 from enginetune.model.inputs.declared import untie
 from enginetune.model.prepared import Arrays, PreparedModel, Purpose, ShapePoint
-from enginetune.runtime.engine import Engine, has_fixed_rows
+from enginetune.runtime.engine import Engine
 from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, Programs
 from enginetune.runtime.refit.trace import chosen_weights, make_perturbed, trace
 from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WeightMap
 from enginetune.runtime.refit.weights import onnx_weights
+from enginetune.runtime.shaper import has_fixed_rows
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.domain import DomainFinder
@@ -138,7 +139,7 @@ def recipe_of(context: TuningContext, candidate: Candidate) -> Recipe:
     return Recipe(
         device=context.device,
         precision=candidate.precision,
-        batch_size=None if DYNAMIC_BATCH.is_set_in(candidate.options) else candidate.rows_per_run,
+        batch_size=None if takes_any_rows(candidate.options) else candidate.rows_per_run,
         options=candidate.options,
         keep=candidate.keep,
         refittable=bool(context.spec.refit),
@@ -193,6 +194,8 @@ class Builder:
         )
         if graph.assumes_values:
             programs = programs.replace(has_original=True, assumed=list(context.model.info.signature.values))
+        if PACK_TOKENS.is_set_in(built.options) and not weight_map:  # For rows that are empty or have gaps.
+            programs = programs.replace(has_original=True)
         build = Build(folder, built, weight_map, draft, programs, context.model.path.parent)
         return self._serving(build, self._widest(build))
 
@@ -262,7 +265,8 @@ class Builder:
                 folder = backend(request.candidate.backend).build(request)
                 return folder, programs_of(request, folder)
             except LackingNodesError as error:
-                if request.refittable:  # A refit has to reach every weight.
+                # A refit has to reach every weight, and ONNX Runtime cannot run a part of a packed graph.
+                if request.refittable or PACK_TOKENS.is_set_in(request.candidate.options):
                     raise
                 self._lacking[key] = set(error.nodes)
         folder = build_in_parts(request, self._spanning_calls(request.candidate), self._lacking[key])

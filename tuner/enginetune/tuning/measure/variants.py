@@ -8,12 +8,13 @@ from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.conditions import has_operator
-from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_PROGRAMS, PAD_LENGTHS
+from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_PROGRAMS, PACK_TOKENS, PAD_LENGTHS
 from enginetune.backends.registry import BASELINE
 from enginetune.model.inputs.axes import terms_of
 from enginetune.model.prepared import ExampleKind, PreparedModel, Purpose, ShapePoint
 from enginetune.runtime.dispatch import SHORTEST, shapes_of, size_of, volume
-from enginetune.runtime.engine import has_fixed_rows
+from enginetune.runtime.packer import packed_budget, packed_variants
+from enginetune.runtime.shaper import has_fixed_rows
 from enginetune.tuning.measure.workloads import mix_for, size_at
 
 # Each takes a capture at load, on every lane.
@@ -44,8 +45,12 @@ def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRul
         return model.calls.rules.replace(variants=_short_lengths(model, candidate))
     if context.device.kind is not DeviceKind.CUDA or not model.calls.takes_ones or use is Use.PROFILE:
         return model.calls.rules
+    has_graph, ragged = CUDA_GRAPH.is_set_in(candidate.options), model.calls.rules.ragged
+    if ragged and PACK_TOKENS.is_set_in(candidate.options):  # Which variant a call gets depends on all of them.
+        others = size_at(model, ShapePoint.OPT, 1).dims
+        packed = packed_variants(ragged.axis, *model.ranges[ragged.axis], packed_budget(candidate))
+        return model.calls.rules.replace(variants=[v.replace(dims=others | v.dims) for v in packed if has_graph])
     # Without a graph, ONNX Runtime plans its convolutions anew whenever a shape changes, so full batches are quicker.
-    has_graph = CUDA_GRAPH.is_set_in(candidate.options)
     if candidate.backend == BASELINE and candidate.options and not has_graph and has_operator(context, "Conv"):
         return model.calls.rules
     batch, is_fixed = candidate.batch_size, has_fixed_rows(candidate)

@@ -11,8 +11,9 @@ import numpy as np
 
 from enginetune.api.signature import Size
 from enginetune.api.spec import DeviceKind, Io
-from enginetune.model.inputs.calls import usual_size
-from enginetune.model.prepared import Arrays, ExampleKind, PreparedModel, Purpose, ShapePoint
+from enginetune.model.inputs.calls import crop, usual_size
+from enginetune.model.inputs.ragged import RaggedRows
+from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, PreparedModel, Purpose, ShapePoint
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.inspector import Inspector
 from enginetune.runtime.rows import count_rows, join_rows
@@ -32,17 +33,31 @@ def mix_for(model: PreparedModel, batch_size: int, batch_sizes: Sequence[int]) -
     usual, shares = usual_size(model.info.signature, batch_size), defaultdict[Size, float](float)
     shares[usual] = 0 if model.calls.traffic else 1
     for call in model.calls.traffic:
-        shares[Size(rows=call.rows or batch_size, dims=call.dims)] += call.share
+        shares[_mixed_size(model, batch_size) or Size(rows=call.rows or batch_size, dims=call.dims)] += call.share
     fewest = min(size.rows for size in shares)
     if not model.calls.is_given and model.info.signature.batch_dim and batch_size > 1:
         smaller = [rows for rows in batch_sizes if rows < batch_size]
         fewest = min([fewest, *smaller])
         for rows in (partial := sorted({1, max(smaller, default=batch_size // 2)})):
-            shares[usual.replace(rows=rows)] += _PARTIAL_BATCHES / (1 - _PARTIAL_BATCHES) / len(partial)
+            size = _mixed_size(model, rows) or usual.replace(rows=rows)
+            shares[size] += _PARTIAL_BATCHES / (1 - _PARTIAL_BATCHES) / len(partial)
     for end in (size_at(model, point, fewest) for point in model.info.points if point is not ShapePoint.OPT):
         longer = math.prod(end.dims.values()) / math.prod(usual.dims.values())
         shares[end] += 0 if model.calls.traffic else _EACH_END / max(longer, 1)
     return {size: share / sum(shares.values()) for size, share in shares.items()}
+
+
+def _mixed_lengths(model: PreparedModel, rows: int) -> Array:
+    """Returns lengths that spread as the samples' do, in no order."""
+    lengths = np.array(model.calls.lengths)
+    return np.random.default_rng(0).permutation(lengths[(2 * np.arange(rows) + 1) * len(lengths) // (2 * rows)])
+
+
+def _mixed_size(model: PreparedModel, rows: int) -> Size | None:
+    """Returns the size of a batch of samples as they come, padded to the longest, if their lengths differ."""
+    if rows == 1 or not (model.calls.lengths and (ragged := model.calls.rules.ragged)):
+        return None
+    return Size(rows=rows, dims=model.calls.traffic[0].dims | {ragged.axis: int(_mixed_lengths(model, rows).max())})
 
 
 def size_at(model: PreparedModel, point: ShapePoint, rows: int) -> Size:
@@ -51,15 +66,24 @@ def size_at(model: PreparedModel, point: ShapePoint, rows: int) -> Size:
 
 def inputs_at(model: PreparedModel, purpose: Purpose, size: Size) -> Arrays:
     """Returns the inputs of a call at one size of the mix."""
+    signature, is_mixed = model.info.signature, size == _mixed_size(model, size.rows)
     points = [point for point in model.info.points if size_at(model, point, size.rows) == size]
-    if points:
+    if is_mixed:
+        longest = model.examples(purpose, max(model.info.points, key=list(ShapePoint).index))
+        examples = [Example(crop(each.inputs, signature.inputs, size.dims), {}) for each in longest]
+    elif points:
         examples = model.examples(purpose, points[0])
     else:
         pairs = zip(model.calls.traffic, model.examples_of(purpose, ExampleKind.TRAFFIC), strict=True)
         examples = [example for call, example in pairs if call.dims == size.dims]
-    signature = model.info.signature
     numbers = np.arange(size.rows if signature.batch_dim else 1) % len(examples)
-    return join_rows([examples[number].inputs for number in numbers], signature.inputs)
+    call = join_rows([examples[number].inputs for number in numbers], signature.inputs)
+    if not (ragged := RaggedRows.of(signature, model.calls.rules)):
+        return call
+    if is_mixed:
+        return ragged.with_lengths(call, _mixed_lengths(model, size.rows))
+    # Dropping padding that was made up would be a gain that was made up.
+    return ragged.with_lengths(call, np.full(size.rows, ragged.width(call))) if model.info.data == "synthetic" else call
 
 
 def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
-from enginetune.runtime.engine import has_fixed_rows
+from enginetune.runtime.shaper import has_fixed_rows
 from enginetune.tuning.measure.timing import Interval, Timing, ratio, typical
 from enginetune.tuning.search.budget import confirmation_cost, failure_cost, race_cost
 from enginetune.tuning.search.space import Space

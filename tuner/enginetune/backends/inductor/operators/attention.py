@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -71,16 +71,60 @@ class AttentionStep:
         kinds, fills, guarded = (attribute(self.node, name) for name in ("masks", "fills", "guarded"))
         parts = tuple(zip(self.reads[3:], kinds, fills, strict=True))
         if parts and (parts, guarded, dtype) not in scope.shared:
-            bias = torch.zeros((), dtype=dtype, device=scope.device)
-            for value, kind, fill in parts:
-                given = scope.tensor(value)
-                if kind == MaskKind.ADDED:
-                    bias = bias + given
-                else:
-                    bias = torch.where(given if kind == MaskKind.VISIBLE_WHERE_TRUE else ~given, bias, fill)
+            zero = torch.zeros((), dtype=dtype, device=scope.device)
+            bias = summed_masks(self.node, list(map(scope.tensor, self.reads[3:])), zero)
             scope.shared[parts, guarded, dtype] = row_states(bias, dtype, guarded=bool(guarded))
         mask: KernelMask | None = scope.shared.get((parts, guarded, dtype))
         return mask
+
+
+class PackedAttentionStep(AttentionStep):
+    """A neutral attention node on packed tokens."""
+
+    def run(self, scope: Scope) -> list[Tensor]:
+        query, key, value, spans, slots, places, *table = map(scope.tensor, self.reads)
+        key = key.transpose(2, 3) if self._is_swapped else key
+        query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in (query, key, value.to(query.dtype)))
+        scale, bias = attribute(self.node, "scale") or 1 / math.sqrt(query.shape[3]), table[0] if table else None
+        kernels: dict[str, Callable[[], Tensor]] = {
+            REFERENCE: functools.partial(_unpacked, query, key, value, spans, slots, places, bias, scale)
+        }
+        if query.is_cuda and query.dtype in HALVES and key.shape[1] == value.shape[1]:
+            from enginetune.backends.inductor.operators.triton_attention import packed_attentions
+
+            kernels |= packed_attentions(query, key, value, spans, slots.shape[1], bias, scale)
+        facts = ("packed attention", query, key, value, slots, bias)
+        return [scope.choices.pick(self, kernels, MEASURED, lambda: described(*facts), lambda run: (run, run()))()]
+
+
+def _unpacked(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Tensor,
+    slots: Tensor,
+    places: Tensor,
+    table: Tensor | None,
+    scale: float,
+) -> Tensor:
+    """Computes attention on padded rows, and packs its result."""
+    columns = torch.arange(slots.shape[1], device=slots.device)
+    bias = torch.where(columns < spans[:, 1, None, None, None].clamp(min=1), 0.0, -torch.inf)
+    if table is not None:
+        bias = bias + table[:, table.shape[1] // 2 + columns - columns[:, None]]
+    query, key, value = (x[0].transpose(0, 1)[slots].transpose(1, 2) for x in (query, key, value))
+    result = _any(query, key, value, bias.to(query.dtype).expand(*query.shape[:3], -1), scale)
+    return result[places[:, 0], :, places[:, 1]].transpose(0, 1)[None]
+
+
+def summed_masks(node: ir.Node, masks: Sequence[Tensor], bias: Tensor) -> Tensor:
+    """Applies the masks of a neutral attention node to a bias."""
+    for mask, kind, fill in zip(masks, attribute(node, "masks"), attribute(node, "fills"), strict=True):
+        if kind == MaskKind.ADDED:
+            bias = bias + mask
+        else:
+            bias = torch.where(mask if kind == MaskKind.VISIBLE_WHERE_TRUE else ~mask, bias, fill)
+    return bias
 
 
 def _before_repeat(shapes: Shapes, value: ir.Value) -> ir.Value | None:

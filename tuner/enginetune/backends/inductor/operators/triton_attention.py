@@ -22,24 +22,56 @@ _VECTOR = 8
 def tiled_attentions(
     query: Tensor, key: Tensor, value: Tensor, mask: "KernelMask | None", scale: float
 ) -> dict[str, Callable[[], Tensor]]:
-    (batch, heads, queries, depth), (_, shared, keys, width) = query.shape, value.shape
     strides = [stride for x in (query, key, value) for stride in _strides(x)]
-    if max(depth, width) > _WIDEST_HEAD or any(isinstance(stride, int) and stride % _VECTOR for stride in strides):
-        return {}
     # Any tensor will do for one that the kernel does not read.
-    bias = mask.bias.expand(-1, -1, -1, keys).contiguous() if mask else query
+    bias = mask.bias.expand(-1, -1, -1, key.shape[2]).contiguous() if mask else query
     states = query
     if mask:
         states = mask.has_scores.int() + (2 if mask.has_result is None else 2 * mask.has_result.int())
         states = states.contiguous()
+    sizes, places = (query.shape[0], query.shape[2], key.shape[2]), [*_strides(bias), 0, *_strides(states)]
+    return _kernels(query, key, value, bias, states, sizes, strides, places, scale, biased=bool(mask), packed=False)
+
+
+def packed_attentions(
+    query: Tensor, key: Tensor, value: Tensor, spans: Tensor, width: int, table: Tensor | None, scale: float
+) -> dict[str, Callable[[], Tensor]]:
+    """Returns the kernels for packed rows of up to `width` tokens. `table` has a bias for each head and distance."""
+    strides = [stride for x in (query, key, value) for stride in (x.stride(2), _strides(x)[1], x.stride(2))]
+    # Each later query begins one entry earlier in the table.
+    places = [0, 0, 0, 0] if table is None else [0, table.shape[1] * (len(table) > 1), -1, table.shape[1] // 2]
+    bias, sizes = query if table is None else table, (spans.shape[0], width, width)
+    return _kernels(
+        query, key, value, bias, spans, sizes, strides, [*places, 0, 0, 0], scale, biased=table is not None, packed=True
+    )
+
+
+def _kernels(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor,
+    states: Tensor,
+    sizes: tuple[int, int, int],
+    strides: list[int],
+    places: list[int],
+    scale: float,
+    *,
+    biased: bool,
+    packed: bool,
+) -> dict[str, Callable[[], Tensor]]:
+    (batch, queries, keys), (_, heads, _, depth), (_, shared, _, width) = sizes, query.shape, value.shape
+    if max(depth, width) > _WIDEST_HEAD or any(isinstance(stride, int) and stride % _VECTOR for stride in strides):
+        return {}
 
     def run(tile_queries: int, tile_keys: int, warps: int, stages: int) -> Tensor:
-        result = query.new_empty(batch, queries, heads, width)
+        result = query.new_empty(query.shape[0], query.shape[2], heads, width)
         wrap_triton(attention)[(batch * heads * triton.cdiv(queries, tile_queries),)](
             *(query, key, value, bias, states, result, heads, heads // shared, queries, keys),
             *(stride // _VECTOR for stride in strides),
-            *(*_strides(bias), *_strides(states)),
-            *(scale * math.log2(math.e), mask is not None, isinstance(keys, int) and keys % tile_keys == 0),
+            *places,
+            *(scale * math.log2(math.e), biased, packed),
+            not packed and isinstance(keys, int) and keys % tile_keys == 0,
             *(depth, width, max(16, triton.next_power_of_2(depth)), max(16, triton.next_power_of_2(width))),
             *(tile_queries, tile_keys),
             num_warps=warps,
@@ -57,28 +89,42 @@ def _strides(x: Tensor) -> list[int]:
 
 @triton.jit
 def attention(
-    query, key, value, bias, states, result, heads, group, queries, keys,
+    query, key, value, bias, states, result, heads, group, most_queries, most_keys,
     query_batch, query_head, query_row, key_batch, key_head, key_row, value_batch, value_head, value_row,
-    bias_batch, bias_head, bias_row, state_batch, state_head, state_row,
-    scale: tl.constexpr, masked: tl.constexpr, whole_tiles: tl.constexpr, depth: tl.constexpr, width: tl.constexpr,
-    tile_depth: tl.constexpr, tile_width: tl.constexpr, tile_queries: tl.constexpr, tile_keys: tl.constexpr,
+    bias_batch, bias_head, bias_row, bias_start, state_batch, state_head, state_row,
+    scale: tl.constexpr, biased: tl.constexpr, packed: tl.constexpr, whole_tiles: tl.constexpr,
+    depth: tl.constexpr, width: tl.constexpr, tile_depth: tl.constexpr, tile_width: tl.constexpr,
+    tile_queries: tl.constexpr, tile_keys: tl.constexpr,
 ):  # fmt: skip
-    tiles = tl.cdiv(queries, tile_queries)
-    rows = tl.program_id(0) % tiles * tile_queries + tl.arange(0, tile_queries)
+    tiles = tl.cdiv(most_queries, tile_queries)
+    first = tl.program_id(0) % tiles * tile_queries
+    rows = first + tl.arange(0, tile_queries)
     head = tl.program_id(0) // tiles % heads
     batch = (tl.program_id(0) // (tiles * heads)).to(tl.int64)
+    if packed:  # `states` then has each row's first token, which stands for its place in the batch, and its length.
+        queries = tl.load(states + 2 * batch + 1)
+        if first >= queries:
+            return
+        keys = queries
+        batch = tl.load(states + 2 * batch).to(tl.int64)
+        written = batch
+    else:
+        queries = most_queries
+        keys = most_keys
+        written = batch * queries
     safe_rows = tl.minimum(rows, queries - 1).to(tl.int64)[:, None]
     deep, wide, near = tl.arange(0, tile_depth)[None, :], tl.arange(0, tile_width)[None, :], tl.arange(0, tile_keys)
-    # The strides are given in vectors, which tells the compiler that rows are aligned.
+    # Strides come divided by eight, which tells the compiler that rows are aligned.
     asked = tl.load(
         query + 8 * (batch * query_batch + head * query_head + safe_rows * query_row) + deep, deep < depth, 0.0
     )
     key += 8 * (batch * key_batch + head // group * key_head + near[:, None] * key_row) + deep
     value += 8 * (batch * value_batch + head // group * value_head + near[:, None] * value_row) + wide
-    if masked:
+    if biased:
+        bias += bias_start + batch * bias_batch + head * bias_head + safe_rows * bias_row + near[None, :]
+    if biased and not packed:
         state = tl.load(states + batch * state_batch + head * state_head + tl.minimum(rows, queries - 1) * state_row)
         asked = asked * (state % 2).to(asked.dtype)[:, None]
-        bias += batch * bias_batch + head * bias_head + safe_rows * bias_row + near[None, :]
 
     top = tl.full((tile_queries,), -1e30, tl.float32)
     total = tl.zeros((tile_queries,), tl.float32)
@@ -86,7 +132,7 @@ def attention(
     for start in range(0, keys, tile_keys):
         is_key = near < (tile_keys if whole_tiles else keys - start)
         scores = tl.dot(asked, tl.trans(tl.load(key, is_key[:, None] & (deep < depth), 0.0))) * scale
-        if masked:
+        if biased:
             scores += tl.load(bias + start, is_key[None, :], 0.0).to(tl.float32) * 1.4426950408889634
         if not whole_tiles:
             scores = tl.where(is_key[None, :], scores, float("-inf"))
@@ -98,8 +144,8 @@ def attention(
         key += 8 * tile_keys * key_row
         value += 8 * tile_keys * value_row
     factor = 1 / total
-    if masked:
+    if biased and not packed:
         factor *= state // 2
     sums *= factor[:, None]
-    offsets = ((batch * queries + rows[:, None]) * heads + head) * width + wide
+    offsets = ((written + rows[:, None]) * heads + head) * width + wide
     tl.store(result + offsets, sums.to(result.dtype.element_ty), (rows[:, None] < queries) & (wide < width))
