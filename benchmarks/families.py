@@ -108,9 +108,9 @@ DEBERTA = {"vocab_size": 32000, "hidden_size": 768, "intermediate_size": 3072, "
 DEBERTA |= {"num_attention_heads": 12, "relative_attention": True, "position_buckets": 256}
 DEBERTA |= {"pos_att_type": ["p2c", "c2p"], "share_att_key": True, "position_biased_input": False}
 CASES = {
-    "deberta": Case(zoo.hub_model("DebertaV2Model", "DebertaV2Config", **DEBERTA), zoo.tokens(256), 16, seconds=200),
-    "detector": Case(Detector, zoo.images(640), 8, seconds=240),
-    "recommender": Case(Recommender, clicks, 2048, seconds=240),
-    "line-reader": Case(LineReader, lambda batch: {"images": torch.randn(batch, 3, 32, 256)}, 32, seconds=240),
-    "stable-diffusion": Case(stable_diffusion, zoo.CASES["diffusion-unet"].example, 2, seconds=420),
+    "deberta": Case(zoo.hub_model("DebertaV2Model", "DebertaV2Config", **DEBERTA), zoo.tokens(256), 16),
+    "detector": Case(Detector, zoo.images(640), 8),
+    "recommender": Case(Recommender, clicks, 2048, trials=8),
+    "line-reader": Case(LineReader, lambda batch: {"images": torch.randn(batch, 3, 32, 256)}, 32, trials=8),
+    "stable-diffusion": Case(stable_diffusion, zoo.CASES["diffusion-unet"].example, 2),
 }

@@ -34,10 +34,10 @@ from enginetune.tuning.measure import timing
 
 CASES = zoo.CASES | zoo.OTHERS | families.CASES
 FAIR_RIVAL, DEFAULTS = "torch.compile in a graph", "ONNX Runtime"
-SAMPLES = 16
+SAMPLES, SECONDS = 16, 400
 
 
-def run_case(name: str, arguments: argparse.Namespace, start: Any, done: Any, ready: Any) -> None:
+def run_case(name: str, arguments: argparse.Namespace, start: Any, done: Any, compiling: Any, ready: Any) -> None:
     case = CASES[name]
     with tempfile.TemporaryDirectory() as temporary:
         model, inputs = Path(temporary, name, "model.onnx"), case.example(case.batch)
@@ -46,9 +46,8 @@ def run_case(name: str, arguments: argparse.Namespace, start: Any, done: Any, re
             with ThreadPoolExecutor(1) as pool:
                 tuned = pool.submit(tune_case, name, model, arguments.output, start)
                 tuned.add_done_callback(lambda _: done.release())
-                # Compiling the rivals at once would take cores from the searches. They have most use for them at first.
-                time.sleep(arguments.head_start)
-                others = rivals.strongest(case, inputs) | {DEFAULTS: rivals.defaults(model, inputs)}
+                with compiling:
+                    others = rivals.strongest(case, inputs) | {DEFAULTS: rivals.defaults(model, inputs)}
             result = tuned.result()
         finally:
             ready.wait()
@@ -63,7 +62,9 @@ def tune_case(name: str, model: Path, output: Path, start: Any) -> dict:
     # For random weights, random inputs are the real ones.
     np.savez(samples, **{key: tensor.numpy() for key, tensor in case.example(SAMPLES).items()})
     start.wait()
-    return tune(name, model, output, case.seconds, *full_batches(case.batch), "--samples", samples)
+    return tune(
+        name, model, output, SECONDS, f"--trials={case.trials}", *full_batches(case.batch), "--samples", samples
+    )
 
 
 def full_batches(rows: int) -> list[str]:
@@ -129,17 +130,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--together", type=int, default=1, help="how many searches share the GPU")
-    parser.add_argument("--head-start", type=float, default=120, help="seconds before the rivals are compiled")
     parser.add_argument("--output", type=Path, default=Path("enginetune-output/gpu-speed"))
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
     context = multiprocessing.get_context("spawn")
     free, ready = context.Semaphore(arguments.together), context.Barrier(len(arguments.cases))
-    starts = {name: context.Event() for name in sorted(arguments.cases, key=lambda name: -CASES[name].seconds)}
-    processes = [context.Process(target=run_case, args=(name, arguments, starts[name], free, ready)) for name in starts]
+    compiling = context.Semaphore(1 + arguments.together // 3)  # Rivals take cores from the searches.
+    starts = {name: context.Event() for name in arguments.cases}
+    processes = [
+        context.Process(target=run_case, args=(name, arguments, starts[name], free, compiling, ready))
+        for name in starts
+    ]
     for process in processes:
         process.start()
-    for start in starts.values():  # The longest searches first.
+    for start in starts.values():
         free.acquire()
         start.set()
     for process in processes:

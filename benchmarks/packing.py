@@ -138,15 +138,15 @@ def race(uri: str, rivals: dict[str, Callable[[Texts], np.ndarray]]) -> dict[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=int, default=240)
+    parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--output", type=Path, default=Path("enginetune-output/packing"))
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(1) as pool:
         model, samples = write_job(Path(temporary))
         flags = ["--io=host", "--goal=throughput", f"--samples={samples}", f"--dim=sequence=1:74:{LONGEST}"]
-        flags += [f"--output={arguments.output / 'store'}"]
-        tuned = pool.submit(gpu_speed.tune, "embedder", model, arguments.output, arguments.seconds, *flags)
+        flags += [f"--trials={arguments.trials}", f"--output={arguments.output / 'store'}"]
+        tuned = pool.submit(gpu_speed.tune, "embedder", model, arguments.output, gpu_speed.SECONDS, *flags)
         rivals = {f"PyTorch, {tokens} tokens": packed_rival(tokens) for tokens in RIVAL_BUDGETS}
         result = tuned.result()
     best = result["best"]

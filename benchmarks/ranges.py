@@ -49,7 +49,7 @@ def export(name: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=RANGES)
-    parser.add_argument("--seconds", type=int, default=300)
+    parser.add_argument("--trials", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("enginetune-output/ranges"))
     arguments = parser.parse_args()
@@ -59,8 +59,8 @@ def main() -> None:
     calls = {size: {"images": torch.randn(span.batch, 3, *size)} for size in span.sizes(arguments.seed)}
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(1) as pool:
         export(name, model := Path(temporary, name, "model.onnx"))
-        flags += gpu_speed.full_batches(span.batch)
-        tuned = pool.submit(gpu_speed.tune, name, model, arguments.output, arguments.seconds, *flags)
+        flags += [f"--trials={arguments.trials}", *gpu_speed.full_batches(span.batch)]
+        tuned = pool.submit(gpu_speed.tune, name, model, arguments.output, gpu_speed.SECONDS, *flags)
         case = gpu_speed.CASES[name]
         others = {size: rivals.torch_compile(case, inputs, channels_last=True) for size, inputs in calls.items()}
         result = tuned.result()

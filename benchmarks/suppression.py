@@ -65,16 +65,19 @@ def write_models(folder: Path) -> dict[str, Path]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=int, default=200)
     parser.add_argument("--output", type=Path, default=Path("enginetune-output/suppression"))
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(3) as pool, ExitStack() as stack:
         paths, images = write_models(Path(temporary)), np.random.default_rng(0).normal(size=(1, 3, SIZE, SIZE))
         # With random weights all scores are nearly equal, so that no two runs in 16 bits keep the same boxes.
-        flags = {"without": [], "alone": ["--trials=2"], "with": ["--output-limit=kept.check=false"]}
+        flags = {
+            "without": ["--trials=6"],
+            "alone": ["--trials=2"],
+            "with": ["--trials=6", "--output-limit=kept.check=false"],
+        }
         jobs = {
-            n: pool.submit(gpu_speed.tune, n, path, arguments.output, arguments.seconds, *flags[n])
+            n: pool.submit(gpu_speed.tune, n, path, arguments.output, gpu_speed.SECONDS, *flags[n])
             for n, path in paths.items()
         }
         engines = {

@@ -8,12 +8,15 @@ import psutil
 import pytest
 
 import enginetune
+from enginetune.api.signature import CallRules
 from enginetune.api.spec import BackendName, DeviceKind, Precision
+from enginetune.backends.base import LoadRequest
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.discover import describe
 from enginetune.runtime.cuda import exchange
 from enginetune.runtime.cuda import lane as cuda_lane
 from enginetune.runtime.cuda.transfer import upload
+from enginetune.runtime.engine import Engine
 from enginetune.runtime.inspector import Inspector
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
@@ -100,7 +103,7 @@ def test_a_session_that_waits_for_its_stream_when_it_is_freed_finds_it(tmp_path,
     assert stream in map(int, Stream.spare)
 
 
-def test_calls_without_a_graph_hold_no_pinned_memory_and_leave_the_graphs_intact(tmp_path, gpu):
+def test_calls_without_a_graph_hold_no_pinned_memory(tmp_path, gpu):
     """Each Concat of many unequal parts stages its tables in pinned memory: over 100 kB a call in all."""
     n = Net("uneven")
     parts = [n.dense("x", 8, width, f"part{width}") for width in (3, 5, 7)]
@@ -109,16 +112,33 @@ def test_calls_without_a_graph_hold_no_pinned_memory_and_leave_the_graphs_intact
     model = n.build([tensor("x", ["batch", 8])], [tensor("y", ["batch", None])])
     builder = Builder(context := context_for(model, tmp_path, gpu))
     call = {"x": np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)}
-    with builder.open(builder.build(candidate("fp32", 4, enable_cuda_graph="1"))) as engine:
+    build = builder.build(candidate("fp32", 4, enable_cuda_graph="1"))
+    request, signature = LoadRequest(build.folder, build.candidate), context.model.info.signature
+    # It has no variants, since ONNX Runtime cannot capture so wide a Concat.
+    with Engine(request, signature, gpu.kind, rules=CallRules(variants=[])) as engine:
 
         def resident_bytes_after(calls):
             for _ in range(calls):
-                Inspector(engine).run_without_graph({"x": np.ones((2, 8), np.float32)})
+                engine.run({"x": np.ones((2, 8), np.float32)})
             return psutil.Process().memory_info().rss
 
         before = resident_bytes_after(50)
         assert resident_bytes_after(2000) - before < 32 * 2**20
         assert_close(engine.run(call), original(context.model.path, call))
+
+
+def test_an_input_that_is_read_on_the_cpu_is_read_anew_in_each_call(tmp_path, gpu):
+    n = Net("determinant")  # Det has no CUDA kernel.
+    n.op("Mul", [n.op("Det", ["squares"], "det"), "x"], "y")
+    model = n.build([tensor("squares", [4, 2, 2]), tensor("x", [4])], [tensor("y", [4])])
+    builder, random = Builder(context := context_for(model, tmp_path, gpu)), np.random.default_rng(0)
+    with builder.open(builder.build(candidate())) as engine:
+        for _ in range(3):
+            call = {
+                "squares": random.standard_normal((4, 2, 2), np.float32),
+                "x": random.standard_normal(4, np.float32),
+            }
+            assert_close(engine.run(call), original(context.model.path, call))
 
 
 @pytest.mark.parametrize("kernel", [2, 4])

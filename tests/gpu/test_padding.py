@@ -26,10 +26,10 @@ class TestPacking(test_padding.TestPacking):
             assert_close(batch.read(), original(context.model.path, call), self.tolerance)
 
 
-@pytest.mark.parametrize("options", [{}, {"enable_cuda_graph": "1"}])
-def test_rows_are_regrouped_for_gpu_tensors_too(prepared, torch, options):
+@pytest.mark.parametrize(("backend", "options"), [("onnxruntime", {}), ("inductor", CAPTURED | {"dynamic_batch": "1"})])
+def test_rows_are_regrouped_for_gpu_tensors_too(prepared, torch, backend, options):
     context, call = prepared("bert", "mean", DeviceKind.CUDA), padded_call(LENGTHS * 3)
-    with opened(context, "fp32", 8, 2, token_budget="256", **options) as engine:
+    with opened(context, "fp32", 8, 2, backend, token_budget="256", **options) as engine:
         assert_close(engine.run(call), expected := original(context.model.path, call), 1e-3)
         answer = engine.run({name: torch.from_numpy(array).cuda() for name, array in call.items()})
         assert_close({"y": torch.from_dlpack(answer["y"]).cpu().numpy()}, expected, 1e-3)

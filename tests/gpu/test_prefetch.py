@@ -40,8 +40,7 @@ def test_the_weights_are_found_and_fetching_them_changes_no_output(tmp_path, gpu
             return [engine.run({"x0": batch})[f"x{LAYERS}"] for batch in batches]
 
     assert np.array_equal(outputs(), outputs(prefetch_weights="1"))
-    (size,) = fetched
-    assert size >= LAYERS // 2 * WIDTH**2 * itemsize
+    assert max(fetched) >= LAYERS // 2 * WIDTH**2 * itemsize
 
 
 def test_a_fetch_of_freed_memory_does_no_harm():

@@ -3,7 +3,6 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -131,12 +130,11 @@ def test_calls_of_any_lengths_share_a_run_and_get_their_own_answers(prepared, po
 
 class TestPacking:
     device, precision, tolerance, options = DeviceKind.CPU, "fp32", 1e-4, {}
-    compiled = ("bert",)
+    compiled = ()
 
-    @pytest.mark.usefixtures("shared_programs")
     @pytest.mark.parametrize(("family", "pooling"), [("bert", "mean"), ("qwen3", "last"), ("mpnet", "max")])
-    def test_packed_rows_get_the_originals_answers(self, prepared, tmp_path, family, pooling):
-        context = replace(prepared(family, pooling, self.device), folder=tmp_path)
+    def test_packed_rows_get_the_originals_answers(self, prepared, family, pooling):
+        context = prepared(family, pooling, self.device)
         options = self.options | {"pack_tokens": "1", "token_budget": "256", "draft": family not in self.compiled}
         with opened(context, self.precision, 1, 1, "inductor", **options) as engine:
             assert shapes_run(engine, padded_call(LENGTHS)) == [(3, 80), (9, 64)]

@@ -160,7 +160,7 @@ class Encoder(Net):
         reach = self.unsqueeze(places if self.style == "causal" else self.node("Add", places, tokens), [1])
         return self.node("And", self.node("Cast", mask, to=TensorProto.BOOL), self.node("LessOrEqual", places, reach))
 
-    def model(self):
+    def model(self, *, pooled=False):
         tokens = self.node("Slice", self.node("Shape", "ids"), [1], [2])
         places = self.node("Slice", self.weight("places", (1, 24, HIDDEN), 1), [0], tokens, [1])
         x, mask = (
@@ -173,6 +173,9 @@ class Encoder(Net):
             x = after(self.node("Add", self.linear(mixed, HIDDEN, HIDDEN), x))
             x = after(self.node("Add", self.linear(self.gelu(self.linear(before(x), HIDDEN, 64)), 64, HIDDEN), x))
         inputs = [tensor(name, ["batch", "tokens"], TensorProto.INT64) for name in ("ids", "mask")]
+        if pooled:
+            first = self.op("Gather", [x, self.ints("first", 0)], "y", axis=1)
+            return self.build(inputs, [tensor(first, ["batch", HIDDEN])], self.opset, 11)
         return self.build(inputs, [tensor(self.op("Identity", [x], "y"), ["batch", "tokens", HIDDEN])], self.opset, 11)
 
 

@@ -23,7 +23,12 @@ SETTINGS = [
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     prepare = Preparer(tmp_path_factory.mktemp("models"))
-    return [prepare(Encoder("sdpa").model(), dims={"tokens": 8}), prepare(residual_network(), samples=images(6))]
+    ragged = prepare(Encoder("causal").model(pooled=True), dims={"tokens": {"min": 1, "opt": 8, "max": 16}})
+    return [
+        prepare(Encoder("sdpa").model(), dims={"tokens": 8}),
+        prepare(residual_network(), samples=images(6)),
+        ragged,
+    ]
 
 
 def content(graph):
@@ -42,6 +47,7 @@ def test_turning_an_option_on_changes_the_graph(models, cache, name, option, val
                 continue
             precision = next(each for each in offered.precisions if each in (option.precisions or [each]))
             needs = {o.name: v for o, v in resolve(option.needs, TuningContext(model, job, device, cache)).items()}
+            needs |= {"batch_size": None} if option.name == "pack_tokens" else {}
             off = rewrite(model, recipe(precision, device=device, **needs), cache, name)
             on = rewrite(model, recipe(precision, device=device, **needs, **{option.name: value}), cache, name)
             assert (content(on) == content(off)) == (option.name in on.ineffective)

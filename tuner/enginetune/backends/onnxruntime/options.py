@@ -15,7 +15,7 @@ from enginetune.backends.options.conditions import (
     is_on_gpu,
 )
 from enginetune.backends.options.option import SWITCH, LayerKind, Option, OptionStage, Values, one_of, whole_number
-from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, STREAMS, TOKEN_BUDGET, thread_counts
+from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, STREAMS, TOKEN_BUDGET, is_ranged, thread_counts
 
 _THREADS = whole_number(0, 4096)
 _ANY_NUMBER = whole_number(0, 2**64 - 1)
@@ -142,6 +142,8 @@ PROVIDER_OPTIONS = (
         OptionStage.SESSION,
         "Adds the bias inside each convolution's kernel",
         requires=_CUDNN,
+        # With sizes that vary, a detector took four times as long to load and to check, and its CUDA graphs failed.
+        searched_with=(condition("fixed sizes", lambda context: not is_ranged(context)),),
         # ONNX Runtime asks cuDNN to fuse a ConvTranspose's bias too, and fails the call if cuDNN proposes no kernel.
         first_guess=lambda context: None if has_operator(context, "ConvTranspose") else "1",
         touches=LayerKind.CONVOLUTION,

@@ -109,7 +109,12 @@ class CudaSession(_Session):
             "use_tf32": "0" if candidate.precision is Precision.FP32 else "1",
         }
         super().__init__(request, options, [(CUDA, provider), CPU])
-        self.notes = self._check_placement()
+        self.notes, self._stream = self._check_placement(), stream
+        self._read_on_host = self._inputs_read_on_host(request.folder / MODEL_FILE)
+        if self._read_on_host and CUDA_GRAPH.is_set_in(candidate.options):
+            raise CandidateError(
+                f"no CUDA graph can be captured: ONNX Runtime reads the input {self._read_on_host[0]!r} on the CPU"
+            )
         self._run_options, self._bound_options = onnxruntime.RunOptions(), onnxruntime.RunOptions()
         if CUDA_GRAPH.is_set_in(candidate.options):
             # The provider option makes ONNX Runtime refuse a graph that cannot be captured. The capture itself is
@@ -131,12 +136,32 @@ class CudaSession(_Session):
         }
 
     def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
-        binding = self._binding(inputs)
-        for name, tensor in outputs.items():
-            binding.bind_output(name, "cuda", 0, tensor.onnx_type, list(tensor.shape), tensor.pointer)
-        return functools.partial(self._session.run_with_iobinding, binding, self._bound_options)
+        def bound() -> Callable[[], None]:
+            binding = self._binding(inputs)
+            for name, tensor in outputs.items():
+                binding.bind_output(name, "cuda", 0, tensor.onnx_type, list(tensor.shape), tensor.pointer)
+            return functools.partial(self._session.run_with_iobinding, binding, self._bound_options)
+
+        return (lambda: bound()()) if self._read_on_host else bound()
+
+    def _inputs_read_on_host(self, path: Path) -> list[str]:
+        """Returns the inputs that a binding copies to the CPU: once, when they are bound, and not in stream order."""
+        places = zip(self._session.get_inputs(), self._session.get_input_memory_infos(), strict=True)
+        if not (names := [value.name for value, memory in places if memory.name in ("Cpu", "CudaPinned")]):
+            return []
+        import onnx
+
+        from enginetune.model.loading.tidy import all_nodes
+
+        nodes = all_nodes(onnx.load(path, load_external_data=False))
+        read = {name for node in nodes if node.op_type not in ("Shape", "Size") for name in node.input}
+        return [name for name in names if name in read]
 
     def _binding(self, inputs: Mapping[str, DeviceTensor]) -> Any:
+        if self._read_on_host:
+            from enginetune.device.cuda import wait_for
+
+            wait_for(self._stream)
         binding = self._session.io_binding()
         for name, tensor in {**inputs, **self._weights}.items():
             binding.bind_input(name, "cuda", 0, tensor.onnx_type, list(tensor.shape), tensor.pointer)

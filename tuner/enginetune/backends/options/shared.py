@@ -67,10 +67,10 @@ def pays_for_spare_rows(context: TuningContext) -> bool:
 
 def _expects_any_size(context: TuningContext) -> bool:
     """Returns whether to guess a dynamic batch. Where an axis varies already, a fixed batch gains little."""
-    return _has_smaller_calls(context) or (_is_ranged(context) and len(context.batch_sizes) > 1)
+    return _has_smaller_calls(context) or (is_ranged(context) and len(context.batch_sizes) > 1)
 
 
-def _is_ranged(context: TuningContext) -> bool:
+def is_ranged(context: TuningContext) -> bool:
     return not all(dim.is_fixed for dim in context.model.info.signature.dims.values())
 
 
@@ -152,7 +152,7 @@ FIXED_PROGRAMS = Option(
     "How many of the most frequent sizes get a program of their own, beside the one for every size. All share one "
     "set of weights",
     takes=whole_number(0, MOST_FIXED_PROGRAMS),
-    requires=(condition("calls of several sizes", lambda c: _is_ranged(c) or _has_smaller_calls(c)),),
+    requires=(condition("calls of several sizes", lambda c: is_ranged(c) or _has_smaller_calls(c)),),
     # A decoder's cache has another length in every step.
     searched_with=(condition("no state", lambda context: not context.model.calls.rules.state),),
     searched_values=lambda context: ("0", "1", *[str(MOST_FIXED_PROGRAMS)] * (len(context.model.calls.traffic) > 1)),

@@ -58,13 +58,18 @@ _WAITING = _ZERO_BYTES.format(target="sm_90", wait="griddepcontrol.wait;")
 
 
 def capture(
-    stream: Stream, enqueue: Callable[[], None], *, prefetch: bool = False, overlap: Collection[str] = ()
+    stream: Stream,
+    enqueue: Callable[[], None],
+    *,
+    prefetch: bool = False,
+    overlap: Collection[str] = (),
+    add_to: Callable[[Any], None] | None = None,
 ) -> Callable[[], None]:
     """Records what `enqueue` queues on the stream as a CUDA graph, and returns a call that queues all of it at once.
 
-    `overlap` names the kernels that may start before the one ahead of them has ended.
+    `overlap` names the kernels that may start before the one ahead of them has ended. `add_to` adds further nodes.
     """
-    native = stream.native
+    native, add_to = stream.native, add_to or (lambda _: None)
     graph = _record(native, enqueue)
     try:
         if prefetch:  # First, while the nodes are still listed in the order of their capture.
@@ -72,11 +77,13 @@ def capture(
         replace_memsets(graph)
         if overlap:
             overlap_launches(graph, overlap)
+        add_to(graph)
         executable = checked(runtime.cudaGraphInstantiate(graph, 0))
     except RuntimeError as error:
         logger.warning("The CUDA graph stays as it was captured, as %s", error)
         runtime.cudaGraphDestroy(graph)  # It may be half edited.
-        executable = checked(runtime.cudaGraphInstantiate(graph := _record(native, enqueue), 0))
+        add_to(graph := _record(native, enqueue))
+        executable = checked(runtime.cudaGraphInstantiate(graph, 0))
     runtime.cudaGraphDestroy(graph)
 
     def replay() -> None:

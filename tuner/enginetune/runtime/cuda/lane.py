@@ -26,8 +26,9 @@ class CudaLane:
 
     def __init__(self, runners: list[CudaRunner], signature: Signature, bounds: Bounds | None = None) -> None:
         self.runners = runners
-        for runner in runners if bounds else ():
-            runner.watch = Watch(bounds or {}, runner.session.input_types)
+        self._watches = [Watch(bounds, runner.session.input_types) for runner in runners] if bounds else []
+        for runner, watch in zip(runners, self._watches, strict=False):
+            runner.watch = watch
         self.sessions: Sequence[object] = [runner.session for runner in runners]
         self.notes = runners[0].session.notes
         self.output_types: Mapping[str, np.dtype[Any]] = {s.name: np.dtype(s.dtype) for s in signature.outputs}
@@ -35,7 +36,10 @@ class CudaLane:
         self._downloads: defaultdict[str, Downloads] = defaultdict(Downloads)
 
     def saw_outside(self) -> bool:
-        return any([runner.watch.take_flag() for runner in self.runners if runner.watch])  # noqa: C419, to clear all.
+        saw = False
+        for watch in self._watches:
+            saw |= watch.take_flag()
+        return saw
 
     def prepare(self, inputs: Arrays) -> None:
         for runner, part in zip(self.runners, self.parts(inputs), strict=True):
@@ -121,11 +125,11 @@ class Resident:
             self._bindings[0].enqueue()
         else:
             self.outputs = self._first.session.run(self.inputs)
-        if watch := self._first.watch:
+        if (watch := self._first.watch) and not (self._bindings and self._bindings[0].is_watched):
             watch.queue(self.inputs, self.inputs, self._first.stream)
         for runner in self._lane.runners:
             runner.wait()
-        if watch and watch.take_flag():
+        if watch and self._lane.saw_outside():
             self._answer_again()
 
     def _answer_again(self) -> None:

@@ -1,5 +1,6 @@
 """One session on one CUDA stream, with its buffers and its CUDA graph for each shape."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping
@@ -41,6 +42,8 @@ class Binding:
     """The layout of the inputs that are a state."""
     present: Layout = field(default_factory=lambda: Layout({}))
     """The layout of the outputs that feed those inputs."""
+    is_watched: bool = False
+    """Whether its CUDA graph also looks for values outside their range."""
 
 
 class CudaRunner:
@@ -103,7 +106,7 @@ class CudaRunner:
         self._present = binding.present if binding else None
         tensors = binding.inputs if binding else self.place(inputs, in_place=True)
         self._outputs = binding.outputs if binding else self.session.run(tensors)
-        if self.watch:
+        if self.watch and not (binding and binding.is_watched):
             self.watch.queue(inputs, tensors, self.stream)
         return self._outputs
 
@@ -192,15 +195,17 @@ class CudaRunner:
         tensors = self.place(inputs)
         outputs = self._tensors("out", _forms(self.session.run(tensors)))
         enqueue = bound = self.session.bind(tensors, outputs)
+        watch = self.watch if self._capture and self.watch and self.watch.fits_graph(inputs, tensors) else None
         if self._capture:
             for _ in range(2):  # A runtime allocates during its first runs, and may not while being captured.
                 enqueue()
             self.stream.wait()
-            enqueue = capture(self.stream, enqueue, prefetch=self._prefetch, overlap=self._overlap)
+            add_to = functools.partial(watch.add_to, tensors) if watch else None
+            enqueue = capture(self.stream, enqueue, prefetch=self._prefetch, overlap=self._overlap, add_to=add_to)
             enqueue()  # A graph's first launch uploads it.
         self.stream.wait()
         past, present = self._layout("in", _forms(tensors)), self._layout("out", _forms(outputs))
-        return Binding(tensors, outputs, enqueue, bound, past, present)
+        return Binding(tensors, outputs, enqueue, bound, past, present, is_watched=bool(watch))
 
     def _layout(self, side: str, forms: Mapping[str, Form]) -> Layout:
         return Layout({name: forms[name] for name in self._state[side] if name in forms})

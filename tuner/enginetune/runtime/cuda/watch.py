@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from enginetune.device.cuda import PinnedMemory, Stream
 from enginetune.device.tensor import DeviceTensor
 from enginetune.runtime.cuda.array import GpuArray
-from enginetune.runtime.cuda.driver import THREADS, call, compiled
+from enginetune.runtime.cuda.driver import THREADS, add_kernel, call, compiled
 from enginetune.runtime.guard import Bounds, is_within
 
 # The host searches this many bytes in less time than it takes to launch a kernel.
@@ -95,9 +95,15 @@ class _Launch:
         self.kernel = _kernel_for(dtype)
         self.start, self.last = ctypes.c_uint64(), ctypes.c_uint64()
         ends = map(_C_TYPES[_READS[dtype.name][0]], bounds) if self.kernel else ()
-        self._arguments = (self.start, self.last, ctypes.c_uint64(flag), *ends)
-        self._addresses = (ctypes.c_void_p * len(self._arguments))(*map(ctypes.addressof, self._arguments))
+        self.values = (self.start, self.last, ctypes.c_uint64(flag), *ends)
+        self._addresses = (ctypes.c_void_p * len(self.values))(*map(ctypes.addressof, self.values))
         self.arguments = ctypes.addressof(self._addresses)
+
+    def aim_at(self, array: DeviceTensor | GpuArray) -> int:
+        """Sets the arguments for an array, and returns the number of blocks that it takes."""
+        count = array.size if isinstance(array, GpuArray) else array.nbytes // array.dtype.itemsize
+        self.start.value, self.last.value = array.pointer, count - 1
+        return -(-count // (THREADS * _VALUES_PER_THREAD))
 
 
 class Watch:
@@ -112,6 +118,21 @@ class Watch:
         self._launches = {
             (name, types[name]): _Launch(types[name], ends, self._memory.pointer) for name, ends in self._bounds.items()
         }
+
+    def fits_graph(self, given: Mapping[str, Any], tensors: Mapping[str, DeviceTensor]) -> bool:
+        """True if a graph's own tensors show all that `given` could. An integer that was narrowed may have wrapped."""
+        return all(
+            self._launches[name, tensors[name].dtype].kernel
+            and (given[name].dtype.kind == "f" or given[name].dtype == tensors[name].dtype)
+            for name in self._bounds
+        )
+
+    def add_to(self, tensors: Mapping[str, DeviceTensor], captured: Any) -> None:
+        """Makes the search a branch of a CUDA graph, so that it costs a call no launch."""
+        for name in self._bounds:
+            launch = self._launches[name, tensors[name].dtype]
+            if blocks := launch.aim_at(tensors[name]):
+                add_kernel(driver.CUgraph(int(captured)), [], launch.kernel, (blocks, 1), *launch.values)
 
     def queue(self, given: Mapping[str, Any], tensors: Mapping[str, DeviceTensor], stream: Stream) -> None:
         """Starts the search, once the run has been queued on `stream`. `tensors` are its copies of `given`."""
@@ -144,9 +165,7 @@ class Watch:
             launch = self._launches[name, array.dtype] = _Launch(array.dtype, self._bounds[name], self._memory.pointer)
         if not launch.kernel:  # The host then decides.
             self._flag.value = 1
-        elif count := array.size if isinstance(array, GpuArray) else array.nbytes // array.dtype.itemsize:
-            launch.start.value, launch.last.value = array.pointer, count - 1
-            blocks = -(-count // (THREADS * _VALUES_PER_THREAD))
+        elif blocks := launch.aim_at(array):
             call(
                 driver.cuLaunchKernel, launch.kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream.handle, launch.arguments, 0
             )
