@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 
 from enginetune.api.spec import DeviceKind
 from enginetune.model.prepared import Arrays
-from enginetune.runtime.engine import Engine, has_fixed_rows
+from enginetune.runtime.engine import Engine
 from enginetune.runtime.joining import Joiner
 from enginetune.runtime.loading import candidate_of
+from enginetune.runtime.shaper import has_fixed_rows
 from enginetune.serve import wire
 from enginetune.serve.batch_queue import QueuedCall
 from enginetune.serve.board import Board
