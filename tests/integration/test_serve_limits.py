@@ -15,14 +15,16 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
 from tests.builders import eventually
+from tests.engines import write_engine
 from tests.memory_cap import memory_cap
 from tests.pipelines import write_pipeline
-from tests.serving import PROTOCOLS, as_json, http_request, serving, write_graph
+from tests.serving import PROTOCOLS, as_json, graph_fields, http_request, serving, write_graph
 
 MIB = 2**20
 CAP = 512 * MIB
 INFER = "/v2/models/model/infer"
 MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
+LOGITS = "(int64[batch, seq] ids) => (float[batch, seq, 8000] logits) { logits = Gather(table, ids) }"
 TABLE = np.random.default_rng(0).normal(size=(10, 8000)).astype(np.float32)
 SMALL = {"ids": np.ones((1, 2), np.int64)}
 both = pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -59,8 +61,9 @@ def unharmed(server):
 
 @pytest.fixture(scope="module")
 def logits_server(tmp_path_factory):
-    graph = "(int64[batch, seq] ids) => (float[batch, seq, 8000] logits) { logits = Gather(table, ids) }"
-    with capped(write_graph(tmp_path_factory.mktemp("logits"), graph, {"table": TABLE}, 64), "--max-queue=4") as server:
+    with capped(
+        write_graph(tmp_path_factory.mktemp("logits"), LOGITS, {"table": TABLE}, 64), "--max-queue=4"
+    ) as server:
         yield server
 
 
@@ -147,6 +150,18 @@ def test_a_large_answer_that_fits_comes_whole(logits, protocol):
     np.testing.assert_array_equal(logits.infer(protocol, {"ids": ids}).as_numpy("logits"), TABLE[ids])
 
 
+def test_short_rows_are_not_padded_to_an_answer_that_is_too_large(tmp_path):
+    """Joined, the 64 rows would take 640 MiB."""
+    fields = graph_fields(LOGITS, {"table": TABLE}, 64) | {"calls": {"padding": {"seq": {"ids": 0}}}}
+    calls = [{"ids": np.ones(shape, np.int64)} for shape in ((1, 320), (63, 1))]
+    with (
+        capped(write_engine(tmp_path / "engine", **fields), "--batch-delay=2s") as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        for call, answer in zip(calls, pool.map(server.infer, PROTOCOLS, calls), strict=True):
+            np.testing.assert_array_equal(answer.as_numpy("logits"), TABLE[call["ids"]])
+
+
 def test_an_answer_that_is_too_large_as_json_is_refused(logits):
     answer = logits.web.post(INFER, json=as_json({"ids": np.ones((8, 128), np.int64)}))
     assert (answer.status_code, answer.json()["error"][:18]) == (413, "The answer as JSON")
@@ -202,11 +217,11 @@ def test_texts_and_images_that_would_swell_are_refused(tmp_path):
 def test_a_large_request_shares_its_lane(slow, protocol):
     before = slow.metric("batch_rows_sum")
     with ThreadPoolExecutor(1) as pool:
-        large = pool.submit(slow.infer, protocol, rows(384))
+        large = pool.submit(slow.infer, protocol, rows(256))
         eventually(lambda: slow.metric("batch_rows_sum") > before)
         assert slow.infer(protocol, rows(2)).as_numpy("y").ravel().tolist() == [0, 1]
-        assert slow.metric("batch_rows_sum") - before < 384
-        np.testing.assert_array_equal(large.result().as_numpy("y"), rows(384)["x"])
+        assert slow.metric("batch_rows_sum") - before < 256
+        np.testing.assert_array_equal(large.result().as_numpy("y"), rows(256)["x"])
 
 
 @both
@@ -250,9 +265,10 @@ def test_stalled_grpc_calls_keep_nobody_out(logits):
     with grpc.insecure_channel(logits.addresses["grpc"]) as channel:
         try:
             calls = [channel.stream_unary(MODEL_INFER).future(iter(done.wait, True)) for _ in range(256)]
-            assert_small_is_answered(logits)
+            eventually(lambda: logits.metric("pending_requests") + sum(call.done() for call in calls) >= 256)
+            for protocol in PROTOCOLS:
+                assert_small_is_answered(logits, protocol)
             eventually(lambda: sum(call.done() for call in calls) > 250)
-            assert_small_is_answered(logits, "grpc")
         finally:
             done.set()
 

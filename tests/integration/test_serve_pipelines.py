@@ -14,6 +14,7 @@ import pytest
 import tritonclient.grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from PIL import Image
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 import enginetune
@@ -238,6 +239,15 @@ def test_json_carries_images_in_base64_and_can_ask_for_all_labels(classifiers, f
 def test_bad_elements_are_named(classifiers, name, fields, words):
     body = {"inputs": [{"name": name, "datatype": "BYTES", "shape": [1]} | fields]}
     assert words in classifiers[name].web.post("/v2/models/tiny/infer", json=body).json()["error"]
+
+
+def test_grpc_takes_texts_as_typed_contents(classifiers):
+    request = service_pb2.ModelInferRequest(model_name="tiny", outputs=[{"name": "probabilities"}])
+    request.inputs.add(name="text", datatype="BYTES", shape=[1], contents={"bytes_contents": [b"good"]})
+    with grpc.insecure_channel(classifiers["text"].addresses["grpc"]) as channel:
+        (found,) = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request).raw_output_contents
+    expected = classifiers["text"].infer("http", {"text": np.array([b"good"], object)}).as_numpy("probabilities")
+    assert found == expected.tobytes()
 
 
 def test_an_image_is_no_text_and_tensors_still_work(classifiers, folder):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from enginetune.api.signature import TensorSpec
+from enginetune.serve.board import Board
 from enginetune.serve.errors import RequestError
 from enginetune.serve.front.memory import Hold, Memory
 from enginetune.serve.front.routes import inference_body
@@ -18,7 +19,7 @@ LONG = "x" * 2**16
 
 
 def hold():
-    return Hold(Memory(2**30, [0], 0))
+    return Hold(Memory(2**30, Board(1), 0))
 
 
 def decode(body, length=None):

@@ -26,4 +26,4 @@ def test_the_number_of_fronts_fits_the_pod_and_the_engine(monkeypatch, cores, gi
 
 
 def test_a_larger_request_brings_the_memory_for_it():
-    assert limits.limits_for(ServerSettings(max_request_bytes=2**30)) == limits.Limits(5 * 2**30, 2**30)
+    assert limits.limits_for(ServerSettings(max_request_bytes=2**30)) == limits.Limits(6 * 2**30, 2**30)

@@ -21,6 +21,8 @@ class QueuedCall:
     input_bytes: float
     cost: float
     arrived: float
+    row_share: float = 0
+    """The outputs of one of its rows, as a share of the memory that a batch's outputs may take."""
     first_row: int = 0
     """The place of its first row in the call that the front sent."""
 

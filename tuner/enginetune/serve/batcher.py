@@ -9,6 +9,7 @@ import time
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from enginetune.api.spec import DeviceKind
 from enginetune.model.prepared import Arrays
@@ -101,6 +102,7 @@ class Batcher:
                 lone_call[self._row] = batch[0].number if len(batch) == 1 and not self._running else 0
                 self._running[me] = sum([call.cost for call in batch])
             started = time.monotonic()
+            batch.sort(key=attrgetter("row_share"))
             results = self._results(batch)
             lone_call[self._row] = 0
             del self._running[me]
@@ -142,38 +144,45 @@ class Batcher:
                 front.socket.close()
             return
         joiner, names, now, withdrawn = self._joiner, self._inputs.types, time.monotonic(), set()
-        cost_of_a_byte = joiner.capacity / front.batch_bytes
         for message in front.frames.feed(self._buffer[:size]):
             if isinstance(message, int):
                 withdrawn.add(message)
                 continue
             number, packed, rows, outputs, input_bytes, output_bytes, is_suspect = message
             inputs = self._inputs.unpack(packed, names)
-            cost = max(joiner.cost(inputs), output_bytes * cost_of_a_byte)
-            call = QueuedCall(front, number, inputs, rows, outputs, input_bytes, cost, now)
+            share = output_bytes / front.batch_bytes
+            cost = max(joiner.cost(inputs), share * joiner.capacity)
+            call = QueuedCall(front, number, inputs, rows, outputs, input_bytes, cost, now, share / (rows or 1))
             self._scheduler.put(call, joiner.key(inputs) if rows and self._batches else None, is_suspect=is_suspect)
         if withdrawn:
             self._scheduler.withdraw(lambda call: call.front is front and call.number in withdrawn)
 
     def _results(self, batch: list[QueuedCall]) -> list[Arrays | RequestError]:
-        """Runs a batch. One that fails is halved, until the calls at fault are alone."""
-        try:
-            return [*self._run_together(batch)]
-        except Exception as error:
-            cause = "".join(str(error).strip() or type(error).__name__)[:_MAX_CAUSE_LENGTH]
-        self._end_if_broken(cause)
-        if half := len(batch) // 2:
-            return self._results(batch[:half]) + self._results(batch[half:])
+        """Runs a batch whose widest rows come last. One that fails is halved, until the calls at fault are alone.
+
+        So is one whose outputs would take too much memory once they are all padded to the widest.
+        """
+        half = len(batch) // 2
+        if not half or batch[-1].row_share * sum([call.rows for call in batch]) <= 1:
+            try:
+                return [*self._run_together(batch)]
+            except Exception as error:
+                cause = "".join(str(error).strip() or type(error).__name__)[:_MAX_CAUSE_LENGTH]
+            self._end_if_broken(cause)
+            if not half:
+                return [self._refusal(cause)]
+        return self._results(batch[:half]) + self._results(batch[half:])
+
+    def _refusal(self, cause: str) -> RequestError:
         if self._probe is not None:
-            return [RequestError(f"The model cannot run on this request. Check its values and sizes. Cause: {cause}")]
+            return RequestError(f"The model cannot run on this request. Check its values and sizes. Cause: {cause}")
         logger.error("The engine %s failed: %s", self._engine.record.name, cause)
-        return [RequestError(f"The engine failed: {cause}", Failure.INTERNAL)]
+        return RequestError(f"The engine failed: {cause}", Failure.INTERNAL)
 
     def _run_together(self, batch: list[QueuedCall]) -> list[Arrays]:
         wanted = {name for outputs in {call.outputs for call in batch} for name in outputs}
-        started, inputs = time.monotonic(), [call.inputs for call in batch]
-        outputs = [name for name in self._outputs.types if name in wanted]
-        answers = self._joiner.run(inputs, outputs) if len(batch) > 1 else [self._engine.run(inputs[0], outputs)]
+        started, outputs = time.monotonic(), [name for name in self._outputs.types if name in wanted]
+        answers = self._joiner.run([call.inputs for call in batch], outputs)
         seconds, rows = time.monotonic() - started, sum([call.rows for call in batch])
         with self._counting:
             self._scheduler.learn(sum([call.input_bytes for call in batch]), seconds)

@@ -61,6 +61,8 @@ class Board:
         self.queued = column()
         """Those of them that have arrived whole, and whose answers have not been computed."""
         self.held_bytes = column()
+        self.short_at = column()
+        """The monotonic time at which a request was last refused for a lack of memory."""
         self.closed_connections = column()
         self.lone_call = column()
         """The number of the call that a runner is running with no other beside it, or 0."""

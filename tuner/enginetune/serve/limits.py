@@ -12,7 +12,7 @@ from enginetune.serve.source import ServerSettings
 
 DEFAULT_MAX_QUEUE = 256
 DEFAULT_MAX_ROWS = 2048
-COPIES_OF_A_REQUEST = 5
+COPIES_OF_A_REQUEST = 6
 """The memory for requests must be this many times the largest: its body, its arrays, and their way to the runner."""
 _MAX_REQUEST_BYTES = 64 * 2**20
 _LEAST_MEMORY, _MOST_MEMORY = 32 * 2**20, 2**30

@@ -48,6 +48,7 @@ async def _run(
 
     def abandon(reason: str) -> None:
         logger.warning("Stopping with %d requests unanswered, since %s.", sum(pending), reason)
+        supervisor.close()
         os._exit(1 if sum(pending) else 0)
 
     def stop() -> None:

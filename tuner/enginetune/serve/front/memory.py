@@ -4,23 +4,25 @@ import asyncio
 import time
 
 from enginetune.api.units import format_bytes
-from enginetune.serve.board import Column
+from enginetune.serve.board import Board
 from enginetune.serve.errors import Failure, RequestError
 
 # Large requests leave the last part of the memory to small ones.
 _SMALL_BYTES, _SHARE_OF_LARGE = 2**18, 7 / 8
 _PATIENCE_SECONDS, _PAUSE_SECONDS = 5, 0.01
+_SCARCE_SECONDS = 5
 
 
 class Memory:
     """The memory of --request-memory. A front adds what it holds to its own cell of the board."""
 
-    def __init__(self, limit: int, held: Column, row: int) -> None:
-        self.limit, self.held, self.row = limit, held, row
+    def __init__(self, limit: int, board: Board, row: int) -> None:
+        self.limit, self.held, self.short_at, self.row = limit, board.held_bytes, board.short_at, row
 
     @property
     def is_scarce(self) -> bool:
-        return sum(self.held) > self.limit / 2
+        """Whether it is nearly used up, or a request has just been refused for the lack of it."""
+        return sum(self.held) > self.limit * 3 / 4 or time.monotonic() < max(self.short_at) + _SCARCE_SECONDS
 
 
 class Hold:
@@ -42,6 +44,7 @@ class Hold:
                 Failure.TOO_LARGE,
             )
         if sum(memory.held) + size > limit:
+            memory.short_at[memory.row] = time.monotonic()
             raise RequestError(
                 f"The {format_bytes(memory.limit)} of memory for requests are in use. "
                 "Try again later, add a replica, or raise --request-memory.",

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 # The model has one version whichever engine serves it, so that a swap breaks no client that names it.
 VERSION = "1"
+# Each front may use this many cores, since one client with one connection can bring all the work.
+_MOST_THREADS = 8
 
 
 class Service:
@@ -32,8 +34,8 @@ class Service:
         self.engines = {engine.number: engine}
         """The engine that serves, and any earlier one that still has requests."""
         self.access = Access(setup.settings)
-        self.memory = Memory(setup.limits.memory_bytes, board.held_bytes, setup.row)
-        self.threads = max(usable_cores() // setup.fronts, 1)
+        self.memory = Memory(setup.limits.memory_bytes, board, setup.row)
+        self.threads = min(usable_cores(), _MOST_THREADS)
         self._pool, self._idle_threads = ThreadPoolExecutor(self.threads, "encode"), asyncio.Semaphore(self.threads)
 
     @property

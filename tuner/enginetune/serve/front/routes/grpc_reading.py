@@ -1,6 +1,8 @@
 """Reads gRPC messages, a few at a time. Their sizes show only once they have been read whole."""
 
 import asyncio
+from collections import deque
+from contextlib import suppress
 
 import grpc
 
@@ -15,38 +17,53 @@ class Reader:
     """Until its turn comes, flow control keeps nearly all of a message with its sender."""
 
     def __init__(self, turns: int, patience_seconds: float) -> None:
-        self._turns, self._patience_seconds = asyncio.Semaphore(turns), patience_seconds
-        self._reading: dict[asyncio.Timeout, float] = {}
-        """The reads under way that have not been hurried, with the times at which they began."""
-        self._waiting = 0
+        self._free_turns, self._patience_seconds = turns, patience_seconds
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._unhurried: dict[asyncio.Timeout, float] = {}
+        """The reads that have had no one waiting for them, with the times at which they began."""
 
     async def read(self, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
-        await (self._wait_for_turn() if self._turns.locked() else self._turns.acquire())
+        if self._free_turns:
+            self._free_turns -= 1
+        else:
+            await self._wait_for_turn()
         timeout = asyncio.timeout(_HURRIED_SECONDS if self._waiting else self._patience_seconds)
         try:
             async with timeout:
                 if not self._waiting:
-                    self._reading[timeout] = asyncio.get_running_loop().time()
+                    self._unhurried[timeout] = asyncio.get_running_loop().time()
                 content = await context.read()
         except TimeoutError:
             raise RequestError("The message arrived too slowly. Send it again.", Failure.OVERLOADED) from None
         finally:
-            self._reading.pop(timeout, None)
-            self._turns.release()
+            self._unhurried.pop(timeout, None)
+            # Those who came with a stalled call may well be stalled too, and must not keep a later one out.
+            self._pass_turn(to_newest=timeout.expired())
         if not isinstance(content, bytes):
             raise RequestError("The call has no message. Send one.")
         return content
 
     async def _wait_for_turn(self) -> None:
-        while self._reading:
-            timeout, started = self._reading.popitem()
+        while self._unhurried:
+            timeout, started = self._unhurried.popitem()
             if not timeout.expired():
                 timeout.reschedule(started + _HURRIED_SECONDS)
-        self._waiting += 1
+        self._waiting.append(turn := asyncio.get_running_loop().create_future())
         try:
             async with asyncio.timeout(_LONGEST_WAIT_SECONDS):
-                await self._turns.acquire()
-        except TimeoutError:
-            raise RequestError("Too many messages are arriving. Try again later.", Failure.OVERLOADED) from None
-        finally:
-            self._waiting -= 1
+                await turn
+        except BaseException as error:
+            with suppress(ValueError):
+                self._waiting.remove(turn)
+            if not turn.cancelled():  # It came at the last moment.
+                self._pass_turn()
+            if isinstance(error, TimeoutError):
+                raise RequestError("Too many messages are arriving. Try again later.", Failure.OVERLOADED) from None
+            raise
+
+    def _pass_turn(self, *, to_newest: bool = False) -> None:
+        while self._waiting:
+            if not (turn := self._waiting.pop() if to_newest else self._waiting.popleft()).done():
+                turn.set_result(None)
+                return
+        self._free_turns += 1

@@ -73,16 +73,10 @@ async def parse_numbers(text: memoryview, tensor: Tensor, hold: Hold) -> Array |
     """Returns the values of a flat or nested list as a flat array of the tensor's datatype."""
     if tensor.datatype not in DTYPES:
         return []  # The datatype is refused later, when the right one is known.
-    steps = [text[start : start + _BYTES_OF_A_SEARCH] for start in range(0, len(text), _BYTES_OF_A_SEARCH)]
-    punctuation = bytearray()
-    for step in steps:
-        punctuation += bytes(step).translate(None, _ALL_BUT_PUNCTUATION)
-        await asyncio.sleep(0)
     if len(text) <= _BYTES_OF_A_STEP and not bytes(text).strip(b"[], \t\r\n"):
         return list(_parsed(bytes(text), tensor))
-    check_count(tensor, shape := _shape_of(punctuation, tensor))
+    check_count(tensor, shape := await _shape_of(text, tensor, hold))
     dtype, count = DTYPES[tensor.datatype], math.prod(shape)
-    del punctuation
     hold.grow(count * dtype.itemsize)
     array, filled, rest = np.empty(count, dtype), 0, b""
     for start in range(0, len(text), _BYTES_OF_A_STEP):
@@ -109,8 +103,15 @@ def _parsed(text: bytes, tensor: Tensor) -> Any:
         raise not_numbers(tensor) from None
 
 
-def _shape_of(punctuation: bytearray, tensor: Tensor) -> tuple[int, ...]:
+async def _shape_of(text: memoryview, tensor: Tensor, hold: Hold) -> tuple[int, ...]:
     """Returns the shape of nested lists from their brackets and commas alone."""
+    punctuation, held = bytearray(), hold.size
+    for start in range(0, len(text), _BYTES_OF_A_SEARCH):
+        marks = bytes(text[start : start + _BYTES_OF_A_SEARCH]).translate(None, _ALL_BUT_PUNCTUATION)
+        hold.grow(3 * len(marks))  # They are compared with those of a regular list, which is built in two steps.
+        punctuation += marks
+        await asyncio.sleep(0)
+    hold.shrink(hold.size - held)
     depth = len(head := punctuation[:64]) - len(head.lstrip(b"["))
     shape, inner = [], b""
     for level in range(1, depth + 1):
