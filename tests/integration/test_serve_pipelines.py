@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 import enginetune
+from enginetune.api.pipeline import SETTINGS_FILE, PipelineKind, PipelineSettings
+from enginetune.store.objects import file_digest
 from tests.builders import eventually
 from tests.pipelines import LABELS, LONGEST, VOCABULARY, WIDTH, write_pipeline
 from tests.serving import COMMAND, PROTOCOLS, serving, tensors
@@ -215,6 +218,20 @@ def test_texts_and_images_are_classified(classifiers, folder, protocol, name):
     assert classifiers[name].web.get("/v2/models/tiny").json()["inputs"] == [
         {"name": name, "datatype": "BYTES", "shape": [-1]}
     ]
+
+
+def test_answers_have_their_own_name_whatever_the_graph_calls_its_output(tmp_path):
+    folder = write_pipeline(tmp_path / "engine", "embedding")
+    settings = PipelineSettings.model_validate_json((folder / SETTINGS_FILE).read_bytes())
+    changed = settings.replace(kind=PipelineKind.CLASSIFICATION, activation="softmax", labels=list("abcdefgh"))
+    (folder / SETTINGS_FILE).write_text(changed.to_json())
+    record = json.loads((folder / "engine.json").read_text())
+    record["files"][SETTINGS_FILE] = file_digest(folder / SETTINGS_FILE)
+    (folder / "engine.json").write_text(json.dumps(record))
+    with serving(folder) as server:
+        found = server.infer("http", {"text": np.array([b"good"], object)}).as_numpy("probabilities")
+        assert server.web.get("/v2/models/tiny").json()["outputs"][0]["name"] == "probabilities"
+    assert_same(found[0], [enginetune.load(folder).classify("good")[label] for label in changed.labels])
 
 
 def test_json_carries_images_in_base64_and_can_ask_for_all_labels(classifiers, folder):

@@ -35,9 +35,8 @@ def limits_for(settings: ServerSettings) -> Limits:
     """By default, takes a third of the memory that is left. The rest is for the engine's runs and for the next one."""
     memory = settings.memory_bytes
     if memory is None:
-        share = min(
-            max((memory_limit() - sum(_resident_bytes(each) for each in family())) // 3, _LEAST_MEMORY), _MOST_MEMORY
-        )
+        free = memory_limit() - sum(map(_own_bytes, family()))
+        share = min(max(free // 3, _LEAST_MEMORY), _MOST_MEMORY)
         memory = max(share // 2**20 * 2**20, COPIES_OF_A_REQUEST * (settings.max_request_bytes or 0))
     return Limits(memory, settings.max_request_bytes or min(_MAX_REQUEST_BYTES, memory // COPIES_OF_A_REQUEST))
 
@@ -65,8 +64,10 @@ def family(pid: int | None = None) -> list[psutil.Process]:
     return [supervisor, *supervisor.children()]
 
 
-def _resident_bytes(process: psutil.Process) -> int:
+def _own_bytes(process: psutil.Process) -> int:
+    """Leaves out the pages of libraries, which the processes share and the kernel can drop."""
     try:
-        return int(process.memory_info().rss)
+        used = process.memory_info()
+        return int(used.rss - getattr(used, "shared", 0))
     except psutil.Error:
         return 0

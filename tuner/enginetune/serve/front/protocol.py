@@ -22,6 +22,11 @@ SERVER_METADATA: dict[str, Any] = {
 }
 # The second text of a pair, for a model that may take texts alone.
 _TEXT_PAIR = "text_pair"
+_ANSWERS = {
+    PipelineKind.EMBEDDING: "embeddings",
+    PipelineKind.RERANKING: "scores",
+    PipelineKind.CLASSIFICATION: "probabilities",
+}
 # A classifier's further outputs: the likeliest label of each row, and on request those of all columns.
 _LABEL, _LABELS = "label", "labels"
 
@@ -31,8 +36,9 @@ def model_metadata(service: Service) -> dict[str, Any]:
     engine = service.engine
     if pipeline := engine.pipeline:
         inputs = [{"name": name, "datatype": BYTES, "shape": [-1]} for name in _input_names(pipeline)]
-        answers = describe(engine.outputs[pipeline.output])
-        outputs = [answers | {"shape": [-1, *answers["shape"][1:]]}]
+        width = describe(engine.outputs[pipeline.output])["shape"][1:] or [1]
+        shape = [-1] if pipeline.kind is PipelineKind.RERANKING else [-1, *width]
+        outputs = [{"name": _ANSWERS[pipeline.kind], "datatype": "FP32", "shape": shape}]
         outputs += [{"name": _LABEL, "datatype": BYTES, "shape": [-1]}] if pipeline.labels else []
     else:
         inputs, outputs = ([*map(describe, specs.values())] for specs in (engine.inputs, engine.outputs))
@@ -97,11 +103,11 @@ def _input_names(pipeline: Pipeline) -> list[str]:
 async def _infer_items(
     ticket: Ticket, pipeline: Pipeline, tensors: Sequence[Tensor], wanted: Sequence[str], prompt_name: str | None
 ) -> Arrays:
-    usual = [pipeline.output, _LABEL] if pipeline.labels else [pipeline.output]
+    usual = [_ANSWERS[pipeline.kind], *([_LABEL] if pipeline.labels else [])]
     check_outputs(wanted, [*usual, _LABELS] if pipeline.labels else usual)
     columns = [_elements(ticket, pipeline, tensor) for tensor in _ordered(pipeline, tensors)]
     rows = (await items.answer(ticket, columns[0] if len(columns) == 1 else _pairs(*columns), prompt_name)).rows
-    outputs = {pipeline.output: rows}
+    outputs = {usual[0]: rows}
     if pipeline.labels:
         labels = np.array(pipeline.labels, object)
         outputs |= {_LABEL: labels[rows.argmax(-1)], _LABELS: labels}

@@ -37,6 +37,7 @@ class Service:
         self.memory = Memory(setup.limits.memory_bytes, board, setup.row)
         self.threads = min(usable_cores(), _MOST_THREADS)
         self._pool, self._idle_threads = ThreadPoolExecutor(self.threads, "encode"), asyncio.Semaphore(self.threads)
+        self._first_in_line = asyncio.Lock()
 
     @property
     def is_live(self) -> bool:
@@ -76,7 +77,8 @@ class Service:
             self._idle_threads.release()
 
         try:
-            await hold.grow_patiently(scratch_bytes, purpose)
+            async with self._first_in_line:
+                await hold.grow_patiently(scratch_bytes, purpose)
         except BaseException:
             release()
             raise
