@@ -9,8 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo check test lint crds docs
 
-demo: $(VENV)/.runtime  ## Tune all-MiniLM-L6-v2 with real sentences, on the best device present
-	$(BIN)/enginetune tune examples/search.yaml
+demo: $(VENV)/.export  ## Tune all-MiniLM-L6-v2 on a text file, and get an embedding from its endpoint
+	PATH="$(abspath $(BIN)):$$PATH" examples/demo.sh
 
 check: lint  ## Static checks and the unit tests, in under two minutes: for before each commit
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit
@@ -34,6 +34,10 @@ docs: $(VENV)/.dev  ## Write the pages of options and of fields from their decla
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt -e '.[$(RUNTIME),openvino,data,serve]'
+	touch $@
+
+$(VENV)/.export: $(VENV)/.runtime
+	$(BIN)/pip install -q -c constraints.txt -e '.[export]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime

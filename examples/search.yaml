@@ -1,4 +1,4 @@
-# A sentence embedding model, tuned for latency on real sentences. `make demo` runs this file.
+# An ONNX file of hidden states, tuned for latency on real sentences. It needs no PyTorch.
 apiVersion: enginetune.dev/v1alpha1
 kind: TuningJob
 metadata:
@@ -6,6 +6,7 @@ metadata:
 spec:
   model:
     uri: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+    name: minilm-onnx
   inputs:
     samples: {uri: sentences.txt}
     dims:
