@@ -90,6 +90,7 @@ def write_pipeline(folder, kind="embedding", *, images=False, name="first", seed
     usual = {
         "model": {"name": "tiny", "digest": f"sha256:{seed:064}"},
         "signature": Signature(inputs=inputs, outputs=outputs, batch_dim="batch", dims=dims).to_wire(),
+        "pipeline": kind,
         "shapes": dims,
         "batchSize": batch_size,
         "calls": {}

@@ -23,7 +23,11 @@ from enginetune.model.prepared import Purpose
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 from enginetune.model.sources import open_source
 from enginetune.pipelines.pipeline import Pipeline
+from enginetune.tuning.prepare import prepare as prepare_stage
+from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity
+from enginetune.tuning.run import Run
 from tests import checkpoints
+from tests.builders import job
 from tests.engines import enginetune as command
 from tests.pipelines import tiny_model
 from tests.preparing import Preparer
@@ -195,6 +199,13 @@ def test_a_pipeline_outlasts_a_resume_an_import_and_a_refit_and_a_new_prompt_is_
     assert (second.comparison.against, second.comparison.problems) == (first.engine, [])
     with enginetune.load(second.best.uri) as engine:
         np.testing.assert_allclose(engine.embed("GOOD film , not bad", prompt_name="query"), expected[2], atol=1e-5)
+
+
+def test_a_worker_gets_the_pipeline_from_the_bucket_that_the_prepare_stage_filled(checkpoint, bucket, tmp_path):
+    prepare_stage(Run(job(checkpoint), bucket, tmp_path / "prepare"))
+    worker = Run(job(checkpoint), bucket, tmp_path / "worker")
+    prepared = fetch_prepared(worker, prepared_identity(worker))
+    np.testing.assert_allclose(answers(prepared, TEXTS), normalised_means(checkpoint, TEXTS), atol=1e-5)
 
 
 def test_a_decoder_is_pooled_at_its_last_token_without_its_head(bert, tmp_path):

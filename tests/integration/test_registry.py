@@ -15,6 +15,7 @@ from enginetune.store.objects import Store
 from enginetune.store.oci.registry import Registry
 from tests.catalogs import catalog, names
 from tests.engines import assert_original_outputs, publish, write_engine
+from tests.pipelines import write_pipeline
 from tests.registry import docker_config, running_registry
 from tests.s3 import free_ports, program
 
@@ -51,6 +52,11 @@ def test_an_engine_comes_back_whole_by_tag_and_by_digest(uri, history, store):
     assert catalog("show", f"{uri}:cpu", "--json").json["name"] == "second"
     assert catalog("import", f"{uri}:cpu", "--store", "other").status == 0
     assert names("--current", "--store", "other") == {"second"}
+
+
+def test_a_pipeline_comes_back_with_its_engine(uri, tmp_path):
+    pushed(folder := write_pipeline(tmp_path / "engine"), f"{uri}:cpu")
+    assert (enginetune.load(f"{uri}:cpu").embed("good film") == enginetune.load(folder).embed("good film")).all()
 
 
 def test_the_oras_command_reads_it(uri, history, tmp_path):

@@ -8,10 +8,12 @@ import tracemalloc
 import numpy as np
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer
 
 import enginetune
 from enginetune.api.errors import InvalidEngineError, InvalidInputsError
-from enginetune.api.pipeline import SETTINGS_FILE
+from enginetune.api.pipeline import SETTINGS_FILE, TOKENIZER_FILE
+from enginetune.pipelines.pipeline import Pipeline
 from tests.engines import write_engine
 from tests.pipelines import LABELS, LONGEST, VOCABULARY, WIDTH, write_pipeline
 
@@ -95,6 +97,27 @@ def test_a_passage_is_the_second_text_of_its_pair(tmp_path):
         scores = engine.rerank("good", ["film", "a very bad plot"])
         assert scores.shape == (2,)
         assert scores[0] == pytest.approx(engine.run(call)["scores"][0], abs=1e-6)
+
+
+@pytest.mark.parametrize("words", [(70, 90), (90, 70), (20, 300), (300, 31), (900, 900)], ids=str)
+def test_a_pair_of_long_texts_is_cut_as_the_tokenizer_cuts_it(tmp_path, words):
+    folder = write_pipeline(tmp_path / "engine", "reranking")
+    pair = tuple(" ".join(np.random.default_rng(count).choice(VOCABULARY[4:12], count)) for count in words)
+    tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+    tokenizer.enable_truncation(LONGEST)
+    got = Pipeline.open(folder).encode([pair]).inputs
+    assert got["input_ids"].tolist() == [tokenizer.encode(*pair).ids]
+    assert got["token_type_ids"].tolist() == [tokenizer.encode(*pair).type_ids]
+
+
+def test_pairs_of_long_texts_take_little_memory(tmp_path):
+    code = (
+        "import pathlib, resource, sys; from enginetune.pipelines.pipeline import Pipeline; "
+        "pipeline = Pipeline.open(pathlib.Path(sys.argv[1])); before = resource.getrusage(0).ru_maxrss; "
+        "pipeline.encode([(':' * 5000,) * 2] * 100); print(resource.getrusage(0).ru_maxrss - before)"
+    )
+    kibibytes = subprocess.check_output([sys.executable, "-c", code, write_pipeline(tmp_path / "engine", "reranking")])
+    assert int(kibibytes) < 100 * 1024
 
 
 def test_every_form_of_an_image_gives_the_same_answer(classifier, tmp_path):

@@ -140,3 +140,9 @@ def test_what_callers_would_trip_over_is_named(changes, problem):
 def test_wider_ranges_and_renamed_axes_break_nothing():
     wider = {"inputs": [tensor("x", "b", "t", 8)], "batchDim": "b", "dims": {"t": {"min": 1, "opt": 8, "max": 512}}}
     assert breaking_changes(engine("a"), engine("b", **wider)) == []
+
+
+def test_losing_the_pipeline_breaks_callers_and_gaining_one_does_not():
+    plain, classifier = engine("a"), engine("b").replace(pipeline="classification")
+    assert breaking_changes(classifier, plain) == ["it lacks the pipeline for classification"]
+    assert breaking_changes(plain, classifier) == []

@@ -11,6 +11,7 @@ from enginetune.api.domain import size_range
 from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import BadInputError
 from enginetune.api.messages import spec_field
+from enginetune.api.pipeline import PIPELINE_FILES
 from enginetune.backends.base import USE_PYTHON, other_answers_in_triton
 from enginetune.backends.options.shared import PIN_DIMENSIONS
 from enginetune.backends.registry import backend
@@ -170,7 +171,7 @@ def _files(engine: LocalEngine) -> dict[str, Path]:
     if is_compiled(engine.record):
         model = backend(engine.record.backend).files[0]
         return {model: engine.folder / model}
-    names = [name for name in engine.record.files if name not in _NOT_OF_THE_MODEL]
+    names = [name for name in engine.record.files if name not in (*_NOT_OF_THE_MODEL, *PIPELINE_FILES)]
     names = [name for name in names if not name.startswith(f"{ORIGINAL_FOLDER}/")]
     prefix = f"{MODEL_FILE}/" if len(names) > 1 and translate(engine.record).weights_in_folder else ""
     return {prefix + name: engine.folder / name for name in names}

@@ -197,6 +197,8 @@ def _recorded_ms(engine: EngineDescription, shape: str, goal: Goal) -> float | N
 
 def breaking_changes(before: EngineDescription, after: EngineDescription) -> list[str] | None:
     """Returns what callers of `before` would trip over, or None if the two descriptions hold too little to tell."""
+    if before.pipeline and after.pipeline != before.pipeline:
+        return [f"it lacks the pipeline for {before.pipeline}"]
     if isinstance(before, StoredEngine) and isinstance(after, StoredEngine):
         return list(dict.fromkeys(_by_signatures(before, after)))
     problems = [

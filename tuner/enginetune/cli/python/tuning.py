@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from enginetune.api.pipeline import PipelineKind
 from enginetune.api.signature import Signature
 from enginetune.api.spec import SETTINGS, TuningJob
 from enginetune.api.status import ModelStatus, TuningJobStatus
@@ -40,12 +41,14 @@ class Validation:
     job: TuningJob
     model: ModelStatus
     signature: Signature
+    pipeline: PipelineKind | None = None
 
     def __repr__(self) -> str:
         model, signature = self.model, self.signature
         name = f"{model.name} at version {model.version}" if model.version else model.name
         batch = f"any size, on {signature.batch_dim}" if signature.batch_dim else f"tuned at {signature.fixed_batch}"
         lines = [f"{self.job.metadata.name} is ready to tune.", f"Model   {name}, {model.digest}"]
+        lines += [f"For     {self.pipeline}"] if self.pipeline else []
         lines += [f"Input   {spec.name}: {spec.form}" for spec in signature.inputs]
         lines += [f"Output  {spec.name}: {spec.form}" for spec in signature.outputs]
         lines += [f"Axis    {name}: min {r.min}, opt {r.opt}, max {r.max}" for name, r in signature.dims.items()]
@@ -99,7 +102,9 @@ class LocalJob:
             local.open_run(self.job, Path(folder)) as run,
         ):
             model = self.wording(prepare(run, partial(err.print, soft_wrap=True)))
-            return Validation(self.job, model, fetch_prepared(run, prepared_identity(run)).info.signature)
+            prepared = fetch_prepared(run, prepared_identity(run))
+            kind = prepared.pipeline.kind if prepared.pipeline else None
+            return Validation(self.job, model, prepared.info.signature, kind)
 
 
 def _with_keywords(function: _Function) -> _Function:

@@ -2,8 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -15,17 +15,14 @@ from enginetune.model.prepared import Array, Arrays
 TextOrPair: TypeAlias = str | tuple[str, str]
 
 # A whole book would take seconds to tokenize, so only its start is, and more of it only if that gave too few tokens.
-_LETTERS_OF_A_TOKEN = 32
+_LETTERS_OF_A_TOKEN = 16
+# The library keeps over 100 bytes for each token, also of those that it cuts off, so it gets this much at a time.
+_LETTERS_AT_ONCE = 2**18
 
 
-class _Tokens:
-    """A caller's own tokens, in the form of a tokenizer's."""
-
-    def __init__(self, ids: list[int]) -> None:
-        self.ids, self.type_ids = ids, [0] * len(ids)
-
-    def __len__(self) -> int:
-        return len(self.ids)
+class _Tokens(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
 
 
 class TextEncoder:
@@ -48,7 +45,7 @@ class TextEncoder:
         """Returns the padded inputs, and the number of tokens in each row. Errors number the items from `first`."""
         settings = self._settings
         texts = [self._prepared(item, prompt, number) for number, item in enumerate(items, first)]
-        return self._batch(self._tokenized(texts, settings.longest * _LETTERS_OF_A_TOKEN), prompt)
+        return self._batch(list(self._tokenized(texts, settings.longest * _LETTERS_OF_A_TOKEN)), prompt)
 
     def encode_tokens(self, rows: Sequence[list[int]]) -> tuple[Arrays, Array]:
         """Does the same for texts that a caller has tokenized, with their special tokens. None of them is cut."""
@@ -58,11 +55,11 @@ class TextEncoder:
                 raise InvalidInputsError(f"A list has {len(row)} tokens. Give 1 to {longest}, or give the text.")
             if min(row) < 0 or max(row) >= known:
                 raise InvalidInputsError(f"Tokens must be 0 to {known - 1}. Use the model's tokenizer, or give texts.")
-        return self._batch([_Tokens(row) for row in rows], "")
+        return self._batch([_Tokens(row, [0] * len(row)) for row in rows], "")
 
-    def _batch(self, encodings: Sequence[Any], prompt: str) -> tuple[Arrays, Array]:
+    def _batch(self, encodings: Sequence[_Tokens], prompt: str) -> tuple[Arrays, Array]:
         settings = self._settings
-        counts = np.fromiter(map(len, encodings), np.int64, len(encodings))
+        counts = np.array([len(each.ids) for each in encodings], np.int64)
         width = int(counts.max(initial=max(settings.shortest, 1)))
         places = np.arange(width) - (width - counts[:, None] if settings.padding_side == "left" else 0)
         mask = (places >= 0) & (places < counts[:, None])
@@ -93,14 +90,37 @@ class TextEncoder:
             item = item[1] if isinstance(item[0], str) else item[0]
         raise InvalidInputsError(f"Text {number} is of the type {type(item).__name__}. Give each text as a string.")
 
-    def _tokenized(self, texts: Sequence[TextOrPair], letters: int) -> list[Any]:
+    def _tokenized(self, texts: Sequence[TextOrPair], letters: int) -> Iterator[_Tokens]:
+        starts = [self._start(text, letters) for text in texts]
+        ends = itertools.accumulate(len(each) if isinstance(each, str) else sum(map(len, each)) for each in starts)
+        for _, group in itertools.groupby(zip(ends, texts, starts, strict=True), lambda x: x[0] // _LETTERS_AT_ONCE):
+            _, wholes, parts = zip(*group, strict=True)
+            encodings = self._tokenizer.encode_batch_fast([self._trimmed(part) for part in parts])
+            for whole, part, encoding in zip(wholes, parts, encodings, strict=True):
+                if part != whole and len(encoding) < self._settings.longest:
+                    yield from self._tokenized([whole], 4 * letters)
+                else:
+                    yield _Tokens(encoding.ids, encoding.type_ids)
+
+    def _start(self, text: TextOrPair, letters: int) -> TextOrPair:
         part = slice(-letters, None) if self._settings.truncation_side == "left" else slice(letters)
-        cut = [text[part] if isinstance(text, str) else (text[0][part], text[1][part]) for text in texts]
-        encodings: list[Any] = self._tokenizer.encode_batch_fast(cut)
-        for index, encoding in enumerate(encodings):
-            if cut[index] != texts[index] and len(encoding) < self._settings.longest:
-                [encodings[index]] = self._tokenized([texts[index]], 4 * letters)
-        return encodings
+        return text[part] if isinstance(text, str) else (text[0][part], text[1][part])
+
+    def _trimmed(self, text: TextOrPair) -> TextOrPair:
+        """Cuts a pair of two long texts, since the library would pair each piece of one with each of the other."""
+        longest = self._settings.longest
+        if isinstance(text, str) or min(len(each.encode()) for each in text) <= longest:
+            return text
+        first, second = self._tokenizer.encode_batch(list(text), add_special_tokens=False)
+        # The longer text gets the odd token of the pair, so it has to stay the longer one.
+        is_first_longer = len(text[0]) > len(text[1]) and len(first) == longest
+        return self._kept(text[0], first, longest), self._kept(text[1], second, longest - is_first_longer)
+
+    def _kept(self, text: str, encoding: Any, tokens: int) -> str:
+        if len(encoding) < tokens:
+            return text
+        is_cut_left, offsets = self._settings.truncation_side == "left", encoding.offsets
+        return text[offsets[-tokens][0] :] if is_cut_left else text[: offsets[tokens - 1][1]]
 
     def _prompt_tokens(self, prompt: str) -> int:
         """Returns how many tokens at the start of a row are the prompt's, with the special ones that open it."""
