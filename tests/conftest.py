@@ -8,6 +8,9 @@ from hypothesis import settings
 from tests.s3 import running_s3
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Optimizing the code that calls the kernels, and trying out each instruction set, is most of a tiny model's build.
+os.environ.setdefault("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -5,9 +5,6 @@ What concerns fp16 and CUDA graphs needs a GPU, and is in tests/gpu.
 
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
@@ -15,6 +12,7 @@ import pytest
 
 import enginetune
 from enginetune.api.errors import InvalidInputsError
+from tests import engines
 from tests.models import write_model
 
 BRIEF = ["--target", "cpu", "--trials", "2"]
@@ -25,10 +23,9 @@ class Tuned:
     def __init__(self, name, folder, flags):
         self.path = write_model(name, folder)
         self.output = folder / "output"
-        command = [Path(sys.executable).with_name("enginetune"), "tune", self.path, "--output", self.output, "--json"]
-        ended = subprocess.run([*command, *BRIEF, *flags], capture_output=True, text=True)
-        assert "Traceback" not in ended.stderr
-        self.exit_status, self.stderr, self.status = ended.returncode, ended.stderr, json.loads(ended.stdout)
+        ended = engines.enginetune("tune", self.path, "--output", self.output, "--json", *BRIEF, *flags)
+        assert "Traceback" not in ended.err
+        self.exit_status, self.stderr, self.status = ended.status, ended.err, json.loads(ended.out)
 
     @property
     def notes(self):

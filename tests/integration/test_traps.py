@@ -123,9 +123,13 @@ def test_whatever_is_forced_on_is_right_or_rejected(name, tmp_path):
     spec = prepare.spec(str(path), **fields)
     context = TuningContext(prepare(str(path), **fields), spec, describe(DeviceKind.CPU), tmp_path)
     builder, check, passed = Builder(context), AccuracyCheck(context.model, Purpose.HOLDOUT), set()
+    built = set()
     for each in dict.fromkeys(filter(None, forced_candidates(context))):
         try:
-            engine = builder.open(builder.build(each))
+            if (build := builder.build(each)).candidate in built:  # Its options changed nothing.
+                continue
+            built.add(build.candidate)
+            engine = builder.open(build)
         except CandidateError:
             continue
         with engine:
