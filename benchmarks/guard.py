@@ -38,6 +38,14 @@ CASES = {
     "wide input": ((16384, 1024, 256), (1, 256)),
     "one narrow layer": ((16384, 16), (256,)),
 }
+# Static scales have narrow bounds, and on a CPU a limit on each row's spread. An engine in 16 bits has far ones.
+GUARDS = {
+    DeviceKind.CPU: {
+        "narrow": ValueRange(min=-10, max=10, spread=2),
+        "far": ValueRange(min=-4000, max=4000, is_far=True),
+    },
+    DeviceKind.CUDA: {"narrow": ValueRange(min=-10, max=10)},
+}
 SETTINGS = {
     DeviceKind.CPU: ("int8", {"quantization": "static"}),
     DeviceKind.CUDA: ("fp16", {"enable_cuda_graph": "1"}),
@@ -71,12 +79,12 @@ def in_turns(calls: list[Callable[[], object]], seconds: float) -> list[float]:
     return [1e6 * statistics.median(own) for own in times]
 
 
-def measure(context: TuningContext, rows: int, seconds: float) -> dict[str, list[float]]:
+def measure(context: TuningContext, values: ValueRange, rows: int, seconds: float) -> dict[str, list[float]]:
     kind, builder = context.device.kind, Builder(context)
     precision, options = SETTINGS[kind]
     options = options | ({"intra_op_num_threads": "1"} if kind is DeviceKind.CPU else {})  # Idle threads would spin.
     plain = builder.build(Candidate(backend="onnxruntime", precision=precision, batch_size=rows, options=options))
-    domain = Domain(values={"x": ValueRange(min=-10, max=10, spread=2 if kind is DeviceKind.CPU else None)})
+    domain = Domain(values={"x": values})
     guarded = replace(plain, programs=Programs(has_original=True, domain=domain))
     width = context.model.info.signature.inputs[0].shape[1]
     call = {"x": np.random.default_rng(1).standard_normal((rows, int(width)), np.float32)}
@@ -109,10 +117,12 @@ def main() -> None:
             context = TuningContext(
                 examine_model(spec, folder / "prepared", folder), spec, describe(arguments.device), folder
             )
-            for rows in batches:
-                for way, (plain, guarded) in measure(context, rows, arguments.seconds).items():
+            for rows, (bounds, values) in itertools.product(batches, GUARDS[arguments.device].items()):
+                for way, (plain, guarded) in measure(context, values, rows, arguments.seconds).items():
                     cost = f"{guarded / plain - 1:+.1%}"
-                    print(f"{name}, {rows} rows, {way}: {plain:.1f} us, guarded {guarded:.1f} us, {cost}")
+                    print(
+                        f"{name}, {rows} rows, {way}, {bounds} bounds: {plain:.1f} us, guarded {guarded:.1f} us, {cost}"
+                    )
 
 
 if __name__ == "__main__":

@@ -111,6 +111,15 @@ def test_the_guard_finds_the_row_that_spreads_too_widely(shape, axis, dtype):
     assert np.flatnonzero(guard.outside({"x": x})).tolist() == [shape[axis] - 1]
 
 
+@pytest.mark.parametrize("count", [5, 300_001])
+def test_far_bounds_hold_for_each_value_and_not_for_their_sum(count):
+    spec, x = TensorSpec(name="x", dtype="float32", shape=[count]), floats(count)
+    guard = Guard({"x": ValueRange(min=-4000, max=5000, is_far=True)}, Signature(inputs=[spec], outputs=[]))
+    for value, is_inside in ((1, True), (5000, True), (-4001, False), (3e38, False), (np.nan, False)):
+        x[-2:] = value
+        assert guard.admits({"x": x}) == is_inside
+
+
 @NEEDS_BF16
 def test_16_bits_take_values_only_as_far_as_they_were_checked(publish):
     samples, limits = {"x": models.normal_readings(24)}, {"maxRelativeError": 0.05}

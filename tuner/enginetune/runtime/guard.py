@@ -1,18 +1,19 @@
 """Tells the calls, and the rows of a call, whose values a tuned program was not checked for."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from enginetune.api.domain import ValueRange
-from enginetune.api.signature import Signature
+from enginetune.api.signature import Signature, TensorSpec
 from enginetune.model.prepared import Array, Arrays
 
 # Up to this many, finding the place of an extreme is quicker than a call of `min` or `max`, which takes 2 us to start.
 _FEW_VALUES = 2**15
 # A large array is read in blocks of this many values, which each further pass then finds in the cache.
-_BLOCK = 2**16
+_BLOCK = 2**17
 
 Bounds = Mapping[str, tuple[float, float]]
 """The lowest and the highest value of each guarded input."""
@@ -32,7 +33,7 @@ def is_within(array: Array, low: float, high: float) -> bool:
     return bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
 
 
-def sums_of_squares(rows: Array, centre: float) -> Array:
+def _squares(rows: Array, centre: float) -> Array:
     """Returns the sum of each row's squared distances from a centre."""
     if centre or rows.itemsize == 2:
         rows = np.subtract(rows, centre, dtype=np.promote_types(rows.dtype, np.float32))
@@ -47,42 +48,27 @@ class Guard:
         self._ranges = ranges
         self._specs = {spec.name: spec for spec in signature.inputs if spec.name in ranges}
         self.bounds: Bounds = {name: _bounds(ranges[name], spec.dtype) for name, spec in self._specs.items()}
-        self._tests = [
-            (name, *self.bounds[name], ranges[name].centre or 0, (ranges[name].spread or 0) ** 2, spec.batch_axis)
-            for name, spec in self._specs.items()
-        ]
+        self._tests = [(name, _quick_test(ranges[name], spec)) for name, spec in self._specs.items()]
 
     def admits(self, arrays: Arrays) -> bool:
         """The quick test of host arrays. Where it fails, `outside` has the last word."""
-        for name, low, high, centre, square, axis in self._tests:
-            array = arrays[name]
-            if not square:
-                if not is_within(array, low, high):
-                    return False
-                continue
-            rows = array if axis == 0 and array.ndim == 2 else _as_rows(array, axis)
-            count, width = rows.shape
-            step = _BLOCK // (width or 1) or 1
-            for block in (rows,) if count <= step else (rows[start : start + step] for start in range(0, count, step)):
-                if not is_within(block, low, high):
-                    return False
-                sums = sums_of_squares(block, centre)
-                if count and sums.item(0 if count == 1 else sums.argmax()) > square * width:
-                    return False
+        for name, test in self._tests:  # noqa: SIM110, since a generator costs more than the test.
+            if not test(arrays[name]):
+                return False
         return True
 
     def outside(self, arrays: Arrays) -> Array:
         """Returns a flag for each row, or one for the whole call if only inputs without rows are guarded."""
         found = np.zeros(1, bool)
-        for name, low, high, centre, square, axis in self._tests:
-            rows = _as_rows(np.asarray(arrays[name]), axis)
+        for name, (low, high) in self.bounds.items():
+            values, rows = self._ranges[name], _as_rows(np.asarray(arrays[name]), self._specs[name].batch_axis)
             if rows.dtype.kind not in "iu":
                 rows = rows.astype(np.promote_types(rows.dtype, np.float32), copy=False)
             with np.errstate(all="ignore"):
                 wrong = ~((low <= rows) & (rows <= high))
-                if square:
-                    found = found | (sums_of_squares(rows, centre) > square * rows.shape[1])
-            if not self._ranges[name].only_finite:
+                if values.spread:
+                    found = found | (_squares(rows, values.centre or 0) > values.spread**2 * rows.shape[1])
+            if not values.only_finite:
                 wrong &= np.isfinite(rows)
             found = found | wrong.any(1)
         return found
@@ -93,6 +79,36 @@ class Guard:
             f"This engine was checked for {ranges}, and takes new weights, so the original model cannot answer "
             "for it. Keep within that, or tune it again in a higher precision."
         )
+
+
+def _quick_test(values: ValueRange, spec: TensorSpec) -> Callable[[Array], bool]:
+    low, high = _bounds(values, spec.dtype)
+    if values.spread:
+        return functools.partial(_are_usual, low, high, values.centre or 0, values.spread**2, spec.batch_axis)
+    if values.is_far and spec.dtype == "float32" and low < 0 < high:
+        return functools.partial(_is_far_within, low, high, min(-low, high) ** 2)
+    return lambda array: is_within(array, low, high)
+
+
+def _is_far_within(low: float, high: float, square: float, array: Array) -> bool:
+    """Mostly takes one pass, as even the sum of a block's squares is below that of a far bound."""
+    values = array.ravel()
+    for start in range(0, values.size, _BLOCK):
+        block = values[start : start + _BLOCK]
+        if not (np.vdot(block, block) < square or is_within(block, low, high)):
+            return False
+    return True
+
+
+def _are_usual(low: float, high: float, centre: float, square: float, axis: int | None, array: Array) -> bool:
+    """True if all values are within the bounds, and no row's mean square is above `square`."""
+    if array.itemsize == 4 and (axis is None or array.shape[axis] == 1):  # A small call has no time for more steps.
+        offsets = array - centre if centre else array
+        return is_within(array, low, high) and float(np.vdot(offsets, offsets)) <= square * array.size
+    rows = _as_rows(array, axis)
+    step = _BLOCK // (rows.shape[1] or 1) or 1
+    blocks = (rows[start : start + step] for start in range(0, len(rows), step))
+    return all(is_within(each, low, high) and _squares(each, centre).max() <= square * rows.shape[1] for each in blocks)
 
 
 def _as_rows(array: Array, axis: int | None) -> Array:
