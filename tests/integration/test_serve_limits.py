@@ -284,9 +284,9 @@ def test_silent_connections_are_closed(slow):
         assert all(map(is_closed, [*others, uploading]))
 
 
-def test_too_many_connections_cost_the_oldest_and_not_the_newest(logits):
+def test_too_many_connections_cost_the_oldest_and_not_the_newest(logits_server):
     with ExitStack() as stack:
-        oldest, *_ = [stack.enter_context(logits.connect()) for _ in range(1100)]
-        assert_small_is_answered(logits)
+        oldest, *_ = [stack.enter_context(logits_server.connect()) for _ in range(1100)]
+        assert_small_is_answered(logits_server)
         oldest.settimeout(5)
         assert oldest.recv(1) == b""

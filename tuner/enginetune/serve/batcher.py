@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_CAUSE_LENGTH = 500
 _READ_BYTES = 2**20
+_SMALL_BYTES = 2**16
 _LONGEST_WAIT = 3600
 # The outputs of a batch are copied several times on their way, so they may take only this share of the memory.
 _SHARE_OF_A_BATCH = 1 / 8
@@ -95,23 +96,30 @@ class Batcher:
             self._button.send(b"!")
 
     def _work(self) -> None:
-        me, lone_call = threading.get_ident(), self._board.lone_call
         while True:
             with self._reading:
-                batch = self._next_batch()
-                lone_call[self._row] = batch[0].number if len(batch) == 1 and not self._running else 0
-                self._running[me] = sum([call.cost for call in batch])
-            started = time.monotonic()
-            batch.sort(key=attrgetter("row_share"))
-            results = self._results(batch)
-            lone_call[self._row] = 0
-            del self._running[me]
-            if self._scheduler.has_calls:
-                self._wake()
-            self._reply(batch, results, started)
-            del batch, results  # Or an idle thread would hold their memory.
+                # Waking the next thread would cost a lone call more than reading beside it could save.
+                while self._is_lone(batch := self._next_batch()):
+                    self._answer(batch)
+            self._answer(batch)
+
+    def _is_lone(self, batch: list[QueuedCall]) -> bool:
+        is_small = len(batch) == 1 and batch[0].input_bytes < _SMALL_BYTES
+        return is_small and self._engine.concurrency == 1 and not self._scheduler.has_calls
+
+    def _answer(self, batch: list[QueuedCall]) -> None:
+        started = time.monotonic()
+        batch.sort(key=attrgetter("row_share"))
+        results = self._results(batch)
+        self._board.lone_call[self._row] = 0
+        del self._running[threading.get_ident()]
+        if self._scheduler.has_calls:
+            self._wake()
+        self._reply(batch, results, started)
+        batch.clear()  # Or an idle thread would hold its memory.
 
     def _next_batch(self) -> list[QueuedCall]:
+        """Reads calls until a batch is due, and counts that batch as running."""
         timeout = 0.0
         while True:
             for key, _ in self._selector.select(timeout):
@@ -127,6 +135,8 @@ class Batcher:
                 os._exit(0)
             now = time.monotonic()
             if batch := self._scheduler.take(now, list(self._running.values())):
+                self._board.lone_call[self._row] = batch[0].number if len(batch) == 1 and not self._running else 0
+                self._running[threading.get_ident()] = sum([call.cost for call in batch])
                 return batch
             # A batch that is due already waits for a lane, and the thread that frees one says so.
             left = self._scheduler.small.next_due() - now

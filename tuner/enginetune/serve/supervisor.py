@@ -180,17 +180,18 @@ class Supervisor:
             await self._restart(engine)
 
     async def _restart(self, engine: Runner) -> None:
-        number, pause = engine.order.engine, _FIRST_RETRY_SECONDS
+        number, pause = engine.order.engine, 0
         while not engine.process:
             try:
                 engine.process, _ = await self._start_runner(engine.stored, number)
             except (EnginetuneError, OSError) as error:
                 logger.error("Cannot load %s again: %s", engine.stored.record.name, error)
-                self._tell_all(control.Broken(number, "".join(str(error))))
-                if engine.is_replaced:
-                    return
+                if pause:  # Requests wait for a second attempt, since what killed the runner may have hit the first.
+                    self._tell_all(control.Broken(number, "".join(str(error))))
+                    if engine.is_replaced:
+                        return
                 await asyncio.sleep(pause)
-                pause = min(2 * pause, _MAX_RETRY_SECONDS)
+                pause = min(2 * pause or _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS)
         for row in (0, *self._fronts):
             self._connect(engine, row)
         if engine.is_replaced or self.board.draining[0]:
