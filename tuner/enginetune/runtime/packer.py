@@ -35,10 +35,17 @@ def packed_variants(axis: str, shortest: int, longest: int, budget: int) -> list
         counts.append(tokens)
         power = 1 << (tokens.bit_length() - 1)  # A small run's time hardly follows its tokens.
         tokens += max(SHORTEST, power // (8 if tokens >= 1024 else 2))
+    sizes = {
+        (tokens, width, _most_rows(tokens, width))
+        for tokens in (*counts, budget)
+        for width in {max(shortest, min(width, longest, tokens)) for width in (*_WIDTHS, longest)}
+    }
+    # The runs of a large call are full, and their rows are of like length.
+    doubling = (width for power in range(longest.bit_length()) if max(shortest, SHORTEST) <= (width := 2**power))
+    sizes |= {(budget, width, min(2 * budget // width, MOST_PACKED_ROWS)) for width in doubling}
     return [
-        Size(rows=_most_rows(tokens, width), dims={axis: width, TOKENS: tokens})
-        for tokens in [budget, *reversed(counts)]
-        for width in sorted({max(shortest, min(width, longest, tokens)) for width in (*_WIDTHS, longest)}, reverse=True)
+        Size(rows=rows, dims={axis: width, TOKENS: tokens})
+        for tokens, width, rows in sorted(sizes, reverse=True)
         if width <= tokens
     ]
 
@@ -56,12 +63,13 @@ class Packer:
         self.budget, self._rows, self._axis = budget, rows, rows.ragged.axis
         self._signature, self._rules = signature, rules
         self._variants = sorted((v.dims[TOKENS], v.dims[self._axis], v.rows) for v in rules.variants or ())
-        self._widths = sorted(width for tokens, width, _ in self._variants if tokens == budget)
+        self._fullest = [(width, rows) for tokens, width, rows in self._variants if tokens == budget]
 
     def count(self, lengths: Array) -> int:
         """Returns how many rows to run together, from the start of some that are sorted with the longest first."""
-        width = next((width for width in self._widths if width >= lengths[0]), lengths[0])
-        fitting = lengths[: _most_rows(self.budget, width)]
+        longest = int(lengths[0])
+        held = (rows for width, rows in self._fullest if width >= longest)
+        fitting = lengths[: max(held, default=_most_rows(self.budget, longest))]
         return max(1, int(np.searchsorted(np.cumsum(fitting), self.budget, "right")))
 
     def run(

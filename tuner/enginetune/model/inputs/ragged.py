@@ -49,7 +49,12 @@ class RaggedRows:
         mask = call[self.ragged.mask]
         if mask.ndim == 1:
             return np.where((mask > 0) & (mask <= self.width(call)), mask, 0).astype(np.int64)
-        lengths = np.count_nonzero(mask != self.empty, 1)
+        content, padding = mask == 1 - self.empty, mask == self.empty
+        lengths = content.argmin(1)
+        lengths[content[:, 0] & (lengths == 0)] = mask.shape[1]
+        # No row has less content than it starts with, so the sums over all rows can vouch for each.
+        if np.count_nonzero(content) == lengths.sum() == mask.size - np.count_nonzero(padding):
+            return lengths
         is_plain: Array = (mask == self._mask(lengths, mask.shape[1])).all(1)
         return np.where(is_plain, lengths, 0)
 
