@@ -1,5 +1,6 @@
 """Lanes go to callers in the order in which they asked."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,3 +36,30 @@ def test_closing_turns_away_those_who_wait_and_those_who_come_later():
     for take in (waiting.result, pool.take):
         with pytest.raises(RuntimeError, match="closed"):
             take()
+
+
+def test_a_large_call_borrows_a_free_lane_until_somebody_asks_for_one():
+    pool, used, both = LanePool(["own", "spare"]), [], threading.Barrier(2)
+
+    def run(lane, batch):
+        used.append(lane)
+        if batch < 2:
+            both.wait(30)
+            if lane == "spare":
+                asking.append(threads.submit(pool.take))
+                eventually(lambda: pool._waiters)
+            else:
+                eventually(lambda: asking and asking[0].done())
+        return -batch
+
+    with ThreadPoolExecutor(1) as threads:
+        asking = []
+        assert pool.share(pool.take(), run, range(6)) == [0, -1, -2, -3, -4, -5]
+    assert (asking[0].result(), used.count("spare")) == ("spare", 1)
+
+
+def test_a_borrowed_lane_comes_back_when_a_batch_fails():
+    pool = LanePool(["own", "spare"])
+    with pytest.raises(ZeroDivisionError):
+        pool.share(pool.take(), lambda lane, batch: 1 / batch, [1, 0, 1, 1])
+    assert list(pool._free) == ["spare"]

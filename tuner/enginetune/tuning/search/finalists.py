@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.runtime.shaper import has_fixed_rows
 from enginetune.tuning.measure.timing import Interval, Timing, ratio, typical
 from enginetune.tuning.search.budget import confirmation_cost, failure_cost, race_cost
@@ -20,14 +21,18 @@ TIE = 1.02
 _CLEARLY, _FAR_AHEAD = 1.25, 2
 
 
-def tie_break_key(candidate: Candidate) -> tuple[int, int, int, int]:
+def tie_break_key(candidate: Candidate) -> tuple[int, ...]:
     """Sorts the more exact before the less, then the simpler before the more involved."""
     return *_demands(candidate), len(candidate.options)
 
 
-def _demands(candidate: Candidate) -> tuple[int, int, int]:
-    """Returns what a candidate asks of its user: to accept an error, to call in parallel, and to gather a batch."""
-    return list(Precision).index(candidate.precision), candidate.concurrency, candidate.batch_size
+def _demands(candidate: Candidate) -> tuple[int, ...]:
+    """Returns what a candidate asks of its user: to accept an error, to call in parallel, and to gather a batch.
+
+    Without a CUDA graph it also asks for a core that launches every kernel. Others' work on the GPU hides that cost.
+    """
+    launches = not CUDA_GRAPH.is_set_in(candidate.options)
+    return list(Precision).index(candidate.precision), candidate.concurrency, candidate.batch_size, launches
 
 
 def best_baseline(trials: list[Trial], space: Space) -> Trial | None:
