@@ -20,7 +20,7 @@ from enginetune.backends.base import (
 from enginetune.backends.onnxruntime import options
 from enginetune.backends.onnxruntime.sessions import CPU, CUDA, CpuSession, CudaSession, session_options
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH
+from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, TOKEN_BUDGET
 from enginetune.device import host
 from enginetune.device.architectures import architectures_in, check_code_for
 from enginetune.graph.recipe import MODEL_FILE
@@ -109,7 +109,7 @@ def translate(engine: EngineDescription) -> Translation:
     """Translates the session's options. Those of the rewrites have already acted on the file."""
     result = Translation(weights_in_folder=True, takes_scalars=True)
     provider = options.chosen(options.PROVIDER_OPTIONS, engine.options)
-    others = (*options.ATTRIBUTES, *options.CONFIG_ENTRIES, CUDA_GRAPH, PREFETCH)
+    others = (*options.ATTRIBUTES, *options.CONFIG_ENTRIES, CUDA_GRAPH, PREFETCH, TOKEN_BUDGET)
     for name, value in (provider | options.chosen(others, engine.options)).items():
         if name in _PARAMETERS:
             result.parameters[_PARAMETERS[name]] = _NUMBERS.get(value, value)
