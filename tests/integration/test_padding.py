@@ -3,12 +3,14 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from enginetune.api.signature import Ragged
-from enginetune.api.spec import DeviceKind
+from enginetune.api.spec import BackendName, DeviceKind, Precision
+from enginetune.backends.registry import backend
 from enginetune.device.discover import describe
 from enginetune.model.prepared import Purpose
 from enginetune.runtime.inspector import Inspector
@@ -17,8 +19,11 @@ from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.variants import Use
 from enginetune.tuning.measure.workloads import inputs_at, mix_for
+from enginetune.tuning.search.space import Space
+from enginetune.tuning.search.space_builder import BranchBuilder
 from tests.builders import assert_close, candidate, context_for, original
 from tests.encoders import LONGEST, padded_call, write_encoder, write_samples
+from tests.unit.graph.networks import GPU
 
 LENGTHS = [3, 70, 5, 1, 33, 4, LONGEST, 9, 2, 64, 65, 6]
 
@@ -149,3 +154,12 @@ class TestPacking:
 
     def check_on_device(self, engine, context):
         """A CPU has no further way to be called."""
+
+
+def test_a_gpus_first_guess_packs_and_leaves_out_what_has_no_effect_then(prepared):
+    context = replace(prepared("bert", "mean"), device=GPU)
+    axes = BranchBuilder(context, backend("inductor")).branch()
+    space = Space({"inductor": axes}, context.batch_sizes, context.concurrency, Precision.TF32)
+    guess = space.first_guess(BackendName("inductor"), Precision.FP16, 32, 1)
+    assert guess.options.keys() & {"pack_tokens", "dynamic_batch", "fixed_programs"} == {"pack_tokens"}
+    assert "dynamic_batch" in space.changed(guess, {"pack_tokens": "0", "dynamic_batch": "1"}).options

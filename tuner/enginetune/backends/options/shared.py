@@ -128,6 +128,7 @@ PACK_TOKENS = Option(
     searched_with=(GPU,),
     first_guess="1",
     fragile=True,
+    computes_weights=True,
 )
 
 
@@ -140,7 +141,7 @@ def unless_packed(option: Option) -> Option:
     """Returns an option as a back end that packs tokens has it, where it has no effect on a packed graph."""
 
     def needs(context: TuningContext) -> Mapping[Option, str]:
-        is_ruled_out = first_unmet((*PACK_TOKENS.requires, GPU), context)
+        is_ruled_out = context.spec.refit or first_unmet((*PACK_TOKENS.requires, GPU), context)
         return {**resolve(option.needs, context), **({} if is_ruled_out else {PACK_TOKENS: "0"})}
 
     return replace(option, needs=needs)

@@ -50,7 +50,7 @@ class RaggedRows:
         if mask.ndim == 1:
             return np.where((mask > 0) & (mask <= self.width(call)), mask, 0).astype(np.int64)
         content, padding = mask == 1 - self.empty, mask == self.empty
-        lengths = content.argmin(1)
+        lengths: Array = content.argmin(1)
         lengths[content[:, 0] & (lengths == 0)] = mask.shape[1]
         # No row has less content than it starts with, so the sums over all rows can vouch for each.
         if np.count_nonzero(content) == lengths.sum() == mask.size - np.count_nonzero(padding):

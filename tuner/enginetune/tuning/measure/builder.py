@@ -194,7 +194,7 @@ class Builder:
         )
         if graph.assumes_values:
             programs = programs.replace(has_original=True, assumed=list(context.model.info.signature.values))
-        if PACK_TOKENS.is_set_in(built.options) and not weight_map:  # For rows that are empty or have gaps.
+        if PACK_TOKENS.is_set_in(built.options):  # For rows that are empty or have gaps.
             programs = programs.replace(has_original=True)
         build = Build(folder, built, weight_map, draft, programs, context.model.path.parent)
         return self._serving(build, self._widest(build))
