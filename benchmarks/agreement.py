@@ -76,7 +76,9 @@ def reranker(name, tuned):
 
 def classifier(name, task, tuned):
     items, options = (TEXTS, {"truncation": True}) if task == "text-classification" else (photographs(), {})
-    expected = transformers.pipeline(task, name, top_k=2)(items, **options)
+    # With torchvision, transformers would resize a little differently than it does with Pillow.
+    processor = None if options else transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    expected = transformers.pipeline(task, name, image_processor=processor, top_k=2)(items, **options)
     got = tuned(name, **({} if options else {"samples": None})).classify(items, top_k=2)
     assert [list(row) for row in got] == [[each["label"] for each in row] for row in expected]
     return [list(row.values()) for row in got], [[each["score"] for each in row] for row in expected]

@@ -1,6 +1,7 @@
 """A pipeline takes texts and images as callers have them, and each answer is that of its item alone."""
 
 import io
+import json
 import subprocess
 import sys
 import tracemalloc
@@ -14,7 +15,7 @@ import enginetune
 from enginetune.api.errors import InvalidEngineError, InvalidInputsError
 from enginetune.api.pipeline import SETTINGS_FILE, TOKENIZER_FILE
 from enginetune.pipelines.pipeline import Pipeline
-from tests.engines import write_engine
+from tests.engines import FORMAT_2, write_engine
 from tests.pipelines import LABELS, LONGEST, VOCABULARY, WIDTH, write_pipeline
 
 TEXTS = [" ".join(np.random.default_rng(seed).choice(VOCABULARY[4:], seed % 70)) for seed in range(1100)]
@@ -156,6 +157,14 @@ def test_a_thin_strip_is_not_blown_up(classifier):
 def test_a_broken_image_is_named(classifier, image, message):
     with pytest.raises(InvalidInputsError, match=f"Cannot read image 1.*{message}"):
         classifier.classify([PICTURE, image])
+
+
+def test_stored_pipelines_give_the_answers_that_they_gave_when_they_were_made():
+    folder = FORMAT_2 / "pipelines"
+    texts, images = (enginetune.load(folder / name, any_version=True) for name in ("texts", "images"))
+    expected = json.loads((folder / "answers.json").read_text())
+    assert texts.embed("A very good film", prompt_name="query") == pytest.approx(expected["texts"], abs=1e-5)
+    assert images.classify(folder / "picture.png") == pytest.approx(expected["images"], abs=1e-5)
 
 
 def test_an_engine_of_tensors_says_how_to_get_a_pipeline(tmp_path):

@@ -77,8 +77,7 @@ class PipelineEngine(Engine):
     def _answers(self, pipeline: Pipeline, items: list[Any], prompt: str) -> Array:
         """Runs the items in calls. Spare threads encode the next ones meanwhile, and only those take memory."""
         usual = _TEXTS_OF_A_CALL if pipeline.takes == "texts" else _IMAGES_OF_A_CALL
-        share = min(usual, max(math.ceil(len(items) / self.concurrency), 1))
-        step = pipeline.rows or math.ceil(share / self.batch_size) * self.batch_size
+        step = pipeline.rows or math.ceil(usual / self.batch_size) * self.batch_size
         answers = np.empty((len(items), *self._answer_shape(pipeline)), np.float32)
 
         def answer(first: int) -> None:
