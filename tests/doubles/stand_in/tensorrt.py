@@ -122,6 +122,9 @@ class OnnxParser:
     def get_error(self, index):
         return self._errors[index]
 
+    def get_used_vc_plugin_libraries(self):
+        return ["libnvinfer_vc_plugin.so"]
+
     def supports_operator(self, name):
         return name not in ("Det", "RoiAlign")
 
@@ -305,7 +308,10 @@ class IExecutionContext:
 
     def set_optimization_profile_async(self, profile, stream):
         self.active_optimization_profile, self._shapes = profile, {}
-        return profile < self._engine.num_optimization_profiles or _refuse("there is no such profile")
+        if profile >= self._engine.num_optimization_profiles:
+            _refuse("there is no such profile")
+            raise RuntimeError("Error in set optimization profile async.")
+        return True
 
     def set_input_shape(self, name, shape):
         least, _, most = self._engine.get_tensor_profile_shape(name, self.active_optimization_profile)

@@ -84,7 +84,7 @@ def test_a_parser_that_crashes_costs_only_this_back_end(tmp_path):
 def test_the_timings_of_other_workers_are_merged_into_one_file(tmp_path):
     [ours], [theirs] = build("control_cnn", tmp_path / "a"), build("scalar_inputs", tmp_path / "b")
     shutil.copy(theirs, ours.parent)
-    (ours.parent / f"level3-{'0' * 32}.timing").write_text("Damaged")
+    (ours.parent / f"{ours.name.partition('-')[0]}-{'0' * 32}.timing").write_text("Damaged")
     [merged] = build("control_cnn", tmp_path / "a", shape_input_headroom="2")
     assert merged.name not in (ours.name, theirs.name)
     assert {"Conv", "TopK"} <= set(merged.read_text().split())
@@ -92,11 +92,21 @@ def test_the_timings_of_other_workers_are_merged_into_one_file(tmp_path):
     assert build("control_cnn", tmp_path / "a", shape_input_headroom="3") == [merged]
 
 
-@pytest.mark.parametrize("options", [{"workspace": "1Gi"}, {"tactic_sources": "none"}, {"sparse_weights": "1"}])
+@pytest.mark.parametrize(
+    "options", [{"workspace": "1Gi"}, {"tactic_sources": "none"}, {"sparse_weights": "1"}, {"precision": "tf32"}]
+)
 def test_a_build_with_other_kernels_on_offer_keeps_its_own_timings(tmp_path, options):
     [usual] = build("scalar_inputs", tmp_path)
     [own] = set(build("control_cnn", tmp_path, **options)) - {usual}
     assert ("TopK" in usual.read_text(), "TopK" in own.read_text()) == (True, False)
+
+
+def test_a_plan_for_later_releases_brings_the_parsers_plugins(tmp_path, monkeypatch):
+    builder = importlib.import_module("enginetune.backends.tensorrt.builder")
+    monkeypatch.setattr(builder.library, "load_lean_runtime", lambda: None)
+    network = builder.Network(tuning_context("control_cnn", tmp_path, H100).model.path)
+    config = builder.configure(network, {"version_compatible": "1"}, tf32=True)
+    assert config.plugins_to_serialize == ["libnvinfer_vc_plugin.so"]
 
 
 def test_levels_keep_their_timings_apart_and_build_routes_leave_none(tmp_path):

@@ -69,7 +69,9 @@ def build(request: BuildRequest) -> Path:
         # The cache also holds compiled code, which must not stand in for that of another build route.
         shares = library.HAS_TIMING_CACHE and options.BUILD_ROUTE.name not in chosen
         level = int(options.LEVEL.value_in(chosen))
-        with timing_cache(config, request.shared, level, options.for_tactics(chosen)) if shares else nullcontext():
+        # NVIDIA ties a cache to these two flags of the builder.
+        tactics = {**options.for_tactics(chosen), "tf32": str(tf32), "refit": str(bool(refittable))}
+        with timing_cache(config, request.shared, level, tactics) if shares else nullcontext():
             plan = run_build(network, config, request.report, request.seconds)
         (folder / PLAN_FILE).write_bytes(memoryview(plan))
 
@@ -105,21 +107,20 @@ def configure(network: Network, chosen: Mapping[str, str], *, tf32: bool) -> trt
             case options.VERSION_COMPATIBLE.name:
                 library.load_lean_runtime()
                 config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+                config.plugins_to_serialize = network.plugin_libraries
             case options.HARDWARE_COMPATIBILITY.name:
                 config.hardware_compatibility_level = _HARDWARE[value]
     return config
 
 
 @contextmanager
-def timing_cache(
-    config: trt.IBuilderConfig, folder: Path, level: int, tactics: Mapping[str, str] | None = None
-) -> Iterator[None]:
+def timing_cache(config: trt.IBuilderConfig, folder: Path, level: int, tactics: Mapping[str, str]) -> Iterator[None]:
     """Give a build all timings in the folder, and afterwards leave them there with its own, as one file.
 
     It holds only the kernel that won for each layer. So each level, and each set of options that decides the `tactics`
     on offer, has its own: a build could otherwise be handed the choices of a hastier or a narrower one.
     """
-    kind = f"level{level}" + (f"+{fingerprint(tactics)}" if tactics else "")
+    kind = f"level{level}+{fingerprint(tactics)}"
     merged = config.create_timing_cache(b"")
     sources = shared_cache.read(folder, kind, ".timing")
     for content in sources.values():

@@ -37,6 +37,11 @@ class Network:
     def inputs(self) -> list[trt.ITensor]:
         return [self.definition.get_input(index) for index in range(self.definition.num_inputs)]
 
+    @property
+    def plugin_libraries(self) -> list[str]:
+        """The libraries of the plugins that the parser has used. A plan for later releases has to bring them along."""
+        return list(self._parser.get_used_vc_plugin_libraries())
+
     def mark_refittable(self, names: Collection[str]) -> None:
         if refused := [name for name in sorted(names) if not self.definition.mark_weights_refittable(name)]:
             raise CandidateError(

@@ -60,8 +60,11 @@ class Context:
     ) -> None:
         """Creates the context. Contexts on one stream never run at once, so they can share their scratch memory."""
         self._context = plan.new_context()
-        if profile and not self._context.set_optimization_profile_async(profile, stream):
-            raise failure(f"switch to optimization profile {profile}")
+        try:
+            if profile:
+                self._context.set_optimization_profile_async(profile, stream)
+        except RuntimeError:  # Unlike the other calls, it never returns False.
+            raise failure(f"switch to optimization profile {profile}") from None
         self._context.set_device_memory(scratch.pointer, scratch.size)
         if profiler is not None:
             self._context.profiler = profiler
