@@ -10,10 +10,12 @@ import pytest
 import enginetune
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.mirror import mirror
+from enginetune.cli.serve import source_of
 from enginetune.runtime.stored import fetch
 from enginetune.store.objects import Store
 from enginetune.store.oci.registry import Registry
 from tests.catalogs import catalog, names
+from tests.doubles.token_registry import REFRESH_TOKEN, token_registry
 from tests.engines import assert_original_outputs, publish, write_engine
 from tests.pipelines import write_pipeline
 from tests.registry import docker_config, running_registry
@@ -143,3 +145,88 @@ def test_credentials_come_from_docker_config_and_are_never_shown(uri, registry, 
 )
 def test_bad_input_names_the_fix(uri, history, arguments, message):
     assert message in catalog(*(each.format(uri=uri, closed=free_ports(1)[0]) for each in arguments)).err
+
+
+def log_in(home, **config):
+    (home / ".docker").mkdir(exist_ok=True)
+    (home / ".docker/config.json").write_text(json.dumps(config))
+
+
+def password_for(address):
+    return json.loads(docker_config(address))["auths"]
+
+
+def test_docker_hub_has_its_own_server_login_and_library(registry, history, tmp_path, monkeypatch):
+    assert Registry("oci://docker.io/busybox")._root == "https://registry-1.docker.io/v2/library/busybox/"
+    log_in(tmp_path, auths=password_for("https://index.docker.io/v1/"))
+    with token_registry(registry, "hub") as hub:
+        monkeypatch.setattr("enginetune.store.oci.registry._DOCKER_HUB_API", hub.host)
+        pushed("first", "oci://docker.io/base:1")
+        by_digest = pushed("second", "oci://docker.io/team/ranker", "--base", "oci://index.docker.io/base:1")
+        assert enginetune.load(by_digest).record.name == "second"
+    assert by_digest.startswith("oci://docker.io/team/ranker@")
+    assert hub.repositories == {"library/base", "team/ranker"}
+
+
+def test_quay_takes_a_first_push_and_a_first_mirror(registry, history, store, tmp_path):
+    with token_registry(registry, "quay") as quay:
+        log_in(tmp_path, auths=password_for(quay.host))
+        assert enginetune.load(pushed("second", f"oci://{quay.host}/quay/new")).record.name == "second"
+        opened = StoreCatalog(Store(str(store)))
+        assert mirror(opened, opened.read(), f"oci://{quay.host}/quay", None, lambda _: True)[1] == []
+
+
+@pytest.mark.parametrize("kept_in", ["auths", "credsStore", "credHelpers"])
+def test_azure_takes_the_identity_token_of_az_acr_login(registry, history, tmp_path, monkeypatch, kept_in):
+    helper = tmp_path / "docker-credential-test"
+    helper.write_text(f"#!/bin/sh\necho '{json.dumps({'Username': '<token>', 'Secret': REFRESH_TOKEN})}'\n")
+    helper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    with token_registry(registry, "azure") as azure:
+        uri = f"oci://{azure.host}/azure/{kept_in.lower()}"
+        assert f"docker login {azure.host}" in catalog("push", "second", uri).err
+        nobody = base64.b64encode(b"00000000-0000-0000-0000-000000000000:").decode()
+        places = {"auths": {azure.host: {"auth": nobody, "identitytoken": REFRESH_TOKEN}}}
+        places |= {"credsStore": "test", "credHelpers": {azure.host: "test"}}
+        log_in(tmp_path, **{"auths": {azure.host: {}}} | {kept_in: places[kept_in]})
+        assert enginetune.load(pushed("second", uri)).record.name == "second"
+
+
+def test_a_web_page_in_place_of_a_manifest_is_named(registry, history, store):
+    with token_registry(registry, "web") as site:
+        uri, opened = f"oci://{site.host}/team/x", StoreCatalog(Store(str(store)))
+        messages = [catalog("pull", uri, "served").err, catalog("push", "second", uri, "--base", uri).err]
+        messages.append(mirror(opened, opened.read(), uri, None, lambda _: True)[1][0])
+    assert ["answers with text/html" in message for message in messages] == [True] * 3
+
+
+def test_a_token_that_never_comes_is_not_waited_for(registry, store, monkeypatch):
+    monkeypatch.setattr("enginetune.store.oci.login.TIMEOUT_SECONDS", 0.2)
+    with token_registry(registry, "silent") as silent:
+        assert "timed out" in catalog("pull", f"oci://{silent.host}/team/x", "served").err
+
+
+def test_following_a_tag_pulls_nothing_until_it_moves(registry, history, tmp_path):
+    with token_registry(registry, "hub") as hub:
+        log_in(tmp_path, auths=password_for(hub.host))
+        pushed("first", uri := f"oci://{hub.host}/team/followed:cpu")
+        source = source_of(uri, enginetune.Catalog(), follow=True)
+        first = source.current()
+        hub.requests.clear()
+        assert [source.current() for _ in range(3)] == [first] * 3
+        assert hub.requests == [("HEAD", "/v2/team/followed/manifests/cpu")] * 3
+        pushed("second", uri)
+        assert source.current() != first
+
+
+@pytest.mark.parametrize(
+    ("tuned_on", "flags", "expected"),
+    [("aarch64", [], "arm64"), (None, [], "amd64"), ("aarch64", ["--architecture", "amd64"], "amd64")],
+)
+def test_an_image_has_the_architecture_of_its_engine(uri, tmp_path, tuned_on, flags, expected):
+    folder = write_engine(tmp_path / "engine")
+    record = json.loads((folder / "engine.json").read_text())
+    (folder / "engine.json").write_text(json.dumps(record | {"architecture": tuned_on}))
+    image = Registry(pushed(folder, uri, *flags))
+    with image.blob(json.loads(image.manifest())["config"]["digest"]) as config:
+        assert json.load(config)["architecture"] == expected

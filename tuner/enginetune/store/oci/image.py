@@ -12,6 +12,7 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,6 +39,20 @@ _FOR_ORAS = {f"{_OCI}.title": FOLDER, "io.deis.oras.content.unpack": "true"}
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
+@dataclass
+class _Known:
+    """What has been read of an image, and its digests."""
+
+    manifest: str
+    layer: str
+    record_digest: str
+    record: bytes | None = None
+
+
+_KNOWN: dict[str, _Known] = {}
+"""The last image at each URI. A server that follows a tag then only asks whether it has moved."""
+
+
 class EngineImage:
     """The repository of an engine in a registry. A tag is looked up once, so every file is of the same image."""
 
@@ -50,7 +65,12 @@ class EngineImage:
         if key != ENGINE_FILE:
             with tempfile.TemporaryDirectory() as folder:
                 return path.read_bytes() if self.download(key, path := Path(folder, "file")) else None
-        layer, digest = self._digests
+        if self._known.record is None:
+            self._known.record = self._read_record()
+        return self._known.record
+
+    def _read_record(self) -> bytes:
+        layer, digest = self._known.layer, self._known.record_digest
         with self._registry.blob(layer) as stream, self._intact(), tarfile.open(fileobj=stream, mode="r|gz") as archive:
             file = next((archive.extractfile(member) for member in archive if member.isfile()), None)
             content = file.read(_LARGEST_RECORD) if file else b""
@@ -73,15 +93,17 @@ class EngineImage:
         return self.download(key, path)
 
     @functools.cached_property
-    def _digests(self) -> tuple[str, str]:
-        """The digests of the layer and of the record in it."""
+    def _known(self) -> _Known:
+        if (known := _KNOWN.get(self._uri)) and self._registry.current_digest() == known.manifest:
+            return known
         if (content := self._registry.manifest()) is None:
             raise InvalidEngineError(f"There is no image {self._uri}. Check its tag, or push the engine.")
         try:
             manifest = json.loads(content)
             layer, record = manifest["layers"][-1]["digest"], manifest["annotations"][ENGINE_DIGEST]
             if re.fullmatch("sha256:[0-9a-f]{64}", layer):
-                return layer, record
+                _KNOWN[self._uri] = known = _Known(bytes_digest(content), layer, record)
+                return known
         except (ValueError, LookupError, TypeError):
             pass
         raise InvalidEngineError(f"{self._uri} is not an engine. Name an image that `enginetune catalog push` made.")
@@ -90,7 +112,7 @@ class EngineImage:
         """Returns the checked layer. It is kept in a nameless file beside the first download, where there is room."""
         folder.mkdir(parents=True, exist_ok=True)
         if not self._opened:
-            layer, file = self._digests[0], tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            layer, file = self._known.layer, tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
             weakref.finalize(self, file.close)
             with self._registry.blob(layer) as stream:
                 shutil.copyfileobj(stream, file, _CHUNK_BYTES)
@@ -115,14 +137,15 @@ class EngineImage:
         )
 
 
-def push(folder: Path, record: StoredEngine, uri: str, base: str | None = None, architecture: str = "amd64") -> str:
+def push(folder: Path, record: StoredEngine, uri: str, base: str | None = None, architecture: str | None = None) -> str:
     """Returns the reference by digest. Without a tag, the engine's name is the tag. An engine always gives one digest.
 
     The image has nothing but the engine, or is the image `base` with the engine on top.
     """
-    registry = Registry(uri)
+    registry = Registry(uri, pushes=True)
     if registry.digest:
         raise BadInputError(f"{uri} names a digest, which follows from the content. Give a tag, or none.")
+    architecture = architecture or record.architecture or "amd64"
     architecture = _ARCHITECTURES.get(architecture, architecture)
     config, layers = _copy_base(Registry(base), registry, architecture) if base else ({}, [])
     with tempfile.TemporaryFile() as file:
