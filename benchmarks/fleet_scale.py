@@ -20,6 +20,7 @@ from rich.table import Table
 
 from benchmarks.operator_scale import QUIET_SECONDS, peak_mib, restart_operator, writes
 from enginetune.api.catalog import CURRENT, REVISION
+from enginetune.store.tenant import Tenant
 from enginetune_operator.settings import Settings
 from tests.e2e import release
 from tests.e2e.jobs import team, tuning_job
@@ -52,7 +53,7 @@ def finished(document, settings, model, revision):
     with mock.patch.object(world, "tuned", return_value=builders.tuned(name, model=identity)):
         cluster.settle()
     (engine,) = cluster.engines.values()
-    engine["metadata"]["labels"][REVISION] = str(revision)
+    engine["metadata"]["labels"] |= {REVISION: str(revision)} | settings.tenant.labels
     return cluster.document["status"], engine
 
 
@@ -61,6 +62,7 @@ def populate(client, count):
         yaml.safe_load(get("-n", SYSTEM, "configmap", "enginetune")["data"]["settings.yaml"])
     )
     teams = [team(f"team-{number}") for number in range(TEAMS)]
+    own = {name: settings.for_tenant(Tenant.of_namespace(get("namespace", name)["metadata"], {})) for name in teams}
 
     def send(method, path, body):
         return client.request(method, path, json=body).raise_for_status().json()
@@ -73,7 +75,7 @@ def populate(client, count):
         sent = []
         for number, job in enumerate(pool.map(create, range(count))):
             model, earlier = divmod(number, ENGINES_OF_A_MODEL)
-            status, engine = finished(dict(job), settings, f"model-{model}", earlier + 1)
+            status, engine = finished(dict(job), own[job["metadata"]["namespace"]], f"model-{model}", earlier + 1)
             path = f"/namespaces/{job['metadata']['namespace']}/tuningjobs/job-{number}/status"
             sent += [
                 pool.submit(send, "PUT", path, job | {"status": status}),

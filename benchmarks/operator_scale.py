@@ -122,6 +122,7 @@ def measure(count):
 def main():
     counts = [int(count) for count in sys.argv[1:]] or [100, 1000]
     release.install()
+    release.upgrade("--set=policy.limits.runningJobs=null,policy.limits.gpus=null")  # Every job is to start at once.
     results = []
     for count in counts:
         results.append(measure(count))

@@ -7,6 +7,10 @@ image:
   # For the operator and the store. Tuning pods run in other namespaces: see tuner.all.imagePullSecrets.
   pullSecrets: []
 
+# The user and the group of every pod: a number, or "cluster" to let the cluster pick them.
+# "auto" is "cluster" on OpenShift, and 65532 elsewhere.
+userId: auto
+
 # The namespaces whose TuningJobs are served. Empty means all.
 watchNamespaces: []
 
@@ -25,6 +29,7 @@ operator:
 tuner:
   all:
     resources:
+      # While no value sets another size of memory, the cuda group asks for 8Gi: TensorRT's builder needs more.
       requests: {cpu: "1", memory: 2Gi}
   prepare: {}
   cpu: {}
@@ -57,8 +62,14 @@ policy:
   allowPrivileged: false
   allowHostPaths: false
   allowHostNetwork: false
-  # For each namespace, as in {budgetTime: 2h, workers: 4, runningJobs: 2}. What is absent has no limit.
-  limits: {}
+  # For each namespace. null lifts a limit.
+  limits:
+    # Of one job. A job with the default budget gets this one if it is shorter.
+    budgetTime: 24h
+    workers: 64
+    # At a time. A job that would exceed these waits.
+    runningJobs: 16
+    gpus: 8
   # In place of those, by the name of a namespace.
   namespaceLimits: {}
 
@@ -66,21 +77,31 @@ policy:
 store:
   # An s3://, gs:// or az:// URI. Setting it leaves out the bundled store.
   uri: ""
-  # A Secret in the release's namespace, with keys such as AWS_ACCESS_KEY_ID. With a uri, it is copied beside each job.
-  # The bundled store generates its own if this is empty, and gives each namespace keys to its own data alone.
+  # A Secret in the release's namespace, with keys such as AWS_ACCESS_KEY_ID. The bundled store makes its own if
+  # this is empty. Jobs never get these keys: a gateway gives each namespace keys to its own data alone.
   existingSecret: ""
+  # Copies that Secret beside each job instead, so that every namespace can read all of the uri. A gs:// or az:// uri
+  # with keys needs this, since the gateway speaks only S3.
+  shareKeys: false
+  # Of the gateway before an s3:// uri.
+  gatewayReplicas: 2
   # Another store by the name of a namespace, as in {fraud: {uri: s3://fraud-engines, secretRef: {name: keys}}}.
   # That Secret is in the namespace itself.
   namespaces: {}
   bundled:
     image: chrislusf/seaweedfs:4.18
     size: 50Gi
+    # What each namespace may store: a size, or a percentage of the volume without its reserve.
+    quota: 40%
+    # In place of that, by the name of a namespace, as in {vision: 30Gi}.
+    namespaceQuotas: {}
     # Empty means the cluster's default class.
     storageClassName: ""
     resources:
       requests: {cpu: 100m, memory: 256Mi}
     nodeSelector: {}
     tolerations: []
+    # It also covers the gateway before an s3:// uri.
     networkPolicy:
       enabled: true
       # Peers to admit besides the pods labelled enginetune.dev/store-access: "true".

@@ -1,8 +1,7 @@
 # Makes `enginetune serve` a runtime of KServe, and serves one engine with it. First put the engine where KServe can
-# read it:
+# read it, on an image with a shell:
 #
-#   enginetune catalog pull all-MiniLM-L6-v2 engine
-#   aws s3 sync engine s3://YOUR-BUCKET/minilm
+#   enginetune catalog push all-MiniLM-L6-v2 oci://YOUR-REGISTRY/minilm:cpu --base oci://docker.io/busybox:stable
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
@@ -17,7 +16,7 @@ spec:
   containers:
     - name: kserve-container
       image: localhost/enginetune-tuner-cpu:0.2.0
-      # KServe downloads storageUri to /mnt/models, and fills in the name of the InferenceService.
+      # KServe puts storageUri at /mnt/models, and fills in the name of the InferenceService.
       args: [serve, /mnt/models, "--name={{.Name}}", --host=0.0.0.0, --http-port=8080, --grpc-port=9000]
       securityContext:
         runAsNonRoot: true
@@ -39,5 +38,20 @@ spec:
       modelFormat: {name: enginetune}
       runtime: enginetune
       protocolVersion: v2
-      # The folder that holds engine.json.
-      storageUri: s3://YOUR-BUCKET/minilm
+      # Or an s3:// folder that holds engine.json.
+      storageUri: oci://YOUR-REGISTRY/minilm:cpu
+---
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: minilm-grpc
+spec:
+  predictor:
+    model:
+      modelFormat: {name: enginetune}
+      runtime: enginetune
+      protocolVersion: grpc-v2
+      storageUri: oci://YOUR-REGISTRY/minilm:cpu
+      # KServe routes to one port, by default 8080.
+      ports:
+        - {name: h2c, containerPort: 9000, protocol: TCP}

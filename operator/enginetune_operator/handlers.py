@@ -14,11 +14,13 @@ from prometheus_client import CollectorRegistry
 from enginetune.api import labels
 from enginetune.api.base import GROUP, VERSION
 from enginetune.api.status import Phase
+from enginetune.store.tenant import Tenant
 from enginetune_operator.engines import Survey, model_key, reconcile_labels
 from enginetune_operator.kube.client import Client, open_session, to_moment
 from enginetune_operator.kube.controller import Controller, Key, timed
 from enginetune_operator.kube.health import WATCH_SECONDS, Health
 from enginetune_operator.settings import Settings
+from enginetune_operator.tenants import Tenants
 from enginetune_operator.tunedmodel.gpu_types import gpu_types
 from enginetune_operator.tunedmodel.reconciler import ModelReconciler
 from enginetune_operator.tuningjob.manifests import JOB_ANNOTATION
@@ -32,20 +34,22 @@ _LIST_PAUSE_SECONDS = 2
 
 
 class Controllers:
-    """The controllers of TuningJobs, TunedModels and Engines' labels, with the client that they share."""
+    """The controllers of TuningJobs, TunedModels, tenants and Engines' labels, with the client that they share."""
 
-    def __init__(self, settings: Settings, metrics: CollectorRegistry) -> None:
-        self.settings = settings
-        self.client = Client()
+    def __init__(self, client: Client, settings: Settings, tenants: Tenants, metrics: CollectorRegistry) -> None:
+        self.client, self.settings = client, settings
         self.observer = JobObserver(self.client, settings.policy)
-        reconciler = JobReconciler(self.client, self.observer, settings)
+        reconciler = JobReconciler(self.client, self.observer, tenants)
         self.jobs = Controller("TuningJob", timed(reconciler.reconcile, metrics), _JOB_WORKERS)
         self.engines = Controller("Engines of", functools.partial(reconcile_labels, self.client, settings.prices))
         self.survey = Survey(self.client, settings.prices, self.engines.queue.add)
         self.surveys = Controller("Listed Engines of", self.survey.reconcile)
-        self.tuned = ModelReconciler(self.client, settings)
+        self.tuned = ModelReconciler(self.client, tenants)
         self.models = Controller("TunedModel", self.tuned.reconcile)
-        self._all = (self.jobs, self.engines, self.surveys, self.models)
+        self.tenants = Controller("Tenant of", tenants.reconcile)
+        readers = Controller("Keys to read", tenants.renew_reader_secrets)
+        readers.queue.add(Key("", ""))
+        self._all = (self.jobs, self.engines, self.surveys, self.models, self.tenants, readers)
         self.busy_since = ChainMap(*(each.busy_since for each in self._all))
 
     async def run(self) -> None:
@@ -74,6 +78,7 @@ def kopf_settings() -> kopf.OperatorSettings:
 def kopf_registry(controllers: Controllers, health: Health) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
     owners: dict[str, Key] = {}
+    with_engines: set[str] = set()
 
     @kopf.on.login(registry=registry)
     async def login(**_: Any) -> kopf.AiohttpSession:
@@ -104,9 +109,20 @@ def kopf_registry(controllers: Controllers, health: Health) -> kopf.OperatorRegi
             for key in controllers.tuned.models:
                 controllers.models.queue.add(key)
 
+    @kopf.on.event("", "v1", "namespaces", registry=registry)
+    async def namespace_changed(body: kopf.Body, **_: Any) -> None:
+        if body.metadata["name"] in with_engines:
+            controllers.tenants.queue.add(Key(body.metadata["name"], ""))
+
     @kopf.on.event(GROUP, VERSION, "engines", registry=registry)
     async def engine_changed(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
         controllers.client.note_version("engines", body.metadata["resourceVersion"])
+        if labels.is_object_name(namespace := Tenant.of_engine(body.metadata.labels).namespace):
+            with_engines.add(namespace)
+            if _is_listed(event):
+                controllers.tenants.queue.add_later(Key(namespace, ""), _LIST_PAUSE_SECONDS)
+            elif event["type"] == "ADDED":
+                controllers.tenants.queue.add(Key(namespace, ""))
         if key := model_key(dict(body.metadata.labels), controllers.settings.namespaces):
             if _is_listed(event) and key.name:
                 controllers.surveys.queue.add_later(controllers.survey.add(key), _LIST_PAUSE_SECONDS)

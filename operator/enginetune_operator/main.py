@@ -11,11 +11,12 @@ from prometheus_client import CollectorRegistry
 
 from enginetune import logs
 from enginetune_operator.handlers import WATCHED, Controllers, kopf_registry, kopf_settings
-from enginetune_operator.kube.client import path_of
+from enginetune_operator.kube.client import ApiError, Client, path_of
 from enginetune_operator.kube.health import PORT, Health
 from enginetune_operator.metrics.exporter import Exporter
 from enginetune_operator.settings import Settings
-from enginetune_operator.store.secrets import keys_digest
+from enginetune_operator.store.secrets import with_keys
+from enginetune_operator.tenants import Tenants
 
 
 def main() -> None:
@@ -24,21 +25,22 @@ def main() -> None:
     path = parser.parse_args().settings
     try:
         settings = Settings.model_validate(yaml.safe_load(path.read_bytes()))
-        settings = settings.replace(keys_digest=keys_digest(settings))
     except (OSError, ValueError, yaml.YAMLError) as error:
         parser.error(f"cannot use {path}; check the chart's values: {error}")
     logs.for_pod()
     try:
         asyncio.run(_serve(settings))
-    except kopf.LoginError as error:
-        parser.error(str(error))
+    except (kopf.LoginError, ApiError, ValueError) as error:
+        parser.error(f"cannot start: {error}")
 
 
 async def _serve(settings: Settings) -> None:
-    metrics = CollectorRegistry()
-    controllers = Controllers(settings, metrics)
+    metrics, client = CollectorRegistry(), Client()
+    settings = await with_keys(client, settings)
+    controllers = Controllers(client, settings, await Tenants.load(client, settings), metrics)
     scopes: list[str | None] = [*settings.namespaces] or [None]
-    paths = [path_of("engines"), path_of("nodes"), *(path_of(plural, scope) for plural in WATCHED for scope in scopes)]
+    paths = [path_of(plural, scope) for plural in WATCHED for scope in scopes]
+    paths += [path_of(plural) for plural in ("engines", "namespaces", "nodes")]
     health = Health(paths, controllers.busy_since)
     exporter = Exporter(controllers.client, settings.namespaces, health, metrics)
     handlers = kopf_registry(controllers, health)

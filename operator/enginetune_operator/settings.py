@@ -1,11 +1,15 @@
 """The settings of the whole installation, as the chart renders them."""
 
 from pathlib import Path
+from typing import Self
+
+from pydantic import Field
 
 from enginetune.api.base import Record
 from enginetune.api.placement import Placement
 from enginetune.api.spec import Storage, TuningJob
 from enginetune.api.units import Duration
+from enginetune.store.tenant import Tenant
 
 
 class Limits(Record):
@@ -15,6 +19,9 @@ class Limits(Record):
     workers: int | None = None
     """The most workers of one job, over all its targets."""
     running_jobs: int | None = None
+    """The most jobs that prepare or tune at a time."""
+    gpus: int | None = None
+    """The most GPUs that all its jobs ask for at a time."""
 
 
 class Policy(Record):
@@ -43,29 +50,56 @@ class PodDefaults(Record):
     cuda: Placement
 
 
+class Gateway(Record):
+    """The gateway before the default store, which gives each tenant keys to its own data alone."""
+
+    endpoint: str
+    secret: str
+    """The name of the Secret with the installation's keys."""
+    makes_secret: bool = True
+    reader_secret: str
+    """The name of the Secret for a namespace's servers and people."""
+    secret_key: str = Field(default="", repr=False)
+    """The installation's secret key, as it was when the operator started."""
+
+
 class Settings(Record):
     """The content of the operator's settings file."""
 
+    namespace: str = "enginetune"
+    """The namespace of the installation."""
     namespaces: list[str] = []
     """The namespaces that the operator looks after. An empty list means all."""
     store_uri: str
     store_credentials: Path | None = None
-    """A mounted Secret with the keys of the default store."""
+    """A mounted Secret with the keys of a default store that is not the bundled one."""
+    gateway: Gateway | None = None
     keys_digest: str = ""
-    """Stands for what that Secret held when the operator started."""
-    reader_secret: str | None = None
-    """The name of the Secret for a namespace's servers. Only the bundled store has keys for each namespace."""
+    """Stands for the keys that jobs are given."""
+    tenant: Tenant = Tenant("")
+    """Whom these settings are for, once `for_tenant` has made them."""
     namespace_stores: dict[str, Storage] = {}
     """The stores that some namespaces use in place of the default one."""
     store_patience_seconds: int = 300
     retries: int = 3
     image_pull_policy: str = "IfNotPresent"
+    user_id: int | None = 65532
+    """The user and the group of the pods. None leaves them to the cluster, as OpenShift wants."""
     upgrades_at_once: int = 3
     """How many TunedModels are tuned again for a new image at a time."""
     prices: dict[str, float] = {}
     """The price of an hour on each device, by a pattern for its name."""
     policy: Policy = Policy()
     pods: PodDefaults
+
+    def serves(self, namespace: str) -> bool:
+        return not self.namespaces or namespace in self.namespaces
+
+    def for_tenant(self, tenant: Tenant) -> Self:
+        """Returns the settings with the tenant's part of each store in place of the whole."""
+        own = self.namespace_stores.get(tenant.namespace)
+        stores = {tenant.namespace: own.replace(uri=tenant.root(own.uri))} if own else {}
+        return self.replace(tenant=tenant, store_uri=tenant.root(self.store_uri), namespace_stores=stores)
 
     def storage_of(self, job: TuningJob) -> Storage | None:
         """Returns the store of a job, or None for the default one."""

@@ -18,9 +18,12 @@ OPERATOR = "app.kubernetes.io/component=operator"
 STORE = "app.kubernetes.io/component=store"
 READER = "enginetune-store-read"
 REGISTRY = "registry.enginetune.svc.cluster.local:5000"
+DISK = {"image": "localhost/enginetune-store:e2e", "size": "2Gi", "storageClassName": "e2e-store"}
 VALUES = {
     "image": {"tag": "e2e"},
-    "store": {"bundled": {"image": "localhost/enginetune-store:e2e", "size": "2Gi", "storageClassName": "e2e-store"}},
+    # As OpenShift would give one: no image knows it.
+    "userId": 1000730000,
+    "store": {"bundled": DISK | {"quota": "1Gi", "namespaceQuotas": {"greedy": "24Mi"}}},
     "monitoring": {"annotations": {"enabled": True}, "dashboard": {"enabled": True}},
     # The tests start these two by hand.
     "retention": {"schedule": "0 0 29 2 *"},
@@ -36,7 +39,7 @@ VALUES = {
     # Many pods share two cores.
     "tuner": {"all": {"resources": {"requests": {"cpu": "20m", "memory": "64Mi"}}}},
 }
-_NODE_FOLDER = "/var/lib/enginetune-e2e"
+NODE_FOLDER = "/var/lib/enginetune-e2e"
 
 
 def restricted_namespace(name):
@@ -48,7 +51,7 @@ def restricted_namespace(name):
 
 def host_volume(name, file="marker", content=b""):
     """A PersistentVolume of the storage class `name` with one file in it, since the cluster provisions none."""
-    folder = {"hostPath": {"path": f"{_NODE_FOLDER}/{name}", "type": "DirectoryOrCreate"}}
+    folder = {"hostPath": {"path": f"{NODE_FOLDER}/{name}", "type": "DirectoryOrCreate"}}
     container = {
         "name": "fill",
         "image": TUNER_IMAGE,
@@ -104,6 +107,14 @@ def advertise_gpus(count):
     name, slots = node["metadata"]["name"], {"nvidia.com/gpu": str(count)}
     kubectl("patch", "node", name, "--subresource=status", "-p", json.dumps({"status": {"capacity": slots}}))
     until(lambda: slots.items() <= get("node", name)["status"]["allocatable"].items(), "the node's GPU slots")
+
+
+def root_of(namespace, *, by_secret=False):
+    """What the keys of a namespace start with in the bundled store, by its uid or as its servers are told."""
+    if by_secret:
+        notes = get("-n", namespace, "secret", READER)["metadata"]["annotations"]
+        return f"{notes['enginetune.dev/store']}/".removeprefix("s3://enginetune/")
+    return f"tenants/{namespace}.{get('namespace', namespace)['metadata']['uid'].replace('-', '')[:12]}/"
 
 
 def store_keys():

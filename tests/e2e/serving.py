@@ -1,9 +1,14 @@
 """Servers, and a registry for them, on the test cluster."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import httpx
 import numpy as np
 
 from tests import registry
+from tests.classifier import WIDTH
 from tests.e2e.kube import apply, get, kubectl, manifest, port_forward, until
 from tests.e2e.release import READER, REGISTRY, SYSTEM, TUNER_IMAGE
 from tests.serving import as_json
@@ -28,9 +33,10 @@ def start_pod(namespace, name, secret, container, *, token=False):
         "containers": [{"name": name, "securityContext": _RESTRICTED, "volumeMounts": mounts} | container],
         "volumes": [{"name": "secret", "secret": {"secretName": name}}, {"name": "tmp", "emptyDir": {}}],
     }
+    access = {"enginetune.dev/store-access": "true"} if token else {}
     apply(
         manifest("Secret", name, namespace, stringData=secret),
-        manifest("Pod", name, namespace, labels={"app": name}, spec=spec),
+        manifest("Pod", name, namespace, labels={"app": name} | access, spec=spec),
     )
 
 
@@ -96,3 +102,27 @@ def ask(namespace, target, port, model, inputs):
     with port_forward(namespace, target, port) as url, httpx.Client(trust_env=False, timeout=60) as client:
         answer = client.post(f"{url}/v2/models/{model}/infer", json=as_json(inputs)).raise_for_status()
         return np.array(answer.json()["outputs"][0]["data"]), client.get(f"{url}/metrics").text
+
+
+@contextmanager
+def traffic(namespace):
+    """Gives a function that tells whether an engine serves. No request may fail meanwhile."""
+    done, request = threading.Event(), as_json({"x": np.ones((1, WIDTH), np.float32)})
+    with (
+        port_forward(namespace, "server", 8000) as url,
+        httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
+    ):
+
+        def send():
+            statuses = []
+            while not done.wait(0.05):
+                statuses.append(client.post("/v2/models/ranker/infer", json=request).status_code)
+            return statuses
+
+        with ThreadPoolExecutor(1) as pool:
+            sending = pool.submit(send)
+            try:
+                yield lambda engine: f'engine="{engine}"' in client.get("/metrics").text
+            finally:
+                done.set()
+            assert set(sending.result()) == {200}

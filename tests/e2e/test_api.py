@@ -67,7 +67,15 @@ def test_fields_are_explained():
 
 def test_the_operator_has_no_more_rights_than_it_needs():
     assert can(OPERATOR_ACCOUNT, "create", "jobs", "-A")
-    for request in ("get secrets", "list secrets", "create pods", "delete engines", "update tuningjobs"):
+    for request in (
+        "get secrets",
+        "patch secrets",
+        "patch namespaces",
+        "list secrets",
+        "create pods",
+        "delete engines",
+        "update tuningjobs",
+    ):
         assert not can(OPERATOR_ACCOUNT, *request.split(), "-A"), request
 
 

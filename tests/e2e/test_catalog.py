@@ -26,6 +26,7 @@ from tests.e2e.release import (
     TUNER_IMAGE,
     bundled_store,
     restricted_namespace,
+    root_of,
     run_cron_job,
     scale,
 )
@@ -203,12 +204,19 @@ def test_a_laptop_pulls_from_the_bundled_store_and_prunes_it(namespace, model, f
     assert removed[0]["name"] == slower
     assert [entry["name"] for entry in catalog(namespace, "list")] == [first]
     with bundled_store() as store:
-        left = {key.split("/")[2] for top in ("engines", "jobs") for key in store.sizes(f"{top}/{namespace}")}
+        left = {key.split("/")[4] for top in ("engines", "jobs") for key in store.sizes(root_of(namespace) + top)}
     assert left == {first, "repeat", "narrow"}
 
     assert catalog(namespace, "pull", "token_ids", tmp_path / "engine")["name"] == first
     outputs = enginetune.load(tmp_path / "engine").run(INPUTS)
     np.testing.assert_allclose(outputs["y"], original(model, INPUTS)["y"], atol=1e-4)
+
+
+def test_an_import_goes_to_the_tenant_of_its_namespace(namespace, first, tmp_path):
+    catalog(namespace, "pull", first, tmp_path)
+    imported = catalog(namespace, "import", tmp_path, "--model-name", "copy")
+    assert imported["uri"] == f"s3://enginetune/{root_of(namespace)}engines/{namespace}/{imported['name']}"
+    until(lambda: imported["name"] in labelled(namespace, "current"), "the copy to be current")
 
 
 def test_engines_of_format_1_list_pull_promote_and_prune(tmp_path):

@@ -3,22 +3,16 @@
 import json
 import shutil
 import subprocess
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-import httpx
-import numpy as np
 import pytest
 
 from enginetune.api.errors import UnsuitableStoreError
 from enginetune.store.objects import Store
-from tests.classifier import WIDTH, write_classifier
+from tests.classifier import write_classifier
 from tests.e2e import release, serving
 from tests.e2e.jobs import TINY_MODEL, condition, submit, team
 from tests.e2e.kube import apply, get, kubectl, manifest, port_forward, secret_data, try_kubectl, until
-from tests.e2e.release import OPERATOR, READER, SYSTEM, TUNER_IMAGE, bundled_store
-from tests.serving import as_json
+from tests.e2e.release import OPERATOR, READER, SYSTEM, TUNER_IMAGE, bundled_store, root_of
 
 SIX_LINES = """\
 apiVersion: enginetune.dev/v1alpha1
@@ -88,33 +82,9 @@ def test_six_lines_become_ready_and_show_what_the_engine_costs(namespace, rival,
     assert cost in kubectl("get", "engine", first["current"]).split()
 
 
-@contextmanager
-def traffic(namespace):
-    """Gives a function that tells whether an engine serves. No request may fail meanwhile."""
-    done, request = threading.Event(), as_json({"x": np.ones((1, WIDTH), np.float32)})
-    with (
-        port_forward(namespace, "server", 8000) as url,
-        httpx.Client(base_url=url, trust_env=False, timeout=60) as client,
-    ):
-
-        def send():
-            statuses = []
-            while not done.wait(0.05):
-                statuses.append(client.post("/v2/models/ranker/infer", json=request).status_code)
-            return statuses
-
-        with ThreadPoolExecutor(1) as pool:
-            sending = pool.submit(send)
-            try:
-                yield lambda engine: f'engine="{engine}"' in client.get("/metrics").text
-            finally:
-                done.set()
-            assert set(sending.result()) == {200}
-
-
 def test_a_teams_server_follows_new_weights_and_a_pin_without_a_failed_request(namespace, first, tmp_path):
     serving.start_teams_server(namespace, "ranker")
-    with traffic(namespace) as serves:
+    with serving.traffic(namespace) as serves:
         assert serves(first["current"])
         upload(tmp_path, depth=0)
         patch(namespace, checkInterval="2s")
@@ -139,20 +109,20 @@ def test_no_key_or_right_of_one_team_reaches_anothers_data(namespace, first, riv
     assert READER in handed
     assert len(handed) > 1
     with bundled_store() as root, port_forward(SYSTEM, "service/enginetune-store", 8333) as url:
-        before = {key: size for key, size in root.sizes().items() if key.split("/")[1] == "rival"}
-        theirs = {key.split("/")[0]: key for key in before}
-        assert theirs.keys() >= {"engines", "jobs", "models", "tenants"}
+        before = root.sizes(root_of("rival").rstrip("/"))
+        theirs = {key.split("/")[2]: key for key in before}
+        assert theirs.keys() >= {"engines", "hints", "jobs", "models"}
         for name in handed:
             store = Store(root.uri, variables=secret_data(namespace, name) | {"AWS_ENDPOINT": url})
-            own = f"engines/{namespace}/{first['current']}/engine.json"
+            own = f"{root_of(namespace)}engines/{namespace}/{first['current']}/engine.json"
             assert store.get(own)
             attempts = [(store.sizes, ""), *[(store.put, own, b""), (store.delete, own)] * (name == READER)]
-            for top, key in theirs.items():
+            for key in theirs.values():
                 attempts += [
                     (store.get, key),
                     (store.put, key, b""),
                     (store.delete, key),
-                    (store.sizes, f"{top}/rival"),
+                    (store.sizes, key.rpartition("/")[0]),
                 ]
             for call, *arguments in attempts:
                 with pytest.raises(UnsuitableStoreError, match="refused"):
@@ -167,7 +137,7 @@ def test_no_key_or_right_of_one_team_reaches_anothers_data(namespace, first, riv
 
 def test_the_stores_pod_listens_only_for_s3_and_metrics():
     script = "cat /proc/net/tcp /proc/net/tcp6 || true"
-    table = kubectl("-n", SYSTEM, "exec", "deployment/enginetune-store", "-c", "keeper", "--", "sh", "-c", script)
+    table = kubectl("-n", SYSTEM, "exec", "deployment/enginetune-store", "-c", "gateway", "--", "sh", "-c", script)
     listening = [row[1].split(":") for row in map(str.split, table.splitlines()) if row[3] == "0A"]
     loopback = ("0100007F", "0" * 24 + "01000000")
     assert {int(port, 16) for address, port in listening if address not in loopback} == {8333, 9090}

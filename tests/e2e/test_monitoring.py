@@ -140,7 +140,7 @@ def test_a_failed_job_fires_an_alert_and_has_a_report(jobs, prometheus, namespac
 
     jobs["short"].wait_for_phase("Succeeded")
     command = [sys.executable, "-m", "enginetune", "report", "--kubeconfig", os.environ["E2E_KUBECONFIG"], "-o", "-"]
-    for name, words in (("broken", "SourceNotFound"), ("short", "enginetune.load(&#34;s3://enginetune/engines/")):
+    for name, words in (("broken", "SourceNotFound"), ("short", "enginetune.load(&#34;s3://enginetune/tenants/")):
         done = subprocess.run([*command, "-n", namespace, name], capture_output=True, text=True)
         assert words in done.stdout, done.stderr
 

@@ -25,7 +25,7 @@ def install_the_release():
         subprocess.run(["ctr", "images", "import", archive], check=True)
     release.restricted_namespace(SYSTEM)
     release.host_volume("e2e-store")
-    values = {key: release.VALUES[key] for key in ("store", "tuner")} | {"image": {"tag": "released"}}
+    values = {"store": {"bundled": release.DISK}, "tuner": release.VALUES["tuner"], "image": {"tag": "released"}}
     helm("install", "enginetune", RELEASED / "charts/enginetune", "-n", SYSTEM, "-f", "-", stdin=json.dumps(values))
     release.wait_for("operator")
     release.wait_for("store")
@@ -57,9 +57,13 @@ def test_an_upgrade_loses_nothing(tmp_path):
     paused.wait(completed, "a trial")
     paused.patch(suspend=True)
     paused.wait_for_phase("Suspended")
-    running = start("running", 40)
+    # This namespace is gone before the upgrade, and another takes its name afterwards.
+    gone = submit(team("reborn"), "finished", budget={"trials": 1, "time": "30s"})
+    left = gone.wait_for_phase("Succeeded")["targets"][0]["best"]
+    kubectl("delete", "namespace", gone.namespace)
+    running = start("running", 60)
     running.wait(completed, "a trial")
-    (worker,), (engine,), keys = running.workers(), get("engines"), store_keys()
+    (worker,), (engine,), keys = running.workers(), finished.engines(), store_keys()
     with bundled_store() as store:
         stored = {key: store.get(key) for key in store.sizes() if key.startswith("engines/") or "/studies/" in key}
         (study,) = {key.rpartition("/")[0] for key in stored if key.startswith(f"jobs/{namespace}/paused/")}
@@ -68,7 +72,7 @@ def test_an_upgrade_loses_nothing(tmp_path):
     upgrade_as_the_docs_say()
     assert "completionTime" not in running.read()["status"], "the job was to run through the upgrade"
     paused.patch(suspend=False)
-    jobs = [running, paused, start("fresh", 2)]
+    jobs = [running, paused, start("fresh", 2), submit(team("reborn"), "finished", budget={"trials": 1, "time": "30s"})]
     targets = [job.wait_for_phase("Succeeded")["targets"][0] for job in jobs]
     trials = [assert_each_trial_once(target) for target in targets]
 
@@ -87,7 +91,11 @@ def test_an_upgrade_loses_nothing(tmp_path):
         reader = secret_data(namespace, READER) | {"AWS_ENDPOINT": os.environ["AWS_ENDPOINT"]}
         with pytest.raises(UnsuitableStoreError):
             Store(store.uri, variables=reader).get("sources/tiny/model.onnx")
+        successor = secret_data("reborn", READER) | {"AWS_ENDPOINT": os.environ["AWS_ENDPOINT"]}
+        with pytest.raises(UnsuitableStoreError):
+            Store(left["uri"], variables=successor).get("engine.json")
+        assert [each["metadata"]["name"] for each in gone.engines()] == [targets[3]["best"]["engine"]]
         os.environ |= reader
-        for each in get("engines"):
+        for each in get("engines", "-l", f"enginetune.dev/namespace={namespace}"):
             with enginetune.load(each["spec"]["uri"], digest=each["spec"]["digest"]) as loaded:
                 assert loaded.record.name == each["metadata"]["name"]

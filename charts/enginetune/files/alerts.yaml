@@ -72,6 +72,14 @@ groups:
           summary: "The bundled store is {{ $value | humanizePercentage }} full."
           description: "Jobs fail with StoreFull at 100%. Run `enginetune catalog prune`, or enlarge its volume."
 
+      - alert: EnginetuneTenantFilling
+        expr: max by (tenant) (enginetune_store_tenant_used_bytes / enginetune_store_tenant_quota_bytes) > 0.85
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} has used {{ $value | humanizePercentage }} of its quota in the bundled store."
+          description: "Its jobs fail with StoreFull at 100%. Prune its namespace, or raise store.bundled.namespaceQuotas."
+
       - alert: EnginetuneOperatorDown
         expr: absent(enginetune_operator_info)
         for: 5m

@@ -32,8 +32,28 @@ app.kubernetes.io/component: {{ last . }}
 {{- end -}}
 {{- end -}}
 
+{{/* The component whose pod has the gateway: the bundled store, a gateway before an S3 bucket, or none. */}}
+{{- define "enginetune.gateway" -}}
+{{- with .Values.store -}}
+{{- if not .uri -}}
+store
+{{- else if and (hasPrefix "s3://" .uri) .existingSecret (not .shareKeys) -}}
+gateway
+{{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* The Secret with the installation's keys, from which those of the tenants are derived. */}}
+{{- define "enginetune.gatewaySecret" -}}
+{{- if .Values.store.uri -}}
+{{ include "enginetune.name" . }}-gateway
+{{- else -}}
+{{ include "enginetune.storeSecret" . }}
+{{- end -}}
+{{- end -}}
+
 {{- define "enginetune.storeEndpoint" -}}
-http://{{ include "enginetune.name" . }}-store.{{ .Release.Namespace }}.svc:8333
+http://{{ include "enginetune.name" . }}-{{ include "enginetune.gateway" . }}.{{ .Release.Namespace }}.svc:8333
 {{- end -}}
 
 {{/* Without both keys SeaweedFS would serve anyone, so neither is optional. */}}
@@ -41,6 +61,23 @@ http://{{ include "enginetune.name" . }}-store.{{ .Release.Namespace }}.svc:8333
 {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" }}
 - name: {{ . }}
   valueFrom:
-    secretKeyRef: {name: {{ include "enginetune.storeSecret" $ | quote }}, key: {{ . }}}
+    secretKeyRef: {name: {{ include "enginetune.gatewaySecret" $ | quote }}, key: {{ . }}}
 {{- end }}
+{{- end -}}
+
+{{/* The gateway's container, but for its arguments and its mounts. */}}
+{{- define "enginetune.gatewayContainer" -}}
+name: gateway
+image: {{ include "enginetune.image" (list . "operator") | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+command: [python3, -m, enginetune_operator.store, {{ .Values.store.uri | default "s3://enginetune" | quote }}, --port=8333]
+env:
+  {{- include "enginetune.storeKeys" . | nindent 2 }}
+  - name: EARLIER_SECRET_KEYS
+    valueFrom:
+      secretKeyRef: {name: {{ include "enginetune.gatewaySecret" . | quote }}, key: EARLIER_SECRET_KEYS, optional: true}
+resources:
+  requests: {cpu: 50m, memory: 64Mi}
+  limits: {memory: 256Mi}
+securityContext: {{- include "enginetune.containerSecurity" . | nindent 2 }}
 {{- end -}}

@@ -1,5 +1,5 @@
 {{- $name := include "enginetune.name" . }}
-{{- $storeSecret := include "enginetune.storeSecret" . }}
+{{- $storeSecret := and .Values.store.uri .Values.store.existingSecret }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

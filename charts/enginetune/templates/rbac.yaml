@@ -20,7 +20,13 @@
 {{- if include "enginetune.storeSecret" . }}
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [create]  # the default store's keys, beside each job; the operator can read no Secret
+  verbs: [create]  # the default store's keys, beside each job; the operator can read no user's Secret
+{{- end }}
+{{- if include "enginetune.gateway" . }}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ include "enginetune.name" . }}-store-read]
+  verbs: [patch]  # after a rotation or an adoption
 {{- end }}
 {{- end }}
 
@@ -45,6 +51,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch]  # their labels say which GPU types there are
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]  # a tenant is a namespace's uid
   {{- if not .Values.watchNamespaces }}
   {{- include "enginetune.namespacedRules" . | nindent 2 }}
   {{- end }}
@@ -55,6 +64,31 @@ metadata:
   name: {{ $clusterName }}
   labels: {{- include "enginetune.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $clusterName }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
+---
+# At its first start the operator makes the installation's keys and the table of tenants, so that no render differs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}-own
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [enginetune-tenants], verbs: [get]}
+  {{- if include "enginetune.gateway" . }}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "enginetune.gatewaySecret" . | quote }}], verbs: [get]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}-own
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "enginetune.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-own}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote .Release.Namespace }}}
 {{- range .Values.watchNamespaces }}

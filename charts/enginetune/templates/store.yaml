@@ -44,6 +44,8 @@ spec:
             - -s3.port=8334
             - -s3.iam=false
             - -s3.port.iceberg=0
+            # Its default. Left out, the parts reconnect at the start, which can leave a thread spinning for ever.
+            - -master.port.grpc=19333
             - -master.telemetry=false
             - -master.electionTimeout=1s
             - -master.volumeSizeLimitMB=1024
@@ -67,27 +69,18 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
-        - name: gateway
-          image: {{ include "enginetune.image" (list . "operator") | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [python3, -m, enginetune_operator.store.gateway, "127.0.0.1:8334", --port=8333]
-          env: {{- include "enginetune.storeKeys" . | nindent 12 }}
+        - {{ include "enginetune.gatewayContainer" . | nindent 10 | trim }}
+          args:
+            - --bundled=http://127.0.0.1:8334
+            - --folder=/data
+            - --size={{ $store.size }}
+            - --quota={{ $store.quota | default "40%" }}
+            {{- range $namespace, $quota := $store.namespaceQuotas }}
+            - {{ printf "--namespace-quota=%s=%s" $namespace $quota | quote }}
+            {{- end }}
           ports:
             - {name: s3, containerPort: 8333}
-          resources:
-            requests: {cpu: 50m, memory: 64Mi}
-            limits: {memory: 256Mi}
-          securityContext: {{- include "enginetune.containerSecurity" . | nindent 12 }}
-        - name: keeper
-          image: {{ include "enginetune.image" (list . "operator") | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: [python3, -m, enginetune_operator.store.keeper, /data, --port=9090]
-          ports:
             - {name: metrics, containerPort: 9090}
-          resources:
-            requests: {cpu: 10m, memory: 48Mi}
-            limits: {memory: 128Mi}
-          securityContext: {{- include "enginetune.containerSecurity" . | nindent 12 }}
           volumeMounts:
             - {name: data, mountPath: /data}
       volumes:
@@ -95,52 +88,4 @@ spec:
           persistentVolumeClaim: {claimName: {{ $name }}}
         - name: tmp
           emptyDir: {}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "enginetune.labels" . | nindent 4 }}
-spec:
-  selector: {{- include "enginetune.selector" (list . "store") | nindent 4 }}
-  ports:
-    - {name: s3, port: 8333, targetPort: s3}
-{{- if $store.networkPolicy.enabled }}
----
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: {{ $name }}
-  namespace: {{ .Release.Namespace }}
-  labels: {{- include "enginetune.labels" . | nindent 4 }}
-spec:
-  podSelector:
-    matchLabels: {{- include "enginetune.selector" (list . "store") | nindent 6 }}
-  # There is no egress rule: the store calls nobody.
-  policyTypes: [Ingress, Egress]
-  ingress:
-    # The size of its disk is all that this tells.
-    - ports:
-        - {port: metrics}
-    - ports:
-        - {port: s3}
-      from:
-        - podSelector:
-            matchLabels: {enginetune.dev/store-access: "true"}
-          {{- with .Values.watchNamespaces }}
-          namespaceSelector:
-            matchExpressions:
-              - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
-          {{- else }}
-          namespaceSelector: {}
-          {{- end }}
-        {{- if .Values.watchNamespaces }}
-        - podSelector:
-            matchLabels: {enginetune.dev/store-access: "true"}
-        {{- end }}
-        {{- with $store.networkPolicy.extraFrom }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-{{- end }}
 {{- end }}

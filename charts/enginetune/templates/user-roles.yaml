@@ -36,6 +36,9 @@ rules:
   - apiGroups: [enginetune.dev]
     resources: [tuningjobs, tunedmodels]
     verbs: [list]  # to tell which studies are abandoned, and how many engines to keep
+  # These two tell which tenant a namespace is.
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [enginetune-tenants], verbs: [list]}
 {{- with .Values.rbac.catalogReaders }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -72,8 +72,8 @@ class Client:
             raise ApiError(response.status, answer.get("message", ""))
         return answer
 
-    async def find(self, plural: str, namespace: str | None, selector: str) -> list[Manifest]:
-        query = {"labelSelector": selector}
+    async def find(self, plural: str, namespace: str | None, selector: str, fields: str = "") -> list[Manifest]:
+        query = {"labelSelector": selector, "fieldSelector": fields}
         if plural in self._newest:
             # Without a version, some servers decode every object of the namespace from etcd to answer.
             query |= {"resourceVersion": str(self._newest[plural]), "resourceVersionMatch": "NotOlderThan"}
@@ -93,7 +93,7 @@ def to_moment(text: str | None) -> int:
     return int(datetime.fromisoformat(text).timestamp()) if text else 0
 
 
-async def get(client: Client, plural: str, namespace: str, name: str) -> Manifest | None:
+async def get(client: Client, plural: str, namespace: str | None, name: str) -> Manifest | None:
     """Returns an object, or None if it is gone."""
     try:
         return await client.call("GET", path_of(plural, namespace, name))

@@ -19,6 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 import enginetune
+from enginetune.api import labels
 from enginetune.api.base import GROUP, VERSION
 from enginetune_operator.kube.client import ApiError, Client, Manifest, path_of
 from enginetune_operator.kube.health import Health
@@ -84,7 +85,7 @@ class Exporter(Collector):
         try:
             scopes: list[str | None] = [*self._namespaces] or [None]
             jobs = [job for scope in scopes for job in await self._read("tuningjobs", scope, JobFacts.of)]
-            engines = await self._read("engines", None, EngineFacts.of)
+            engines = await self._read("engines", None, EngineFacts.of, f"!{labels.FORMER_NAMESPACE}")
         except (ApiError, aiohttp.ClientError, TimeoutError) as error:
             log.warning("The jobs and engines cannot be listed for the metrics: %r", error)
         else:
@@ -94,10 +95,12 @@ class Exporter(Collector):
         finally:
             self._fresh_until = time.monotonic() + _FRESH_SECONDS
 
-    async def _read(self, plural: str, namespace: str | None, facts: Callable[[Manifest], F]) -> list[F]:
+    async def _read(
+        self, plural: str, namespace: str | None, facts: Callable[[Manifest], F], selector: str = ""
+    ) -> list[F]:
         """A page at a time, so that memory holds only the facts of the whole list."""
         found: list[F] = []
-        query = {"limit": str(_PAGE)}
+        query = {"limit": str(_PAGE), "labelSelector": selector}
         while True:
             page = await self._client.call("GET", path_of(plural, namespace), None, **query)
             for document in page["items"]:

@@ -1,1 +1,1 @@
-"""What runs beside the bundled store: the gateway that keeps namespaces apart, and the keeper of its disk."""
+"""The gateway that keeps tenants apart in the default store, and their keys."""

@@ -7,10 +7,12 @@ from dataclasses import replace
 from enginetune import logs
 from enginetune.api import labels
 from enginetune.catalog.rules.listing import Listing
+from enginetune.store.tenant import Tenant
 from enginetune_operator.engines import LabelEngine, label
 from enginetune_operator.kube.client import ApiError, Client, get, path_of
 from enginetune_operator.kube.controller import Key
 from enginetune_operator.settings import Settings
+from enginetune_operator.tenants import Tenants
 from enginetune_operator.tunedmodel import jobs
 from enginetune_operator.tunedmodel.gpu_types import Labels
 from enginetune_operator.tunedmodel.observed import CreateTuningJob, ModelAction, ObservedModel, PatchTuningJob
@@ -24,8 +26,8 @@ log = logging.getLogger(__name__)
 class ModelReconciler:
     """The side of reconciling that talks to the API server. One worker runs it, so upgrades are counted exactly."""
 
-    def __init__(self, client: Client, settings: Settings) -> None:
-        self._client, self._settings = client, settings
+    def __init__(self, client: Client, tenants: Tenants) -> None:
+        self._client, self._tenants = client, tenants
         self.nodes: dict[str, Labels] = {}
         """The labels of each node by its name, as the watch last saw them."""
         self.models: dict[Key, Key] = {}
@@ -33,15 +35,16 @@ class ModelReconciler:
 
     async def reconcile(self, key: Key) -> float | None:
         logs.about(namespace=key.namespace, job=key.name)
-        if not (observed := await self._observe(key)):
+        settings = await self._tenants.settings_in(key.namespace)
+        if not (settings and (observed := await self._observe(key, settings.tenant))):
             self.models.pop(key, None)
             return None
-        decision = reconcile(observed, self._settings)
+        decision = reconcile(observed, settings)
         if any(target.reason == jobs.AWAITING_UPGRADE for target in (decision.status or observed.status).targets):
-            decision = reconcile(replace(observed, other_upgrades=await self._upgrades(observed)), self._settings)
+            decision = reconcile(replace(observed, other_upgrades=await self._upgrades(observed, settings)), settings)
         try:
             for action in decision.actions:
-                await self._carry_out(action, key.namespace)
+                await self._carry_out(action, settings)
         except ApiError as error:
             if error.code not in REFUSED:
                 raise
@@ -51,7 +54,7 @@ class ModelReconciler:
             await self._client.call("PUT", f"{path_of('tunedmodels', *key)}/status", document)
         return decision.recheck
 
-    async def _observe(self, key: Key) -> ObservedModel | None:
+    async def _observe(self, key: Key, tenant: Tenant) -> ObservedModel | None:
         if not (document := await get(self._client, "tunedmodels", *key)):
             return None
         observed, find = ObservedModel(document, int(time.time()), list(self.nodes.values())), self._client.find
@@ -59,7 +62,9 @@ class ModelReconciler:
         self.models[key] = Key(key.namespace, model)
         # The jobs before the engines, so that a job that has succeeded is never seen without its engine.
         owned = await find("tuningjobs", key.namespace, f"{labels.TUNED_MODEL_UID}={uid}")
-        engines = await find("engines", None, f"{labels.NAMESPACE}={key.namespace},{labels.MODEL}={model}")
+        engines = await find(
+            "engines", None, f"{labels.NAMESPACE}={key.namespace},{tenant.selector},{labels.MODEL}={model}"
+        )
         looks = [BatchJob.of(job) for job in await find("jobs", key.namespace, f"{labels.JOB_UID}={uid}")]
         pods = await find("pods", key.namespace, f"{labels.JOB_UID}={uid}") if looks else []
         return replace(
@@ -70,13 +75,14 @@ class ModelReconciler:
             pods=[Pod.of(pod) for pod in pods],
         )
 
-    async def _upgrades(self, observed: ObservedModel) -> int:
-        scopes: list[str | None] = [*self._settings.namespaces] or [None]
+    async def _upgrades(self, observed: ObservedModel, settings: Settings) -> int:
+        scopes: list[str | None] = [*settings.namespaces] or [None]
         found = [job for scope in scopes for job in await self._client.find("tuningjobs", scope, labels.UPGRADE)]
         owners = {job["metadata"]["labels"].get(labels.TUNED_MODEL_UID) for job in found if jobs.is_tuning(job)}
         return len(owners - {observed.metadata["uid"]})
 
-    async def _carry_out(self, action: ModelAction, namespace: str) -> None:
+    async def _carry_out(self, action: ModelAction, settings: Settings) -> None:
+        namespace = settings.tenant.namespace
         match action:
             case CreateTuningJob():
                 await self._client.call("POST", path_of("tuningjobs", namespace), action.job)
@@ -87,6 +93,6 @@ class ModelReconciler:
                 options = {"propagationPolicy": "Background", "preconditions": {"uid": action.uid}}
                 await self._client.call("DELETE", path_of(action.plural, namespace, action.name), options)
             case StartJob():
-                await start(self._client, action, namespace, self._settings)
+                await start(self._client, action, settings)
             case LabelEngine():
                 await label(self._client, action)

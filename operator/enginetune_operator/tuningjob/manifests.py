@@ -5,6 +5,7 @@ from enginetune.api.base import API_VERSION
 from enginetune.api.catalog import REUSE_KEY, Entry
 from enginetune.api.placement import Lifecycle
 from enginetune.api.spec import DeviceKind, Promotion, SecretRef
+from enginetune.store.tenant import ACCESS_LABEL
 from enginetune_operator.kube.client import Manifest, to_text
 from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob.observed import TUNER, JobEvent, StartJob, is_gpu
@@ -15,14 +16,14 @@ from enginetune_operator.tuningjob.templates import merge, template_of
 JOB_ANNOTATION = labels.JOB
 
 _KUEUE = "kueue.x-k8s.io/"
-_USER = 65532
 _USUAL_LIMITS = {"cpu": "1", "memory": "2Gi"}
 _POD_SECURITY = {
     "runAsNonRoot": True,
-    "runAsUser": _USER,
-    "runAsGroup": _USER,
+    "fsGroupChangePolicy": "OnRootMismatch",
     "seccompProfile": {"type": "RuntimeDefault"},
 }
+# Without fsGroup, a claim that replaces the volume `scratch` belongs to root.
+_USER_FIELDS = ("runAsUser", "runAsGroup", "fsGroup")
 _CONTAINER_SECURITY = {
     "allowPrivilegeEscalation": False,
     "readOnlyRootFilesystem": True,
@@ -37,7 +38,7 @@ def start_job(stage: Stage, owner: Manifest, settings: Settings) -> StartJob:
     """Returns the action that starts a stage's Job. `owner` is the metadata of the TuningJob."""
     storage = settings.storage_of(stage.job)
     store_keys, secret = storage.secret_ref if storage else None, None
-    if not storage and settings.store_credentials:
+    if not storage and (settings.gateway or settings.store_credentials):
         store_keys = SecretRef(name=stage.store_secret(settings.keys_digest))
         secret = {
             "apiVersion": "v1",
@@ -48,6 +49,7 @@ def start_job(stage: Stage, owner: Manifest, settings: Settings) -> StartJob:
     metadata = _owned(stage, stage.name)
     metadata["labels"] |= kueue_marks(owner.get("labels"))
     if stage.workers > 1:
+        metadata["labels"][labels.SHARED_SEARCH] = "true"
         # Any number of workers can share the search, so Kueue may admit as many as its quota has room for.
         partly = {f"{_KUEUE}job-min-parallelism": "1"} if f"{_KUEUE}queue-name" in metadata["labels"] else {}
         metadata["annotations"] |= partly | kueue_marks(owner.get("annotations"))
@@ -124,7 +126,7 @@ def _pod_template(stage: Stage, store_keys: SecretRef | None, settings: Settings
     base = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "securityContext": _POD_SECURITY,
+        "securityContext": _POD_SECURITY | dict.fromkeys(_USER_FIELDS if settings.user_id else (), settings.user_id),
         # A worker stops in a moment unless its store is down, and then it has no way to save anything.
         "terminationGracePeriodSeconds": 10,
         # These go in first, so that a template can put larger volumes in their place.
@@ -170,7 +172,7 @@ def _pod_template(stage: Stage, store_keys: SecretRef | None, settings: Settings
         for index, claim in enumerate(claims)
     ]
     required = {
-        "metadata": merge(_marks(stage), {"labels": {"enginetune.dev/store-access": "true"}}),
+        "metadata": merge(_marks(stage), {"labels": {ACCESS_LABEL: "true"}}),
         "spec": {"restartPolicy": "Never", "containers": [tuner], "volumes": claim_volumes},
     }
     merged: Manifest = merge(template, required)

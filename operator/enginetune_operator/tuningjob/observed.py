@@ -1,5 +1,6 @@
 """The facts about the cluster that the reconciler is given, and the actions that it can ask for."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,17 @@ TUNER = "tuner"
 
 def is_gpu(resource: str) -> bool:
     return resource.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
+
+
+def gpus_in(pod: Manifest) -> int:
+    """Returns how many GPUs the spec of a pod asks for, in all its containers. A slice or a claim counts as one."""
+    total = 0.0
+    for container in (*pod.get("containers", []), *pod.get("initContainers", [])):
+        resources = container.get("resources", {})
+        for name, count in (resources.get("requests", {}) | resources.get("limits", {})).items():
+            if is_gpu(name) and (number := re.fullmatch(r"\+?([0-9]+\.?[0-9]*(?:e[0-9])?)(m?)", str(count))):
+                total += float(number[1]) / (1000 if number[2] else 1)
+    return round(total) + len(pod.get("resourceClaims", []))
 
 
 def _condition(manifest: Manifest, status: str, *types: str) -> Manifest | None:
@@ -159,8 +171,8 @@ class BatchJob:
     secrets: tuple[str, ...] = ()
     """The names of the Secrets that give the tuner its variables."""
     has_limits: bool = False
-    is_tuning: bool = False
-    """True if the Job tunes a target."""
+    gpus: int = 0
+    """What all its workers ask for."""
 
     @property
     def is_active(self) -> bool:
@@ -169,8 +181,8 @@ class BatchJob:
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         failed = _condition(manifest, "True", "Failed", "FailureTarget")
-        containers = manifest["spec"].get("template", {}).get("spec", {}).get("containers", [])
-        tuner: Manifest = next((container for container in containers if container["name"] == TUNER), {})
+        pod = manifest["spec"].get("template", {}).get("spec", {})
+        tuner: Manifest = next((each for each in pod.get("containers", []) if each["name"] == TUNER), {})
         return cls(
             name=manifest["metadata"]["name"],
             uid=manifest["metadata"]["uid"],
@@ -185,7 +197,7 @@ class BatchJob:
             created=to_moment(manifest["metadata"].get("creationTimestamp")),
             model=manifest["metadata"].get("labels", {}).get(labels.MODEL),
             secrets=tuple(source["secretRef"]["name"] for source in tuner.get("envFrom", []) if "secretRef" in source),
-            is_tuning=labels.TARGET in manifest["metadata"].get("labels", {}),
+            gpus=gpus_in(pod) * manifest["spec"].get("parallelism", 1),
             has_limits={"cpu", "memory"} <= tuner.get("resources", {}).get("limits", {}).keys(),
         )
 
@@ -212,7 +224,7 @@ class Observed:
     catalog: Listing = field(default_factory=Listing)
     """The engines of this model from this namespace, while the job is not over."""
     peers: Sequence[BatchJob] = ()
-    """The Jobs with which other TuningJobs of this namespace tune, while a target has yet to start."""
+    """The Jobs of this namespace's other TuningJobs that bear on this one, while a stage has yet to start."""
     progress: Mapping[str, Progress] = field(default_factory=dict)
     """The progress of each running pod, by its name."""
     pod_refusals: Mapping[str, Refusal] = field(default_factory=dict)

@@ -55,7 +55,7 @@ def violation(stage: Stage, policy: Policy) -> Problem | None:
     written = stage.placement.pod_template
     if malformed := next(_malformed(written.spec or {} if written else {}), None):
         return Problem.of("InvalidSpec", f"{stage.path}.podTemplate: {malformed}.")
-    if stage.target and (excess := _beyond_limits(stage.job.spec, policy.limits_of(stage.job.metadata.namespace))):
+    if excess := _beyond_limits(stage, policy.limits_of(stage.job.metadata.namespace)):
         return Problem.of("PolicyViolation", f"{excess}. Lower it, or ask an administrator to raise policy.limits.")
     asked, given = template_of([stage.placement]), template_of(stage.defaults)
     if copied := next((name for name in _secrets_of(stage.job.spec, asked) if _STORE_SECRET.search(name)), None):
@@ -74,7 +74,12 @@ def _secrets_of(spec: TuningJobSpec, template: Manifest) -> list[str]:
     return [*names, *(place.secret_ref.name for place in places if place and place.secret_ref)]
 
 
-def _beyond_limits(spec: TuningJobSpec, limits: Limits) -> str | None:
+def _beyond_limits(stage: Stage, limits: Limits) -> str | None:
+    if limits.gpus is not None and stage.gpus > limits.gpus:
+        return f"{stage.path} asks for {stage.gpus} GPUs, and this namespace may have {limits.gpus} at a time"
+    if not stage.target:
+        return None
+    spec = stage.job.spec
     if limits.budget_time and spec.budget.seconds > to_seconds(limits.budget_time):
         return f"spec.budget.time is {spec.budget.time}, and this namespace may take {limits.budget_time}"
     workers = sum(target.workers for target in spec.targets or ())

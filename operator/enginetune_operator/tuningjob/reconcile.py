@@ -3,6 +3,8 @@
 It remembers nothing between calls, so a repeated, late or missed event and a restart all come out the same.
 """
 
+from dataclasses import replace
+
 from enginetune.api import labels
 from enginetune.api.errors import DamagedStateError, InvalidSpecError
 from enginetune.api.protocol import Problem
@@ -13,7 +15,7 @@ from enginetune_operator.kube.client import to_moment
 from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob.cataloguing import informed, with_images_compared
 from enginetune_operator.tuningjob.diagnosis import AWAITING_IDENTICAL_JOB, NAMESPACE_BUSY
-from enginetune_operator.tuningjob.observed import Action, Decision, Delete, Observed
+from enginetune_operator.tuningjob.observed import Action, BatchJob, Decision, Delete, Observed, StartJob
 from enginetune_operator.tuningjob.policy import violation
 from enginetune_operator.tuningjob.stages import Stage, stages_of
 from enginetune_operator.tuningjob.status import METERING_SECONDS, completed, events_between, holds_gpus, metered
@@ -75,7 +77,12 @@ def _advance_all(
         Permission.STOP if suspended or first.phase is Phase.FAILED else Permission.GO if model else Permission.HOLD
     )
     targets = [informed(stage, model, observed.catalog, settings) for stage in targets]
-    steps = [advance(stage, recorded.get(stage.run), permission, observed, settings) for stage in targets]
+    steps, with_started = [], observed
+    for stage in targets:
+        steps.append(advance(stage, recorded.get(stage.run), permission, with_started, settings))
+        # The GPUs of a target that starts now are not free for the next one.
+        started = [_planned(action) for action in steps[-1].actions if isinstance(action, StartJob)]
+        with_started = replace(with_started, jobs=[*with_started.jobs, *started])
     statuses = [
         _target_status(stage, step, recorded.get(stage.run), observed)
         for stage, step in zip(targets, steps, strict=True)
@@ -88,6 +95,11 @@ def _advance_all(
         targets=with_images_compared(targets, statuses, engines),
     )
     return [action for step in (first, *steps) for action in step.actions], status
+
+
+def _planned(start: StartJob) -> BatchJob:
+    """Returns a Job that is yet to be created, like the Secret that it names."""
+    return replace(BatchJob.of(start.job | {"metadata": start.job["metadata"] | {"uid": ""}}), secrets=())
 
 
 def _explanation(step: StageStep, observed: Observed) -> dict[str, str | None]:
@@ -129,7 +141,8 @@ def _recheck(status: TuningJobStatus, expiry: int | None, observed: Observed) ->
     ):
         return PROGRESS_SECONDS
     if observed.refusals or any(
-        target.reason in (NAMESPACE_BUSY, DamagedStateError.reason) for target in status.targets
+        stage and stage.reason in (NAMESPACE_BUSY, DamagedStateError.reason)
+        for stage in (status.prepare, *status.targets)
     ):
         return REFUSAL_SECONDS
     return METERING_SECONDS if any(map(holds_gpus, observed.pods)) else RESYNC_SECONDS

@@ -21,12 +21,13 @@ from enginetune.api import labels
 from enginetune.api.identity import without_version
 from enginetune.api.protocol import METRICS_PORT, PROGRESS_PATH, Progress
 from enginetune.catalog.rules.listing import Listing
+from enginetune.store.tenant import Tenant
 from enginetune_operator.engines import LabelEngine, label
 from enginetune_operator.kube.client import ApiError, Client, Manifest, get, path_of
 from enginetune_operator.kube.controller import Key
 from enginetune_operator.settings import Policy, Settings
-from enginetune_operator.store.keys import Tenant
-from enginetune_operator.store.secrets import reader_secret, secret_data
+from enginetune_operator.store.secrets import offer_reader_secret, secret_data
+from enginetune_operator.tenants import Tenants
 from enginetune_operator.tuningjob.manifests import event_manifest
 from enginetune_operator.tuningjob.observed import (
     Action,
@@ -40,6 +41,7 @@ from enginetune_operator.tuningjob.observed import (
     StartJob,
 )
 from enginetune_operator.tuningjob.reconcile import reconcile
+from enginetune_operator.tuningjob.templates import merge
 
 _ENDED = ("Succeeded", "Failed")
 _MAX_PROGRESS_BYTES = 2**16
@@ -58,7 +60,7 @@ class JobObserver:
         self.pod_refusals: dict[str, Refusal] = {}
         """The refused pods, from the watch on Events. Listing those would scan the whole namespace in etcd."""
 
-    async def observe(self, key: Key) -> Observed | None:
+    async def observe(self, key: Key, tenant: Tenant) -> Observed | None:
         if not (document := await get(self._client, "tuningjobs", *key)):
             return None
         uid = document["metadata"]["uid"]
@@ -79,16 +81,20 @@ class JobObserver:
         of_models = f"{labels.MODEL} in ({','.join(models)})"
         # A name such as fraud-v2 that was taken from a URI may stand for a version of another model.
         has_kin = "name" not in document["spec"]["model"] and any(map(without_version, models))
-        of_catalog = f"{labels.NAMESPACE}={key.namespace}" + ("" if has_kin else f",{of_models}")
+        of_catalog = f"{labels.NAMESPACE}={key.namespace},{tenant.selector}" + ("" if has_kin else f",{of_models}")
         catalog = await self._client.find("engines", None, of_catalog) if models else []
         targets = status.get("targets", [])
-        is_started = status.get("observedGeneration") == document["metadata"]["generation"] and all(
-            target.get("phase") in _ENDED or any(job.name.endswith(target.get("run", "")) for job in jobs)
-            for target in targets
+        is_seen = status.get("observedGeneration") == document["metadata"]["generation"]
+        is_preparing = is_seen and not models and any(job.is_active for job in jobs)
+        is_tuning = (
+            is_seen
+            and models
+            and all(
+                target.get("phase") in _ENDED or any(job.name.endswith(target.get("run", "")) for job in jobs)
+                for target in targets
+            )
         )
-        is_limited = self._policy.limits_of(key.namespace).running_jobs is not None
-        others = f"{labels.TARGET if is_limited else of_models},{labels.JOB_UID}!={uid}"
-        peers = await self._client.find("jobs", key.namespace, others) if models and not is_started else []
+        peers = [] if is_over or is_preparing or is_tuning else await self._peers(key.namespace, uid, models)
         return Observed(
             document=document,
             now=int(time.time()),
@@ -100,6 +106,17 @@ class JobObserver:
             progress={name: progress for name, progress in zip(running, answers, strict=True) if progress},
             pod_refusals={job: self.pod_refusals[job] for job in job_uids if job in self.pod_refusals},
         )
+
+    async def _peers(self, namespace: str, uid: str, models: list[str]) -> list[Manifest]:
+        """Returns other jobs' Jobs: those of the same model, and those that count towards a limit."""
+        others, find = f"{labels.JOB_UID},{labels.JOB_UID}!={uid}", self._client.find
+        found = await find("jobs", namespace, f"{others},{labels.MODEL} in ({','.join(models)})") if models else []
+        limits = self._policy.limits_of(namespace)
+        if limits.running_jobs is not None or limits.gpus is not None:
+            # Thousands may have finished. A Job that is still active has no pod that succeeded, or several workers.
+            found += await find("jobs", namespace, others, "status.successful=0")
+            found += await find("jobs", namespace, f"{others},{labels.SHARED_SEARCH}")
+        return list({job["metadata"]["uid"]: job for job in found}.values())
 
     async def _progress(self, address: str) -> Progress | None:
         """Asks a pod for its progress. If it is starting, or a network policy hides it, only its result arrives."""
@@ -128,27 +145,29 @@ def _models(status: Manifest, pods: list[Pod]) -> list[str]:
 class JobReconciler:
     """The side of reconciling that talks to the API server."""
 
-    def __init__(self, client: Client, observer: JobObserver, settings: Settings) -> None:
-        self._client, self._observer, self._settings = client, observer, settings
+    def __init__(self, client: Client, observer: JobObserver, tenants: Tenants) -> None:
+        self._client, self._observer, self._tenants = client, observer, tenants
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def reconcile(self, key: Key) -> float | None:
         logs.about(namespace=key.namespace, job=key.name)
+        if not (settings := await self._tenants.settings_in(key.namespace)):
+            return None
         async with AsyncExitStack() as locks:
-            return await self._converge(key, locks)
+            return await self._converge(key, settings, locks)
 
-    async def _converge(self, key: Key, locks: AsyncExitStack) -> float | None:
+    async def _converge(self, key: Key, settings: Settings, locks: AsyncExitStack) -> float | None:
         alone = False
         refusals: dict[str, Refusal] = {}
-        while observed := await self._observer.observe(key):
-            decision = reconcile(replace(observed, refusals=refusals), self._settings)
-            if not alone and any(map(_depends_on_other_jobs, decision.actions)):
+        while observed := await self._observer.observe(key, settings.tenant):
+            decision = reconcile(replace(observed, refusals=refusals), settings)
+            if not alone and any(_depends_on_other_jobs(action, settings) for action in decision.actions):
                 await locks.enter_async_context(self._turns.setdefault(key.namespace, asyncio.Lock()))
                 alone = True
                 continue
             refused: dict[str, Refusal] = {}
             for action in decision.actions:
-                refused |= await self._carry_out(action, observed)
+                refused |= await self._carry_out(action, observed, settings)
             if not refused:
                 await self._record(decision, observed)
                 return decision.recheck
@@ -169,7 +188,7 @@ class JobReconciler:
                 manifest = event_manifest(event, observed.metadata, observed.now)
                 await self._client.call("POST", path_of("events", namespace), manifest)
 
-    async def _carry_out(self, action: Action, observed: Observed) -> dict[str, Refusal]:
+    async def _carry_out(self, action: Action, observed: Observed, settings: Settings) -> dict[str, Refusal]:
         """Returns the refusal of an object, if there was one, by the object's name."""
         match action:
             case Delete():
@@ -180,12 +199,11 @@ class JobReconciler:
                 return {}
             case StartJob():
                 name, refused = action.job["metadata"]["name"], set(REFUSED)
-                creation: Awaitable[object] = start(
-                    self._client, action, observed.metadata["namespace"], self._settings
-                )
+                creation: Awaitable[object] = start(self._client, action, settings)
             case PublishEngine():
                 name, refused = action.engine["metadata"]["name"], {*REFUSED, HTTPStatus.CONFLICT}
-                creation = _create(self._client, "engines", None, action.engine)
+                engine = merge(action.engine, {"metadata": {"labels": settings.tenant.labels}})
+                creation = _create(self._client, "engines", None, engine)
         try:
             await creation
         except ApiError as error:
@@ -203,28 +221,18 @@ class JobReconciler:
         await self._client.call("DELETE", path_of(action.plural, owner["namespace"], action.name), options)
 
 
-async def start(client: Client, action: StartJob, namespace: str, settings: Settings) -> None:
+async def start(client: Client, action: StartJob, settings: Settings) -> None:
+    namespace = settings.tenant.namespace
     if action.store_secret:
         try:
-            data = secret_data(settings, Tenant(namespace, writes=True))
+            data = secret_data(settings, writes=True)
             await _create(client, "secrets", namespace, action.store_secret | {"data": data})
         except ApiError as error:
             if error.code != HTTPStatus.CONFLICT:
                 raise
         else:
-            await _offer_reader_secret(client, namespace, settings)
+            await offer_reader_secret(client, settings, create=True)
     await _create(client, "jobs", namespace, action.job)
-
-
-async def _offer_reader_secret(client: Client, namespace: str, settings: Settings) -> None:
-    """No job needs it, so none waits for it."""
-    if not settings.reader_secret:
-        return
-    try:
-        await _create(client, "secrets", namespace, reader_secret(settings, namespace))
-    except ApiError as error:
-        if error.code != HTTPStatus.CONFLICT:
-            log.warning("Servers in %s get no keys to the store: %s", namespace, error.message)
 
 
 async def _create(client: Client, plural: str, namespace: str | None, manifest: Manifest) -> None:
@@ -233,8 +241,9 @@ async def _create(client: Client, plural: str, namespace: str | None, manifest: 
     client.note_version(plural, created["metadata"]["resourceVersion"])
 
 
-def _depends_on_other_jobs(action: Action) -> bool:
+def _depends_on_other_jobs(action: Action, settings: Settings) -> bool:
     """True if jobs must take turns at it: two must not be judged against one engine, nor take one free place."""
     if isinstance(action, StartJob):
-        return labels.TARGET in action.job["metadata"]["labels"]
+        limits = settings.policy.limits_of(settings.tenant.namespace)
+        return labels.TARGET in action.job["metadata"]["labels"] or (limits.running_jobs, limits.gpus) != (None, None)
     return isinstance(action, PublishEngine | LabelEngine)

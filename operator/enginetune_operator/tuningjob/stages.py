@@ -8,8 +8,11 @@ from enginetune.api.catalog import Entry
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.messages import redact, spec_field
 from enginetune.api.placement import Lifecycle, Placement
-from enginetune.api.spec import DeviceKind, Target, TuningJob
+from enginetune.api.spec import Budget, DeviceKind, Target, TuningJob
+from enginetune.api.units import to_seconds
 from enginetune_operator.settings import Settings
+from enginetune_operator.tuningjob.observed import gpus_in
+from enginetune_operator.tuningjob.templates import template_of
 
 _DEFAULT_TARGET = Target(name="gpu")
 _CLAIM_URI = re.compile(r"pvc://([a-z0-9]([-a-z0-9.]*[a-z0-9])?)/.")
@@ -61,6 +64,15 @@ class Stage:
         return self.target.workers if self.target else 1
 
     @property
+    def gpus(self) -> int:
+        """How many GPUs its workers ask for in all."""
+        pod = template_of([*self.defaults, self.placement])["spec"]
+        is_given_one = (
+            self.target and self.target.device is DeviceKind.CUDA and not gpus_in(pod | {"initContainers": []})
+        )
+        return self.workers * (gpus_in(pod) + bool(is_given_one))
+
+    @property
     def name(self) -> str:
         """The name of the Job, which leaves room for an index in the host name of a pod."""
         role = self.target.name if self.target else "prepare"
@@ -75,10 +87,15 @@ def stages_of(job: TuningJob, uid: str, settings: Settings) -> tuple[Stage, list
     job = job.replace(spec=job.spec.replace(targets=targets))
     # A target's run leaves out the other targets, so that changing one does not disturb the rest.
     tuning = job.spec.replace(targets=None, **(dict(Lifecycle()) | {"retry": job.spec.retry}))
-    pods = settings.pods
+    pods, limit = settings.pods, settings.policy.limits_of(job.metadata.namespace).budget_time
+    # The API server fills in the default, so a job that has it may never have asked for that much.
+    if limit and job.spec.budget.time == Budget().time and to_seconds(limit) < job.spec.budget.seconds:
+        job = job.replace(spec=job.spec.replace(budget=job.spec.budget.replace(time=limit)))
+    # A namespace that adopts another tenant gets another store, in which nothing is prepared.
+    tenant = [settings.tenant.id] if settings.tenant.id else []
 
     def stage(target: Target | None, group: Placement, *identity: object) -> Stage:
-        return Stage(job, uid, target, fingerprint(uid, tuning, *identity)[:10], (pods.all, group))
+        return Stage(job, uid, target, fingerprint(uid, tuning, *identity, *tenant)[:10], (pods.all, group))
 
     return stage(None, pods.prepare, targets, job.spec.prepare), [
         stage(target, pods.cuda if target.device is DeviceKind.CUDA else pods.cpu, target) for target in targets

@@ -10,7 +10,7 @@ from enginetune.api.status import ModelStatus, Phase, PrepareStatus, TargetOutco
 from enginetune.catalog.rules.admission import Arrival, decide, decided_status
 from enginetune_operator.engines import LabelEngine
 from enginetune_operator.kube.client import to_text
-from enginetune_operator.settings import Settings
+from enginetune_operator.settings import Limits, Settings
 from enginetune_operator.tuningjob.cataloguing import identical_job, source_of
 from enginetune_operator.tuningjob.diagnosis import (
     ADDING_LIMITS,
@@ -135,15 +135,22 @@ def _start(stage: Stage, observed: Observed, settings: Settings) -> StageStep:
     # Two pods with one worker's number must never share a study.
     if stage.target and any(pod.target == stage.target.name and not pod.ended for pod in observed.pods):
         return StageStep(Phase.PENDING, Problem.of("Interrupted", "Waiting for the target's earlier pods to stop."))
-    limit = settings.policy.limits_of(stage.job.metadata.namespace).running_jobs
-    running = {job.tuning_job for job in observed.peers if job.is_active}
-    has_turn = any(job.is_active and job.is_tuning for job in observed.jobs)
-    if stage.target and limit is not None and not has_turn and len(running) >= limit:
-        return StageStep(Phase.PENDING, Problem.of(NAMESPACE_BUSY, f"This namespace may tune {limit} jobs at a time."))
+    if busy := _why_busy(stage, observed, settings.policy.limits_of(stage.job.metadata.namespace)):
+        return StageStep(Phase.PENDING, Problem.of(NAMESPACE_BUSY, busy))
     start = start_job(stage, observed.metadata, settings)
     # A full quota on Secrets refuses one that exists too.
     has_secret = any(stage.store_secret(settings.keys_digest) in job.secrets for job in observed.jobs)
     return StageStep(_busy(stage), actions=(replace(start, store_secret=None) if has_secret else start,))
+
+
+def _why_busy(stage: Stage, observed: Observed, limits: Limits) -> str | None:
+    own, others = ([job for job in jobs if job.is_active] for jobs in (observed.jobs, observed.peers))
+    running = {job.tuning_job for job in others}
+    if limits.running_jobs is not None and not own and len(running) >= limits.running_jobs:
+        return f"This namespace may run {limits.running_jobs} jobs at a time (policy.limits.runningJobs)."
+    if limits.gpus is not None and stage.gpus and stage.gpus + sum(job.gpus for job in own + others) > limits.gpus:
+        return f"This namespace may have {limits.gpus} GPUs at a time (policy.limits.gpus)."
+    return None
 
 
 def _end(stage: Stage, job: BatchJob, observed: Observed) -> StageStep | None:

@@ -90,6 +90,19 @@ tests:
         exp_samples: [{labels: '{alertname="EnginetuneStoreFilling"}', value: 1}]
       - {expr: 'ALERTS{alertname="EnginetuneStoreFilling"}', eval_time: 45m}
 
+  - name: one tenant nears its quota, and is then pruned
+    interval: 1m
+    input_series:
+      - {series: 'enginetune_store_tenant_used_bytes{tenant="a"}', values: 50x10 90x30 20x10}
+      - {series: 'enginetune_store_tenant_used_bytes{tenant="b"}', values: 90x52}
+      - {series: 'enginetune_store_tenant_quota_bytes{tenant="a"}', values: 100x52}
+      - {series: 'enginetune_store_tenant_quota_bytes{tenant="b"}', values: 200x52}
+    promql_expr_test:
+      - expr: count by (tenant) (ALERTS{alertname="EnginetuneTenantFilling", alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{labels: '{tenant="a"}', value: 1}]
+      - {expr: 'ALERTS{alertname="EnginetuneTenantFilling"}', eval_time: 45m}
+
   - name: the operator restarts, and later goes for good
     interval: 1m
     input_series:

@@ -13,9 +13,9 @@ CHART = Path(__file__).parents[3] / "charts/enginetune"
 ON = {"enabled": True}
 
 
-def rendered(**values):
+def rendered(*flags, **values):
     command = [program("helm", "kubernetes-helm from conda-forge"), "template", "enginetune", CHART, "--values", "-"]
-    command += ["--kubeconfig=/dev/null", "--kube-version=1.34.0"]
+    command += ["--kubeconfig=/dev/null", "--kube-version=1.34.0", *flags]
     done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout) if each}

@@ -11,7 +11,6 @@ from enginetune.api.status import Leader
 from enginetune.cli.pod.progress import WorkerMetrics
 from enginetune.serve.board import Board
 from enginetune.serve.metrics import Metrics
-from enginetune_operator import handlers
 from enginetune_operator.handlers import Controllers
 from enginetune_operator.kube.client import ApiError
 from enginetune_operator.kube.controller import Key
@@ -19,7 +18,9 @@ from enginetune_operator.kube.health import Health
 from enginetune_operator.metrics import exporter
 from enginetune_operator.metrics.exporter import Stopwatch
 from enginetune_operator.metrics.fleet import JobFacts
-from enginetune_operator.store.keeper import Keeper, metrics_of
+from enginetune_operator.store.keeper import Keeper
+from enginetune_operator.store.quotas import Quotas
+from enginetune_operator.tenants import Tenants
 from tests import engines
 from tests.prometheus import promtool, samples
 from tests.unit.operator import builders
@@ -86,14 +87,13 @@ def api(monkeypatch):
 
 
 @pytest.fixture
-def scrape(api, monkeypatch):
+def scrape(api):
     """The operator's metrics, after one reconciliation that the API server failed."""
-    monkeypatch.setattr(handlers, "Client", lambda: api)
     registry, health = CollectorRegistry(), Health(["/api/v1/pods"], {})
     serving = exporter.Exporter(api, ["team"], health, registry)
 
     async def reconcile():
-        running = Controllers(builders.settings(), registry)
+        running = Controllers(api, builders.settings(), Tenants(api, builders.settings(), {}), registry)
         api.down = True
         await running.jobs._attempt(Key("team", "busy"))
         api.down = False
@@ -176,12 +176,14 @@ def test_promtool_accepts_the_metrics_and_the_rules(scrape, worker):
     promtool("test", "rules", Path(__file__).with_name("alerts_test.yaml"))
 
 
-def test_the_manual_the_alerts_and_the_dashboard_name_the_metrics_that_exist(scrape, worker):
+def test_the_manual_the_alerts_and_the_dashboard_name_the_metrics_that_exist(scrape, worker, tmp_path):
     def names(text):
         return {re.sub("_(bucket|count|sum|total)$", "", name) for name in re.findall(r"enginetune_\w+", text)}
 
     server = Metrics("m", Board(1), engines.record).registry
-    others = [generate_latest(each).decode() for each in (server, metrics_of(Keeper(ROOT, "", "")))]
+    others = [
+        generate_latest(each).decode() for each in (server, Quotas(None, Keeper(tmp_path, "", "", None), "40%", {}))
+    ]
     families = [family.name for text in (scrape(), worker, *others) for family in text_string_to_metric_families(text)]
     served = names(" ".join(name for name in families if not name.endswith("_created")))
     manual, alerts = (ROOT / "docs/monitoring.md").read_text(), (FILES / "alerts.yaml").read_text()

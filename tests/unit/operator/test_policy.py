@@ -1,7 +1,7 @@
 import pytest
 
 from tests.unit.operator.builders import tuning_job
-from tests.unit.operator.world import World
+from tests.unit.operator.world import World, request_of
 
 
 def template(**spec):
@@ -104,16 +104,57 @@ def test_a_job_cannot_fetch_with_the_keys_that_another_was_given():
 def test_a_namespace_has_limits_on_time_and_workers():
     assert "has 3 workers in all" in verdict({"workers": 3}, limits={"workers": 2})
     assert verdict({"workers": 3}, limits={"workers": 2}, namespaceLimits={"team": {"workers": 3}}) is None
-    assert "this namespace may take 1m" in verdict({}, limits={"budgetTime": "1m"})
+    world = World(tuning_job(budget={"time": "2m"}), policy={"limits": {"budgetTime": "1m"}})
+    world.reconcile()
+    assert "this namespace may take 1m" in world.condition("Stalled").message
+
+
+@pytest.mark.parametrize("budget", [{}, {"budget": {"trials": 60, "time": "20m"}}])
+@pytest.mark.parametrize(("limit", "expected"), [("5m", "5m"), ("1h", "20m")])
+def test_a_job_with_the_default_budget_gets_the_limit_if_that_is_shorter(budget, limit, expected):
+    world = World(tuning_job(**budget), policy={"limits": {"budgetTime": limit}})
+    assert request_of(*world.run_until_tuning()).job.spec.budget.time == expected
+
+
+@pytest.mark.parametrize(
+    "placement",
+    [
+        {"workers": 3},
+        {"resources": {"limits": {"nvidia.com/gpu": 3}}},
+        {"resources": {"requests": {"nvidia.com/mig-1g.10gb": 3}}},
+        {"device": "cpu", "workers": 3, "resources": {"limits": {"nvidia.com/gpu": 1}}},
+        sidecar(resources={"limits": {"nvidia.com/gpu": "2000m"}}),
+        template(resourceClaims=[{"name": name} for name in "abc"]),
+    ],
+)
+def test_gpus_count_however_they_are_asked_for(placement):
+    assert "spec.targets[a] asks for 3 GPUs" in verdict(placement, limits={"gpus": 2})
+    assert verdict(placement, limits={"gpus": 3}) is None
+
+
+def test_targets_wait_for_the_gpus_of_their_own_job_and_of_others():
+    targets, policy = [{"name": name, "workers": 2} for name in "ab"], {"limits": {"gpus": 3}}
+    first, second = (
+        World(tuning_job("a", targets=targets), policy=policy),
+        World(tuning_job("b", rerun=1), policy=policy),
+    )
+    assert len(first.run_until_tuning()) == 2
+    assert [target.reason for target in first.status.targets] == [None, "NamespaceBusy"]
+    second.peers = {"a": first.job_for("a")}
+    assert len(second.run_until_tuning()) == 1
+    first.peers = {"b": second.job_for("gpu")}
+    first.settle()
+    assert first.status.phase == "Succeeded"
 
 
 def test_a_job_waits_while_its_namespace_runs_as_many_as_it_may():
     first, second = (World(tuning_job(name, rerun=1), policy={"limits": {"runningJobs": 1}}) for name in "ab")
-    (worker,) = first.run_until_tuning()
-    second.peers = {"a": first.job_for("gpu")}
-    assert not second.run_until_tuning()
-    assert second.condition("Ready").reason == "NamespaceBusy"
-    first.succeed(worker)
+    second.peers = first.jobs
+    for _ in ("prepares", "tunes"):
+        first.reconcile()
+        assert second.reconcile().recheck == 15
+        assert (second.jobs, second.condition("Ready").reason) == ({}, "NamespaceBusy")
+        first.succeed(*first.start_pods())
     second.settle()
     assert second.status.phase == "Succeeded"
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from enginetune.api.base import API_VERSION, GROUP, Record
 from enginetune.api.engine import EngineSpec, Hold
-from enginetune.api.labels import JOB_UID, engine_labels
+from enginetune.api.labels import JOB_UID, TENANT, engine_labels
 
 COST = f"{GROUP}/cost-per-million"
 CURRENT = f"{GROUP}/current"
@@ -120,6 +120,8 @@ class Entry(Record):
     predates_retention: bool = False
     """True for an Engine of release 0.1.0, which nightly retention keeps unless it is told otherwise."""
     resource_version: str | None = None
+    tenant: str | None = None
+    """In a cluster, the id of the tenant that it belongs to, if that has one."""
 
     @classmethod
     def of_object(cls, engine: Mapping[str, Any]) -> Self:
@@ -134,6 +136,7 @@ class Entry(Record):
             lineage=labels.get(LINEAGE),
             predates_retention="interface" not in engine["spec"],  # Every later release writes that field.
             resource_version=metadata.get("resourceVersion"),
+            tenant=labels.get(TENANT),
         )
 
     @property
@@ -147,6 +150,7 @@ class Entry(Record):
     def to_object(self, job_uid: str | None) -> dict[str, Any]:
         """Returns the manifest of its Engine. That has no owner, since it outlives its job."""
         marks = self.state.to_labels() | {JOB_UID: job_uid, REUSE_KEY: self.reuse_key, LINEAGE: self.lineage}
+        marks[TENANT] = self.tenant
         labels = engine_labels(self.spec) | {key: value for key, value in marks.items() if value}
         metadata = {"name": self.name, "labels": labels}
         return {"apiVersion": API_VERSION, "kind": "Engine", "metadata": metadata, "spec": self.spec.to_wire()}

@@ -259,6 +259,8 @@ class StoredEngine(EngineDescription, RecordWithMentions):
     name: str
     created: str
     """An RFC 3339 time."""
+    architecture: str | None = None
+    """That of the machine that tuned it, as `uname -m` gives it. Absent up to 0.2.0."""
     signature: Signature
     calls: CallRules = CallRules()
     programs: list[Program] | None = None

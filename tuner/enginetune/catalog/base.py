@@ -36,8 +36,8 @@ class CatalogBackend(Protocol):
     def connect(self, uri: str) -> AbstractContextManager[Store]:
         """Returns a client for a place in one of the stores that hold this catalog's engines."""
 
-    def stores(self) -> list[str]:
-        """Returns the URIs of the stores that the catalog uses even when it has no engine there."""
+    def stores(self, namespace: str | None = None) -> list[str]:
+        """Returns the URIs of the stores that a namespace, or any, uses even when it has no engine there."""
 
     def needs_study(self, namespace: str, job: str, uid: str) -> bool:
         """True if a job may still need its study."""

@@ -140,7 +140,7 @@ class StoreCatalog:
     def connect(self, uri: str) -> AbstractContextManager[Store]:
         return nullcontext(Store(uri, retry_timeout=RETRY_TIMEOUT_SECONDS))
 
-    def stores(self) -> list[str]:
+    def stores(self, namespace: str | None = None) -> list[str]:
         return [self._store.uri]
 
     def wanted_engines(self) -> set[str]:

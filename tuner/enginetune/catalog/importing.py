@@ -13,6 +13,7 @@ from enginetune.api.errors import BadInputError, EnginetuneError
 from enginetune.api.messages import argument, redact
 from enginetune.api.spec import DNS_LABEL, ModelSource, Promotion
 from enginetune.catalog.base import CatalogBackend
+from enginetune.catalog.cluster import is_bundled
 from enginetune.catalog.files import is_whole, store_of
 from enginetune.catalog.folder import StoreCatalog
 from enginetune.catalog.locate import fetch_entry
@@ -55,7 +56,10 @@ class Import:
         found = self._check(current, engine, record) if current and not (taken and taken.state.is_admitted) else None
         prefix = layout.ENGINE(namespace=slot.namespace, name=record.name)
         # The check takes a while. The lock keeps a prune from the new files, and the state is read anew under it.
-        with self.catalog.locked(), self.catalog.connect(self._store(taken or current, origin, prefix)) as store:
+        with (
+            self.catalog.locked(),
+            self.catalog.connect(self._store(taken or current, origin, prefix, slot.namespace)) as store,
+        ):
             spec = catalog_spec(record, store.uri_of(prefix), digest).replace(comparison=found)
             entry = Entry(name=record.name, created=record.created, spec=spec)
             if store.get(layout.ENGINE_RECORD.within(prefix)) not in (None, content):
@@ -110,14 +114,18 @@ class Import:
             return by_records(current.name, current.spec, record, f"its files cannot be used ({error.reason})")
         return self.compare(before, engine).replace(against=current.name)
 
-    def _store(self, neighbour: Entry | None, origin: str, prefix: str) -> str:
+    def _store(self, neighbour: Entry | None, origin: str, prefix: str, namespace: str) -> str:
         if isinstance(self.catalog, StoreCatalog):
             return self.catalog.stores()[0]
         place, scheme = origin.rstrip("/"), origin.partition("://")[0]
         in_place = place.removesuffix(f"/{prefix}") if scheme in CLOUD_SCHEMES and place.endswith(prefix) else None
-        for uri in (self.into, in_place, neighbour and store_of(neighbour), *self.catalog.stores()):
-            if uri:
-                return uri.rstrip("/")
+        # A place in the bundled store may be an earlier tenant's, which this one cannot read.
+        if in_place and is_bundled(in_place):
+            in_place = next(iter(self.catalog.stores(namespace)), in_place)
+        if uri := self.into or in_place or (neighbour and store_of(neighbour)):
+            return uri.rstrip("/")
+        if own := self.catalog.stores(namespace):
+            return own[0]
         raise BadInputError(
             argument("into") + ": name the store that is to hold the engine's files, such as s3://BUCKET."
         )

@@ -3,7 +3,8 @@
 import json
 import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
@@ -27,6 +28,16 @@ class RefusedError(ClusterError):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+@contextmanager
+def ignoring(*codes: int) -> Iterator[None]:
+    """Leaves the block if the API server answers with one of these statuses."""
+    try:
+        yield
+    except RefusedError as error:
+        if error.code not in codes:
+            raise
 
 
 @dataclass(frozen=True)

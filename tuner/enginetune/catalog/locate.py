@@ -1,5 +1,7 @@
 """Finds the catalog that a user's words name, and in it the engine that will load, or says of each why it will not."""
 
+import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ from enginetune.store.objects import Store, bytes_digest
 
 DEFAULT_OUTPUT = "enginetune-output"
 _MOST_REASONS = 12
+_LINK_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ def is_path(reference: str) -> bool:
 
 def entry_at(uri: str) -> Entry:
     """Returns the entry of an engine outside any catalog. Only its record is read."""
+    if (folder := local_path(uri)) and os.environ.get("MODEL_INIT_MODE") == "async":
+        _wait_for(folder)
     origin = Origin.at(uri)
     record, content = origin.read()
     return Entry(name=record.name, created=record.created, spec=catalog_spec(record, origin.uri, bytes_digest(content)))
@@ -90,6 +95,13 @@ def fetch_entry(catalog: CatalogBackend, entry: Entry) -> LocalEngine:
 def origin_of(catalog: CatalogBackend, entry: Entry) -> Iterator[Origin]:
     with catalog.connect(entry.spec.uri) as store:
         yield Origin(entry.spec.uri, None if store.folder else store)
+
+
+def _wait_for(folder: Path) -> None:
+    """Waits for a folder that KServe has announced. A container beside ours links it there when that has started."""
+    deadline = time.monotonic() + _LINK_SECONDS
+    while not os.access(folder, os.F_OK) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def _store_catalog(uri: str) -> StoreCatalog:

@@ -37,7 +37,7 @@ def mirror(
             problems.append(f"{entry.slot.model} would share {repository} with {owner}. Give it another model.name.")
             continue
         try:
-            registry = Registry(repository)
+            registry = Registry(repository, pushes=True)
             if not pushed_manifest(registry, entry.name, entry.spec.digest):
                 with tempfile.TemporaryDirectory() as cache, origin_of(catalog, entry) as origin:
                     engine = fetch(origin, entry.spec.digest, Path(cache))

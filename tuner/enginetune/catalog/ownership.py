@@ -18,6 +18,7 @@ from enginetune.catalog.folder import is_announcement
 from enginetune.runtime.stored import TRIALS_FILE, is_engine_file, parse_record
 from enginetune.store import layout
 from enginetune.store.objects import Listed, Store, bytes_digest
+from enginetune.store.tenant import Tenant
 
 _ENGINE_NAME = re.compile(r"[a-z0-9.-]+-[0-9a-f]{8}")
 _PREPARED_PATH = re.compile(
@@ -38,6 +39,12 @@ class JobLinks(Record):
     """What names its studies, if that is not the prepared folder's name."""
     model: str | None = None
     """The key of the shared model, if the prepared folder has none of its own."""
+
+
+def tenants_in(store: Store, namespace: str | None) -> list[Tenant]:
+    """Returns the tenants that have a store of their own within this one."""
+    tenants = (Tenant.named(folder.rpartition("/")[2]) for folder in store.folders(layout.TENANT.listing()))
+    return [tenant for tenant in tenants if tenant and tenant.id and namespace in (None, tenant.namespace)]
 
 
 def engine_files(store: Store, entry: Entry) -> list[Listed]:
@@ -96,6 +103,7 @@ def cache_folders(store: Store) -> dict[str, list[Listed]]:
         prefix: [file for file in files if "/" not in _below(prefix, file)]
         for form in (layout.CACHE, layout.TENANT_CACHE)
         for prefix, files in _folders(store, form, None).items()
+        if "." not in (form.parse(prefix) or {}).get("tenant", "")  # A tenant with an id is a store of its own.
         if (form.parse(prefix) or {})["backend"] in backend_names()
     }
 

@@ -13,6 +13,7 @@ from enginetune.api.errors import BadInputError, DiskFullError, EnginetuneError,
 from enginetune.api.messages import argument, redact
 from enginetune.catalog import ownership
 from enginetune.catalog.base import CatalogBackend
+from enginetune.catalog.cluster import with_tenants
 from enginetune.catalog.files import prefix_of, store_of, verified
 from enginetune.catalog.leases import is_served
 from enginetune.catalog.rules.admission import is_waiting
@@ -21,7 +22,7 @@ from enginetune.catalog.rules.succession import Changes, by_slot, current_of, ea
 from enginetune.store import layout
 from enginetune.store.objects import Listed, Store
 
-Kind = Literal["engine", "study", "prepared", "model", "unfinished", "cache"]
+Kind = Literal["engine", "study", "prepared", "model", "unfinished", "cache", "folder"]
 
 _FEWEST_DIGITS = 8
 _BY_NAMESPACE = "Choose one with " + argument("namespace") + "."
@@ -158,9 +159,15 @@ class Pruning:
         with self.catalog.locked():
             listing = self.catalog.read(self.namespace)
             found = list(self._engines(listing.narrowed(self.target)))
-        swept = [] if self.model or self.target else [*self.catalog.stores(), *(uri.rstrip("/") for uri in self.sweep)]
-        for uri in dict.fromkeys(swept):
-            found += self._in_store(uri, functools.partial(self._sweep, listing))
+        if not (self.model or self.target):
+            swept = self.catalog.stores(self.namespace)
+            for uri in self.sweep:
+                try:
+                    swept += with_tenants(self.catalog, uri.rstrip("/"), self.namespace)
+                except EnginetuneError as error:
+                    found.append(str(error))
+            for uri in dict.fromkeys(swept):
+                found += self._in_store(uri, functools.partial(self._sweep, listing))
         problems = dict.fromkeys(each for each in found if isinstance(each, str))
         return [each for each in found if isinstance(each, Removal)], list(problems)
 

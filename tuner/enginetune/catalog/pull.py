@@ -22,7 +22,7 @@ def pull(origin: Origin, digest: str | None, folder: Path) -> LocalEngine:
     """Copies an engine into a folder that is new, empty, or holds an engine. That stays until the new one is whole."""
     record, content = origin.read(digest)
     if not origin.store:
-        fetch(origin, digest)  # A damaged folder fails before anything is written.
+        origin = Origin(str(fetch(origin, digest).folder))  # A damaged folder fails before anything is written.
     folder = folder.resolve()
     with suppress(InvalidEngineError):
         return fetch(str(folder), bytes_digest(content))

@@ -10,7 +10,7 @@ from enginetune.api.errors import BadInputError, EnginetuneError
 from enginetune.catalog.locate import entry_at, stale_engines
 from enginetune.catalog.rules.admission import hold_note
 from enginetune.catalog.rules.regression import regression_note
-from enginetune.cli import flags, listing
+from enginetune.cli import admin, flags, listing
 from enginetune.cli.flags import (
     AnyModel,
     Device,
@@ -52,6 +52,7 @@ def register(app: typer.Typer) -> None:
     )
     add_command(group, prune, "catalog prune --dry-run", "catalog prune --keep 2 --cluster --sweep s3://team-bucket")
     add_command(group, delete, "catalog delete resnet50-gpu-3fa9c2d1", "catalog delete resnet50 --force")
+    admin.register(group)
 
 
 @with_catalog()
@@ -150,7 +151,9 @@ def push(
         str, typer.Argument(metavar="oci://REGISTRY/REPOSITORY[:TAG]", help="The tag defaults to its name.")
     ],
     base: Annotated[str | None, flag("Put it on this image, as KServe needs one with a shell.", "oci://IMAGE")] = None,
-    architecture: Annotated[str, typer.Option(metavar="NAME", help="That of the nodes that mount it.")] = "amd64",
+    architecture: Annotated[
+        str | None, flag("That of the nodes that mount it (default: where it was tuned).", "NAME")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Copy an engine to an OCI registry, with Docker's credentials.

@@ -41,13 +41,14 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def with_catalog(
-    namespace: str = "Only the engines from this namespace.", target: str | None = "Only the engines of this target."
+    namespace: str | None = "Only the engines from this namespace.",
+    target: str | None = "Only the engines of this target.",
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command the flags that choose a catalog, and passes it that catalog as its first argument.
 
     The arguments are the help of --namespace and --target. Without help there is no --target.
     """
-    options = {"namespace": flag(namespace, "NAME", "--namespace", "-n")}
+    options = {"namespace": flag(namespace, "NAME", "--namespace", "-n")} if namespace else {}
     options |= ({"target": flag(target, "NAME")} if target else {}) | _CATALOG_FLAGS
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -86,9 +86,9 @@ def described(engine: EngineDescription) -> dict[str, str]:
     }
 
 
-def print_removals(removals: "list[Removal]", where: str, dry_run: bool) -> None:
+def print_removals(removals: "list[Removal]", where: str, dry_run: bool, verb: str = "prune") -> None:
     if not removals:
-        out.print(f"Nothing to prune in {where}.", soft_wrap=True)
+        out.print(f"Nothing to {verb} in {where}.", soft_wrap=True)
         return
     print_rows(["KIND", "NAME", "SIZE"], [[r.kind, r.name, format_bytes(r.bytes)] for r in removals])
     total = format_bytes(sum(removal.bytes for removal in removals))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.backends.registry import backend, backend_names
 from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, part_folder
 from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
-from enginetune.store.connect import local_path
+from enginetune.store.connect import is_in_another_container, local_path
 from enginetune.store.objects import Store, bytes_digest, file_digest, replacing
 from enginetune.store.oci import OCI_SCHEME
 
@@ -88,6 +89,17 @@ class Origin:
             raise self.damaged(name)
         return content
 
+    def download(self, name: str, path: Path) -> bool:
+        """Copies a file of the engine. Returns False if there is none of that name."""
+        if self.store:
+            return self.store.download(name, path)
+        if not ((folder := local_path(self.uri)) and (folder / name).is_file()):
+            return False
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("rb") as source, replacing(path) as file:
+            shutil.copyfileobj(source, file)
+        return True
+
     def missing(self, name: str) -> InvalidEngineError:
         return InvalidEngineError(f"{self} lacks its file {name}. Copy the whole folder again, or tune again.")
 
@@ -106,15 +118,18 @@ class Origin:
 def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = None) -> LocalEngine:
     """Verify an engine's folder, after downloading it into the cache if it is remote."""
     origin = Origin.at(source) if isinstance(source, str) else source
+    here = local_path(origin.uri)
+    # Runtimes resolve links by their text, and so would not find the files of another container.
+    own = None if not here or is_in_another_container(here) else here
     try:
         record, content = origin.read(digest)
         found = bytes_digest(content)
-        folder = local_path(origin.uri) or (cache or _cache()) / found.removeprefix("sha256:")
+        folder = own or (cache or _cache()) / found.removeprefix("sha256:")
         for name, expected in record.files.items():
             path = folder / name
             if path.is_file() and file_digest(path) == expected:
                 continue
-            if not (origin.store and origin.store.download(name, path)):
+            if own or not origin.download(name, path):
                 raise origin.damaged(name) if path.is_file() else origin.missing(name)
             if file_digest(path) != expected:
                 raise origin.damaged(name)
@@ -122,11 +137,11 @@ def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = 
             name for name in _loaded_by_name(record) if name not in record.files and (folder / name).exists()
         ]:
             raise InvalidEngineError(f"{strays[0]} in {origin} has no digest in {ENGINE_FILE}. Copy the engine again.")
-        if origin.store and not (folder / ENGINE_FILE).exists():
+        if not own and not (folder / ENGINE_FILE).exists():
             with replacing(folder / ENGINE_FILE) as file:  # Other processes share the cache.
                 file.write(content)
     except OSError as error:
-        advice = " Set XDG_CACHE_HOME to a folder with room that you may write." if origin.store else ""
+        advice = "" if own else " Set XDG_CACHE_HOME to a folder with room that you may write."
         raise InvalidEngineError(f"Cannot use {error.filename or origin}: {error.strerror}.{advice}") from None
     return LocalEngine(folder, record, found)
 

@@ -1,9 +1,11 @@
 """Makes an obstore client from a URI and the environment, and tells a store's refusals from its outages."""
 
 import functools
+import html
 import logging
 import os
 import re
+import textwrap
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +26,7 @@ SILENCE_SECONDS = 60.0
 _SLOWEST_UPLOAD = 128 * 2**10
 """The slowest upload, in bytes a second. A server is silent until it has a whole request, so uploads get longer."""
 _STATUS = re.compile(r"status code: (\d{3})")
+_ANSWER = re.compile(r"<Code>(?P<code>\w+)</Code>\s*<Message>(?P<message>[^<]*)</Message>")
 _PASSING_STATUSES = {408, 409, 412, 429, 499}
 # S3 gives 400 for an upload that was cut short or damaged on its way.
 _PASSING_CODES = re.compile(r"<Code>(RequestTimeout|IncompleteBody|BadDigest|NoSuchUpload)</Code>")
@@ -47,7 +50,15 @@ def local_path(uri: str) -> Path | None:
     """Returns the absolute path that a file:// URI or a plain path names, or None for any other URI."""
     if uri.startswith("file://"):
         return Path(unquote(urlsplit(uri).path))
-    return None if "://" in uri else Path(uri).expanduser().resolve()
+    if "://" in uri:
+        return None
+    path = Path(uri).expanduser()
+    return path.absolute() if is_in_another_container(path) else path.resolve()
+
+
+def is_in_another_container(path: Path) -> bool:
+    """True for a path through /proc/PID/root. The kernel follows that link, but its text leads into our own files."""
+    return os.access(path, os.F_OK) and not (os.access(real := path.resolve(), os.F_OK) and path.samefile(real))
 
 
 def connect(
@@ -135,8 +146,13 @@ def is_outage(error: Exception) -> bool:
 
 def cause_of(error: Exception) -> str:
     """Returns the error in one short line, without credentials."""
-    # S3 repeats the token that it refuses.
-    return redact(re.sub(r"<Token-\d+>.*</Token-\d+>", "", _message(error)))[:_LONGEST_CAUSE]
+    text = _message(error)
+    # The rest of a store's answer is noise, and S3 repeats there the token that it refuses.
+    if answer := _ANSWER.search(text):
+        status = f"status code: {found[1]}, " if (found := _STATUS.search(text)) else ""
+        text = f"{status}{answer['code']}: {html.unescape(answer['message']).removesuffix('.')}"
+    cause = redact(re.sub(r"<Token-\d+>.*</Token-\d+>", "", text))
+    return textwrap.shorten(cause, _LONGEST_CAUSE, placeholder=" ...", break_on_hyphens=False)
 
 
 def _message(error: Exception) -> str:

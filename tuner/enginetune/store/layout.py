@@ -118,8 +118,8 @@ HINT = Form("hints/{key}.json")
 PROBE = Form("checks/{name}")
 """A key that is written or read only to test the store."""
 
-TENANT = Form("tenants/{namespace}")
-"""In the bundled store: the folder in which the gateway keeps a namespace's keys of the SHARED forms."""
+TENANT = Form("tenants/{tenant}")
+"""A tenant's own store within a cluster's. For one whose data is at the top, it has only the SHARED forms."""
 TENANT_CACHE = TENANT / "caches/{backend}-{key}"
 OWNED = (ENGINE, JOB, LEASE, MODEL, PREPARE_FAILURE)
 """A form for each top folder of a cluster's store that has a folder for each namespace."""

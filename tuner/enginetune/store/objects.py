@@ -39,6 +39,8 @@ _PARTS_AT_ONCE = 8
 _FOLDER_TRIES = 20
 # SeaweedFS has no word for it but 500. MinIO answers 507, and Ceph names the quota.
 _FULL = re.compile(r"status code: 50[07]|QuotaExceeded")
+# This is how the bundled store's gateway says whose room has run out, and what to do.
+_EXPLAINED_FULL = re.compile(r"QuotaExceeded: (.*`enginetune catalog prune`.*?\.)(?: |$)")
 
 
 def file_digest(path: Path) -> str:
@@ -213,6 +215,11 @@ class Store:
             found = self._request(lambda: self._client.list(prefix or None).collect())
         return [Listed(meta["path"], meta["size"], meta["last_modified"]) for meta in found]
 
+    def folders(self, prefix: str) -> list[str]:
+        """Returns the prefixes of the folders that lie directly in the folder `prefix`."""
+        with self._errors():
+            return list(self._request(lambda: self._client.list_with_delimiter(prefix))["common_prefixes"])
+
     def delete(self, *keys: str) -> None:
         with self._errors():
             for key in keys:
@@ -338,6 +345,8 @@ class Store:
         except (StoreUnreachableError, UnsuitableStoreError) as error:
             if not _FULL.search(str(error)):
                 raise
+            if explained := _EXPLAINED_FULL.search(str(error)):
+                raise StoreFullError(f"The store takes no more data. {explained[1]} The study then resumes.") from None
             self.get(layout.PROBE(name="reachable"))  # A store that fails this too is not just full.
             raise StoreFullError(
                 f"The store {redact(self.uri)} answers, but takes no more data: it is most likely full. "

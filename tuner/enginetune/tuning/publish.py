@@ -1,5 +1,6 @@
 """The last stages of a target: from the finals to a stored engine, and from that to the target's outcome."""
 
+import platform
 import shutil
 from collections import Counter
 from collections.abc import Callable
@@ -171,6 +172,7 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
         programs=programs.summary or None,
         name=name,
         created=timestamp(),
+        architecture=platform.machine(),
         source=EngineSource(namespace=run.job.metadata.namespace, job=run.job.metadata.name, target=target.name),
         model=run.model_identity(info),
         device=context.device,

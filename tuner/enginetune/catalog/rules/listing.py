@@ -47,10 +47,12 @@ class Listing:
 
     @classmethod
     def of_objects(cls, engines: Iterable[Mapping[str, Any]], where: str = "the cluster") -> Self:
-        """Reads a cluster's Engines."""
+        """Reads a cluster's Engines, without those of a namespace's earlier tenants."""
         entries, damage = [], []
         for engine in engines:
             name, marks = engine["metadata"]["name"], engine["metadata"].get("labels") or {}
+            if labels.FORMER_NAMESPACE in marks:
+                continue
             try:
                 entry = Entry.of_object(engine)
             except ValueError:

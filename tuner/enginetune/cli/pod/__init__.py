@@ -13,7 +13,7 @@ from enginetune.api import protocol
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.protocol import Report, Request
 from enginetune.api.status import TargetStatus
-from enginetune.cli.pod import upkeep
+from enginetune.cli.pod import relay, upkeep
 from enginetune.cli.pod.lifetime import run_in_pod, worker_number
 from enginetune.cli.pod.progress import PodState
 
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 app = typer.Typer(help="Commands for the pods that the operator starts.", no_args_is_help=True)
 app.command()(upkeep.retain)
 app.command()(upkeep.mirror)
+app.command()(relay.relay)
 
 _Scratch = Annotated[Path, typer.Option(help="A folder for working files.")]
 _ReportFile = Annotated[Path, typer.Option(help="Where the result goes.")]

@@ -16,6 +16,7 @@ from enginetune.catalog.cluster import ClusterCatalog
 from enginetune.catalog.files import store_of
 from enginetune.catalog.kube import Api, Login
 from enginetune.catalog.prune import Pruning
+from enginetune.store.tenant import Tenant
 
 _Store = Annotated[str, typer.Argument(help="The URI of the default store.")]
 _Namespaces = Annotated[list[str] | None, typer.Option("--namespace", help="Only these. By default all.")]
@@ -74,4 +75,4 @@ def _scopes(namespaces: list[str] | None) -> list[str | None]:
 
 
 def _is_in(store: str, entry: Entry) -> bool:
-    return store_of(entry) == store.rstrip("/")
+    return store_of(entry) in (store.rstrip("/"), Tenant(entry.slot.namespace, entry.tenant or "").root(store))

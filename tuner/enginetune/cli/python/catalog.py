@@ -60,9 +60,7 @@ class Catalog:
         target: str | None = None,
     ) -> None:
         self.place = Place(os.fspath(store) if store else None, cluster, kubeconfig, context)
-        self.namespace, self.target = namespace, target
-        if namespace and not re.fullmatch(DNS_LABEL, namespace):
-            raise BadInputError(argument("namespace") + ": give a short name of lower-case letters, digits and dashes.")
+        self.namespace, self.target = namespace and checked_namespace(namespace, argument("namespace")), target
 
     def __str__(self) -> str:
         return str(self._opened)
@@ -120,7 +118,7 @@ class Catalog:
             return pulling.pull(origin, entry.spec.digest, Path(folder))
 
     def push(
-        self, engine: str | os.PathLike[str], uri: str, *, base: str | None = None, architecture: str = "amd64"
+        self, engine: str | os.PathLike[str], uri: str, *, base: str | None = None, architecture: str | None = None
     ) -> str:
         """Copy an engine to oci://REGISTRY/REPOSITORY[:TAG], alone or on a `base` image. Returns its URI by digest."""
         from enginetune.store.oci.image import push
@@ -241,6 +239,12 @@ class Catalog:
     def _has(self, name: str) -> bool:
         listing = self.read()
         return bool(listing.matching(name) or listing.damage_of(name) or listing.named(name))
+
+
+def checked_namespace(name: str, field: str = "NAMESPACE") -> str:
+    if not re.fullmatch(DNS_LABEL, name):
+        raise BadInputError(field + ": give a short name of lower-case letters, digits and dashes.")
+    return name
 
 
 def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version: bool = False) -> PipelineEngine:

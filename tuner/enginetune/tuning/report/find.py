@@ -110,7 +110,7 @@ def _failures(
     """Returns the job's failures and all jobs that have any, from its latest engine's store or else the usual one."""
     roots = [split[0] for entry in own[-1:] if (split := layout.ENGINE.split(entry.spec.uri))]
     found, jobs = {}, []
-    for root in roots or catalog.stores():
+    for root in roots or catalog.stores(namespace):
         with catalog.connect(root) as store:
             for part in failed_parts(store, namespace):
                 jobs.append(part.job)
@@ -124,9 +124,8 @@ def _of_entry(catalog: CatalogBackend, entry: Entry) -> Found:
     with origin_of(catalog, entry) as origin:
         found = _of_engine(origin, entry.spec.digest)
     # The page tells of the day on which the engine was published.
-    return (
-        replace(found, about=f"{found.about}, now held back as {why_held(entry.state)}") if entry.held_back else found
-    )
+    is_held = entry.held_back and not entry.state.is_unknown
+    return replace(found, about=f"{found.about}, now held back as {why_held(entry.state)}") if is_held else found
 
 
 def _of_engine(origin: Origin, digest: str | None = None) -> Found:

@@ -67,7 +67,7 @@ def _published(catalog: CatalogBackend, entries: list[Entry]) -> Iterator[Record
 
 def _unpublished(catalog: CatalogBackend, job: str, namespace: str | None, entries: list[Entry]) -> Iterator[Recorded]:
     roots = [split[0] for entry in entries if (split := layout.ENGINE.split(entry.spec.uri))]
-    for root in dict.fromkeys([*roots, *catalog.stores()]):
+    for root in dict.fromkeys([*roots, *catalog.stores(namespace)]):
         with catalog.connect(root) as store:
             keys = sorted(store.sizes(layout.JOURNAL_ENTRY.listing(namespace=namespace, job=job)))
             studies = {

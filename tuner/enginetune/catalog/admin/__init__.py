@@ -1,0 +1,1 @@
+"""What an administrator does to a whole installation: tenants, keys, and backups."""
