@@ -46,16 +46,22 @@ class Gateway:
         signed = AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
         account = Account.of_key_id(signed["key_id"]) if signed and signed["key_id"] != self.key_id else None
         try:
-            if not (signed and account):
-                return await self._pass_on(request)
-            self._verify(request, signed, account)
-            return await self._for_tenant(request, TenantScope(account, self.base, has_opaque_tokens=not self.bundled))
+            if signed and account:
+                self._verify(request, signed, account)
+                scope = TenantScope(account, self.base, has_opaque_tokens=not self.bundled)
+                response = await self._for_tenant(request, scope)
+            else:
+                response = await self._pass_on(request)
         except DeniedError as error:
             return _error(HTTPStatus.FORBIDDEN, "AccessDenied", str(error))
         except FullError as error:
             return _error(HTTPStatus.FORBIDDEN, "QuotaExceeded", str(error))
         except (aiohttp.ClientError, ConnectionError, TimeoutError):
             return _error(HTTPStatus.SERVICE_UNAVAILABLE, "ServiceUnavailable", "The store does not answer.")
+        is_deletion = request.method == "DELETE" or "delete" in request.query
+        if self.quotas and is_deletion and response.status < HTTPStatus.MULTIPLE_CHOICES:
+            self.quotas.note_deletion()
+        return response
 
     def _verify(self, request: web.Request, signed: re.Match[str], account: Account) -> None:
         headers = {name: request.headers.get(name, "") for name in signed["headers"].split(";")}

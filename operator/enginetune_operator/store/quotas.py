@@ -27,6 +27,8 @@ SMALLEST_OBJECT_BYTES = 4096
 """An empty object takes room in the index too."""
 _LEASE_BYTES = 64 * 2**20
 _COMPACTION_WAIT_SECONDS = 30
+# On a busy machine, SeaweedFS can take this long to count a deleted object as garbage.
+_SETTLING_SECONDS = 30
 _RECOUNT_SECONDS = 1
 _RETRY_SECONDS = 15
 _ROUNDS_BETWEEN_COUNTS = 5
@@ -77,6 +79,10 @@ class Quotas(Collector):
         self._ledgers: defaultdict[Budget, _Ledger] = defaultdict(_Ledger)
         self._compaction: asyncio.Task[None] | None = None
         self._unchanged_since: dict[Upload, float] = {}
+        self._deleted_at = float("-inf")
+
+    def note_deletion(self) -> None:
+        self._deleted_at = time.monotonic()
 
     def quota(self, budget: Budget) -> float:
         if not budget.tenant:
@@ -112,6 +118,8 @@ class Quotas(Collector):
                 "needs with `enginetune catalog prune`, or have an administrator raise store.bundled.quota."
             )
         if self._exceeds_disk(budget, size):
+            if time.monotonic() - self._deleted_at < _SETTLING_SECONDS:
+                raise TimeoutError
             raise FullError("Its disk is full. Run `enginetune catalog prune`, or enlarge its volume.")
         ledger.used += size
         ledger.writing += size

@@ -18,7 +18,8 @@ MIB = 2**20
 @pytest.fixture
 def disk(tmp_path):
     (folder := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=320m", "tmpfs", folder], check=True)
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=320m", "tmpfs", folder]).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the right to mount a disk")
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
 
