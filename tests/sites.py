@@ -93,7 +93,7 @@ class Cluster(Site):
     @property
     def catalog(self):
         opened = ClusterCatalog(self)
-        opened.connect, opened.stores = lambda uri: nullcontext(Store(uri)), list
+        opened.connect, opened.stores = lambda uri: nullcontext(Store(uri)), lambda _=None: []
         catalog = enginetune.Catalog()
         catalog._opened = opened
         return catalog

@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import venv
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -41,7 +42,9 @@ def running_triton(repository, *flags):
             command += [f"--{protocol}-address=127.0.0.1", f"--{protocol}-port={port}"]
         with (
             log.open("w") as output,
-            subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output) as process,
+            subprocess.Popen(
+                command, env=os.environ | variables, stdout=output, stderr=output, process_group=0
+            ) as process,
             httpx.Client(base_url=f"http://{addresses['http']}", trust_env=False, timeout=300) as web,
         ):
             try:
@@ -49,13 +52,15 @@ def running_triton(repository, *flags):
                 yield Server(process, "model", addresses, log, web)
             finally:
                 process.terminate()  # Unlike a kill, this ends its Python processes and frees their shared memory.
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(30)
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 print(log.read_text(), file=sys.stderr)  # For the report of a failed test.
 
 
 def load(server, model):
     """Load a model into a server that has --model-control-mode=explicit. Returns why it was refused, if it was."""
-    # An unload answers before it has ended, and Triton has hung in a load beside one.
-    eventually(lambda: all(each.get("state") != "UNLOADING" for each in server.web.post("/v2/repository/index").json()))
     answer = server.web.post(f"/v2/repository/models/{model}/load")
     return None if answer.is_success else answer.json()["error"]
 

@@ -65,9 +65,7 @@ def why_refused(tmp_path_factory):
         (repository / config.name / "1").mkdir(parents=True)
         (repository / config.name / "1/model.py").write_text("class TritonPythonModel:\n    def execute(self, _): ...")
         (repository / config.name / "config.pbtxt").write_text(text_format.MessageToString(config))
-        reason = load(server, config.name)
-        server.web.post(f"/v2/repository/models/{config.name}/unload").raise_for_status()
-        return reason and server.log.read_text()
+        return load(server, config.name) and server.log.read_text()  # It stays loaded: Triton can hang in an unload.
 
     with running_triton(repository, "--model-control-mode=explicit", "--disable-auto-complete-config") as server:
         yield ask

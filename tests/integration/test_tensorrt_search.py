@@ -39,6 +39,6 @@ def test_a_level_5_build_that_outlasts_the_budget_leaves_its_timings_and_the_lev
     assert result.best.backend == "tensorrt"
     assert "builder_optimization_level" not in result.best.options
     assert "Raise spec.budget.time" in result.advice[0]
-    kept = {path.name.partition("-")[0]: path.read_text() for path in tmp_path.glob("store/caches/tensorrt-*/*")}
+    kept = {path.name.partition("+")[0]: path.read_text() for path in tmp_path.glob("store/caches/tensorrt-*/*")}
     assert "Conv" in kept["level3"]
     assert "Conv" in kept["level5"]
