@@ -61,7 +61,8 @@ def from_prepared(model: PreparedModel) -> Calls:
 
 
 def probes_of(model: PreparedModel, max_drop: float | None = None) -> Probes:
-    calls = _enough([example.inputs for example in model.examples(Purpose.HOLDOUT)])
+    """Takes the samples of every purpose, since a rare class may have none among the held-out ones."""
+    calls = _enough([example.inputs for purpose in Purpose for example in model.examples(purpose)])
     return Probes(calls, model.info.data == "samples", model, max_drop)
 
 
