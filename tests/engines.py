@@ -109,13 +109,22 @@ def enginetune(*arguments):
     return Answer(end.value.code, out.getvalue(), err.getvalue())
 
 
-def installed_apart(package, version):
+def installed_apart(package, version, *, whole=False):
     """A folder with a release that cannot share the environment. Without it a test is skipped, but in CI it fails."""
     folder = CACHE / "enginetune-tests" / f"{package}-{version}-{sys.implementation.cache_tag}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
-            command = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", f"--target={folder}.partial"]
+            command = [
+                sys.executable,
+                "-m",
+                "pip",
+                "install",
+                "--no-compile",
+                "--upgrade",
+                f"--target={folder}.partial",
+            ]
+            command += [] if whole else ["--no-deps"]
             environment = {name: value for name, value in os.environ.items() if name != "PIP_CONSTRAINT"}
             done = subprocess.run([*command, f"{package}=={version}"], capture_output=True, text=True, env=environment)
             if done.returncode:

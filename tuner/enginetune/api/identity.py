@@ -30,6 +30,13 @@ _NUMBERED = re.compile(rf"(.+?)[-_.](?:v|ver|version){_NUMBER}", re.IGNORECASE)
 _SUFFIX = re.compile(r"\.(onnx|pt2|safetensors|json)$", re.IGNORECASE)
 HUB_REF = r"refs/(?:pr/\d+|convert/[\w.-]+)"
 """The revisions on the Hugging Face Hub that have slashes in their names: pull requests and conversions."""
+REGISTERED = re.compile(r"models:/(?P<name>[^/@]+)(?:@(?P<alias>[^/@]+)|/(?P<version>\d+))/?")
+"""A model in an MLflow registry."""
+
+
+def is_uri(text: str) -> bool:
+    """False for a path on this machine."""
+    return "://" in text or text.startswith("models:/")
 
 
 def is_version(text: str) -> bool:
@@ -42,6 +49,8 @@ def derived_identity(uri: str) -> tuple[str, str | None]:
 
     fraud/v1/model.onnx is fraud at v1, and fraud-2026-12-20.onnx is fraud at that date.
     """
+    if registered := REGISTERED.fullmatch(uri):
+        return re.sub(r"[^A-Za-z0-9_.]+", "-", registered["name"])[:63].strip("-_.") or "model", registered["version"]
     versions: list[str] = []
     uri = re.sub(rf"^(hf://(?:datasets/)?[^/]+/[^/]+)@{HUB_REF}", r"\1", uri)
     for part in reversed(_SUFFIX.sub("", uri.partition("?")[0]).split("/")):
@@ -66,6 +75,8 @@ def lineage_of(uri: str) -> str:
 
     Such URIs differ in nothing but versions, dates, revisions on the Hub, and words such as latest.
     """
+    if registered := REGISTERED.fullmatch(uri):
+        return fingerprint(["models:", registered["name"]])
     path = re.sub(r"^file://|(?<=://)[^/]*@|\?.*", "", uri)
     path = re.sub(rf"^(hf://(?:datasets/)?[^/]+/[^/@]+)@(?:{HUB_REF}|[^/]+)", r"\1", path)
     path = re.sub(r"/(?:snapshots|resolve)/[^/]+", "", _SUFFIX.sub("", path))

@@ -20,7 +20,8 @@ from enginetune.api.status import MAX_KEPT_NODES, ModelStatus, TargetOutcome, Ta
 REQUEST_VARIABLE = "ENGINETUNE_REQUEST"
 METRICS_PORT = 9090
 PROGRESS_PATH = "/progress"
-CLAIMS_FOLDER = "/mnt/claims"
+VOLUME_FOLDERS = {"pvc": "/mnt/claims", "configmap": "/mnt/configmaps"}
+"""Where the volumes that URIs name are mounted, by scheme."""
 SCRATCH_FOLDER = "/scratch"
 REPORT_FILE = "/dev/termination-log"
 MAX_REPORT_BYTES = 4096

@@ -118,8 +118,9 @@ class ModelSource(Record):
     """The model to tune: an ONNX file, a Hugging Face checkpoint or a torch.export archive."""
 
     uri: Uri
-    """hf://OWNER/REPO/FILE, https://, s3://, gs://, az:// or pvc://CLAIM/PATH. Outside a cluster also a path,
-    relative to the job file. External weight files are fetched from beside it."""
+    """hf://OWNER/REPO/FILE, https://, s3://, gs://, az://, MLflow's models:/NAME@ALIAS, configmap://NAME/FILE or
+    pvc://CLAIM/PATH. Outside a cluster also a path, relative to the job file. External weight files are fetched from
+    beside it."""
     name: Annotated[
         ModelName | None,
         Flag(keyword="model_name", metavar="NAME", help="The model's name in the catalog (default: from its path)."),

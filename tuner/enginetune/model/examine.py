@@ -168,6 +168,7 @@ def examine_model(
     facts = graph_facts(model).replace(unrepeatable_outputs=setup.unrepeatable, no_precision_risk=risk)
     info = ModelInfo(
         name=file.name,
+        version=file.version,
         digest=pipeline.digest_with(digest),
         signature=signature,
         facts=facts,

@@ -101,6 +101,8 @@ class ModelInfo(Record):
     """The content of prepared.json."""
 
     name: str
+    version: str | None = None
+    """The version that a registry has given the model."""
     digest: str
     signature: Signature
     facts: ModelFacts

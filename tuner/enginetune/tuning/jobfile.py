@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from enginetune.api.errors import InvalidSpecError
+from enginetune.api.identity import is_uri
 from enginetune.api.messages import redact
 from enginetune.api.spec import TuningJob
 from enginetune.api.units import format_bytes
@@ -93,7 +94,7 @@ def _named(document: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _anchored(job: TuningJob, folder: Path) -> TuningJob:
     def absolute(uri: str) -> str:
-        if "://" in uri:
+        if is_uri(uri):
             return uri
         return str(Path.home() / uri[2:] if uri.startswith("~/") else folder / uri)
 

@@ -40,7 +40,7 @@ class Run:
 
     def model_identity(self, info: ModelInfo) -> ModelIdentity:
         model = self.job.spec.model
-        version = model.version or derived_identity(model.uri)[1]
+        version = model.version or info.version or derived_identity(model.uri)[1]
         return ModelIdentity(name=model.name or info.name, version=version, digest=info.digest)
 
     def engine_prefix(self, name: str) -> str:

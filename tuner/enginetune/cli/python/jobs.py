@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from enginetune.api.errors import InvalidSamplesError, InvalidSpecError
-from enginetune.api.identity import is_version
+from enginetune.api.identity import REGISTERED, is_uri, is_version
 from enginetune.api.settings import FieldPath
 from enginetune.api.spec import SETTINGS, TuningJob
 from enginetune.api.validation import parse_job, suggestion
@@ -83,7 +83,7 @@ def is_model(source: Source) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     text = os.fspath(source)
-    return "://" in text or not (text.lower().endswith(_JOB_SUFFIXES) or _reads_like_a_job(Path(text)))
+    return is_uri(text) or not (text.lower().endswith(_JOB_SUFFIXES) or _reads_like_a_job(Path(text)))
 
 
 def _named(document: Mapping[str, Any], name: str | None) -> dict[str, Any]:
@@ -107,6 +107,8 @@ def _reads_like_a_job(path: Path) -> bool:
 
 def _name_for(uri: str) -> str:
     """Returns the last part of the path that identifies the model: resnet for resnet/onnx/model.onnx."""
+    if registered := REGISTERED.fullmatch(uri):
+        return _as_job_name(registered["name"]) or "model"
     path = PurePosixPath(urlsplit(uri).path if "://" in uri else uri)
     for part in (path.stem, *reversed(path.parent.parts)):
         if (name := _as_job_name(part)) and name not in _GENERIC_NAMES and not is_version(part):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 from enginetune.api.base import Record
 from enginetune.api.errors import EnginetuneError
+from enginetune.api.identity import is_uri
 from enginetune.api.messages import Mention, Message, dotted, rendered
 from enginetune.api.settings import FieldPath, Setting
 from enginetune.api.spec import SETTINGS
@@ -19,7 +20,7 @@ T = TypeVar("T")
 
 def absolute(uri: str | os.PathLike[str]) -> str:
     text = os.fspath(uri)
-    return text if "://" in text else str(Path(text).expanduser().absolute())
+    return text if is_uri(text) else str(Path(text).expanduser().absolute())
 
 
 def add_parameters(function: Any, parameters: Iterable[inspect.Parameter]) -> None:

@@ -52,7 +52,12 @@ class ModelFile:
 
     @property
     def name(self) -> str:
-        return derived_identity(self.shown.split("?")[0].removesuffix(self.path.suffix))[0]
+        return derived_identity(self.source.registered or self.shown.split("?")[0].removesuffix(self.path.suffix))[0]
+
+    @property
+    def version(self) -> str | None:
+        """The version that a registry has given it."""
+        return derived_identity(self.source.registered)[1] if self.source.registered else None
 
     def beside(self, location: PurePosixPath) -> Path | None:
         """Fetches a file that the model refers to."""

@@ -19,6 +19,8 @@ class Source(ABC):
     """A tree of files, and the place in it that a URI names."""
 
     path: PurePosixPath
+    registered: str | None = None
+    """The URI of the very version, for a model from a registry."""
 
     @abstractmethod
     def get(self, path: PurePosixPath) -> Path | None:

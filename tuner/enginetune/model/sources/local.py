@@ -1,17 +1,18 @@
-"""Files on this machine, those of a mounted volume claim included."""
+"""Files on this machine, those of a mounted claim or ConfigMap included."""
 
 import itertools
 import os
 from pathlib import Path, PurePosixPath
 
 from enginetune.api.errors import InvalidModelError, SourceNotFoundError
+from enginetune.api.protocol import VOLUME_FOLDERS
 from enginetune.model.sources.base import Source
 
 _MOST_FILES_LISTED = 50_000
 
 
 class LocalSource(Source):
-    """A source on this machine, or on a mounted volume claim."""
+    """A source on this machine, or on a mounted volume."""
 
     def __init__(self, path: Path) -> None:
         self.path = PurePosixPath(path)
@@ -51,13 +52,14 @@ def _same_blobs(model: Path, file: Path) -> bool:
     return first == second == file.resolve().parent and first.name == "blobs"
 
 
-def claim_path(claim_and_path: str) -> Path:
-    claim, _, path = claim_and_path.partition("/")
-    if not claim or ".." in claim_and_path.split("/"):
-        raise ValueError("its form is pvc://CLAIM/PATH, without `..`")
-    mount = Path(os.environ.get("ENGINETUNE_CLAIMS_DIR", "/mnt/claims"), claim)
+def mounted_path(scheme: str, name_and_path: str) -> Path:
+    """Returns the place of a file in a claim or a ConfigMap, which the operator has mounted."""
+    name, _, path = name_and_path.partition("/")
+    if not name or ".." in name_and_path.split("/"):
+        raise ValueError(f"its form is {scheme}://{'CLAIM' if scheme == 'pvc' else 'NAME'}/PATH, without `..`")
+    mount = Path(os.environ.get("ENGINETUNE_CLAIMS_DIR", VOLUME_FOLDERS[scheme]), name)
     if not mount.is_dir():
         raise SourceNotFoundError(
-            f"The claim {claim} is not mounted at {mount}. pvc:// works in a cluster; on one machine, give a path."
+            f"{name} is not mounted at {mount}. {scheme}:// works in a cluster; on one machine, give a path."
         )
     return mount / path.lstrip("/")
