@@ -11,7 +11,9 @@ import yaml
 
 import enginetune
 from enginetune.api.errors import BadInputError, EngineNotFoundError
+from enginetune.api.serving import PlannedEngine, ServingPlan
 from enginetune.cli.app import build_app
+from enginetune.cli.pod.server import PlanSource
 from enginetune.cli.serve import source_of
 from enginetune.serve.source import scratch_folder
 from tests.engines import assert_original_outputs, publish
@@ -74,3 +76,15 @@ def test_the_examples_give_flags_that_exist(file, kind):
     name, *arguments = container["args"]
     parsed = typer.main.get_command(build_app()).commands[name].make_context(name, arguments).params
     assert parsed["host"] == "0.0.0.0"
+
+
+def test_a_pod_starts_on_the_proven_engine_and_goes_back_to_it_without_a_proof(tmp_path):
+    first, second = (PlannedEngine(uri=name, digest=name) for name in ("first", "second"))
+    source = PlanSource(file := tmp_path / "plan.json")
+
+    def after(**fields):
+        file.write_text(ServingPlan(first=first, **fields).to_json())
+        return source.current(), source.is_asked_for()
+
+    assert [after(next=second), after(next=second), after()] == [("first", True), ("second", False), ("first", True)]
+    assert after(next=second, is_accepted=True) == ("second", True)

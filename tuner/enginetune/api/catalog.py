@@ -19,6 +19,8 @@ REVISION = f"{GROUP}/revision"
 ROLLED_BACK_FROM = f"{GROUP}/rolled-back-from"
 REUSE_KEY = f"{GROUP}/work"
 LINEAGE = f"{GROUP}/lineage"
+IMAGE = f"{GROUP}/image"
+"""An annotation with the tuner's image."""
 RETIRED = f"{GROUP}/retired"
 """An annotation, as it is too long for a label."""
 
@@ -87,6 +89,10 @@ class PromotionState(Record):
         return bool(self.regressed or self.held) and not self.pinned
 
     @property
+    def is_pinned_by_hand(self) -> bool:
+        return self.pinned and not self.pinned_by
+
+    @property
     def is_decided(self) -> bool:
         """True if it says anything of its engine. Every state that a release has stored does."""
         return bool(self.revision or self.pinned or self.held_back)
@@ -122,6 +128,8 @@ class Entry(Record):
     resource_version: str | None = None
     tenant: str | None = None
     """In a cluster, the id of the tenant that it belongs to, if that has one."""
+    image: str | None = None
+    """In a cluster, the image that tuned it. An import has none, nor has what 0.2.0 or earlier stored."""
 
     @classmethod
     def of_object(cls, engine: Mapping[str, Any]) -> Self:
@@ -137,6 +145,7 @@ class Entry(Record):
             predates_retention="interface" not in engine["spec"],  # Every later release writes that field.
             resource_version=metadata.get("resourceVersion"),
             tenant=labels.get(TENANT),
+            image=(metadata.get("annotations") or {}).get(IMAGE),
         )
 
     @property
@@ -152,5 +161,5 @@ class Entry(Record):
         marks = self.state.to_labels() | {JOB_UID: job_uid, REUSE_KEY: self.reuse_key, LINEAGE: self.lineage}
         marks[TENANT] = self.tenant
         labels = engine_labels(self.spec) | {key: value for key, value in marks.items() if value}
-        metadata = {"name": self.name, "labels": labels}
+        metadata = {"name": self.name, "labels": labels} | ({"annotations": {IMAGE: self.image}} if self.image else {})
         return {"apiVersion": API_VERSION, "kind": "Engine", "metadata": metadata, "spec": self.spec.to_wire()}

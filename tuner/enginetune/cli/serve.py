@@ -45,6 +45,7 @@ def serve(
     name: Annotated[str | None, flag("The model's name in requests (default: the tuned model's).", "TEXT")] = None,
     follow: Annotated[bool, typer.Option("--follow", help="Swap in each engine that becomes current.")] = False,
     poll_interval: Annotated[str, flag("How often --follow looks (default 10s).", "DURATION")] = "10s",
+    no_proof: Annotated[bool, typer.Option("--no-proof", help="Swap without first trying live calls.")] = False,
     no_batching: Annotated[bool, typer.Option("--no-batching", help="Run each request alone.")] = False,
     batch_delay: Annotated[str, flag("How long a batch may wait to fill (default 0s).", "DURATION")] = "0s",
     max_queue: Annotated[
@@ -62,6 +63,7 @@ def serve(
     workers: Annotated[int | None, flag("Processes that parse and tokenize (default: by the cores).", "N")] = None,
     idle_timeout: Annotated[str, flag("How long an idle connection stays open (default 75s).", "DURATION")] = "75s",
     drain_timeout: Annotated[str, flag("How long requests get after SIGTERM (default 25s).", "DURATION")] = "25s",
+    shutdown_delay: Annotated[str, flag("How long it still serves after SIGTERM (default 0s).", "DURATION")] = "0s",
     api_key_file: Annotated[Path | None, flag("Keys, one on each line, of which a request needs one.", "FILE")] = None,
     tls_cert: Annotated[Path | None, flag("A certificate chain in PEM, for TLS on both ports.", "FILE")] = None,
     tls_key: Annotated[Path | None, flag("The certificate's private key.", "FILE")] = None,
@@ -98,12 +100,17 @@ def serve(
         workers=None if workers is None else _positive("--workers", workers),
         max_rows=None if max_rows is None else _positive("--max-rows", max_rows),
         poll_seconds=poll_seconds if follow else None,
+        proves=not no_proof,
+        leaving_seconds=_parsed("--shutdown-delay", shutdown_delay, to_seconds),
         drain_seconds=_parsed("--drain-timeout", drain_timeout, to_seconds),
         idle_seconds=_positive("--idle-timeout", _parsed("--idle-timeout", idle_timeout, to_seconds)),
         key_file=api_key_file,
         tls_files=(tls_cert, tls_key) if tls_cert and tls_key else None,
     )
-    source = source_of(engine_or_model, catalog, follow=follow)
+    run_server(source_of(engine_or_model, catalog, follow=follow), settings)
+
+
+def run_server(source: ServedSource, settings: ServerSettings) -> None:
     with installed("enginetune serve", "enginetune[serve]"):
         from enginetune.serve import server
 
@@ -132,6 +139,9 @@ class CatalogSource:
         self._entry = self._catalog.choose(self._choice)
         return self._entry.spec.digest
 
+    def is_asked_for(self) -> bool:
+        return self._entry.state.is_pinned_by_hand
+
     @contextmanager
     def fetch(self, digest: str) -> Iterator[LocalEngine]:
         with self._catalog.lease(self._entry), _pulled(self._catalog, self._entry.name, digest) as engine:
@@ -147,6 +157,9 @@ class LocationSource:
 
     def current(self) -> str:
         return entry_at(self._uri).spec.digest
+
+    def is_asked_for(self) -> bool:
+        return False
 
     @contextmanager
     def fetch(self, digest: str) -> Iterator[LocalEngine]:

@@ -28,6 +28,7 @@ Source = Annotated[
 ]
 Job = Annotated[str | None, flag("Which job, if the file holds several. Names the job of a bare model.", "NAME")]
 Exact = Annotated[bool, typer.Option("--exact", help="Keep the options that --option does not name at their defaults.")]
+TrafficFrom = Annotated[str | None, flag("Take --traffic from the calls that a running server has had.", "URL")]
 Json = Annotated[bool, typer.Option("--json", help="Print the status alone on standard output.")]
 
 
@@ -51,6 +52,7 @@ def tune(
     target: Annotated[str | None, flag("One of the job's targets; gpu or cpu if it lists none.", "NAME")] = None,
     job: Job = None,
     exact: Exact = False,
+    traffic_from: TrafficFrom = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
@@ -64,7 +66,7 @@ def tune(
         from enginetune.cli.python.progress import print_summary
 
     with _failure_shown(as_json):
-        local_job = _local_job(source, job, exact, flags)
+        local_job = _local_job(source, job, flags, exact=exact, traffic_from=traffic_from)
         try:
             status = local_job.tune(output or DEFAULT_OUTPUT, target)
         except KeyboardInterrupt:
@@ -77,13 +79,20 @@ def tune(
         out.print(_report_command(local_job.job, output), soft_wrap=True)
 
 
-def validate(source: Source, job: Job = None, exact: Exact = False, as_json: Json = False, **flags: Any) -> None:
+def validate(
+    source: Source,
+    job: Job = None,
+    exact: Exact = False,
+    traffic_from: TrafficFrom = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
     """Check a job, its model and its inputs, without tuning.
 
     A cluster does the same before it takes a GPU. Flags override the job file.
     """
     with _failure_shown(as_json):
-        found = _local_job(source, job, exact, flags).validate()
+        found = _local_job(source, job, flags, exact=exact, traffic_from=traffic_from).validate()
     if as_json:
         print_json(TuningJobStatus(model=found.model).to_wire())
     else:
@@ -104,11 +113,11 @@ def _parameter(setting: Setting) -> inspect.Parameter:
     )
 
 
-def _local_job(source: str, name: str | None, exact: bool, flags: dict[str, Any]) -> "LocalJob":
+def _local_job(source: str, name: str | None, flags: dict[str, Any], **others: Any) -> "LocalJob":
     from enginetune.cli.python.tuning import LocalJob
 
     keywords = {setting.keyword: setting.from_flag(flags[setting.keyword]) for setting in SETTINGS}
-    return LocalJob.of(source, name, keywords | {"exact": exact}, as_flags=True)
+    return LocalJob.of(source, name, keywords | others, as_flags=True)
 
 
 def _report_command(job: TuningJob, output: str | None) -> str:

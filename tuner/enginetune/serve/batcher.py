@@ -21,6 +21,7 @@ from enginetune.serve import wire
 from enginetune.serve.batch_queue import QueuedCall
 from enginetune.serve.board import Board
 from enginetune.serve.errors import Failure, RequestError
+from enginetune.serve.lending import Lender
 from enginetune.serve.limits import Limits
 from enginetune.serve.scheduler import Scheduler
 from enginetune.serve.source import ServerSettings
@@ -54,6 +55,7 @@ class Batcher:
 
     def __init__(self, engine: Engine, probe: Arrays | None, settings: ServerSettings, board: Board, row: int) -> None:
         self._engine, self._probe, self._board, self._row = engine, probe, board, row
+        self.lender = Lender()
         self._joiner, self._batches = Joiner(engine), settings.batching
         self._inputs, self._outputs = wire.Packer(engine.signature.inputs), wire.Packer(engine.signature.outputs)
         self._scheduler = Scheduler(
@@ -192,9 +194,10 @@ class Batcher:
     def _run_together(self, batch: list[QueuedCall]) -> list[Arrays]:
         wanted = {name for outputs in {call.outputs for call in batch} for name in outputs}
         started, outputs = time.monotonic(), [name for name in self._outputs.types if name in wanted]
-        answers = self._joiner.run([call.inputs for call in batch], outputs)
+        answers = self._joiner.run(calls := [call.inputs for call in batch], outputs)
         seconds, rows = time.monotonic() - started, sum([call.rows for call in batch])
         with self._counting:
+            self.lender.see(calls, answers, seconds)
             self._scheduler.learn(sum([call.input_bytes for call in batch]), seconds)
             self._board.batch_seconds.observe(self._row, seconds)
             self._board.batch_rows.observe(self._row, rows or self._engine.signature.fixed_batch)

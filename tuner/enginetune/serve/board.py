@@ -17,6 +17,7 @@ _PROTOCOLS = ("http", "grpc")
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _ROWS = tuple(2**power for power in range(11))
 _MOST_COLUMNS = 128
+SIZE_CELLS = 2**13
 
 Column: TypeAlias = "memoryview[float]"
 """One number for each process."""
@@ -43,10 +44,11 @@ class Board:
 
     def __init__(self, fronts: int, descriptor: int | None = None) -> None:
         rows = fronts + RUNNERS
-        size = 8 * rows * _MOST_COLUMNS
+        table = rows * _MOST_COLUMNS
+        size = 8 * (table + fronts * SIZE_CELLS)
         self.fronts, self.descriptor = fronts, _shared_file(size) if descriptor is None else descriptor
         cells = memoryview(mmap.mmap(self.descriptor, size)).cast("d")
-        column = (cells[start : start + rows] for start in range(0, len(cells), rows)).__next__
+        column = (cells[start : start + rows] for start in range(0, table, rows)).__next__
 
         def histogram(bounds: tuple[float, ...]) -> Histogram:
             return Histogram(bounds, [column() for _ in range(len(bounds) + 1)], column())
@@ -55,7 +57,7 @@ class Board:
         self.request_seconds, self.queue_seconds = histogram(_SECONDS), histogram(_SECONDS)
         self.batch_seconds, self.batch_rows = histogram(_SECONDS), histogram(_ROWS)
         self.original_calls, self.swaps, self.restarts = column(), column(), column()
-        self.poll_errors, self.load_errors = column(), column()
+        self.poll_errors, self.load_errors, self.refusals = column(), column(), column()
         self.pending = column()
         """The requests that have begun to arrive, and whose answers have not been sent."""
         self.queued = column()
@@ -66,7 +68,9 @@ class Board:
         self.closed_connections = column()
         self.lone_call = column()
         """The number of the call that a runner is running with no other beside it, or 0."""
-        self.draining = column()
+        self.leaving, self.draining = column(), column()
+        self.call_sizes = [cells[start : start + SIZE_CELLS] for start in range(table, len(cells), SIZE_CELLS)]
+        """For each front, the cells in which `CallSizes` counts."""
 
     def forget(self, front: int) -> None:
         """Gives back what a front held when it crashed."""

@@ -16,6 +16,7 @@ from typing import Any
 from enginetune import logs
 from enginetune.api.domain import Domain
 from enginetune.api.engine import StoredEngine
+from enginetune.api.serving import Setback
 from enginetune.api.signature import CallRules
 from enginetune.child import ChildFailure, command_for, failure_of
 from enginetune.serve.limits import Limits
@@ -53,6 +54,28 @@ class Connect:
 
 
 @dataclass(frozen=True)
+class Lend:
+    """Comes with one end of a socket, on which the runner that serves lends some calls to the next."""
+
+
+@dataclass(frozen=True)
+class Prove:
+    """Comes with the other end. The runner answers with the reason why its engine must not serve, or with None."""
+
+    serving: StoredEngine
+    pid: int
+    """The process of the runner that serves."""
+
+
+@dataclass(frozen=True)
+class Following:
+    """Tells a front which engine the source names, and why the server has not switched to it."""
+
+    digest: str
+    setback: Setback | None = None
+
+
+@dataclass(frozen=True)
 class EndDelay:
     """Tells a runner to let no batch wait to fill, since no more requests will come."""
 
@@ -81,6 +104,7 @@ class Serve:
 
     engine: int
     folder: Path
+    digest: str
     record: StoredEngine
     loaded: Loaded
 
@@ -162,6 +186,13 @@ class Process(Channel):
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the supervisor to act on.
             )
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def resume(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
 
     async def ended(self) -> ChildFailure | None:
         """Waits until the process has ended. Returns how it failed, unless its exit status was 0."""

@@ -40,8 +40,8 @@ class Metrics(Collector):
         yield self._counter("original_calls", "Batches that the original model answered.", board.original_calls)
         yield self._counter("swaps", "Engines that replaced another.", board.swaps)
         yield self._counter("restarts", "Processes of the server that crashed and were started again.", board.restarts)
-        errors = {("poll",): board.poll_errors, ("load",): board.load_errors}
-        yield self._counters("follow_errors", "Failures to find or to load the current engine.", ("stage",), errors)
+        errors = {("poll",): board.poll_errors, ("load",): board.load_errors, ("proof",): board.refusals}
+        yield self._counters("follow_errors", "Failures to find, load or prove the current engine.", ("stage",), errors)
         labels = {"engine": record.name, "backend": record.backend, "precision": record.precision}
         yield self._gauge("engine_info", "The engine that serves.", 1, **labels)
         yield from self._processes()

@@ -8,13 +8,16 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 from enginetune.child import Raised, die_first
+from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import load
 from enginetune.serve import control
 from enginetune.serve.batcher import Batcher
 from enginetune.serve.board import Board
+from enginetune.serve.proof import Proof
 from enginetune.serve.warm_up import warm_up
 
 # A thread that comes back from the runtime waits this long for one that reads calls. Python's 5 ms would idle a GPU.
@@ -29,7 +32,7 @@ def main() -> None:
     orders: queue.SimpleQueue[tuple[Any, int]] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=[channel, orders], daemon=True).start()
     try:
-        batcher, loaded = _load(*orders.get())
+        engine, batcher, loaded = _load(*orders.get())
     except Exception as error:
         channel.send(Raised.of(error))
         os._exit(1)
@@ -39,20 +42,27 @@ def main() -> None:
         match orders.get():
             case control.Connect(limits=limits), descriptor:
                 batcher.connect(socket.socket(fileno=descriptor), limits)
+            case control.Lend(), descriptor:
+                threading.Thread(target=batcher.lender.lend, args=[Connection(descriptor)], daemon=True).start()
+            case control.Prove(serving=serving, pid=pid), descriptor:
+                count, engine.on_original_call = engine.on_original_call, lambda: None
+                objection = Proof(engine, serving, pid).objection(Connection(descriptor))
+                engine.on_original_call = count
+                channel.send(objection)
             case control.EndDelay(), _:
                 batcher.end_delay()
             case control.Stop(), _:
                 batcher.stop()
 
 
-def _load(order: control.Load, board: int) -> tuple[Batcher, control.Loaded]:
+def _load(order: control.Load, board: int) -> tuple[Engine, Batcher, control.Loaded]:
     engine, probe, problem = load(order.folder, digest=order.digest), None, None
     try:
         probe = warm_up(engine)
     except Exception as error:
         problem = "".join(str(error))
     batcher = Batcher(engine, probe, order.settings, Board(order.fronts, board), order.row)
-    return batcher, control.Loaded(engine.domain, engine.rules, problem)
+    return engine, batcher, control.Loaded(engine.domain, engine.rules, problem)
 
 
 def _listen(channel: control.Channel, orders: queue.SimpleQueue[tuple[Any, int]]) -> None:

@@ -69,10 +69,13 @@ async def _run(
     announce(f"Serving {name} as {setup.model}: {http} on {http_address}, gRPC on {setup.grpc_address}")
 
     await stopping.wait()
-    supervisor.drain()
-    logger.info("Draining %d requests.", sum(pending))
     if following:
         following.cancel()
+    if settings.leaving_seconds:
+        supervisor.board.leaving[0] = 1
+        await asyncio.sleep(settings.leaving_seconds)
+    supervisor.drain()
+    logger.info("Draining %d requests.", sum(pending))
     try:
         async with asyncio.timeout(settings.drain_seconds):
             while sum(pending):

@@ -12,6 +12,7 @@ from typing import Protocol
 import filelock
 
 from enginetune.api.errors import BadInputError
+from enginetune.api.serving import GRPC_PORT, HTTP_PORT
 from enginetune.runtime.stored import LocalEngine
 
 _LOCK = "enginetune-serve.lock"
@@ -22,8 +23,8 @@ class ServerSettings:
     """The settings of a server: where it listens, what it accepts, and how it batches."""
 
     host: str = "127.0.0.1"
-    http_port: int = 8000
-    grpc_port: int = 8001
+    http_port: int = HTTP_PORT
+    grpc_port: int = GRPC_PORT
     name: str | None = None
     """The model's name in requests. By default that of the tuned model."""
     batching: bool = True
@@ -39,6 +40,10 @@ class ServerSettings:
     """The number of fronts."""
     poll_seconds: float | None = None
     """The time between two looks for another engine. Without it the first engine stays."""
+    proves: bool = True
+    """Whether a new engine must first do as well as the one that serves, on live calls."""
+    leaving_seconds: float = 0
+    """How long it still takes requests after SIGTERM, while it asks its clients to connect anew."""
     drain_seconds: float = 25
     idle_seconds: float = 75
     """How long a connection stays open between requests. Most proxies keep theirs for 60 s, and should close first."""
@@ -52,6 +57,9 @@ class ServedSource(Protocol):
 
     def current(self) -> str:
         """The digest of the engine that should serve now."""
+
+    def is_asked_for(self) -> bool:
+        """True if a person has asked for the engine that `current` last named. It then need not prove itself."""
 
     def fetch(self, digest: str) -> AbstractContextManager[LocalEngine]:
         """Leases and verifies the engine that `current` last named. Leaving the block removes any download."""

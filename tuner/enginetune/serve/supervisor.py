@@ -13,7 +13,7 @@ from typing import Any
 from enginetune.api.errors import EnginetuneError, InvalidEngineError
 from enginetune.child import Raised
 from enginetune.runtime.stored import LocalEngine
-from enginetune.serve import control, runner
+from enginetune.serve import control, proof, runner
 from enginetune.serve.board import RUNNERS, Board
 from enginetune.serve.front import process as front
 from enginetune.serve.limits import count_fronts, limits_for
@@ -24,6 +24,10 @@ logger = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1, 60
 _SOCKET_BYTES = 4 * 2**20
+
+
+class RefusedEngineError(Exception):
+    """An engine has not proved itself on live calls."""
 
 
 @dataclass(eq=False)
@@ -44,6 +48,7 @@ class Supervisor:
         self._settings, self._first = settings, first
         self.model = settings.name or first.record.model.name
         self.board = Board(count_fronts(settings, first.record))
+        self._following = control.Following(first.digest)
         self._children: set[control.Process] = set()
         self._fronts: dict[int, control.Process] = {}
         """The other fronts by their rows, once they have their orders."""
@@ -71,7 +76,12 @@ class Supervisor:
         self._dealt[row] += 1
         self._tell(row, control.Accept(), connection)
 
-    async def swap(self, stored: LocalEngine) -> Runner:
+    def report(self, following: control.Following) -> None:
+        if following != self._following:
+            self._following = following
+            self._tell_all(following)
+
+    async def swap(self, stored: LocalEngine, *, prove: bool) -> Runner:
         """Loads an engine, and sends all further requests to it. Returns the runner that it replaces."""
         old, new = self.serving, await self._load(stored, self.serving.order.engine + 1)
         assert new.process
@@ -79,6 +89,8 @@ class Supervisor:
             # Some models refuse made-up values. That is a fault only if the engine before this one took them.
             if (error := new.order.loaded.warm_up_error) and not old.order.loaded.warm_up_error:
                 raise InvalidEngineError(f"{stored.record.name} failed while warming up: {error}")
+            if prove and old.process and (objection := await _prove(new.process, old.process, old.stored)):
+                raise RefusedEngineError(objection)
             await self._own.serve(new.order)
         except BaseException:
             self._kill(new.process)
@@ -147,7 +159,7 @@ class Supervisor:
 
     async def _load(self, stored: LocalEngine, engine: int) -> Runner:
         process, loaded = await self._start_runner(stored, engine)
-        return Runner(stored, control.Serve(engine, stored.folder, stored.record, loaded), process)
+        return Runner(stored, control.Serve(engine, stored.folder, stored.digest, stored.record, loaded), process)
 
     def _row_of(self, engine: int) -> int:
         return self.board.fronts + engine % RUNNERS
@@ -205,6 +217,7 @@ class Supervisor:
         self._fronts[row] = process
         process.send(replace(self.setup, row=row), self.board.descriptor)
         process.send(self.serving.order)
+        process.send(self._following)
         self._connect(self.serving, row)
         await _answer(process, "A process of the server")
         self._dealt[row] = 0
@@ -228,6 +241,26 @@ class Supervisor:
             logger.warning(
                 "%s is not warmed up, since it fails on made-up inputs: %s", engine.stored.record.name, error
             )
+
+
+async def _prove(new: control.Process, old: control.Process, serving: LocalEngine) -> str | None:
+    """Has a new runner try some of the old one's calls. Returns why it must not serve, or None."""
+    lender, borrower = socket.socketpair()
+    with lender, borrower:
+        old.send(control.Lend(), lender.fileno())
+        new.send(control.Prove(serving.record, old.pid), borrower.fileno())
+    slowest = max(each.p99 for each in (serving.record.latency_ms, *serving.record.shape_latency_ms.values())) / 1000
+    try:
+        async with asyncio.timeout(2 * proof.MOST_SECONDS + 10 * slowest):
+            objection: str | None = (await new.next())[0]
+            return objection
+    except TimeoutError:
+        return "it did not finish a live call"
+    except EOFError:
+        old.resume()
+        return f"its runtime {await new.ended() or 'ended'} on a live call"
+    finally:
+        old.resume()
 
 
 async def _answer(process: control.Process, who: str) -> Any:

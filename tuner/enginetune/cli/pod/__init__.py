@@ -13,7 +13,7 @@ from enginetune.api import protocol
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.protocol import Report, Request
 from enginetune.api.status import TargetStatus
-from enginetune.cli.pod import relay, upkeep
+from enginetune.cli.pod import relay, server, upkeep
 from enginetune.cli.pod.lifetime import run_in_pod, worker_number
 from enginetune.cli.pod.progress import PodState
 
@@ -26,6 +26,7 @@ app = typer.Typer(help="Commands for the pods that the operator starts.", no_arg
 app.command()(upkeep.retain)
 app.command()(upkeep.mirror)
 app.command()(relay.relay)
+app.command()(server.serve)
 
 _Scratch = Annotated[Path, typer.Option(help="A folder for working files.")]
 _ReportFile = Annotated[Path, typer.Option(help="Where the result goes.")]

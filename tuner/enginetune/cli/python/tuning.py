@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from enginetune.api.errors import InvalidSpecError
+from enginetune.api.messages import argument
 from enginetune.api.pipeline import PipelineKind
 from enginetune.api.signature import Signature
 from enginetune.api.spec import SETTINGS, TuningJob
@@ -22,6 +24,7 @@ from enginetune.cli.python.jobs import Source, document_of, is_model, overrides_
 from enginetune.cli.python.modules import exported, is_module
 from enginetune.cli.python.progress import PrintedStatus, TerminalProgress
 from enginetune.cli.python.settings import Wording, add_parameters
+from enginetune.cli.python.traffic import with_traffic_of
 from enginetune.store import layout
 from enginetune.tuning import local
 from enginetune.tuning.prepare import prepare
@@ -78,6 +81,10 @@ class LocalJob:
 
         So is the export of a module.
         """
+        keywords = dict(keywords)
+        server = keywords.pop("traffic_from", None)
+        if server and keywords.get("traffic"):
+            raise InvalidSpecError("Give " + argument("traffic") + " or " + argument("traffic_from") + ", not both.")
         if is_module(source):
             with Wording(as_flags).applied_to_errors():
                 source, keywords = exported(source, name, keywords, folder)
@@ -85,7 +92,8 @@ class LocalJob:
         wording = Wording(as_flags, None if is_model(source) else overrides.keys())
         document = document_of(source, name, overrides)
         with wording.applied_to_errors():
-            return cls(parse_job(document), wording)
+            job = parse_job(document)
+            return cls(with_traffic_of(server, job) if server else job, wording)
 
     def tune(
         self, output: str | os.PathLike[str], target: str | None, observer: Observer | None = None
@@ -139,7 +147,7 @@ def tune(
     one of the job's. `exact` keeps the options that are not named at their defaults. `samples` also takes texts, dicts
     of inputs, or one dict with all samples in an array for each input. A module needs samples, which may also be
     tensors, tuples of its arguments or a DataLoader. `metric` also takes a function of the outputs and the labels
-    whose result is higher for better.
+    whose result is higher for better. `traffic_from` is the URL of a server, whose calls give the traffic.
 
     Progress goes to standard error, unless `progress` is false or an `observer` follows it. Calling this again with
     the same `output` resumes. Raises an EnginetuneError if no engine was published.

@@ -57,6 +57,8 @@ class Front:
                 self._connections.adopt(connection)
             case control.Connect() if connection and order.engine in engines:
                 engines[order.engine].link.connect(connection)
+            case control.Following():
+                self._service.following = order
             case control.Crashed() if order.engine in engines:
                 engines[order.engine].link.crashed(order)
             case control.Broken() if order.engine in engines:

@@ -13,6 +13,7 @@ from enginetune.pipelines.pipeline import Pipeline
 from enginetune.runtime.inputs import InputChecker
 from enginetune.serve import control, limits
 from enginetune.serve.board import Board
+from enginetune.serve.call_sizes import CallSizes
 from enginetune.serve.errors import Failure, RequestError, quoted
 from enginetune.serve.front.link import Link
 from enginetune.serve.front.memory import Hold
@@ -25,8 +26,9 @@ class ServedEngine:
 
     def __init__(self, order: control.Serve, pipeline: Pipeline | None, setup: control.Setup, board: Board) -> None:
         self.number, self.record, self.signature = order.engine, order.record, order.record.signature
-        self.pipeline = pipeline
+        self.digest, self.pipeline = order.digest, pipeline
         self.link = Link(self.signature, board, setup.row)
+        self.sizes = CallSizes(self.signature, board, setup.row)
         self.max_queue = limits.max_queue(setup.settings, self.record)
         self.requests = 0
         self.inputs = {spec.name: spec for spec in self.signature.inputs}
@@ -45,8 +47,10 @@ class ServedEngine:
             raise RequestError(str(error)) from None
         self.check_rows(rows or 0)
         outputs = tuple(dict.fromkeys(wanted)) if wanted else self._all_outputs
-        expected = self._expected_bytes(tuple([array.shape for array in inputs.values()]), outputs)
-        return await self.link.run(inputs, rows or 0, outputs, expected, hold)
+        shapes = tuple([array.shape for array in inputs.values()])
+        answer = await self.link.run(inputs, rows or 0, outputs, self._expected_bytes(shapes, outputs), hold)
+        self.sizes.count(shapes)
+        return answer
 
     def check_rows(self, rows: int) -> None:
         if rows > self._max_rows:

@@ -33,6 +33,7 @@ class Service:
         self.engine = engine
         self.engines = {engine.number: engine}
         """The engine that serves, and any earlier one that still has requests."""
+        self.following = control.Following(engine.digest)
         self.access = Access(setup.settings)
         self.memory = Memory(setup.limits.memory_bytes, board, setup.row)
         self.threads = min(usable_cores(), _MOST_THREADS)

@@ -47,7 +47,14 @@ def application(service: Service) -> web.Application:
         finally:
             connection.rest()
 
+    async def close_if_leaving(_: web.Request, response: web.StreamResponse) -> None:
+        if service.board.leaving[0]:  # The client's next connection reaches another replica.
+            response.force_close()
+            response.headers["Connection"] = "close"
+
     app = web.Application(middlewares=[errors_as_json])
+    if service.setup.settings.leaving_seconds:
+        app.on_response_prepare.append(close_if_leaving)
     for family in _FAMILIES:
         app.add_routes(family.routes(service))
     return app
