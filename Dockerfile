@@ -1,4 +1,4 @@
-# Three targets: operator, tuner-cpu and tuner-gpu.
+# Four targets: operator, tuner-cpu, tuner-gpu, and tuner-export, which is tuner-cpu with PyTorch.
 #
 #   make images REGISTRY=registry.example.com/team
 #
@@ -27,16 +27,27 @@ RUN pip install --no-deps --root /project .
 FROM builder AS operator-packages
 RUN pip install '.[operator]' && pip uninstall -y enginetune pip
 
-FROM builder AS cpu-packages
+FROM builder AS cpu-installed
+RUN pip install '.[cpu,openvino,data,serve]' && pip uninstall -y enginetune
+
+FROM cpu-installed AS cpu-packages
 # OpenVINO runs without its telemetry package.
-RUN pip install '.[cpu,openvino,data,serve]' && pip uninstall -y enginetune openvino-telemetry pip
+RUN pip uninstall -y openvino-telemetry pip
+
+FROM cpu-installed AS export-packages
+# A folder or a page of further wheels. With PyTorch's builds for CPUs there, the image is gigabytes smaller.
+ARG PIP_FIND_LINKS=""
+# `export` leaves out timm and torchvision.
+ARG EXPORT_EXTRA=timm
+# Only what tuner-cpu lacks goes below /export, so the two images share a layer.
+RUN pip install --root /export ".[$EXPORT_EXTRA]" && rm -r /export/opt/enginetune/lib/python3*/site-packages/enginetune*
 
 FROM builder AS gpu-packages
 # TensorRT's libraries come from NVIDIA's own index, which a mirror of the package index does not reach.
 ARG TENSORRT=yes
 # The last two complete the CUDA headers that come with PyTorch, which Inductor compiles against.
 RUN case "$TENSORRT" in yes) extra=tensorrt ;; no) extra=gpu ;; *) echo "Set TENSORRT to yes or no." >&2; exit 1 ;; esac \
-  && pip install ".[$extra,inductor,serve]" nvidia-cuda-crt nvidia-cuda-cccl \
+  && pip install ".[$extra,inductor,timm,serve]" nvidia-cuda-crt nvidia-cuda-cccl \
   && pip uninstall -y enginetune pip && ln -s /opt/enginetune/lib/python3*/site-packages/nvidia/cu13 /opt/enginetune/cuda
 
 FROM ${BASE_IMAGE} AS runtime
@@ -52,6 +63,12 @@ ENTRYPOINT ["enginetune-operator"]
 
 FROM runtime AS tuner-cpu
 COPY --from=cpu-packages /opt/enginetune /opt/enginetune
+COPY --from=project /project/opt/enginetune /opt/enginetune
+ENTRYPOINT ["enginetune"]
+
+FROM runtime AS tuner-export
+COPY --from=cpu-packages /opt/enginetune /opt/enginetune
+COPY --from=export-packages /export/opt/enginetune /opt/enginetune
 COPY --from=project /project/opt/enginetune /opt/enginetune
 ENTRYPOINT ["enginetune"]
 

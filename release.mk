@@ -1,7 +1,7 @@
-# A release: the wheel, the three images and the chart, all with the version in tuner/enginetune/__init__.py.
+# A release: the wheel, the images and the chart, all with the version in tuner/enginetune/__init__.py.
 VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"$$/\1/p' tuner/enginetune/__init__.py)
 REGISTRY ?= localhost
-IMAGES ?= operator tuner-cpu tuner-gpu
+IMAGES ?= operator tuner-cpu tuner-export tuner-gpu
 # `no` leaves TensorRT out of tuner-gpu.
 TENSORRT ?= yes
 # Or podman.

@@ -20,9 +20,11 @@ from_folder() {
 have() { buildah inspect --type image "$1" >/dev/null 2>&1; }
 
 build() {
-  # The host's certificates let pip use the same mirror of the package index as the host does.
+  # The host's certificates and wheels let pip install what it would on the host.
+  local wheels=()
+  [[ -d ${PIP_FIND_LINKS:-} ]] && wheels=(--volume "$PIP_FIND_LINKS:$PIP_FIND_LINKS:ro" --build-arg "PIP_FIND_LINKS=$PIP_FIND_LINKS")
   buildah bud --layers --pull-never --isolation chroot --network host \
-    --volume "$CERTIFICATES:$CERTIFICATES:ro" \
+    --volume "$CERTIFICATES:$CERTIFICATES:ro" "${wheels[@]}" --build-arg EXPORT_EXTRA=export \
     --build-arg "PIP_INDEX_URL=${PIP_INDEX_URL:-}" --build-arg BASE_IMAGE=localhost/enginetune-base:e2e \
     --target "$1" --tag "localhost/enginetune-$1:e2e" . >"$OUT/$1.log" 2>&1 || { cat "$OUT/$1.log" >&2; return 1; }
 }
@@ -64,5 +66,7 @@ build operator
 archiving=$!
 build tuner-cpu
 archive tuner-cpu
+build tuner-export
+archive tuner-export
 wait "$archiving"
 echo "images built in ${SECONDS}s"

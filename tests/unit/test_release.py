@@ -12,7 +12,7 @@ from tests.unit.monitoring.test_chart import CHART, rendered
 
 ROOT = Path(__file__).parents[2]
 VERSION = enginetune.__version__
-IMAGES = {f"localhost/enginetune-{name}:{VERSION}" for name in ("operator", "tuner-cpu", "tuner-gpu")}
+IMAGES = {f"localhost/enginetune-{name}:{VERSION}" for name in ("operator", "tuner-cpu", "tuner-export", "tuner-gpu")}
 
 
 def test_a_release_builds_the_images_that_the_chart_runs():
@@ -29,5 +29,5 @@ def test_the_chart_has_the_version():
 
 def test_the_manual_and_the_examples_name_no_other_version():
     files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.yaml")]
-    pattern = r"enginetune(?:-operator:|-tuner-[cg]pu:|-)(\d+\.\d+\.\d+)"
+    pattern = r"enginetune(?:-operator:|-tuner-\w+:|-)(\d+\.\d+\.\d+)"
     assert {number for file in files for number in re.findall(pattern, file.read_text())} == {VERSION}
