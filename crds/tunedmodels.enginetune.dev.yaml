@@ -31,6 +31,13 @@ spec:
     - name: Pinned
       type: string
       jsonPath: .spec.pinnedVersion
+    - name: URL
+      type: string
+      jsonPath: .status.url
+    - name: Servers
+      type: integer
+      jsonPath: .status.readyReplicas
+      priority: 1
     - name: Message
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -193,15 +200,16 @@ spec:
                     description: 'The model to tune: an ONNX file, a Hugging Face checkpoint or a torch.export archive.'
                     properties:
                       uri:
-                        description: hf://OWNER/REPO/FILE, https://, s3://, gs://, az:// or pvc://CLAIM/PATH. Outside a cluster
-                          also a path, relative to the job file. External weight files are fetched from beside it.
+                        description: hf://OWNER/REPO/FILE, https://, s3://, gs://, az://, MLflow's models:/NAME@ALIAS, configmap://NAME/FILE
+                          or pvc://CLAIM/PATH. Outside a cluster also a path, relative to the job file. External weight files
+                          are fetched from beside it.
                         maxLength: 4096
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - rule: self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')
+                        - rule: self.matches('^((hf|https?|s3|gs|az|pvc|configmap)://|models:/)[^/]')
                           message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://,
-                            az:// or pvc://CLAIM/PATH
+                            az://, models:/, configmap://NAME/FILE or pvc://CLAIM/PATH
                       name:
                         maxLength: 63
                         pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
@@ -250,9 +258,9 @@ spec:
                             minLength: 1
                             type: string
                             x-kubernetes-validations:
-                            - rule: self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')
+                            - rule: self.matches('^((hf|https?|s3|gs|az|pvc|configmap)://|models:/)[^/]')
                               message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://,
-                                az:// or pvc://CLAIM/PATH
+                                az://, models:/, configmap://NAME/FILE or pvc://CLAIM/PATH
                           secretRef:
                             description: Credentials for the URI. Defaults to the model's.
                             properties:
@@ -285,9 +293,9 @@ spec:
                             minLength: 1
                             type: string
                             x-kubernetes-validations:
-                            - rule: self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')
+                            - rule: self.matches('^((hf|https?|s3|gs|az|pvc|configmap)://|models:/)[^/]')
                               message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://,
-                                az:// or pvc://CLAIM/PATH
+                                az://, models:/, configmap://NAME/FILE or pvc://CLAIM/PATH
                         required:
                         - uri
                         type: object
@@ -813,8 +821,59 @@ spec:
                 maxLength: 71
                 minLength: 1
                 type: string
-                description: The model.version that serves, or the start of its digest with sha256:. Later ones are tuned
-                  but held back.
+                description: The model.version that serves, or the start of its digest with sha256:. It must have passed its
+                  check.
+              acceptRegression:
+                maxLength: 253
+                minLength: 1
+                type: string
+                description: The one version that may serve although it failed the check. It also takes a digest, or an engine's
+                  name.
+              serving:
+                description: A Deployment and a Service of the TunedModel's name, which serve its current engine.
+                properties:
+                  replicas:
+                    default: 1
+                    description: The number of servers. `kubectl scale` and autoscalers set it.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: integer
+                    maximum: 2147483648
+                  target:
+                    maxLength: 32
+                    type: string
+                    description: The target whose engine serves, on that target's hardware. Needed only where there are several.
+                  learnTraffic:
+                    default: false
+                    description: Tune again when the calls that arrive differ in size from those that were tuned for.
+                    type: boolean
+                  resources:
+                    description: Defaults to the target's, with as much memory as two engines need.
+                    properties:
+                      requests:
+                        type: object
+                        description: What is set aside for the pod, such as cpu and memory.
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                      limits:
+                        type: object
+                        description: The most that it may use. Name a MIG profile here, such as nvidia.com/mig-1g.10gb, in
+                          place of a whole GPU.
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
+                    type: object
+                  apiKeySecretRef:
+                    description: A Secret whose key `keys` has one API key on each line. A request then needs one of them.
+                    properties:
+                      name:
+                        description: The name of the Secret.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                type: object
               keep:
                 default: 2
                 description: How many earlier engines retention keeps for each target.
@@ -831,7 +890,8 @@ spec:
                 type: integer
                 description: The generation of the spec that this status is about.
               conditions:
-                description: Ready, Reconciling and Stalled.
+                description: 'Ready: what the spec asks for is current, and serves. Available: some engine does. Reconciling
+                  and Stalled.'
                 items:
                   description: One aspect of a job's state, as kstatus and `kubectl wait` read it.
                   properties:
@@ -951,11 +1011,119 @@ spec:
                 - time
                 - run
                 type: object
+              url:
+                type: string
+                description: The servers' address in the cluster. gRPC is on port 8001.
+              replicas:
+                type: integer
+                description: The number of servers.
+              readyReplicas:
+                type: integer
+                description: How many of them take requests.
+              selector:
+                type: string
+                description: The labels of their pods, for an autoscaler.
+              serving:
+                description: The servers of a TunedModel.
+                properties:
+                  target:
+                    description: The target whose engines they run.
+                    type: string
+                  engine:
+                    description: An engine that servers run, and what they need for it.
+                    properties:
+                      name:
+                        description: The name of the engine.
+                        type: string
+                      version:
+                        type: string
+                        description: Its model.version.
+                      uri:
+                        description: Its folder in the store.
+                        type: string
+                      digest:
+                        description: The digest of its engine.json.
+                        type: string
+                      image:
+                        description: An image that has its runtime.
+                        type: string
+                      memoryBytes:
+                        description: The memory that it took when it was tuned.
+                        type: integer
+                    required:
+                    - name
+                    - uri
+                    - digest
+                    - image
+                    - memoryBytes
+                    type: object
+                  refused:
+                    description: An engine that did not prove itself on live calls.
+                    properties:
+                      engine:
+                        description: The name of the engine.
+                        type: string
+                      message:
+                        description: What a server found.
+                        type: string
+                    required:
+                    - engine
+                    - message
+                    type: object
+                required:
+                - target
+                type: object
+              traffic:
+                description: The sizes of the calls that the servers got, which take the place of the template's inputs.traffic.
+                properties:
+                  time:
+                    description: When they were learned.
+                    type: string
+                  inputs:
+                    description: A digest of the template's inputs at that time. Other inputs end this mix.
+                    type: string
+                  mix:
+                    description: The sizes, and their shares.
+                    items:
+                      description: One size of call, and how common it is.
+                      properties:
+                        rows:
+                          maximum: 65536
+                          minimum: 1
+                          type: integer
+                          description: The rows of the call. Defaults to a full batch, of whichever size is tuned.
+                        dims:
+                          description: The size of each dynamic axis. One that is left out has its usual size.
+                          maxProperties: 64
+                          type: object
+                          additionalProperties:
+                            minimum: 0
+                            type: integer
+                        share:
+                          description: The share of the calls that have this size, or their number. Only the ratios between
+                            the entries count.
+                          exclusiveMinimum: true
+                          maximum: 1000000000000.0
+                          type: number
+                          minimum: 0
+                      type: object
+                    type: array
+                required:
+                - time
+                - inputs
+                - mix
+                type: object
             type: object
             default:
               observedGeneration: 0
         x-kubernetes-validations:
+        - rule: '!has(self.spec.serving) || self.metadata.name.matches(''^[a-z][-a-z0-9]*$'')'
+          message: 'with spec.serving, the name is a Service''s too: start it with a letter, and use no dots'
         - rule: self.metadata.name.size() <= 63
           message: the name of a model has at most 63 characters
     subresources:
       status: {}
+      scale:
+        specReplicasPath: .spec.serving.replicas
+        statusReplicasPath: .status.replicas
+        labelSelectorPath: .status.selector

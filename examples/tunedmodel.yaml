@@ -3,6 +3,8 @@ kind: TunedModel
 metadata: {name: minilm}
 spec:
   template:
-    model: {uri: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx}
-    inputs:
-      dims: {sequence_length: {min: 16, opt: 128, max: 256}}
+    model: {uri: hf://sentence-transformers/all-MiniLM-L6-v2}
+    inputs: {samples: {uri: configmap://texts/sentences.txt}}
+    targets: [{name: cpu, device: cpu}]  # without this line, each GPU type
+    budget: {time: 3m}
+  serving: {learnTraffic: true}

@@ -1,4 +1,4 @@
-# The images REGISTRY/enginetune-operator, REGISTRY/enginetune-tuner-cpu and REGISTRY/enginetune-tuner-gpu.
+# The images REGISTRY/enginetune-NAME, where NAME is operator, tuner-cpu, tuner-gpu or tuner-export.
 image:
   registry: localhost
   # Defaults to the chart's appVersion.
@@ -42,6 +42,14 @@ tuner:
   storePatienceSeconds: 300
   # How many TunedModels are tuned again for a new image at a time.
   upgradesAtOnce: 3
+
+# For TunedModels with serving.learnTraffic. A new mix is tuned for once three windows in a row have had it.
+learnTraffic:
+  window: 1h
+  # A window lasts until it has this many calls.
+  minCalls: 500
+  # The least time between two mixes of one model.
+  pause: 24h
 
 # `helm test` runs `enginetune doctor` where a worker would run. See docs/doctor.md.
 test:
@@ -144,7 +152,7 @@ monitoring:
   labels: {}
   # Scrapes the operator and the bundled store.
   serviceMonitor: {enabled: false, interval: 30s}
-  # Scrapes the tuning pods.
+  # Scrapes the tuning pods and the servers.
   podMonitor: {enabled: false, interval: 15s}
   # prometheus.io/scrape and prometheus.io/port on all of those pods, in place of the monitors.
   annotations: {enabled: false}

@@ -1,25 +1,8 @@
-# Serves the current engine of all-MiniLM-L6-v2, which examples/minilm.yaml tuned in the namespace `default`.
-# It swaps in each engine that becomes current. docs/serving.md has the commands, and the changes for a GPU.
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: minilm, namespace: serving}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata: {name: serving-minilm}
-rules:
-  - {apiGroups: [enginetune.dev], resources: [engines], verbs: [list]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata: {name: serving-minilm}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: serving-minilm}
-subjects:
-  - {kind: ServiceAccount, name: minilm, namespace: serving}
----
+# Serves one engine of a TuningJob, in that job's namespace. A TunedModel's spec.serving does this and more by itself.
+# Set ENGINE_URI to the job's status.targets[0].best.uri. For a GPU, use tuner-gpu with nvidia.com/gpu: 1.
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: minilm, namespace: serving}
+metadata: {name: minilm}
 spec:
   selector:
     matchLabels: {app: minilm}
@@ -32,15 +15,17 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8000"
     spec:
-      serviceAccountName: minilm
-      terminationGracePeriodSeconds: 35  # preStop, then up to 25 s of draining
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 35  # the delay, then up to 25 s of draining
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
           image: localhost/enginetune-tuner-cpu:0.2.0
-          args: [serve, all-MiniLM-L6-v2, --namespace=default, --name=minilm, --follow, --host=0.0.0.0]
+          args: [serve, ENGINE_URI, --name=minilm, --host=0.0.0.0, --shutdown-delay=5s]
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
           envFrom:
             - secretRef: {name: enginetune-store-read}
           ports:
@@ -57,22 +42,19 @@ spec:
           livenessProbe:
             httpGet: {path: /v2/health/live, port: http}
             timeoutSeconds: 10
-          lifecycle:
-            preStop:  # The Service sends requests for a moment after a pod has begun to stop.
-              exec: {command: [sleep, "5"]}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}  # holds the engine, and during a swap the next one
+            - {name: tmp, mountPath: /tmp}  # holds the engine
       volumes:
         - {name: tmp, emptyDir: {}}
 ---
 apiVersion: v1
 kind: Service
-metadata: {name: minilm, namespace: serving, labels: {app: minilm}}
+metadata: {name: minilm, labels: {app: minilm}}
 spec:
   selector: {app: minilm}
   ports:

@@ -28,7 +28,7 @@ from enginetune_operator.tuningjob.observed import Refusal
 from enginetune_operator.tuningjob.reconciler import JobObserver, JobReconciler
 
 _JOB_WORKERS = 16
-WATCHED = ("tuningjobs", "tunedmodels", "jobs", "pods", "events")
+WATCHED = ("tuningjobs", "tunedmodels", "jobs", "pods", "events", "deployments")
 # A list has most likely ended when nothing more has come for this long.
 _LIST_PAUSE_SECONDS = 2
 
@@ -44,7 +44,7 @@ class Controllers:
         self.engines = Controller("Engines of", functools.partial(reconcile_labels, self.client, settings.prices))
         self.survey = Survey(self.client, settings.prices, self.engines.queue.add)
         self.surveys = Controller("Listed Engines of", self.survey.reconcile)
-        self.tuned = ModelReconciler(self.client, tenants)
+        self.tuned = ModelReconciler(self.client, tenants, self.observer.pods)
         self.models = Controller("TunedModel", self.tuned.reconcile)
         self.tenants = Controller("Tenant of", tenants.reconcile)
         readers = Controller("Keys to read", tenants.renew_reader_secrets)
@@ -71,6 +71,7 @@ def kopf_settings() -> kopf.OperatorSettings:
     settings.watching.chunk_size = 100
     settings.watching.label_selectors["batch", "v1", "jobs"] = labels.JOB_UID
     settings.watching.label_selectors["", "v1", "pods"] = labels.JOB_UID
+    settings.watching.label_selectors["apps", "v1", "deployments"] = labels.SERVER
     settings.watching.field_selectors["", "v1", "events"] = "reason=FailedCreate,involvedObject.kind=Job"
     return settings
 
@@ -98,6 +99,11 @@ def kopf_registry(controllers: Controllers, health: Health) -> kopf.OperatorRegi
     @kopf.on.event(GROUP, VERSION, "tunedmodels", registry=registry)
     async def tuned_model_changed(body: kopf.Body, **_: Any) -> None:
         controllers.models.queue.add(Key(body.metadata["namespace"], body.metadata["name"]))
+
+    @kopf.on.event("apps", "v1", "deployments", registry=registry)
+    async def servers_changed(body: kopf.Body, **_: Any) -> None:
+        if labels.is_object_name(name := body.metadata.labels.get(labels.SERVER, "")):
+            controllers.models.queue.add(Key(body.metadata["namespace"], name))
 
     @kopf.on.event("", "v1", "nodes", registry=registry)
     async def node_changed(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:

@@ -63,6 +63,16 @@ class Gateway(Record):
     """The installation's secret key, as it was when the operator started."""
 
 
+class Learning(Record):
+    """How cautiously TunedModels follow their traffic."""
+
+    window: Duration = "1h"
+    min_calls: int = 500
+    """A window lasts until it has this many calls."""
+    pause: Duration = "24h"
+    """The least time between two mixes of one model."""
+
+
 class Settings(Record):
     """The content of the operator's settings file."""
 
@@ -83,12 +93,15 @@ class Settings(Record):
     store_patience_seconds: int = 300
     retries: int = 3
     image_pull_policy: str = "IfNotPresent"
+    export_image: str | None = None
+    """Takes the place of the image that prepares, for a model that is not an ONNX file."""
     user_id: int | None = 65532
     """The user and the group of the pods. None leaves them to the cluster, as OpenShift wants."""
     upgrades_at_once: int = 3
     """How many TunedModels are tuned again for a new image at a time."""
     prices: dict[str, float] = {}
     """The price of an hour on each device, by a pattern for its name."""
+    learn_traffic: Learning = Learning()
     policy: Policy = Policy()
     pods: PodDefaults
 

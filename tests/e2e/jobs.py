@@ -17,6 +17,13 @@ def team(name):
     return name
 
 
+def editor_of(namespace):
+    """The flag with which kubectl acts as a user who has only the role `edit` there."""
+    kubectl("-n", namespace, "create", "rolebinding", "editor", "--clusterrole=edit", "--user=editor")
+    until(lambda: not try_kubectl("--as=editor", "-n", namespace, "get", "tunedmodels").returncode, "the role", 0.1)
+    return "--as=editor"
+
+
 def source(uri):
     return {"uri": uri, "secretRef": {"name": "sources"}}
 
@@ -109,3 +116,10 @@ def assert_each_trial_once(target):
     assert len({trial["number"] for trial in trials}) == len(trials)
     assert len({json.dumps(trial["candidate"], sort_keys=True) for trial in trials}) == len(trials)
     return trials
+
+
+def jobs_made(namespace):
+    """The target of every TuningJob that has ever had a stage started, by its Events, since old jobs are deleted."""
+    events = get("-n", namespace, "events", "--field-selector=involvedObject.kind=TuningJob")
+    names = {event["involvedObject"]["uid"]: event["involvedObject"]["name"] for event in events}
+    return sorted(name.rpartition("-")[0] for name in names.values())

@@ -34,6 +34,7 @@ VALUES = {
         "schedule": "0 0 29 2 *",
     },
     "test": {"device": "cpu"},
+    "learnTraffic": {"window": "2s", "minCalls": 20, "pause": "1s"},
     "prices": {"*": 3.6},
     "upkeep": {"resources": {"requests": {"cpu": "20m", "memory": "64Mi"}}},
     # Many pods share two cores.
@@ -137,3 +138,7 @@ def scale(component, selector, replicas):
         wait_for(component)
     else:
         until(lambda: not get("-n", SYSTEM, "pods", "-l", selector), f"the {component} to stop")
+
+
+def restart_operator():
+    kubectl("-n", SYSTEM, "delete", "pod", "-l", OPERATOR, "--wait=false")

@@ -1,15 +1,20 @@
 """Servers, and a registry for them, on the test cluster."""
 
+import json
+import os
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import numpy as np
 
 from tests import registry
 from tests.classifier import WIDTH
-from tests.e2e.kube import apply, get, kubectl, manifest, port_forward, until
+from tests.e2e.kube import apply, get, kubectl, manifest, port_forward, try_kubectl, until
 from tests.e2e.release import READER, REGISTRY, SYSTEM, TUNER_IMAGE
 from tests.serving import as_json
 
@@ -81,14 +86,14 @@ def start_keyless_server(namespace, uri):
     wait_until_ready(namespace, "keyless")
 
 
-def start_teams_server(namespace, model):
+def start_teams_server(namespace, model, image=TUNER_IMAGE):
     """It holds what a team is given: the keys that read, and the right to list its own TunedModels."""
     kubectl("-n", namespace, "create", "role", "follow", "--verb=list", "--resource=tunedmodels")
     kubectl(
         "-n", namespace, "create", "rolebinding", "follow", "--role=follow", f"--serviceaccount={namespace}:default"
     )
     container = {
-        "image": TUNER_IMAGE,
+        "image": image,
         "args": ["serve", model, f"--namespace={namespace}", "--follow", "--poll-interval=1s", "--host=0.0.0.0"],
         "envFrom": [{"secretRef": {"name": READER}}],
         "readinessProbe": {"httpGet": {"path": "/v2/health/ready", "port": 8000}, "periodSeconds": 1},
@@ -126,3 +131,40 @@ def traffic(namespace):
             finally:
                 done.set()
             assert set(sending.result()) == {200}
+
+
+@dataclass
+class Load:
+    process: subprocess.Popen
+    answers: list[str]
+
+    def send(self, request):
+        self.process.stdin.write(json.dumps(request) + "\n")
+        self.process.stdin.flush()
+
+    @property
+    def last(self):
+        assert not [each for each in self.answers if each.startswith("failed")]
+        return json.loads(until(lambda: self.answers, "an answer", 0.1)[-1])
+
+
+@contextmanager
+def steady_load(namespace, url, request):
+    """Sends a request again and again from a pod, through the Service. None may fail."""
+    if try_kubectl("-n", namespace, "get", "pod", "client").returncode:
+        start_pod(namespace, "client", {}, {"image": TUNER_IMAGE, "command": ["sleep", "infinity"]})
+    wait_until_ready(namespace, "client")
+    command = ["kubectl", "--kubeconfig", os.environ["E2E_KUBECONFIG"], "-n", namespace, "exec", "-i", "client", "--"]
+    command += ["python", "-c", Path(__file__).with_name("client.py").read_text(), url]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        load = Load(process, [])
+        reader = threading.Thread(target=lambda: [load.answers.append(line) for line in process.stdout])
+        reader.start()
+        try:
+            load.send(request)
+            assert load.last
+            yield load
+        finally:
+            process.stdin.close()
+            reader.join()
+    assert (process.returncode, bool(load.last)) == (0, True)

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 
 import enginetune
 from enginetune.api.errors import InvalidEngineError
 from tests import engines
 from tests.builders import original
 from tests.e2e import serving
-from tests.e2e.jobs import condition, source, submit
+from tests.e2e.jobs import condition, editor_of, source, submit
 from tests.e2e.kube import apply, get, kubectl, manifest, secret_data, try_kubectl, until
 from tests.e2e.release import (
     OPERATOR,
@@ -97,12 +96,12 @@ def wait_until_current(namespace, name):
     until(lambda: labelled(namespace, "current") == [name], f"{name} to be current", 0.2)
 
 
-def test_a_pod_in_another_namespace_serves_the_engine_of_a_deleted_job(namespace, model, later):
+def test_the_example_deployment_serves_the_engine_of_a_deleted_job(namespace, model, first, later):
     restricted_namespace("serving")
     apply(manifest("Secret", READER, "serving", stringData=secret_data(namespace, READER)))
     text = re.sub(r"localhost/enginetune-tuner-cpu:\S+", TUNER_IMAGE, EXAMPLE.read_text())
-    text = text.replace("all-MiniLM-L6-v2", "token_ids").replace("--namespace=default", f"--namespace={namespace}")
-    apply(*yaml.safe_load_all(text))
+    text = text.replace("ENGINE_URI", get("engine", first)["spec"]["uri"]).replace("500m", "20m")
+    kubectl(editor_of("serving"), "-n", "serving", "apply", "-f", "-", stdin=text)
 
     def ready():
         for pod in get("-n", "serving", "pods"):

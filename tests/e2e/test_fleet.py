@@ -10,9 +10,9 @@ from enginetune.api.errors import UnsuitableStoreError
 from enginetune.store.objects import Store
 from tests.classifier import write_classifier
 from tests.e2e import release, serving
-from tests.e2e.jobs import TINY_MODEL, condition, submit, team
+from tests.e2e.jobs import TINY_MODEL, condition, jobs_made, submit, team
 from tests.e2e.kube import apply, get, kubectl, manifest, port_forward, secret_data, try_kubectl, until
-from tests.e2e.release import OPERATOR, READER, SYSTEM, TUNER_IMAGE, bundled_store, root_of
+from tests.e2e.release import READER, SYSTEM, TUNER_IMAGE, bundled_store, restart_operator, root_of
 
 SIX_LINES = """\
 apiVersion: enginetune.dev/v1alpha1
@@ -45,17 +45,6 @@ def ready(namespace, holds=lambda target: True):
         return is_ready and holds(status["targets"][0]) and status["targets"][0]
 
     return until(look, "the TunedModel")
-
-
-def jobs_made(namespace):
-    """The target of every TuningJob that has ever had a stage started, by its Events, since old jobs are deleted."""
-    events = get("-n", namespace, "events", "--field-selector=involvedObject.kind=TuningJob")
-    names = {event["involvedObject"]["uid"]: event["involvedObject"]["name"] for event in events}
-    return sorted(name.rpartition("-")[0] for name in names.values())
-
-
-def restart_operator():
-    kubectl("-n", SYSTEM, "delete", "pod", "-l", OPERATOR, "--wait=false")
 
 
 @pytest.fixture(scope="module")

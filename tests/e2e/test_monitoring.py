@@ -87,7 +87,7 @@ def test_the_monitors_select_those_pods_and_their_ports(worker):
     text = helm(
         "template", "enginetune", CHART, "-n", SYSTEM, "--set", values, "-s", "templates/monitoring.yaml"
     ).stdout
-    objects = {each["kind"]: each for each in yaml.safe_load_all(text)}
+    objects = {each["kind"]: each for each in yaml.safe_load_all(text) if "servers" not in each["metadata"]["name"]}
     service, of_service, of_pods = objects["Service"], objects["ServiceMonitor"], objects["PodMonitor"]
     kubectl("apply", "--dry-run=server", "-f", "-", stdin=json.dumps(service))
 

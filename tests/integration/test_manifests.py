@@ -126,7 +126,9 @@ def test_those_values_render_every_kind_in_the_templates():
 
 
 @pytest.mark.parametrize(
-    "file", [*sorted(CHART.glob("crds/*.yaml")), EXAMPLES / "serving/deployment.yaml"], ids=lambda f: f.name
+    "file",
+    [*sorted(CHART.glob("crds/*.yaml")), EXAMPLES / "serving/deployment.yaml", EXAMPLES / "serving/autoscaler.yaml"],
+    ids=lambda f: f.name,
 )
 def test_plain_files(file):
     for manifest in yaml.safe_load_all(file.read_text()):

@@ -1,4 +1,4 @@
-"""`helm upgrade` from the released chart and images, under finished, suspended and running jobs: make e2e-upgrade"""
+"""`helm upgrade` from the released chart and images, under jobs and a following server: make e2e-upgrade"""
 
 import json
 import os
@@ -11,9 +11,10 @@ import enginetune
 from enginetune.api.errors import UnsuitableStoreError
 from enginetune.store.objects import Store
 from enginetune.tuning.search.study import last_run
-from tests.e2e import release
-from tests.e2e.jobs import assert_each_trial_once, cpu, submit, team
-from tests.e2e.kube import get, helm, kubectl, secret_data
+from tests.classifier import write_classifier
+from tests.e2e import release, serving
+from tests.e2e.jobs import assert_each_trial_once, condition, cpu, source, submit, team
+from tests.e2e.kube import PATIENCE, apply, get, helm, kubectl, manifest, secret_data, until
 from tests.e2e.release import CHART, READER, SYSTEM, bundled_store, store_keys
 from tests.models import write_model
 
@@ -46,11 +47,16 @@ def test_an_upgrade_loses_nothing(tmp_path):
     install_the_release()
     with bundled_store() as store:
         store.put("sources/tiny/model.onnx", write_model("control_cnn", tmp_path))
+        store.put("sources/ranker.onnx", write_classifier(tmp_path / "ranker.onnx", 8))
     namespace = team("early")
 
     def start(name, trials):
         return submit(namespace, name, budget={"trials": trials, "time": "4m"}, targets=[cpu(name)])
 
+    spec = {"model": source("s3://enginetune/sources/ranker.onnx"), "targets": [cpu()], "budget": {"trials": 1}}
+    apply(
+        manifest("TunedModel", "ranker", namespace, spec={"template": spec}) | {"apiVersion": "enginetune.dev/v1alpha1"}
+    )
     finished = start("finished", 2)
     result = finished.wait_for_phase("Succeeded")
     paused = start("paused", 12)
@@ -61,6 +67,9 @@ def test_an_upgrade_loses_nothing(tmp_path):
     gone = submit(team("reborn"), "finished", budget={"trials": 1, "time": "30s"})
     left = gone.wait_for_phase("Succeeded")["targets"][0]["best"]
     kubectl("delete", "namespace", gone.namespace)
+    kubectl("-n", namespace, "wait", "--for=condition=Ready", "tunedmodel/ranker", f"--timeout={PATIENCE}s")
+    (served,) = get("-n", namespace, "tunedmodel", "ranker")["status"]["targets"]
+    serving.start_teams_server(namespace, "ranker", "localhost/enginetune-tuner-cpu:released")
     running = start("running", 60)
     running.wait(completed, "a trial")
     (worker,), (engine,), keys = running.workers(), finished.engines(), store_keys()
@@ -69,11 +78,21 @@ def test_an_upgrade_loses_nothing(tmp_path):
         (study,) = {key.rpartition("/")[0] for key in stored if key.startswith(f"jobs/{namespace}/paused/")}
         paused_trials = {trial.seconds for trial in last_run(store, study)[2]}
 
-    upgrade_as_the_docs_say()
-    assert "completionTime" not in running.read()["status"], "the job was to run through the upgrade"
-    paused.patch(suspend=False)
-    jobs = [running, paused, start("fresh", 2), submit(team("reborn"), "finished", budget={"trials": 1, "time": "30s"})]
-    targets = [job.wait_for_phase("Succeeded")["targets"][0] for job in jobs]
+    def tuned_again():
+        model = get("-n", namespace, "tunedmodel", "ranker")["status"]
+        return condition(model, "Ready")["status"] == "True" and model["targets"][0]["job"] != served["job"] and model
+
+    with serving.traffic(namespace) as serves:
+        upgrade_as_the_docs_say()
+        assert "completionTime" not in running.read()["status"], "the job was to run through the upgrade"
+        paused.patch(suspend=False)
+        reborn = submit(team("reborn"), "finished", budget={"trials": 1, "time": "30s"})
+        jobs = [running, paused, start("fresh", 2), reborn]
+        targets = [job.wait_for_phase("Succeeded")["targets"][0] for job in jobs]
+        # The old server follows a new engine only if its own release can load that.
+        assert serves(until(tuned_again, "the new image's engine")["targets"][0]["current"]) or serves(
+            served["current"]
+        )
     trials = [assert_each_trial_once(target) for target in targets]
 
     assert [pod["metadata"]["uid"] for pod in running.workers()] == [worker["metadata"]["uid"]]

@@ -202,15 +202,16 @@ spec:
                 description: 'The model to tune: an ONNX file, a Hugging Face checkpoint or a torch.export archive.'
                 properties:
                   uri:
-                    description: hf://OWNER/REPO/FILE, https://, s3://, gs://, az:// or pvc://CLAIM/PATH. Outside a cluster
-                      also a path, relative to the job file. External weight files are fetched from beside it.
+                    description: hf://OWNER/REPO/FILE, https://, s3://, gs://, az://, MLflow's models:/NAME@ALIAS, configmap://NAME/FILE
+                      or pvc://CLAIM/PATH. Outside a cluster also a path, relative to the job file. External weight files
+                      are fetched from beside it.
                     maxLength: 4096
                     minLength: 1
                     type: string
                     x-kubernetes-validations:
-                    - rule: self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')
-                      message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://, az://
-                        or pvc://CLAIM/PATH
+                    - rule: self.matches('^((hf|https?|s3|gs|az|pvc|configmap)://|models:/)[^/]')
+                      message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://, az://,
+                        models:/, configmap://NAME/FILE or pvc://CLAIM/PATH
                   name:
                     maxLength: 63
                     pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
@@ -259,9 +260,9 @@ spec:
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - rule: self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')
+                        - rule: self.matches('^((hf|https?|s3|gs|az|pvc|configmap)://|models:/)[^/]')
                           message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://,
-                            az:// or pvc://CLAIM/PATH
+                            az://, models:/, configmap://NAME/FILE or pvc://CLAIM/PATH
                       secretRef:
                         description: Credentials for the URI. Defaults to the model's.
                         properties:
@@ -294,9 +295,9 @@ spec:
                         minLength: 1
                         type: string
                         x-kubernetes-validations:
-                        - rule: self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')
+                        - rule: self.matches('^((hf|https?|s3|gs|az|pvc|configmap)://|models:/)[^/]')
                           message: a pod cannot read a path on your machine; give hf://, https://, http://, s3://, gs://,
-                            az:// or pvc://CLAIM/PATH
+                            az://, models:/, configmap://NAME/FILE or pvc://CLAIM/PATH
                     required:
                     - uri
                     type: object

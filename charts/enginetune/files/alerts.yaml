@@ -36,6 +36,24 @@ groups:
           summary: "{{ $labels.namespace }}/{{ $labels.tuning_job }} has failed."
           description: "`kubectl -n {{ $labels.namespace }} describe tuningjob {{ $labels.tuning_job }}` names the cause and the fix."
 
+      - alert: EnginetuneModelStalled
+        expr: max by (namespace, tuned_model) (enginetune_model_stalled) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "What the TunedModel {{ $labels.namespace }}/{{ $labels.tuned_model }} asks for does not serve."
+          description: "`kubectl -n {{ $labels.namespace }} describe tunedmodel {{ $labels.tuned_model }}` names the cause and the fix."
+
+      - alert: EnginetuneModelUnavailable
+        expr: |
+          max by (namespace, tuned_model) (enginetune_model_servers{state="ready"}) == 0
+          and max by (namespace, tuned_model) (enginetune_model_servers{state="all"}) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "No server of {{ $labels.namespace }}/{{ $labels.tuned_model }} takes requests."
+          description: "`kubectl -n {{ $labels.namespace }} describe tunedmodel {{ $labels.tuned_model }}` names the cause and the fix."
+
       - alert: EnginetuneRegression
         expr: time() - max by (namespace, model, target) (enginetune_engine_regression_timestamp_seconds) < 86400
         labels: {severity: warning}

@@ -65,6 +65,22 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ $monitoring.podMonitor.interval }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ $name }}-servers
+  namespace: {{ .Release.Namespace }}
+  labels: {{- merge (include "enginetune.labels" . | fromYaml) $monitoring.labels | toYaml | nindent 4 }}
+spec:
+  namespaceSelector: {{ empty .Values.watchNamespaces | ternary (dict "any" true) (dict "matchNames" .Values.watchNamespaces) | toJson }}
+  selector:
+    matchExpressions:
+      - {key: enginetune.dev/server, operator: Exists}
+  sampleLimit: 500
+  podMetricsEndpoints:
+    - port: http
+      interval: {{ $monitoring.podMonitor.interval }}
 {{- end }}
 {{- if $monitoring.alerts.enabled }}
 {{- $group := first (.Files.Get "files/alerts.yaml" | fromYaml).groups }}

@@ -13,14 +13,24 @@
   verbs: [list, watch, create, delete]
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, watch, delete]  # delete: a failed pod that an injected sidecar keeps alive
+  # delete: a failed pod that an injected sidecar keeps alive. patch: a server whose kubelet is to refresh its plan
+  verbs: [list, watch, patch, delete]
+- apiGroups: [apps]  # this and the next two: for spec.serving
+  resources: [deployments]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [configmaps, services]
+  verbs: [get, create, patch, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, create, patch, delete]
 - apiGroups: [""]
   resources: [events]
   verbs: [list, watch, create]  # list, watch: only an Event says why a Job's pod was refused
 {{- if include "enginetune.storeSecret" . }}
 - apiGroups: [""]
   resources: [secrets]
-  verbs: [create]  # the default store's keys, beside each job; the operator can read no user's Secret
+  verbs: [create]  # the default store's keys, beside each job and server; the operator can read no user's Secret
 {{- end }}
 {{- if include "enginetune.gateway" . }}
 - apiGroups: [""]

@@ -37,6 +37,10 @@ data:
     storePatienceSeconds: {{ int .Values.tuner.storePatienceSeconds }}
     retries: {{ int .Values.tuner.retries }}
     imagePullPolicy: {{ .Values.image.pullPolicy }}
+    {{- if not (or .Values.tuner.all.image (dig "prepare" "image" "" .Values.tuner)) }}
+    exportImage: {{ include "enginetune.image" (list . "tuner-export") | quote }}
+    {{- end }}
+    learnTraffic: {{ toJson (.Values.learnTraffic | default dict) }}
     userId: {{ include "enginetune.userId" . | default "null" }}
     upgradesAtOnce: {{ int (.Values.tuner.upgradesAtOnce | default 3) }}
     prices: {{ toJson (.Values.prices | default dict) }}

@@ -22,6 +22,7 @@ rules:
   - apiGroups: [enginetune.dev]
     resources: [tuningjobs, tunedmodels]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+  - {apiGroups: [enginetune.dev], resources: [tunedmodels/scale], verbs: [get, update, patch]}
 ---
 # For `enginetune catalog promote`, `import`, `delete` and `prune`. It covers all namespaces, so no user has it by default.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -11,7 +11,8 @@ from enginetune.api.base import API_VERSION
 
 Manifest = dict[str, Any]
 
-_ROOTS = {"jobs": "/apis/batch/v1"} | dict.fromkeys(("tuningjobs", "tunedmodels", "engines"), f"/apis/{API_VERSION}")
+_ROOTS = {"jobs": "/apis/batch/v1", "deployments": "/apis/apps/v1", "poddisruptionbudgets": "/apis/policy/v1"}
+_ROOTS |= dict.fromkeys(("tuningjobs", "tunedmodels", "engines"), f"/apis/{API_VERSION}")
 
 
 class ApiError(Exception):
@@ -60,7 +61,8 @@ class Client:
 
     async def call(self, method: str, path: str, body: Manifest | None = None, **query: str) -> Manifest:
         login = self._login
-        headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else None
+        patch = "apply-patch+yaml" if "fieldManager" in query else "merge-patch+json"
+        headers = {"Content-Type": f"application/{patch}"} if method == "PATCH" else None
         request = login.aiohttp_session.request(method, login.server + path, json=body, params=query, headers=headers)
         async with request as response:
             answer: Manifest = await response.json()
@@ -72,9 +74,16 @@ class Client:
             raise ApiError(response.status, answer.get("message", ""))
         return answer
 
-    async def find(self, plural: str, namespace: str | None, selector: str, fields: str = "") -> list[Manifest]:
+    async def apply(self, path: str, manifest: Manifest) -> None:
+        """Creates or updates an object, and leaves the fields that others have set."""
+        await self.call("PATCH", path, manifest, fieldManager="enginetune", force="true", fieldValidation="Strict")
+
+    async def find(
+        self, plural: str, namespace: str | None, selector: str, fields: str = "", *, fresh: bool = False
+    ) -> list[Manifest]:
+        """Lists objects. With `fresh`, they may be some that no watch follows."""
         query = {"labelSelector": selector, "fieldSelector": fields}
-        if plural in self._newest:
+        if plural in self._newest and not fresh:
             # Without a version, some servers decode every object of the namespace from etcd to answer.
             query |= {"resourceVersion": str(self._newest[plural]), "resourceVersionMatch": "NotOlderThan"}
         items: list[Manifest] = (await self.call("GET", path_of(plural, namespace), None, **query))["items"]

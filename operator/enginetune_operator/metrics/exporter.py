@@ -24,6 +24,7 @@ from enginetune.api.base import GROUP, VERSION
 from enginetune_operator.kube.client import ApiError, Client, Manifest, path_of
 from enginetune_operator.kube.health import Health
 from enginetune_operator.metrics.fleet import EngineFacts, JobFacts, engine_series, job_series
+from enginetune_operator.metrics.models import ModelFacts, model_series
 
 F = TypeVar("F")
 
@@ -85,12 +86,16 @@ class Exporter(Collector):
         try:
             scopes: list[str | None] = [*self._namespaces] or [None]
             jobs = [job for scope in scopes for job in await self._read("tuningjobs", scope, JobFacts.of)]
+            models = [each for scope in scopes for each in await self._read("tunedmodels", scope, ModelFacts.of)]
             engines = await self._read("engines", None, EngineFacts.of, f"!{labels.FORMER_NAMESPACE}")
         except (ApiError, aiohttp.ClientError, TimeoutError) as error:
             log.warning("The jobs and engines cannot be listed for the metrics: %r", error)
         else:
             served = [engine for engine in engines if not self._namespaces or engine.slot.namespace in self._namespaces]
-            self._series, self._listed_at = [*job_series(jobs), *engine_series(served)], time.time()
+            self._series, self._listed_at = (
+                [*job_series(jobs), *model_series(models), *engine_series(served)],
+                time.time(),
+            )
             self._stopwatch.keep_only({job.uid for job in jobs}, started)
         finally:
             self._fresh_until = time.monotonic() + _FRESH_SECONDS

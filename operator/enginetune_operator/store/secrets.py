@@ -49,6 +49,18 @@ def secret_data(settings: Settings, *, writes: bool) -> dict[str, str]:
     return {name: base64.b64encode(value).decode() for name, value in data.items()}
 
 
+async def give_keys(client: Client, secret: Manifest, settings: Settings, *, writes: bool) -> bool:
+    """Creates a Secret with the tenant's keys. Returns false if it was there already."""
+    try:
+        manifest = secret | {"data": secret_data(settings, writes=writes)}
+        await client.call("POST", path_of("secrets", settings.tenant.namespace), manifest)
+    except ApiError as error:
+        if error.code != HTTPStatus.CONFLICT:
+            raise
+        return False
+    return True
+
+
 async def offer_reader_secret(client: Client, settings: Settings, *, create: bool) -> None:
     """Brings the Secret for a namespace's servers and people up to date. No job needs it, so none waits for it."""
     if not settings.gateway:

@@ -19,6 +19,13 @@ _CLOUDS = (
     "k8s.amazonaws.com/accelerator",
     "karpenter.azure.com/sku-gpu-name",
 )
+# A cloud gives the A100 one name, whether it has 40 or 80 GB.
+_MEMORY = ("eks.amazonaws.com/instance-gpu-memory", "karpenter.k8s.aws/instance-gpu-memory")
+_SHARING = "nvidia.com/gpu.sharing-strategy"
+_SHARED_BY = ["mps", "time-slicing"]
+_GKE_SHARING = "cloud.google.com/gke-gpu-sharing-strategy"
+# Where all of a node's GPUs are cut alike, the slices go by the name nvidia.com/gpu.
+_SLICES = "nvidia.com/gpu.slices.gi"
 _MIG_COUNT = re.compile(r"(nvidia\.com/mig-([^/]+))\.count")
 _LONGEST_NAME = 32
 
@@ -31,8 +38,20 @@ def gpu_types(nodes: Iterable[Labels], selector: Labels) -> dict[str, GpuType]:
     return dict(found)
 
 
+def exclusions(gpu: GpuType) -> list[dict[str, object]]:
+    """Returns the node affinity that keeps a pod off nodes which have this type's labels, but share or slice it."""
+    is_slice = gpu.resource or _GKE_PARTITION in gpu.node_selector or "-MIG-" in gpu.node_selector.get(_PRODUCT, "")
+    absent = [_GKE_SHARING, *(() if is_slice else (_GKE_PARTITION, _SLICES))]
+    not_shared: dict[str, object] = {"key": _SHARING, "operator": "NotIn", "values": _SHARED_BY}
+    return [not_shared, *({"key": key, "operator": "DoesNotExist"} for key in absent)]
+
+
 def _of_node(labels: Labels) -> Iterator[tuple[str, GpuType]]:
     if any(key.endswith("gpu-manufacturer") and value != "nvidia" for key, value in labels.items()):
+        return
+    # No timing holds on a shared GPU, and a node whose MIG settings are not valid offers none.
+    is_shared = _GKE_SHARING in labels or labels.get(_SHARING) in _SHARED_BY
+    if is_shared or labels.get(_PRODUCT, "").endswith(("-SHARED", "-MIG-INVALID")):
         return
     keys = [key for key in _CLOUDS if labels.get(key)][:1]
     if not keys and labels.get("kubernetes.azure.com/accelerator") == "nvidia" and _INSTANCE_TYPE in labels:
@@ -44,6 +63,11 @@ def _of_node(labels: Labels) -> Iterator[tuple[str, GpuType]]:
     if not keys:
         return
     selector, words = {key: labels[key] for key in keys}, "-".join(labels[key] for key in keys)
+    if words.lower().endswith("a100") and keys[0] not in (_PRODUCT, _CLOUDS[0]):
+        if key := next((key for key in _MEMORY if labels.get(key, "").isdecimal()), None):
+            selector[key], words = labels[key], f"{words}-{round(int(labels[key]) / 1024)}gb"
+        elif _INSTANCE_TYPE in labels:
+            selector[_INSTANCE_TYPE], words = labels[_INSTANCE_TYPE], f"{words}-{labels[_INSTANCE_TYPE]}"
     # With the mixed strategy, each profile is a resource of its own.
     profiles = [match for key, count in labels.items() if (match := _MIG_COUNT.fullmatch(key)) and count != "0"]
     for profile in profiles:

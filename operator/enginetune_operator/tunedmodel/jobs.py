@@ -4,21 +4,20 @@ from dataclasses import dataclass, replace
 
 from enginetune.api import labels
 from enginetune.api.base import API_VERSION, GROUP, fingerprint
-from enginetune.api.placement import Lifecycle, Resources
+from enginetune.api.catalog import IMAGE
+from enginetune.api.placement import Lifecycle, PodTemplate, Resources
 from enginetune.api.protocol import Problem
-from enginetune.api.spec import DeviceKind, JobMetadata, Promotion, Target, TuningJob, TuningJobSpec
+from enginetune.api.spec import DeviceKind, Promotion, Target, TuningJobSpec
 from enginetune.api.status import Phase
-from enginetune.api.tunedmodel import GpuType, WeightsCheck
+from enginetune.api.tunedmodel import GpuType, LearnedTraffic, WeightsCheck
 from enginetune_operator.kube.client import Manifest, to_moment, to_text
 from enginetune_operator.settings import Settings
-from enginetune_operator.tunedmodel.observed import CreateTuningJob, ModelAction, ObservedModel, PatchTuningJob
+from enginetune_operator.tunedmodel.gpu_types import exclusions
+from enginetune_operator.tunedmodel.observed import CreateTuningJob, ModelAction, ObservedModel, Patch
 from enginetune_operator.tuningjob import observed as tuningjob
-from enginetune_operator.tuningjob.diagnosis import NAMESPACE_BUSY, why_failed
-from enginetune_operator.tuningjob.manifests import kueue_marks, start_job
+from enginetune_operator.tuningjob.diagnosis import NAMESPACE_BUSY
+from enginetune_operator.tuningjob.manifests import kueue_marks
 from enginetune_operator.tuningjob.observed import Delete
-from enginetune_operator.tuningjob.policy import violation
-from enginetune_operator.tuningjob.stages import stages_of
-from enginetune_operator.tuningjob.steps import stop
 from enginetune_operator.tuningjob.templates import template_of
 
 AWAITING_UPGRADE = "AwaitingUpgrade"
@@ -26,12 +25,12 @@ NO_NODE = "NoNode"
 
 _NO_NODE = Problem.of(NO_NODE, "It is tuned when a node of this type is there.")
 _WAITS = (NAMESPACE_BUSY, "Queued", "QuotaExceeded", "Unschedulable")
-_ASKED, _IMAGE = f"{GROUP}/asked", f"{GROUP}/image"
+_PENDING = Problem.of(Phase.PENDING, "Waiting to start.")
+_ASKED, _LEARNED = f"{GROUP}/asked", f"{GROUP}/learned"
+_FORERUNNERS, _FOR_TRAFFIC = f"{GROUP}/forerunners", f"{GROUP}/for-traffic"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _FIRST_BACKOFF_SECONDS = 120
 _LONGEST_BACKOFF_SECONDS = 24 * 3600
-LOOKING_SECONDS = 3
-# A look that has not ended by then, as for a missing Secret, gives way to the next.
-_LONGEST_LOOK_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,30 @@ class JobProgress:
     """What the job has published."""
     actions: tuple[ModelAction, ...] = ()
     recheck: float | None = None
+    forerunners: tuple[str, ...] = ()
+    """The engines of earlier jobs for the same spec and weights, which had another image or another mix."""
+    is_for_traffic: bool = False
+    """True if nothing but the learned mix has caused the job."""
+
+
+@dataclass(frozen=True)
+class JobOrder:
+    """What one target is to be tuned for."""
+
+    spec: TuningJobSpec
+    """The template, with that one target."""
+    has_node: bool
+    gpu: GpuType | None = None
+    learned: LearnedTraffic | None = None
+
+    def job_spec(self, settings: Settings) -> TuningJobSpec:
+        """Adds what the operator knows and nobody has asked for."""
+        spec = self.spec
+        if self.gpu and spec.targets:
+            spec = spec.replace(targets=[_kept_apart(spec.targets[0], self.gpu, settings)])
+        if self.learned:  # A mix that returns must become current again, which a reused engine would not.
+            spec = spec.replace(inputs=spec.inputs.replace(traffic=self.learned.mix), rerun=spec.rerun + 1)
+        return spec
 
 
 def target_for(name: str, gpu: GpuType, settings: Settings) -> Target:
@@ -56,10 +79,21 @@ def target_for(name: str, gpu: GpuType, settings: Settings) -> Target:
     return Target(name=name, node_selector=gpu.node_selector, resources=resources)
 
 
-def advance(
-    spec: TuningJobSpec, has_node: bool, weights: WeightsCheck | None, observed: ObservedModel, settings: Settings
-) -> JobProgress:
-    """Returns the progress of the job for a spec's one target, with the actions that create or advance it."""
+def _kept_apart(target: Target, gpu: GpuType, settings: Settings) -> Target:
+    """A target's affinity replaces the chart's as a whole, so each of the chart's terms gets the exclusions."""
+    affinity = template_of([settings.pods.all, settings.pods.cuda])["spec"].get("affinity", {})
+    nodes = affinity.get("nodeAffinity", {})
+    terms = [
+        term | {"matchExpressions": [*term.get("matchExpressions", []), *exclusions(gpu)]}
+        for term in nodes.get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
+    ]
+    affinity = affinity | {"nodeAffinity": nodes | {_REQUIRED: {"nodeSelectorTerms": terms}}}
+    return target.replace(pod_template=PodTemplate(spec={"affinity": affinity}))
+
+
+def advance(order: JobOrder, weights: WeightsCheck | None, observed: ObservedModel, settings: Settings) -> JobProgress:
+    """Returns the progress of the job for one target, with the actions that create or advance it."""
+    spec = order.spec
     assert spec.targets
     target = spec.targets[0]
     defaults = settings.pods.cuda if target.device is DeviceKind.CUDA else settings.pods.cpu
@@ -68,38 +102,61 @@ def advance(
     asked = fingerprint(observed.metadata["uid"], spec.replace(**lasting))
     own = [job for job in observed.tuning_jobs if job["metadata"]["labels"].get(labels.TARGET) == target.name]
     own.sort(key=lambda job: job["metadata"]["creationTimestamp"])
-    digest = weights.digest if weights else None
-    name = f"{observed.metadata['name'][:24].rstrip('.-')}-{target.name}-{fingerprint(asked, image, digest)[:6]}"
+    digest, learned = weights.digest if weights else None, order.learned.time if order.learned else None
+    cause = fingerprint(asked, image, digest, *filter(None, [learned]))
+    name = f"{observed.metadata['name'][:24].rstrip('.-')}-{target.name}-{cause[:6]}"
 
     def is_fresh(job: Manifest) -> bool:
         tuned = job.get("status", {}).get("model", {}).get("digest")
         looked_later = weights and weights.time >= job["metadata"]["creationTimestamp"]
         is_stale = looked_later and digest and tuned and tuned != digest and job["metadata"]["name"] != name
-        return job["metadata"].get("annotations", {}).get(_ASKED) == asked and not is_stale
+        return _note(job, _ASKED) == asked and not is_stale
 
     fresh = [job for job in own if is_fresh(job)]
-    if wanted := next((job for job in reversed(fresh) if job["metadata"]["annotations"].get(_IMAGE) == image), None):
+    same_image = [job for job in fresh if _note(job, IMAGE) == image]
+    if wanted := next((job for job in reversed(same_image) if _note(job, _LEARNED) == learned), None):
         found = _follow(wanted, spec, tuple(deletion(job) for job in own if job is not wanted), observed.now)
-        is_stranded = not has_node and found.problem and found.problem.reason == "Unschedulable"
+        found = replace(found, forerunners=_forerunners(wanted), is_for_traffic=bool(_note(wanted, _FOR_TRAFFIC)))
+        is_stranded = not order.has_node and found.problem and found.problem.reason == "Unschedulable"
         return replace(found, problem=_NO_NODE) if is_stranded else found
     latest = own[-1]["metadata"]["name"] if own else None
-    if not has_node:
+    if not order.has_node:
         return JobProgress(latest, _NO_NODE)
     has_turn = any(labels.UPGRADE in job["metadata"]["labels"] and is_tuning(job) for job in observed.tuning_jobs)
-    others = observed.other_upgrades
-    if fresh and not has_turn and (others is None or others >= settings.upgrades_at_once):
+    others, is_upgrade = observed.other_upgrades, bool(fresh and not same_image)
+    if is_upgrade and not has_turn and (others is None or others >= settings.upgrades_at_once):
         return JobProgress(latest, Problem.of(AWAITING_UPGRADE, "Other models get the new image first."), recheck=30)
+    engines = [name for job in reversed(fresh) for name in (*_engines_of(job), *_forerunners(job))]
+    current = [each.current for each in observed.status.targets if each.current in engines]
+    forerunners = tuple(dict.fromkeys([*engines[:1], *filter(None, current)]))
+    notes = {_ASKED: asked, IMAGE: image, _LEARNED: learned, _FORERUNNERS: " ".join(forerunners)}
+    notes[_FOR_TRAFFIC] = "true" if same_image else None
     metadata = {
         "name": name,
         "namespace": observed.metadata["namespace"],
         "labels": {labels.TUNED_MODEL_UID: observed.metadata["uid"], labels.TARGET: target.name}
         | kueue_marks(observed.metadata.get("labels"))
-        | ({labels.UPGRADE: "true"} if fresh else {}),
-        "annotations": {_ASKED: asked, _IMAGE: image} | kueue_marks(observed.metadata.get("annotations")),
+        | ({labels.UPGRADE: "true"} if is_upgrade else {}),
+        "annotations": {key: text for key, text in notes.items() if text}
+        | kueue_marks(observed.metadata.get("annotations")),
         "ownerReferences": [owner_reference(observed.metadata)],
     }
-    job = {"apiVersion": API_VERSION, "kind": "TuningJob", "metadata": metadata, "spec": spec.to_wire()}
-    return JobProgress(name, Problem.of(Phase.PENDING, "Waiting to start."), actions=(CreateTuningJob(job),))
+    job = {"apiVersion": API_VERSION, "kind": "TuningJob", "metadata": metadata}
+    creation = CreateTuningJob(job | {"spec": order.job_spec(settings).to_wire()})
+    return JobProgress(name, _PENDING, actions=(creation,), forerunners=forerunners, is_for_traffic=bool(same_image))
+
+
+def _note(job: Manifest, key: str) -> str | None:
+    note: str | None = job["metadata"].get("annotations", {}).get(key)
+    return note
+
+
+def _forerunners(job: Manifest) -> tuple[str, ...]:
+    return tuple((_note(job, _FORERUNNERS) or "").split())
+
+
+def _engines_of(job: Manifest) -> list[str]:
+    return [target["best"]["engine"] for target in job.get("status", {}).get("targets", []) if "best" in target]
 
 
 def is_tuning(job: Manifest) -> bool:
@@ -120,10 +177,10 @@ def owner_reference(metadata: Manifest) -> Manifest:
 def _follow(job: Manifest, spec: TuningJobSpec, actions: tuple[ModelAction, ...], now: int) -> JobProgress:
     name, status = job["metadata"]["name"], tuningjob.Observed(job, now).status
     if (job["spec"].get("suspend", False), job["spec"].get("promotion", "auto")) != (spec.suspend, spec.promotion):
-        actions += (PatchTuningJob(name, {"suspend": spec.suspend, "promotion": spec.promotion.value}),)
+        actions += (Patch("tuningjobs", name, {"spec": {"suspend": spec.suspend, "promotion": spec.promotion.value}}),)
     conditions = {condition.type: condition for condition in status.conditions}
     if status.observed_generation != job["metadata"]["generation"] or "Ready" not in conditions:
-        return JobProgress(name, Problem.of(Phase.PENDING, "Waiting to start."), actions=actions)
+        return JobProgress(name, _PENDING, actions=actions)
     if status.phase is Phase.SUCCEEDED:
         return JobProgress(name, engine=status.best.engine, actions=actions)
     problem = Problem.of(conditions["Ready"].reason, conditions["Ready"].message)
@@ -133,40 +190,6 @@ def _follow(job: Manifest, spec: TuningJobSpec, actions: tuple[ModelAction, ...]
     pause = min(_FIRST_BACKOFF_SECONDS * 2 ** min(max(0, retry - spec.retry), 10), _LONGEST_BACKOFF_SECONDS)
     due = to_moment(status.completion_time) + pause
     if now >= due:
-        actions += (PatchTuningJob(name, {"retry": retry + 1}),)
+        actions += (Patch("tuningjobs", name, {"spec": {"retry": retry + 1}}),)
     problem = Problem.of(problem.reason, f"{problem.message} It is tried again at {to_text(due)}.")
     return JobProgress(name, problem, stalled=True, actions=actions, recheck=max(1, due - now))
-
-
-def look(
-    template: TuningJobSpec, interval: float, observed: ObservedModel, settings: Settings
-) -> tuple[WeightsCheck, list[ModelAction], float]:
-    """Looks for new weights at the model's URI, with the Job that prepares a model. The operator fetches nothing.
-
-    Returns the latest finding, the actions towards the next, and in how many seconds to go on.
-    """
-    metadata, last = observed.metadata, observed.status.weights
-    template = template.replace(suspend=False, targets=None)
-    if not last or last.run != fingerprint(template):
-        # The jobs for this template fetch the model themselves, so the first look is one interval away.
-        last = WeightsCheck(time=to_text(observed.now), run=fingerprint(template))
-    job = TuningJob(metadata=JobMetadata(name=metadata["name"], namespace=metadata["namespace"]), spec=template)
-    stage, _ = stages_of(job, metadata["uid"], settings)
-    stage = replace(stage, run=fingerprint(stage.run, last.time)[:10], owner_kind="TunedModel")
-    actions: list[ModelAction] = [action for each in observed.looks if each.name != stage.name for action in stop(each)]
-    if (left := to_moment(last.time) + interval - observed.now) > 0:
-        return last, actions, left
-    if problem := violation(stage, settings.policy):
-        return last.replace(time=to_text(observed.now), message=problem.message), actions, interval
-    if not (running := next((each for each in observed.looks if each.name == stage.name), None)):
-        return last, [*actions, start_job(stage, metadata, settings)], LOOKING_SECONDS
-
-    pods = sorted((pod for pod in observed.pods if pod.job_uid == running.uid), key=lambda pod: pod.created)
-    began = last.replace(time=to_text(running.created))
-    for pod in pods:
-        if pod.exit and pod.exit.report and pod.exit.report.model:
-            return began.replace(digest=pod.exit.report.model.digest, message=None), actions, LOOKING_SECONDS
-    if running.failure is not None or running.complete or observed.now - running.created > _LONGEST_LOOK_SECONDS:
-        cause = why_failed(stage, pods[-1]).message if pods else f"The Job {running.name} had no pod."
-        return last.replace(time=to_text(observed.now), digest=None, message=cause), actions, LOOKING_SECONDS
-    return last, actions, LOOKING_SECONDS

@@ -8,13 +8,14 @@ from enginetune.api.catalog import Slot
 from enginetune.api.engine import EngineSource, EngineSpec, ModelIdentity
 from enginetune.api.errors import DamagedStateError
 from enginetune.api.labels import label_value
+from enginetune.api.spec import DeviceKind
 from enginetune.api.status import ModelStatus, TargetStatus, brief
 from enginetune.catalog.rules.admission import name_conflict, reusable, reuse_key
 from enginetune.catalog.rules.listing import Listing
 from enginetune.catalog.rules.regression import by_records, regression_note
 from enginetune.catalog.rules.succession import current_of
 from enginetune_operator.settings import Settings
-from enginetune_operator.tuningjob.observed import BatchJob, Observed
+from enginetune_operator.tuningjob.observed import BatchJob, Observed, is_gpu
 from enginetune_operator.tuningjob.stages import Stage
 from enginetune_operator.tuningjob.templates import template_of
 
@@ -91,10 +92,20 @@ def with_images_compared(
 
 def _reuse_key(stage: Stage, model: ModelStatus, settings: Settings) -> str | None:
     assert stage.target
-    image: str = template_of([*stage.defaults, stage.placement])["spec"]["containers"][0].get("image", "")
+    image = stage.image
     # Without a tag of its own, the name of an image says nothing of the runtimes in it.
     if not model.inputs_digest or image.rpartition("/")[2].partition(":")[2] in ("", "latest"):
         return None
     store = storage.uri if (storage := settings.storage_of(stage.job)) else settings.store_uri
-    context = (model.digest, model.inputs_digest, image, stage.defaults, store)
+    context = (model.digest, model.inputs_digest, image, _hardware(stage), store)
     return reuse_key(stage.job.spec, stage.target, *context, job=stage.job.metadata.name)
+
+
+def _hardware(stage: Stage) -> object:
+    """Returns what decides the device of a stage's pods. Their memory, priority and such change no engine."""
+    pod = template_of([*stage.defaults, stage.placement])["spec"]
+    resources = pod["containers"][0].get("resources", {})
+    gpus = {n: count for group in ("requests", "limits") for n, count in resources.get(group, {}).items() if is_gpu(n)}
+    is_cpu = stage.target and stage.target.device is DeviceKind.CPU
+    cores = resources.get("limits", {}).get("cpu") if is_cpu else None
+    return gpus, cores, [pod.get(name) for name in ("nodeSelector", "affinity", "resourceClaims")]

@@ -9,7 +9,7 @@ from enginetune.store.tenant import ACCESS_LABEL
 from enginetune_operator.kube.client import Manifest, to_text
 from enginetune_operator.settings import Settings
 from enginetune_operator.tuningjob.observed import TUNER, JobEvent, StartJob, is_gpu
-from enginetune_operator.tuningjob.stages import Stage, claims_of
+from enginetune_operator.tuningjob.stages import Stage, volumes_of
 from enginetune_operator.tuningjob.templates import merge, template_of
 
 # Holds the whole name of the TuningJob, which can be too long for a label.
@@ -85,13 +85,13 @@ def kueue_marks(marks: Manifest | None) -> Manifest:
     return {key: value for key, value in (marks or {}).items() if key.startswith(_KUEUE)}
 
 
-def event_manifest(event: JobEvent, owner: Manifest, now: int) -> Manifest:
+def event_manifest(event: JobEvent, kind: str, owner: Manifest, now: int) -> Manifest:
     involved = {key: owner[key] for key in ("name", "namespace", "uid")}
     return {
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"generateName": f"{owner['name'][:50].rstrip('.-')}-"},
-        "involvedObject": {"apiVersion": API_VERSION, "kind": "TuningJob"} | involved,
+        "involvedObject": {"apiVersion": API_VERSION, "kind": kind} | involved,
         "type": "Warning" if event.warning else "Normal",
         "reason": event.reason,
         "message": event.message,
@@ -122,7 +122,8 @@ def _owned(stage: Stage, name: str) -> Manifest:
     return {"name": name, "namespace": stage.job.metadata.namespace, "ownerReferences": [reference]} | _marks(stage)
 
 
-def _pod_template(stage: Stage, store_keys: SecretRef | None, settings: Settings) -> Manifest:
+def confined_pod(stage: Stage, settings: Settings) -> Manifest:
+    """Returns the template of a pod on the stage's hardware, without its command."""
     base = {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
@@ -145,10 +146,15 @@ def _pod_template(stage: Stage, store_keys: SecretRef | None, settings: Settings
     if stage.needs_limits:
         requests = chosen.setdefault("resources", {}).get("requests", {})
         chosen["resources"]["limits"] = _USUAL_LIMITS | requests | chosen["resources"].get("limits", {})
+    confined: Manifest = merge(template, {"metadata": {"labels": {ACCESS_LABEL: "true"}}})
+    return confined
 
-    container_count = 1 + len(spec["initContainers"]) + _INJECTED_CONTAINERS
-    request = _request(stage, chosen["image"], _POD_MESSAGE_BYTES // container_count, settings)
-    claims = [] if stage.target else claims_of(stage.job)
+
+def _pod_template(stage: Stage, store_keys: SecretRef | None, settings: Settings) -> Manifest:
+    template = confined_pod(stage, settings)
+    container_count = 1 + len(template["spec"]["initContainers"]) + _INJECTED_CONTAINERS
+    request = _request(stage, stage.image, _POD_MESSAGE_BYTES // container_count, settings)
+    sources = [] if stage.target else volumes_of(stage.job)
     tuner = {
         "name": TUNER,
         "command": ["enginetune", "pod", "tune" if stage.target else "prepare"],
@@ -162,17 +168,22 @@ def _pod_template(stage: Stage, store_keys: SecretRef | None, settings: Settings
             {"name": "scratch", "mountPath": protocol.SCRATCH_FOLDER},
             {"name": "tmp", "mountPath": "/tmp"},
             *(
-                {"name": f"claim-{index}", "mountPath": f"{protocol.CLAIMS_FOLDER}/{claim}", "readOnly": True}
-                for index, claim in enumerate(claims)
+                {"name": f"claim-{index}", "mountPath": f"{protocol.VOLUME_FOLDERS[scheme]}/{name}", "readOnly": True}
+                for index, (scheme, name) in enumerate(sources)
             ),
         ],
     }
     claim_volumes = [
-        {"name": f"claim-{index}", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
-        for index, claim in enumerate(claims)
+        {"name": f"claim-{index}"}
+        | (
+            {"persistentVolumeClaim": {"claimName": name, "readOnly": True}}
+            if scheme == "pvc"
+            else {"configMap": {"name": name}}
+        )
+        for index, (scheme, name) in enumerate(sources)
     ]
     required = {
-        "metadata": merge(_marks(stage), {"labels": {ACCESS_LABEL: "true"}}),
+        "metadata": _marks(stage),
         "spec": {"restartPolicy": "Never", "containers": [tuner], "volumes": claim_volumes},
     }
     merged: Manifest = merge(template, required)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import ValidationError
 
@@ -40,7 +40,7 @@ def _condition(manifest: Manifest, status: str, *types: str) -> Manifest | None:
     return next((found for found in conditions if found["type"] in types and found["status"] == status), None)
 
 
-def _owner(manifest: Manifest) -> str | None:
+def owner_of(manifest: Manifest) -> str | None:
     owners = manifest["metadata"].get("ownerReferences", [])
     return next((owner["uid"] for owner in owners if owner.get("controller")), None)
 
@@ -72,6 +72,7 @@ class Pod:
     uid: str
     job_uid: str | None
     target: str | None
+    image: str | None
     worker: int
     created: int
     started: int
@@ -107,8 +108,9 @@ class Pod:
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
-            job_uid=_owner(manifest),
+            job_uid=owner_of(manifest),
             target=metadata["labels"].get(labels.TARGET),
+            image=spec.get("image"),
             worker=int(metadata.get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0)),
             created=to_moment(metadata["creationTimestamp"]),
             started=to_moment(status.get("startTime")),
@@ -186,7 +188,7 @@ class BatchJob:
         return cls(
             name=manifest["metadata"]["name"],
             uid=manifest["metadata"]["uid"],
-            owner_uid=_owner(manifest),
+            owner_uid=owner_of(manifest),
             queued=manifest["spec"].get("suspend", False),
             complete=_condition(manifest, "True", "Complete") is not None,
             failure=failed.get("message", "") if failed else None,
@@ -273,7 +275,7 @@ class PublishEngine:
 class Delete:
     """Removes an object in the job's namespace, unless another has taken its name."""
 
-    plural: Literal["jobs", "pods", "tuningjobs"]
+    plural: str
     name: str
     uid: str
 
@@ -283,7 +285,7 @@ Action = StartJob | PublishEngine | LabelEngine | Delete
 
 @dataclass(frozen=True)
 class JobEvent:
-    """A Kubernetes Event to record on the TuningJob."""
+    """A Kubernetes Event to record on a TuningJob or a TunedModel."""
 
     reason: str
     message: str

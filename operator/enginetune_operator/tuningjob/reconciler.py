@@ -7,14 +7,11 @@ its memory hardly grows with the objects in the cluster.
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from http import HTTPStatus
 from weakref import WeakValueDictionary
-
-import aiohttp
-from yarl import URL
 
 from enginetune import logs
 from enginetune.api import labels
@@ -25,8 +22,9 @@ from enginetune.store.tenant import Tenant
 from enginetune_operator.engines import LabelEngine, label
 from enginetune_operator.kube.client import ApiError, Client, Manifest, get, path_of
 from enginetune_operator.kube.controller import Key
+from enginetune_operator.kube.pods import PodReader
 from enginetune_operator.settings import Policy, Settings
-from enginetune_operator.store.secrets import offer_reader_secret, secret_data
+from enginetune_operator.store.secrets import give_keys, offer_reader_secret
 from enginetune_operator.tenants import Tenants
 from enginetune_operator.tuningjob.manifests import event_manifest
 from enginetune_operator.tuningjob.observed import (
@@ -34,6 +32,7 @@ from enginetune_operator.tuningjob.observed import (
     BatchJob,
     Decision,
     Delete,
+    JobEvent,
     Observed,
     Pod,
     PublishEngine,
@@ -44,7 +43,6 @@ from enginetune_operator.tuningjob.reconcile import reconcile
 from enginetune_operator.tuningjob.templates import merge
 
 _ENDED = ("Succeeded", "Failed")
-_MAX_PROGRESS_BYTES = 2**16
 REFUSED = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 log = logging.getLogger(__name__)
@@ -55,8 +53,7 @@ class JobObserver:
 
     def __init__(self, client: Client, policy: Policy | None = None) -> None:
         self._client, self._policy = client, policy or Policy()
-        # Apart from the client's session, whose token no pod may see.
-        self._pods = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=2))
+        self.pods = PodReader()
         self.pod_refusals: dict[str, Refusal] = {}
         """The refused pods, from the watch on Events. Listing those would scan the whole namespace in etcd."""
 
@@ -76,7 +73,9 @@ class JobObserver:
 
         job_uids = {job.uid for job in jobs}
         running = {pod.name: pod.address for pod in pods if pod.address and pod.job_uid in job_uids}
-        answers = await asyncio.gather(*map(self._progress, running.values()))
+        answers = await asyncio.gather(
+            *(self.pods.read(each, METRICS_PORT, PROGRESS_PATH, Progress) for each in running.values())
+        )
         models = [] if is_over else _models(status, pods)
         of_models = f"{labels.MODEL} in ({','.join(models)})"
         # A name such as fraud-v2 that was taken from a URI may stand for a version of another model.
@@ -118,19 +117,8 @@ class JobObserver:
             found += await find("jobs", namespace, f"{others},{labels.SHARED_SEARCH}")
         return list({job["metadata"]["uid"]: job for job in found}.values())
 
-    async def _progress(self, address: str) -> Progress | None:
-        """Asks a pod for its progress. If it is starting, or a network policy hides it, only its result arrives."""
-        url = URL.build(scheme="http", host=address, port=METRICS_PORT, path=PROGRESS_PATH)
-        try:
-            async with self._pods.get(url, allow_redirects=False, auto_decompress=False) as response:
-                if (response.content_length or _MAX_PROGRESS_BYTES) >= _MAX_PROGRESS_BYTES:
-                    return None
-                return Progress.model_validate_json(await response.read(), extra="ignore")
-        except (aiohttp.ClientError, TimeoutError, ValueError):
-            return None
-
     async def close(self) -> None:
-        await self._pods.close()
+        await self.pods.close()
 
 
 def _models(status: Manifest, pods: list[Pod]) -> list[str]:
@@ -181,12 +169,7 @@ class JobReconciler:
             # The document's resourceVersion makes this fail if the spec has changed, so no result lands on a newer one.
             document = observed.document | {"status": decision.status.to_wire()}
             await self._client.call("PUT", f"{path_of('tuningjobs', namespace, name)}/status", document)
-        for event in decision.events:
-            log.info("%s/%s: %s: %s", namespace, name, event.reason, event.message)
-            # An Event is a courtesy. A quota on them, or a namespace that is going away, must not hold up a job.
-            with suppress(ApiError):
-                manifest = event_manifest(event, observed.metadata, observed.now)
-                await self._client.call("POST", path_of("events", namespace), manifest)
+        await tell(self._client, decision.events, "TuningJob", observed.metadata, observed.now)
 
     async def _carry_out(self, action: Action, observed: Observed, settings: Settings) -> dict[str, Refusal]:
         """Returns the refusal of an object, if there was one, by the object's name."""
@@ -221,18 +204,18 @@ class JobReconciler:
         await self._client.call("DELETE", path_of(action.plural, owner["namespace"], action.name), options)
 
 
+async def tell(client: Client, events: Iterable[JobEvent], kind: str, owner: Manifest, now: int) -> None:
+    for event in events:
+        log.info("%s/%s: %s: %s", owner["namespace"], owner["name"], event.reason, event.message)
+        # An Event is a courtesy. A quota on them, or a namespace that is going away, must not hold up a job.
+        with suppress(ApiError):
+            await client.call("POST", path_of("events", owner["namespace"]), event_manifest(event, kind, owner, now))
+
+
 async def start(client: Client, action: StartJob, settings: Settings) -> None:
-    namespace = settings.tenant.namespace
-    if action.store_secret:
-        try:
-            data = secret_data(settings, writes=True)
-            await _create(client, "secrets", namespace, action.store_secret | {"data": data})
-        except ApiError as error:
-            if error.code != HTTPStatus.CONFLICT:
-                raise
-        else:
-            await offer_reader_secret(client, settings, create=True)
-    await _create(client, "jobs", namespace, action.job)
+    if action.store_secret and await give_keys(client, action.store_secret, settings, writes=True):
+        await offer_reader_secret(client, settings, create=True)
+    await _create(client, "jobs", settings.tenant.namespace, action.job)
 
 
 async def _create(client: Client, plural: str, namespace: str | None, manifest: Manifest) -> None:

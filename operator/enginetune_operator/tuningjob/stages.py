@@ -8,6 +8,7 @@ from enginetune.api.catalog import Entry
 from enginetune.api.errors import InvalidSpecError
 from enginetune.api.messages import redact, spec_field
 from enginetune.api.placement import Lifecycle, Placement
+from enginetune.api.protocol import VOLUME_FOLDERS
 from enginetune.api.spec import Budget, DeviceKind, Target, TuningJob
 from enginetune.api.units import to_seconds
 from enginetune_operator.settings import Settings
@@ -15,7 +16,8 @@ from enginetune_operator.tuningjob.observed import gpus_in
 from enginetune_operator.tuningjob.templates import template_of
 
 _DEFAULT_TARGET = Target(name="gpu")
-_CLAIM_URI = re.compile(r"pvc://([a-z0-9]([-a-z0-9.]*[a-z0-9])?)/.")
+_ONNX_FILE = re.compile(r"\.onnx(@[^/]*|\?.*)?$", re.IGNORECASE)
+_VOLUME_URI = re.compile(r"\w+://([a-z0-9]([-a-z0-9.]*[a-z0-9])?)/.")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Stage:
         return self.target or self.job.spec.prepare or Placement()
 
     @property
+    def image(self) -> str:
+        return str(template_of([*self.defaults, self.placement])["spec"]["containers"][0].get("image", ""))
+
+    @property
     def path(self) -> str:
         """The field that holds the stage's scheduling settings, for messages."""
         return f"spec.targets[{self.target.name}]" if self.target else "spec.prepare"
@@ -82,7 +88,7 @@ class Stage:
 
 def stages_of(job: TuningJob, uid: str, settings: Settings) -> tuple[Stage, list[Stage]]:
     """Returns the stage that prepares, and those that tune."""
-    claims_of(job)
+    volumes_of(job)
     targets = job.spec.targets or [_DEFAULT_TARGET]
     job = job.replace(spec=job.spec.replace(targets=targets))
     # A target's run leaves out the other targets, so that changing one does not disturb the rest.
@@ -97,21 +103,25 @@ def stages_of(job: TuningJob, uid: str, settings: Settings) -> tuple[Stage, list
     def stage(target: Target | None, group: Placement, *identity: object) -> Stage:
         return Stage(job, uid, target, fingerprint(uid, tuning, *identity, *tenant)[:10], (pods.all, group))
 
-    return stage(None, pods.prepare, targets, job.spec.prepare), [
+    # PyTorch takes gigabytes, which only a model that may have to be exported is worth.
+    may_export = settings.export_image and not _ONNX_FILE.search(job.spec.model.uri)
+    prepare = pods.prepare.replace(image=settings.export_image) if may_export else pods.prepare
+    return stage(None, prepare, targets, job.spec.prepare), [
         stage(target, pods.cuda if target.device is DeviceKind.CUDA else pods.cpu, target) for target in targets
     ]
 
 
-def claims_of(job: TuningJob) -> list[str]:
-    """Returns the PersistentVolumeClaims that hold the model, the samples or the preprocessor."""
-    claims = set()
+def volumes_of(job: TuningJob) -> list[tuple[str, str]]:
+    """Returns the scheme and the name of each claim or ConfigMap with the model, the samples or the preprocessor."""
+    volumes = set()
     inputs = job.spec.inputs
     sources = {"model": job.spec.model, "inputs.samples": inputs.samples, "inputs.preprocessor": inputs.preprocessor}
     for path, source in sources.items():
-        if source and source.uri.startswith("pvc://"):
-            if not (match := _CLAIM_URI.match(source.uri)):
+        if source and (scheme := source.uri.partition("://")[0]) in VOLUME_FOLDERS:
+            if not (match := _VOLUME_URI.match(source.uri)):
+                form = "pvc://CLAIM/PATH" if scheme == "pvc" else f"{scheme}://NAME/FILE"
                 raise InvalidSpecError(
-                    spec_field(path, "uri") + f": needs the form pvc://CLAIM/PATH, but is {redact(source.uri)}."
+                    spec_field(path, "uri") + f": needs the form {form}, but is {redact(source.uri)}."
                 )
-            claims.add(match[1])
-    return sorted(claims)
+            volumes.add((scheme, match[1]))
+    return sorted(volumes)

@@ -177,6 +177,7 @@ def _result(stage: Stage, job: BatchJob, pod: Pod, report: Report, observed: Obs
         # A job can name its own image, so the pod's word on whose engine this is does not count.
         engine = report.engine.replace(source=source_of(stage))
         new = Entry(name=report.engine_name, created=to_text(observed.now), spec=engine, reuse_key=job.reuse_key)
+        new = new.replace(image=pod.image)
         return _publish(stage, new, report.target.replace(comparison=engine.comparison), observed)
     if report.problem:
         return StageStep(Phase.FAILED, why_failed(stage, pod))

@@ -138,3 +138,19 @@ tests:
       - expr: count(ALERTS{alertname="EnginetuneReconcileErrors", alertstate="firing"})
         eval_time: 45m
         exp_samples: [{labels: '{}', value: 1}]
+
+  - name: a release that is held back, and servers that do not start
+    interval: 1m
+    input_series:
+      - {series: 'enginetune_model_stalled{namespace="a", tuned_model="held"}', values: 1x20}
+      - {series: 'enginetune_model_stalled{namespace="a", tuned_model="accepted"}', values: 1x7 0x20}
+      - {series: 'enginetune_model_servers{namespace="a", tuned_model="down", state="all"}', values: 2x20}
+      - {series: 'enginetune_model_servers{namespace="a", tuned_model="down", state="ready"}', values: 0x20}
+      - {series: 'enginetune_model_servers{namespace="a", tuned_model="off", state="all"}', values: 0x20}
+      - {series: 'enginetune_model_servers{namespace="a", tuned_model="off", state="ready"}', values: 0x20}
+    promql_expr_test:
+      - expr: count by (alertname, tuned_model) (ALERTS{namespace="a", alertstate="firing"})
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="EnginetuneModelStalled", tuned_model="held"}', value: 1}
+          - {labels: '{alertname="EnginetuneModelUnavailable", tuned_model="down"}', value: 1}

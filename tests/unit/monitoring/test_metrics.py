@@ -59,6 +59,10 @@ class Pages:
                 job("bad", "Failed", "InvalidModel", stalled=True, completionTime="1970-01-01T00:02:00Z"),
                 job("garbled", "NoSuchPhase"),
             ],
+            "tunedmodels": [
+                job("held", "Failed", "HeldBack", stalled=True, url="http://held", replicas=2, readyReplicas=1),
+                {"metadata": {"name": "new", "namespace": "team"}},
+            ],
             "engines": [
                 engine("first", 1, "revision", "1"),
                 engine("third", 3, "current", latencyMs={"p50": 1.0, "p99": 1.5}),
@@ -120,6 +124,13 @@ def test_jobs(scrape):
     assert samples(text, "enginetune_job_trials", tuning_job="busy", target="gpu") == [4, 0, 1]
     assert samples(text, "enginetune_job_gpu_seconds_total") == [90, 0, 0, 0]
     assert samples(text, "enginetune_job_completion_timestamp_seconds", phase="Failed") == [120]
+
+
+def test_models(scrape):
+    text = scrape()
+    assert [samples(text, f"enginetune_model_{kind}") for kind in ("ready", "stalled")] == [[0, 0], [1, 0]]
+    assert samples(text, "enginetune_model_status", tuned_model="held", reason="HeldBack") == [1]
+    assert samples(text, "enginetune_model_servers") == [2, 1]
 
 
 def test_a_slot_has_one_current_engine_in_base_units(scrape):

@@ -1,6 +1,7 @@
 """A model of the cluster around one TunedModel. Its jobs end as a test says, and their engines meet the real rules."""
 
 import copy
+from dataclasses import replace
 
 from enginetune.api.catalog import Entry, PromotionState
 from enginetune.api.engine import Comparison
@@ -11,10 +12,11 @@ from enginetune.catalog.rules.admission import Arrival, decide
 from enginetune.catalog.rules.listing import Listing, lost_state
 from enginetune_operator.engines import LabelEngine
 from enginetune_operator.kube.client import to_text
-from enginetune_operator.tunedmodel.observed import CreateTuningJob, ObservedModel, PatchTuningJob
+from enginetune_operator.tunedmodel.observed import CreateTuningJob, ObservedModel, Patch
 from enginetune_operator.tunedmodel.reconcile import reconcile
 from enginetune_operator.tuningjob.observed import StartJob
 from tests.unit.operator.builders import PREPARED, engine, settings, tuning_job
+from tests.unit.operator.servers import Servers
 from tests.unit.operator.world import World
 
 
@@ -25,7 +27,8 @@ class Fleet:
         self.products, self.settings, self.other_upgrades = list(products), settings(), 0
         self.jobs, self.engines, self.created = {}, {}, []
         self.digest, self.version = "sha256:" + "aa" * 32, "v1"
-        self.looks = World(tuning_job())
+        self.looks, self.servers, self.events = World(tuning_job()), Servers(self), []
+        self.runtime = "1.32.0"
         self.now = self.looks.now
 
     @property
@@ -35,6 +38,9 @@ class Fleet:
     @property
     def ready(self):
         return self.status.conditions[0].reason
+
+    def holds(self, kind):
+        return next(each.status for each in self.status.conditions if each.type == kind) == "True"
 
     @property
     def versions(self):
@@ -49,17 +55,19 @@ class Fleet:
         observed = ObservedModel(
             copy.deepcopy(self.document), self.now, nodes, jobs, engines, looks.jobs, looks.pods, self.other_upgrades
         )
+        observed = replace(observed, servers=self.servers.observe(), windows=self.servers.windows)
         decision = reconcile(observed, self.settings)
         for action in decision.actions[:writes]:
             self._carry_out(action)
         if decision.status and (writes is None or writes > len(decision.actions)):
             self.document["status"] = decision.status.to_wire()
+            self.events += decision.events
         return decision
 
     def settle(self, before_each=lambda: None):
         """Lets everything go well, and returns the targets of the jobs that were made meanwhile."""
         start = len(self.created)
-        for _ in range(20):
+        for _ in range(40):
             before_each()
             decision = self.reconcile()
             waiting = [job for job in self.jobs.values() if "status" not in job]
@@ -68,7 +76,7 @@ class Fleet:
             for pod in (pods := self.looks.start_pods()):
                 self.looks.end(pod, 0, PREPARED.replace(model=PREPARED.model.replace(digest=self.digest)))
                 self.looks._job_of(pod)["status"]["conditions"] = [{"type": "Complete", "status": "True"}]
-            if not (waiting or pods or decision.actions or decision.status):
+            if not (self.servers.act() or waiting or pods or decision.actions or decision.status):
                 return sorted(self.created[start:])
         raise AssertionError(f"no end in sight: {self.status}")
 
@@ -85,6 +93,7 @@ class Fleet:
         if failure:
             return
         key = f"{self.digest} {self.settings.pods.cuda.image} {job['spec'].get('budget')} {target}"
+        key += name if job["spec"].get("rerun") else ""
         known = next((each for each in self.engines.values() if each.reuse_key == key), None)
         outcome = Arrival(known or self._tuned(job, key, regressed), Promotion(job["spec"].get("promotion", "auto")))
         self.engines[name := outcome.entry.name] = decide(self.catalog, outcome)
@@ -97,7 +106,10 @@ class Fleet:
         spec = engine(source=source, model={"name": "ranker", "digest": self.digest, "version": self.version})
         current = next((each.current for each in self.status.targets if each.name == target["name"]), None)
         found = Comparison(against=current or "", method="side-by-side", goal="latency", regressed=regressed)
-        return Entry(name=name, created=to_text(self.now), spec=spec.replace(comparison=found), reuse_key=key)
+        spec = spec.replace(comparison=found, uri=f"s3://engines/{name}", digest=name, runtime_version=self.runtime)
+        return Entry(
+            name=name, created=to_text(self.now), spec=spec, reuse_key=key, image=self.settings.pods.cuda.image
+        )
 
     @property
     def catalog(self):
@@ -110,8 +122,10 @@ class Fleet:
             job["metadata"] |= {"uid": f"uid-{self.now}", "generation": 1, "creationTimestamp": to_text(self.now)}
             assert self.jobs.setdefault(job["metadata"]["name"], job) is job
             self.created.append(job["spec"]["targets"][0]["name"])
-        elif isinstance(action, PatchTuningJob):
-            self.jobs[action.name]["spec"] |= action.spec
+        elif self.servers.carry_out(action):
+            pass
+        elif isinstance(action, Patch):
+            self.jobs[action.name]["spec"] |= action.changes["spec"]
             self.jobs[action.name].pop("status", None)
         elif isinstance(action, LabelEngine):
             state = PromotionState.of_labels({key: value for key, value in action.labels.items() if value})

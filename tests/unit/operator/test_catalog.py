@@ -245,3 +245,17 @@ def test_another_model_that_would_get_the_same_name_fails_before_it_takes_a_gpu(
     assert "Set spec.model.name" in world.condition("Ready").message
     named = started(engines, "pos", prepared=other, model={"uri": "s3://models/pos--tiny.onnx", "name": "tiny"})
     assert named.status.phase is Phase.TUNING
+
+
+@pytest.mark.parametrize(
+    ("defaults", "phase"),
+    [
+        ({"resources": {"requests": {"cpu": 4, "memory": "64Gi"}}, "priorityClassName": "low"}, Phase.SUCCEEDED),
+        ({"nodeSelector": {"nvidia.com/gpu.product": "L4"}}, Phase.TUNING),
+        ({"resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}}, Phase.TUNING),
+    ],
+)
+def test_only_a_change_of_the_charts_hardware_ends_reuse(engines, defaults, phase):
+    finish(started(engines, "first", chart={"pods": {"cuda": {"image": "gpu:1"}}}), 1)
+    assert [each["metadata"]["annotations"] for each in engines.values()] == [{catalog.IMAGE: "gpu:1"}]
+    assert started(engines, "restored", chart={"pods": {"cuda": {"image": "gpu:1"} | defaults}}).status.phase is phase

@@ -137,3 +137,12 @@ def test_kueue_may_admit_some_of_the_workers():
     world = World(document)
     world.run_until_tuning()
     assert world.job_for("a")["metadata"]["annotations"]["kueue.x-k8s.io/job-min-parallelism"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("uri", "exports"),
+    [("hf://a/b", True), ("models:/a@b", True), ("s3://a/m.pt2", True), ("https://a/m.ONNX?key=1", False)],
+)
+def test_only_a_model_that_may_need_it_gets_the_image_with_pytorch(uri, exports):
+    (start,) = World(tuning_job(model={"uri": uri}), exportImage="export:1").reconcile().actions
+    assert (start.job["spec"]["template"]["spec"]["containers"][0]["image"] == "export:1") is exports

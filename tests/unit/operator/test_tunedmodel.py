@@ -78,10 +78,85 @@ def test_a_failed_job_is_retried_after_ever_longer_pauses():
 def test_a_regressed_engine_is_reported_and_the_current_one_stays():
     fleet = Fleet("L4")
     fleet.settle()
-    fleet.settings, fleet.version = NEW_GPU_IMAGE, "v2"
+    fleet.settings = NEW_GPU_IMAGE
+    publish_weights(fleet, "v2")
     fleet.reconcile()
     fleet.end(list(fleet.jobs.values())[-1], regressed=True)
     assert (fleet.settle(), fleet.versions, fleet.status.targets[0].reason) == ([], {"l4": "v1"}, "HeldBack")
+    assert [fleet.holds(kind) for kind in ("Ready", "Stalled", "Available")] == [False, True, True]
+    assert [event.reason for event in fleet.events if event.warning] == ["HeldBack"]
+
+
+def tune_next(fleet, *, regressed):
+    made = len(fleet.created)
+    fleet.reconcile()
+    assert len(fleet.created) == made + 1
+    fleet.end(list(fleet.jobs.values())[-1], regressed=regressed)
+    fleet.settle()
+
+
+def release(fleet, version, *, regressed=False, **spec):
+    publish_weights(fleet, version)
+    fleet.document["spec"] |= spec
+    fleet.document["spec"]["template"]["model"]["version"] = version
+    tune_next(fleet, regressed=regressed)
+
+
+@pytest.mark.parametrize("pin", [{}, {"pinnedVersion": "v3"}, {"pinnedVersion": "sha256:3333"}])
+def test_only_accept_regression_overrules_a_failed_check(pin):
+    fleet = Fleet("L4")
+    fleet.settle()
+    release(fleet, "v3", regressed=True, acceptRegression="v2", **pin)
+    assert (fleet.versions, fleet.ready, fleet.holds("Ready")) == ({"l4": "v1"}, "HeldBack", False)
+    assert "spec.acceptRegression to v3." in fleet.status.conditions[0].message
+    fleet.document["spec"]["acceptRegression"] = "v3"
+    assert (fleet.settle(), fleet.versions, fleet.holds("Ready")) == ([], {"l4": "v3"}, True)
+
+
+@pytest.mark.parametrize("pin", [{}, {"pinnedVersion": "v3"}])
+def test_an_accepted_version_lets_no_later_regression_through(pin):
+    fleet = Fleet("L4")
+    fleet.settle()
+    release(fleet, "v3", regressed=True, acceptRegression="v3", **pin)
+    accepted, fleet.settings = fleet.status.targets[0].current, NEW_GPU_IMAGE
+    tune_next(fleet, regressed=True)
+    (target,) = fleet.status.targets
+    assert (target.current, target.reason, fleet.holds("Ready")) == (accepted, "HeldBack", True)
+    assert f"spec.acceptRegression to {target.job}." in target.message
+    fleet.document["spec"]["acceptRegression"] = target.job
+    fleet.settle()
+    assert fleet.status.targets[0].current == target.job
+
+
+def test_a_changed_template_that_is_held_back_stays_unready_through_an_upgrade():
+    fleet = Fleet("L4")
+    fleet.settle()
+    fleet.document["spec"]["template"]["budget"] = {"trials": 7}
+    tune_next(fleet, regressed=True)
+    assert not fleet.holds("Ready")
+    fleet.settings = NEW_GPU_IMAGE
+    tune_next(fleet, regressed=True)
+    assert (fleet.ready, fleet.holds("Ready")) == ("HeldBack", False)
+
+
+def test_a_pin_by_hand_on_other_weights_is_not_ready():
+    fleet, _ = released_twice()
+    name, first = next(iter(fleet.engines.items()))
+    fleet.engines[name] = first.replace(state=first.state.replace(pinned=True))
+    assert (fleet.settle(), fleet.versions, fleet.ready) == ([], {"l4": "v1"}, "NotCurrent")
+
+
+def test_a_job_keeps_off_shared_gpus_within_the_charts_own_affinity():
+    terms = [{"matchExpressions": [{"key": "pool", "operator": "In", "values": [name]}]} for name in "ab"]
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}
+    fleet = Fleet("L4")
+    fleet.settings = settings(pods={"cuda": {"image": "gpu:1", "podTemplate": {"spec": {"affinity": affinity}}}})
+    fleet.reconcile()
+    (job,) = fleet.jobs.values()
+    (required,) = job["spec"]["targets"][0]["podTemplate"]["spec"]["affinity"]["nodeAffinity"].values()
+    keys = [{each["key"] for each in term["matchExpressions"]} for term in required["nodeSelectorTerms"]]
+    assert len(keys) == 2
+    assert all({"pool", "nvidia.com/gpu.sharing-strategy", "nvidia.com/gpu.slices.gi"} <= each for each in keys)
 
 
 def test_the_pinned_version_serves_until_the_pin_goes():

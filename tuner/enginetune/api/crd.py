@@ -17,7 +17,7 @@ Schema = dict[str, Any]
 
 _FREE_FORM = "x-kubernetes-preserve-unknown-fields"
 _HEADER = "# Generated from the models in enginetune.api by `make crds`. Do not edit.\n"
-_SOURCES = "hf://, https://, http://, s3://, gs://, az:// or pvc://CLAIM/PATH"
+_SOURCES = "hf://, https://, http://, s3://, gs://, az://, models:/, configmap://NAME/FILE or pvc://CLAIM/PATH"
 
 
 def structural_schema(record: type[Record], *, defaults: bool) -> Schema:
@@ -110,7 +110,7 @@ def _job_spec() -> Schema:
     for path in ("model.uri", "inputs.samples.uri", "inputs.preprocessor.uri"):
         _require(
             _at(spec, path),
-            "self.matches('^(hf|https?|s3|gs|az|pvc)://[^/]')",
+            "self.matches('^((hf|https?|s3|gs|az|pvc|configmap)://|models:/)[^/]')",
             f"a pod cannot read a path on your machine; give {_SOURCES}",
         )
     _require(_at(spec, "storage.uri"), "self.matches('^(s3|gs|az)://[^/]')", "give s3://, gs:// or az:// and a bucket")
@@ -190,12 +190,25 @@ def tuned_model_definition() -> Schema:
         _column("Reason", f"{ready}.reason"),
         _column("Version", ".status.targets[0].version"),
         _column("Pinned", ".spec.pinnedVersion"),
+        _column("URL", ".status.url"),
+        _column("Servers", ".status.readyReplicas", "integer", wide=True),
         _column("Message", f"{ready}.message", wide=True),
     ]
     fields = {"spec": spec, "status": status}
     definition = _definition("TunedModel", "Namespaced", str(TunedModelSpec.__doc__), fields, columns)
     definition["spec"]["names"]["shortNames"] = ["tm"]
-    whole = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+    (version,) = definition["spec"]["versions"]
+    version["subresources"]["scale"] = {
+        "specReplicasPath": ".spec.serving.replicas",
+        "statusReplicasPath": ".status.replicas",
+        "labelSelectorPath": ".status.selector",
+    }
+    whole = version["schema"]["openAPIV3Schema"]
+    _require(
+        whole,
+        "!has(self.spec.serving) || self.metadata.name.matches('^[a-z][-a-z0-9]*$')",
+        "with spec.serving, the name is a Service's too: start it with a letter, and use no dots",
+    )
     _require(whole, "self.metadata.name.size() <= 63", "the name of a model has at most 63 characters")
     return definition
 

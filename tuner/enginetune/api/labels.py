@@ -14,6 +14,8 @@ TUNED_MODEL_UID = f"{GROUP}/tuned-model-uid"
 SHARED_SEARCH = f"{GROUP}/shared-search"
 """Marks a batch Job of several workers."""
 UPGRADE = f"{GROUP}/upgrade"
+SERVER = f"{GROUP}/server"
+"""The name of the TunedModel that a server's objects belong to."""
 
 NAMESPACE = f"{GROUP}/namespace"
 TENANT = f"{GROUP}/tenant"
