@@ -14,7 +14,6 @@ from prometheus_client import CollectorRegistry
 from enginetune.api import labels
 from enginetune.api.base import GROUP, VERSION
 from enginetune.api.status import Phase
-from enginetune.store.tenant import Tenant
 from enginetune_operator.engines import Survey, model_key, reconcile_labels
 from enginetune_operator.kube.client import Client, open_session, to_moment
 from enginetune_operator.kube.controller import Controller, Key, timed
@@ -47,6 +46,7 @@ class Controllers:
         self.tuned = ModelReconciler(self.client, tenants, self.observer.pods)
         self.models = Controller("TunedModel", self.tuned.reconcile)
         self.tenants = Controller("Tenant of", tenants.reconcile)
+        self.note_engine = tenants.note_engine
         readers = Controller("Keys to read", tenants.renew_reader_secrets)
         readers.queue.add(Key("", ""))
         self._all = (self.jobs, self.engines, self.surveys, self.models, self.tenants, readers)
@@ -123,7 +123,7 @@ def kopf_registry(controllers: Controllers, health: Health) -> kopf.OperatorRegi
     @kopf.on.event(GROUP, VERSION, "engines", registry=registry)
     async def engine_changed(body: kopf.Body, event: kopf.RawEvent, **_: Any) -> None:
         controllers.client.note_version("engines", body.metadata["resourceVersion"])
-        if labels.is_object_name(namespace := Tenant.of_engine(body.metadata.labels).namespace):
+        if labels.is_object_name(namespace := controllers.note_engine(body.metadata.labels)):
             with_engines.add(namespace)
             if _is_listed(event):
                 controllers.tenants.queue.add_later(Key(namespace, ""), _LIST_PAUSE_SECONDS)

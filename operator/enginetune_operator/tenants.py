@@ -1,10 +1,12 @@
 """Tells which tenant a namespace is, and keeps the Engines of its name's earlier tenants out of its catalog."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Self
 
 from enginetune.api import labels
+from enginetune.api.base import GROUP, fingerprint
 from enginetune.api.catalog import CURRENT, PromotionState
 from enginetune.store.tenant import TABLE, Tenant
 from enginetune_operator.engines import LabelEngine, label
@@ -12,6 +14,9 @@ from enginetune_operator.kube.client import Client, Manifest, get, path_of
 from enginetune_operator.kube.controller import Key
 from enginetune_operator.settings import Settings
 from enginetune_operator.store.secrets import offer_reader_secret
+
+_RENEWED = f"{GROUP}/renewed"
+"""An annotation of the table. It stands for what every namespace's keys to read were last made from."""
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +26,8 @@ class Tenants:
 
     def __init__(self, client: Client, settings: Settings, table: Mapping[str, str]) -> None:
         self._client, self._settings, self._table = client, settings, table
+        self._seen: defaultdict[str, set[tuple[Tenant, bool]]] = defaultdict(set)
+        """For each namespace's name, whose Engines there have been, and whether they were set aside."""
 
     @classmethod
     async def load(cls, client: Client, settings: Settings) -> Self:
@@ -36,9 +43,15 @@ class Tenants:
         tenants = cls(client, settings, table.get("data", {}))
         # A job must not find the catalog without the Engines that its namespace has just adopted.
         former = await client.find("engines", None, labels.FORMER_NAMESPACE)
-        for namespace in {engine["metadata"]["labels"][labels.FORMER_NAMESPACE] for engine in former}:
+        for namespace in {tenants.note_engine(engine["metadata"]["labels"]) for engine in former}:
             await tenants.reconcile(Key(namespace, ""))
         return tenants
+
+    def note_engine(self, marks: Mapping[str, str]) -> str:
+        """Takes note of an Engine's labels, and returns the name of its namespace."""
+        tenant = Tenant.of_engine(marks)
+        self._seen[tenant.namespace].add((tenant, labels.FORMER_NAMESPACE in marks))
+        return tenant.namespace
 
     async def settings_in(self, namespace: str) -> Settings | None:
         """Returns the settings for a namespace, or None if it is gone. A cache could hand out an old tenant's keys."""
@@ -47,16 +60,26 @@ class Tenants:
 
     async def renew_reader_secrets(self, _: Key) -> None:
         """Passes on new keys and adoptions, both of which come with a start of the operator."""
-        for namespace in await self._client.find("namespaces", None, "") if self._settings.gateway else ():
+        settings, path = self._settings, path_of("configmaps", self._settings.namespace, TABLE)
+        state = fingerprint(settings.keys_digest, self._table, settings.namespaces, settings.store_uri, settings.pods)
+        notes = (await self._client.call("GET", path))["metadata"].get("annotations", {})
+        if not settings.gateway or notes.get(_RENEWED) == state:
+            return
+        renewed = []
+        for namespace in await self._client.find("namespaces", None, ""):
             name = namespace["metadata"]["name"]
-            if self._settings.serves(name) and (settings := await self.settings_in(name)):
-                await offer_reader_secret(self._client, settings, create=False)
+            if settings.serves(name) and (own := await self.settings_in(name)):
+                renewed.append(await offer_reader_secret(self._client, own, create=False))
+        if all(renewed):
+            await self._client.call("PATCH", path, {"metadata": {"annotations": {_RENEWED: state}}})
 
     async def reconcile(self, key: Key) -> None:
         """Moves Engines out of a namespace's catalog, or back into it. While nobody has the name, they stay."""
         if not (self._settings.serves(key.namespace) and (settings := await self.settings_in(key.namespace))):
             return
         tenant, find = settings.tenant, self._client.find
+        if all((owner == tenant) != is_set_aside for owner, is_set_aside in self._seen[key.namespace]):
+            return  # The API server would look at every Engine for each list.
         others = f"{labels.TENANT}!={tenant.id}" if tenant.id else labels.TENANT
         leaving = await find("engines", None, f"{labels.NAMESPACE}={key.namespace},{others}")
         returning = await find("engines", None, f"{labels.FORMER_NAMESPACE}={key.namespace},{tenant.selector}")

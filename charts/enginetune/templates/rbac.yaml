@@ -86,7 +86,7 @@ metadata:
   labels: {{- include "enginetune.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [configmaps], verbs: [create]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [enginetune-tenants], verbs: [get]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [enginetune-tenants], verbs: [get, patch]}
   {{- if include "enginetune.gateway" . }}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "enginetune.gatewaySecret" . | quote }}], verbs: [get]}

@@ -61,10 +61,10 @@ async def give_keys(client: Client, secret: Manifest, settings: Settings, *, wri
     return True
 
 
-async def offer_reader_secret(client: Client, settings: Settings, *, create: bool) -> None:
-    """Brings the Secret for a namespace's servers and people up to date. No job needs it, so none waits for it."""
+async def offer_reader_secret(client: Client, settings: Settings, *, create: bool) -> bool:
+    """Brings the Secret for a namespace's servers and people up to date, or returns false. No job waits for it."""
     if not settings.gateway:
-        return
+        return True
     namespace, secret = settings.tenant.namespace, _reader_secret(settings, settings.gateway.reader_secret)
     try:
         try:
@@ -77,6 +77,8 @@ async def offer_reader_secret(client: Client, settings: Settings, *, create: boo
     except ApiError as error:
         if error.code != HTTPStatus.CONFLICT:
             log.warning("Servers in %s get no keys to the store: %s", namespace, error.message)
+            return False
+    return True
 
 
 def _reader_secret(settings: Settings, name: str) -> Manifest:
