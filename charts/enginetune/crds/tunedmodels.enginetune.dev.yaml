@@ -1057,6 +1057,19 @@ spec:
                     - image
                     - memoryBytes
                     type: object
+                  offer:
+                    description: An engine that the servers are trying.
+                    properties:
+                      engine:
+                        description: The name of the engine.
+                        type: string
+                      time:
+                        description: When they were told of it.
+                        type: string
+                    required:
+                    - engine
+                    - time
+                    type: object
                   refused:
                     description: An engine that did not prove itself on live calls.
                     properties:

@@ -31,7 +31,11 @@ class ServerPod:
     def is_ready(self) -> bool:
         conditions = self.manifest.get("status", {}).get("conditions", [])
         is_ready = any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
-        return is_ready and "deletionTimestamp" not in self.manifest["metadata"]
+        return is_ready and not self.is_deleted
+
+    @property
+    def is_deleted(self) -> bool:
+        return "deletionTimestamp" in self.manifest["metadata"]
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ def why_not_serving(deployment: Manifest | None, pods: Sequence[ServerPod], *, i
 
 def _trouble_of(pod: ServerPod) -> Trouble | None:
     status = pod.manifest.get("status", {})
-    if "deletionTimestamp" in pod.manifest["metadata"]:
+    if pod.is_deleted:
         return None
     for condition in status.get("conditions", []):
         if (condition["type"], condition["status"]) == ("PodScheduled", "False"):

@@ -1,20 +1,19 @@
-"""Decides which engine a TunedModel's servers run, and keeps the objects that they need."""
+"""Keeps the objects that a TunedModel's servers need, and says how the servers are doing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from enginetune.api.base import GROUP
-from enginetune.api.catalog import Entry
 from enginetune.api.protocol import Problem
-from enginetune.api.serving import HTTP_PORT, PlannedEngine, ServingPlan
+from enginetune.api.serving import HTTP_PORT
 from enginetune.api.spec import JobMetadata, TuningJob
-from enginetune.api.tunedmodel import Refusal, ServedEngine, Serving, ServingStatus, TunedModelSpec, in_template
+from enginetune.api.tunedmodel import ServedEngine, Serving, TunedModelSpec, in_template
 from enginetune_operator.kube.client import Manifest
 from enginetune_operator.settings import Settings
 from enginetune_operator.tunedmodel import server_manifests as manifests
 from enginetune_operator.tunedmodel.observed import Apply, GiveKeys, ModelAction, ObservedModel, Patch, ServerPod
-from enginetune_operator.tunedmodel.pins import has_failed, is_of, word_for
+from enginetune_operator.tunedmodel.releases import Release, next_release
 from enginetune_operator.tunedmodel.rollout import is_rolled_out, why_not_serving
 from enginetune_operator.tunedmodel.targets import TargetStep, Trouble
 from enginetune_operator.tuningjob.observed import Delete, owner_of
@@ -67,7 +66,7 @@ def advance_servers(
     if taken := next((each for plural, each in objects.items() if plural not in own), None):
         found = f"The {taken['kind']} {taken['metadata']['name']} is not this TunedModel's."
         return waiting("NameTaken", f"{found} Delete it, or give the TunedModel another name.")
-    release = _release(spec, target, last if last and last.target == target.status.name else None, observed)
+    release = next_release(spec, target, last if last and last.target == target.status.name else None, observed)
     if not release.status.engine:
         return ServingStep(fields | {"serving": release.status}, release.trouble, scaling)
     stage = _stage(target, serving, observed, settings)
@@ -84,86 +83,6 @@ def advance_servers(
     return ServingStep(fields | {"serving": release.status, "url": url}, trouble, actions, recheck if trouble else None)
 
 
-@dataclass(frozen=True)
-class _Release:
-    """The engine that servers start with, and the one that is to prove itself beside it."""
-
-    status: ServingStatus
-    candidate: ServedEngine | None = None
-    is_accepted: bool = False
-    trouble: Trouble | None = None
-
-    @property
-    def plan(self) -> ServingPlan:
-        assert self.status.engine
-        first, *rest = (PlannedEngine(uri=e.uri, digest=e.digest) for e in (self.status.engine, self.candidate) if e)
-        return ServingPlan(first=first, next=next(iter(rest), None), is_accepted=self.is_accepted)
-
-
-def _release(spec: TunedModelSpec, target: TargetStep, last: ServingStatus | None, observed: ObservedModel) -> _Release:
-    entries, status = {entry.name: entry for entry in target.group}, last or ServingStatus(target=target.status.name)
-    before = entries.get(status.engine.name) if status.engine else None
-    # A new image that has the same runtime comes first, so that its engine can still prove itself.
-    status = status.replace(engine=_served(before, target.group) or status.engine) if before else status
-    if not (current := entries.get(target.status.current or "")):
-        return _Release(status)
-    if not (wanted := _served(current, target.group)):
-        runtime = f"{current.spec.backend} {current.spec.runtime_version}"
-        found = f"No image is known to have {runtime}, which {current.name} needs. Raise spec.template.rerun."
-        return _Release(status, trouble=Trouble(Problem.of("NoImage", found), stalled=True))
-    done = _Release(status.replace(engine=wanted, refused=None))
-    if not (before and status.engine) or before == current:
-        return done
-
-    is_accepted = _is_accepted(spec.accept_regression, current, before)
-    pods = [pod for pod in observed.servers.pods if pod.is_ready]
-    reports = [pod.report for pod in pods if pod.report]
-    setbacks = [each.setback for each in reports if each.setback and each.following == wanted.digest]
-    refusal = next((Refusal(engine=wanted.name, message=each.message) for each in setbacks if each.is_refusal), None)
-    refusal = status.refused if status.refused and status.refused.engine == wanted.name else refusal
-    if refusal and not is_accepted:
-        advice = f"To serve it all the same, set spec.acceptRegression to {word_for(current, status.engine.version)}."
-        problem = Problem.of(
-            "RefusedByServer", f"{before.name} stays in place of {wanted.name}, as {refusal.message}. {advice}"
-        )
-        refused = refusal.replace(message=Problem.of("", refusal.message).message)
-        return _Release(status.replace(refused=refused), trouble=Trouble(problem, stalled=True))
-    # Two runtimes cannot run side by side. Then new pods replace the old ones, each once it has loaded the engine.
-    if wanted.image != status.engine.image or not pods or sum(r.digest == wanted.digest for r in reports) == len(pods):
-        return done
-    if failure := next((each for each in setbacks if not each.is_refusal), None):
-        trouble = Trouble(Problem.of("LoadFailed", f"A server cannot load {wanted.name}: {failure.message}"), True)
-    elif silent := next((pod for pod in pods if not pod.report), None):
-        advice = f"Let the operator reach port {HTTP_PORT} of the servers."
-        trouble = Trouble(Problem.of("ServerUnreachable", f"{silent.name} does not say what it serves. {advice}"))
-    else:
-        trouble = Trouble(Problem.of("Proving", f"The servers load {wanted.name}, and try it on live calls."))
-    return _Release(status.replace(refused=None), wanted, is_accepted, trouble)
-
-
-def _is_accepted(accepted: str | None, current: Entry, before: Entry) -> bool:
-    """True if a person has asked for the engine. Only then is one current that has failed its check."""
-    is_named = accepted and (accepted == current.name or (is_of(accepted, current) and not is_of(accepted, before)))
-    return bool(is_named) or current.state.is_pinned_by_hand or has_failed(current)
-
-
-def _served(entry: Entry, group: Sequence[Entry]) -> ServedEngine | None:
-    """Returns an engine with the latest image that is known to have its runtime."""
-    spec = entry.spec
-    alike = [e for e in group if (e.spec.backend, e.spec.runtime_version) == (spec.backend, spec.runtime_version)]
-    images = [each.image for each in sorted(alike, key=lambda e: (e.created, e.state.revision)) if each.image]
-    if not images:
-        return None
-    return ServedEngine(
-        name=entry.name,
-        version=spec.model.version,
-        uri=spec.uri,
-        digest=spec.digest,
-        image=images[-1],
-        memory_bytes=spec.peak_memory_bytes,
-    )
-
-
 def _stage(target: TargetStep, serving: Serving, observed: ObservedModel, settings: Settings) -> Stage:
     """Returns the stage that tunes the target, since servers go where that does."""
     owner = observed.metadata
@@ -176,7 +95,7 @@ def _stage(target: TargetStep, serving: Serving, observed: ObservedModel, settin
 
 
 def _upkeep(
-    release: _Release, stage: Stage, serving: Serving, observed: ObservedModel, settings: Settings
+    release: Release, stage: Stage, serving: Serving, observed: ObservedModel, settings: Settings
 ) -> Iterator[ModelAction]:
     """Yields the changes to the objects. The plans come first, since a new pod needs its own."""
     owner, objects, engine = observed.metadata, observed.servers.objects, release.status.engine
@@ -219,7 +138,7 @@ def _scaling(serving: Serving, deployment: Manifest) -> Iterator[Patch]:
         yield Patch("deployments", deployment["metadata"]["name"], changes)
 
 
-def _nudges(release: _Release, observed: ObservedModel) -> Iterator[Patch]:
+def _nudges(release: Release, observed: ObservedModel) -> Iterator[Patch]:
     """A kubelet refreshes a mounted ConfigMap about once a minute, but at once when the pod changes."""
     engine, moment = release.candidate or release.status.engine, str(observed.now // _NUDGE_SECONDS)
     assert engine
@@ -228,7 +147,7 @@ def _nudges(release: _Release, observed: ObservedModel) -> Iterator[Patch]:
             yield Patch("pods", pod.name, {"metadata": {"annotations": {_NUDGE: moment}}})
 
 
-def _is_behind(pod: ServerPod, engine: ServedEngine, release: _Release) -> bool:
+def _is_behind(pod: ServerPod, engine: ServedEngine, release: Release) -> bool:
     has_this_plan = any(
         manifests.plan_key(engine.image) in word
         for each in pod.manifest["spec"]["containers"]

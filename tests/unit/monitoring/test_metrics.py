@@ -145,7 +145,7 @@ def test_a_slot_has_one_current_engine_in_base_units(scrape):
 
 def test_series_outlast_an_outage_but_not_their_objects(scrape, api):
     listed = samples(scrape(), "enginetune_list_timestamp_seconds")
-    api.down, api.objects = True, {"tuningjobs": [], "engines": []}
+    api.down, api.objects = True, {"tuningjobs": [], "tunedmodels": [], "engines": []}
     assert samples(text := scrape(), "enginetune_job_status", tuning_job="busy") == [1]
     assert samples(text, "enginetune_list_timestamp_seconds") == listed
     api.down = False

@@ -19,6 +19,7 @@ class Pod:
     engine: str
     following: str
     setback: Setback | None = None
+    killed_at: str | None = None
 
     @property
     def image(self):
@@ -40,6 +41,9 @@ class Servers:
     def observe(self):
         def seen(pod):
             ready = {"conditions": [{"type": "Ready", "status": "True"}]}
+            if pod.killed_at:
+                ended = {"exitCode": 137, "reason": "OOMKilled", "finishedAt": pod.killed_at}
+                ready = {"containerStatuses": [{"state": {"terminated": ended}}]}
             report = ServerReport(
                 engine=pod.engine,
                 digest=pod.engine,

@@ -6,6 +6,7 @@ import pytest
 
 from enginetune.api.serving import ServerReport
 from enginetune.api.spec import Traffic
+from enginetune_operator.kube.client import to_text
 from enginetune_operator.settings import Learning
 from enginetune_operator.tunedmodel.traffic import Windows
 from tests.unit.operator.builders import settings
@@ -57,6 +58,19 @@ def test_one_servers_refusal_takes_all_back_and_new_ones_start_on_the_old_engine
     fleet.servers.refuses, fleet.document["spec"]["acceptRegression"] = lambda *_: True, "v2"
     fleet.settle()
     assert (versions(fleet), fleet.ready) == ({"v2"}, "Serving")
+
+
+def test_an_engine_that_takes_every_server_down_does_not_become_the_one_that_they_start_with():
+    fleet = serving()
+    fleet.servers.fails_to_load = True
+    release(fleet, "v2")
+    for pod in fleet.servers.pods:
+        pod.killed_at = to_text(fleet.now)
+    fleet.settle()
+    assert (fleet.ready, fleet.status.serving.engine.version) == ("RefusedByServer", "v1")
+    assert "OOMKilled" in fleet.status.conditions[0].message
+    release(fleet, "v3")
+    assert fleet.status.serving.engine.version == "v3"
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("fails_to_load", "LoadFailed"), ("is_hidden", "ServerUnreachable")])

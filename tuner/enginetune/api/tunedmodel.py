@@ -106,6 +106,15 @@ class ServedEngine(Record):
     """The memory that it took when it was tuned."""
 
 
+class Offer(Record):
+    """An engine that the servers are trying."""
+
+    engine: str
+    """The name of the engine."""
+    time: str
+    """When they were told of it."""
+
+
 class Refusal(Record):
     """An engine that did not prove itself on live calls."""
 
@@ -121,6 +130,7 @@ class ServingStatus(Record):
     target: str
     """The target whose engines they run."""
     engine: ServedEngine | None = None
+    offer: Offer | None = None
     refused: Refusal | None = None
 
 
