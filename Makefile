@@ -16,7 +16,7 @@ check: lint  ## Static checks and the unit tests, in under two minutes: for befo
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit
 
 test: lint  ## Static checks, and the tests that need no cluster
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

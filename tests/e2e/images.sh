@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # images.sh FOLDER: builds the images of the end-to-end tests from the project's Dockerfile, and leaves one archive
 # for each in FOLDER. Nothing is pulled: the base and the registry come from Debian, the store from conda-forge.
-# buildah keeps the layers, so that a second build takes seconds.
+# buildah keeps the layers, so that a change of the code rebuilds only the last.
 set -euo pipefail
 
 OUT=$1
@@ -39,6 +39,11 @@ archive() {
 }
 
 mkdir -p "$OUT"
+# Even a build that finds all its layers takes a minute.
+sources=$({ find Dockerfile LICENSE README.md constraints.txt pyproject.toml operator tuner tests/e2e/images.sh -type f \
+  ! -path '*/__pycache__/*' ! -path '*.egg-info/*' -print0 | sort -z | xargs -0 sha256sum; } | sha256sum)
+[[ $(cat "$OUT/sources" 2>/dev/null) != "$sources" ]] || exit 0
+rm -f "$OUT/sources"
 scratch=$(mktemp -d)
 trap 'rm -rf --one-file-system "$scratch"' EXIT
 
@@ -69,4 +74,5 @@ archive tuner-cpu
 build tuner-export
 archive tuner-export
 wait "$archiving"
+echo "$sources" >"$OUT/sources"
 echo "images built in ${SECONDS}s"
