@@ -59,7 +59,8 @@ def mounted_path(scheme: str, name_and_path: str) -> Path:
         raise ValueError(f"its form is {scheme}://{'CLAIM' if scheme == 'pvc' else 'NAME'}/PATH, without `..`")
     mount = Path(os.environ.get("ENGINETUNE_CLAIMS_DIR", VOLUME_FOLDERS[scheme]), name)
     if not mount.is_dir():
+        kind = "claim" if scheme == "pvc" else "ConfigMap"
         raise SourceNotFoundError(
-            f"{name} is not mounted at {mount}. {scheme}:// works in a cluster; on one machine, give a path."
+            f"The {kind} {name} is not mounted at {mount}. {scheme}:// works in a cluster; on one machine, give a path."
         )
     return mount / path.lstrip("/")
