@@ -1,24 +1,22 @@
-"""client.py URL: sends the last line of its input to URL again and again, on one connection where it can.
+"""client.py URL BODY: sends a body to URL again and again, on one connection where it can, until /tmp/body is empty.
 
 It prints each answer that differs from the one before, and each failure. It runs in a pod of the tuner's image.
 """
 
 import sys
-import threading
 import time
+from pathlib import Path
 
 import httpx
 
 
 def main():
-    bodies = [sys.stdin.readline()]
-    reader = threading.Thread(target=lambda: [bodies.append(line) for line in sys.stdin])
-    reader.start()
+    (file := Path("/tmp/body")).write_text(sys.argv[2])
     last = None
     with httpx.Client(timeout=60) as client:
-        while reader.is_alive():
+        while body := file.read_text():
             try:
-                answer = client.post(sys.argv[1], content=bodies[-1]).raise_for_status().text
+                answer = client.post(sys.argv[1], content=body).raise_for_status().text
             except httpx.HTTPError as error:
                 answer = f"failed: {error!r}"
             if answer != last:

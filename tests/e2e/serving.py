@@ -1,9 +1,8 @@
 """Servers, and a registry for them, on the test cluster."""
 
 import json
-import os
-import subprocess
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -133,38 +132,39 @@ def traffic(namespace):
             assert set(sending.result()) == {200}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Load:
-    process: subprocess.Popen
-    answers: list[str]
+    namespace: str
+    pod: str
 
     def send(self, request):
-        self.process.stdin.write(json.dumps(request) + "\n")
-        self.process.stdin.flush()
+        """None ends the load."""
+        script, body = 'printf %s "$0" > /tmp/next && mv /tmp/next /tmp/body', json.dumps(request) if request else ""
+        done = try_kubectl("-n", self.namespace, "exec", self.pod, "--", "sh", "-c", script, body)
+        assert not (request and done.returncode), done.stderr  # The end of the pod can cut the command off.
+
+    @property
+    def answers(self):
+        answers = kubectl("-n", self.namespace, "logs", self.pod).splitlines()
+        assert not (failures := [each for each in answers if not each.startswith("{")]), failures
+        return answers
 
     @property
     def last(self):
-        assert not [each for each in self.answers if each.startswith("failed")]
         return json.loads(until(lambda: self.answers, "an answer", 0.1)[-1])
 
 
 @contextmanager
 def steady_load(namespace, url, request):
     """Sends a request again and again from a pod, through the Service. None may fail."""
-    if try_kubectl("-n", namespace, "get", "pod", "client").returncode:
-        start_pod(namespace, "client", {}, {"image": TUNER_IMAGE, "command": ["sleep", "infinity"]})
-    wait_until_ready(namespace, "client")
-    command = ["kubectl", "--kubeconfig", os.environ["E2E_KUBECONFIG"], "-n", namespace, "exec", "-i", "client", "--"]
-    command += ["python", "-c", Path(__file__).with_name("client.py").read_text(), url]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        load = Load(process, [])
-        reader = threading.Thread(target=lambda: [load.answers.append(line) for line in process.stdout])
-        reader.start()
-        try:
-            load.send(request)
-            assert load.last
-            yield load
-        finally:
-            process.stdin.close()
-            reader.join()
-    assert (process.returncode, bool(load.last)) == (0, True)
+    load, code = Load(namespace, f"client-{uuid.uuid4().hex[:6]}"), Path(__file__).with_name("client.py").read_text()
+    command = ["python", "/secret/client.py", url, json.dumps(request)]
+    start_pod(namespace, load.pod, {"client.py": code}, {"image": TUNER_IMAGE, "command": command})
+    wait_until_ready(namespace, load.pod)
+    assert load.last
+    try:
+        yield load
+    finally:
+        load.send(None)
+    until(lambda: get("-n", namespace, "pod", load.pod)["status"]["phase"] != "Running", "the load to end")
+    assert load.last

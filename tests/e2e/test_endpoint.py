@@ -117,7 +117,7 @@ def test_releases_a_roll_back_and_scaling_fail_no_request(scorer):
     def answers(version):
         """Waits for the answer of one version, since the load may not have got it yet."""
         lowest, highest = {"v1": (0.1, 0.9), "v2": (1.9, 2.1)}[version]
-        return until(lambda: lowest < load.last["outputs"][0]["data"][0] < highest, f"the answer of {version}", 0.1)
+        return until(lambda: lowest < load.last["outputs"][0]["data"][0] < highest, f"the answer of {version}")
 
     def serves(status):
         return status["serving"]["engine"]["version"], status["readyReplicas"]
