@@ -30,7 +30,7 @@ from enginetune_operator.tunedmodel.observed import (
     Servers,
 )
 from enginetune_operator.tunedmodel.reconcile import model_name, reconcile, refused
-from enginetune_operator.tunedmodel.server_manifests import KINDS, name_of, selector_of
+from enginetune_operator.tunedmodel.server_manifests import KINDS, name_of, selector_text
 from enginetune_operator.tunedmodel.traffic import Windows
 from enginetune_operator.tuningjob.observed import BatchJob, Delete, Pod, StartJob
 from enginetune_operator.tuningjob.reconciler import REFUSED, start, tell
@@ -104,7 +104,7 @@ class ModelReconciler:
 
         namespace = owner["namespace"]
         found = {plural: await get(self._client, plural, namespace, name_of(plural, owner)) for plural in KINDS}
-        selector = ",".join(f"{key}={value}" for key, value in selector_of(owner).items())
+        selector = selector_text(owner)
         pods = await asyncio.gather(*map(with_report, await self._client.find("pods", namespace, selector, fresh=True)))
         return Servers({plural: each for plural, each in found.items() if each}, pods)
 

@@ -42,6 +42,10 @@ def selector_of(owner: Manifest) -> dict[str, str]:
     return {labels.SERVER: owner["name"], labels.TUNED_MODEL_UID: owner["uid"]}
 
 
+def selector_text(owner: Manifest) -> str:
+    return ",".join(f"{key}={value}" for key, value in selector_of(owner).items())
+
+
 def plan_key(image: str) -> str:
     """Each image has its own plan, so that no server is told of an engine that it cannot load."""
     return f"{fingerprint(image)}.json"

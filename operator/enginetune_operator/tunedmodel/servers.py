@@ -51,7 +51,7 @@ def advance_servers(
         "url": observed.status.url,
         "replicas": counts.get("replicas", 0),
         "ready_replicas": sum(pod.is_ready for pod in observed.servers.pods),
-        "selector": ",".join(f"{key}={value}" for key, value in manifests.selector_of(owner).items()),
+        "selector": manifests.selector_text(owner),
     }
     scaling = tuple(_scaling(serving, objects["deployments"])) if "deployments" in own else ()
 
