@@ -9,6 +9,7 @@ import time
 import pytest
 
 from enginetune.api.errors import StoreFullError
+from tests.builders import eventually
 from tests.gateway import bundled, running_gateway
 from tests.s3 import KEYS, running_s3
 
@@ -43,5 +44,6 @@ def test_a_full_store_says_so_keeps_its_reserve_and_gets_its_space_back(disk):
         keys = sorted(store.sizes("objects"))
         store.delete(*set(keys) - set(keys[::5]))
         store.put("again", block)
-        assert gateway.metric("used_bytes") / gateway.metric("size_bytes") < 0.5
+        # A write goes through once there is room for it, and the remaining volumes are compacted after that.
+        eventually(lambda: gateway.metric("used_bytes") / gateway.metric("size_bytes") < 0.5, seconds=150)
         assert [store.get(key) == block for key in keys[::5]] == [True] * len(keys[::5])
