@@ -22,7 +22,7 @@ from enginetune.model.pipeline.image_settings import image_settings
 from enginetune.model.prepared import Purpose
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 from enginetune.model.sources import open_source
-from enginetune.pipelines.pipeline import Pipeline
+from enginetune.pipelines.pipeline import open_pipeline
 from enginetune.tuning.prepare import prepare as prepare_stage
 from enginetune.tuning.prepared_store import fetch_prepared, prepared_identity
 from enginetune.tuning.run import Run
@@ -66,7 +66,7 @@ def pooled(states, mode, skipped=0):
 
 
 def answers(prepared, items, **prompt):
-    pipeline, session = Pipeline.open(prepared.folder), onnxruntime.InferenceSession(prepared.path)
+    pipeline, session = open_pipeline(prepared.folder), onnxruntime.InferenceSession(prepared.path)
     calls = [items] if not pipeline.rows else [[item] for item in items]
     outputs = (session.run([pipeline.output], pipeline.encode(call, **prompt).inputs)[0] for call in calls)
     return np.concatenate([pipeline.answers({pipeline.output: output}) for output in outputs])
@@ -324,5 +324,5 @@ def test_samples_are_encoded_as_callers_texts_will_be(checkpoint, tmp_path):
     write(checkpoint, {"config_sentence_transformers.json": {"prompts": {"q": "café "}, "default_prompt_name": "q"}})
     (tmp_path / "texts.txt").write_text("good film\nbad plot\nnot long\n")
     prepared = Preparer(tmp_path)(str(checkpoint), samples=tmp_path / "texts.txt")
-    sent = Pipeline.open(prepared.folder).encode(["good film", "bad plot", "not long"]).inputs["input_ids"].tolist()
+    sent = open_pipeline(prepared.folder).encode(["good film", "bad plot", "not long"]).inputs["input_ids"].tolist()
     assert prepared.examples(Purpose.SEARCH)[0].inputs["input_ids"][0].tolist() in sent

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 import enginetune
 from enginetune.api.errors import InvalidEngineError, InvalidInputsError
 from enginetune.api.pipeline import SETTINGS_FILE, TOKENIZER_FILE
-from enginetune.pipelines.pipeline import Pipeline
+from enginetune.pipelines.pipeline import open_pipeline
 from tests.engines import FORMAT_2, write_engine
 from tests.pipelines import LABELS, LONGEST, VOCABULARY, WIDTH, write_pipeline
 
@@ -106,15 +106,15 @@ def test_a_pair_of_long_texts_is_cut_as_the_tokenizer_cuts_it(tmp_path, words):
     pair = tuple(" ".join(np.random.default_rng(count).choice(VOCABULARY[4:12], count)) for count in words)
     tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
     tokenizer.enable_truncation(LONGEST)
-    got = Pipeline.open(folder).encode([pair]).inputs
+    got = open_pipeline(folder).encode([pair]).inputs
     assert got["input_ids"].tolist() == [tokenizer.encode(*pair).ids]
     assert got["token_type_ids"].tolist() == [tokenizer.encode(*pair).type_ids]
 
 
 def test_pairs_of_long_texts_take_little_memory(tmp_path):
     code = (
-        "import pathlib, resource, sys; from enginetune.pipelines.pipeline import Pipeline; "
-        "pipeline = Pipeline.open(pathlib.Path(sys.argv[1])); before = resource.getrusage(0).ru_maxrss; "
+        "import pathlib, resource, sys; from enginetune.pipelines.pipeline import open_pipeline; "
+        "pipeline = open_pipeline(pathlib.Path(sys.argv[1])); before = resource.getrusage(0).ru_maxrss; "
         "pipeline.encode([(':' * 5000,) * 2] * 100); print(resource.getrusage(0).ru_maxrss - before)"
     )
     kibibytes = subprocess.check_output([sys.executable, "-c", code, write_pipeline(tmp_path / "engine", "reranking")])
@@ -182,8 +182,8 @@ def test_settings_without_a_digest_are_refused(tmp_path):
 
 def test_a_pipeline_opens_without_any_runtime(tmp_path):
     code = (
-        "import pathlib, sys; from enginetune.pipelines.pipeline import Pipeline; "
-        "print(Pipeline.open(pathlib.Path(sys.argv[1])).encode(['good film']).tokens, "
+        "import pathlib, sys; from enginetune.pipelines.pipeline import open_pipeline; "
+        "print(open_pipeline(pathlib.Path(sys.argv[1])).encode(['good film']).tokens, "
         "{'onnx', 'onnxruntime', 'torch', 'transformers'} & sys.modules.keys())"
     )
     command = [sys.executable, "-c", code, write_pipeline(tmp_path / "engine")]

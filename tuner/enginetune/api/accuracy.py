@@ -18,6 +18,8 @@ class Metric(Choice):
     RANKING = "ranking"
     RETRIEVAL = "retrieval"
     DETECTION = "detection"
+    AGREEMENT = "agreement"
+    WER = "wer"
     PYTHON = "python"
 
     @property
@@ -34,10 +36,14 @@ class Task(Record):
 
     metric: Annotated[
         Metric,
-        Flag(metavar="NAME", help="The task: accuracy, f1, regression, cosine, ranking, retrieval or detection."),
+        Flag(
+            metavar="NAME",
+            help="The task: accuracy, f1, regression, cosine, ranking, retrieval, detection, agreement or wer.",
+        ),
     ] = Metric.ACCURACY
     """Against labels: accuracy, f1 for its mean over the classes, or regression for the mean absolute error. Against
-    the original's answers: cosine for the mean similarity of embeddings, ranking, retrieval or detection."""
+    the original's answers: cosine for the mean similarity of embeddings, ranking, retrieval or detection.
+    Generation is scored by the agreement of next tokens, and transcription by wer, the word error rate."""
     output: Annotated[str | None, Flag(keyword="task_output", metavar="NAME")] = Field(default=None, max_length=512)
     """The output that is scored. Needed only if the model has several that could be."""
     labels: Annotated[str | None, Flag(metavar="NAME")] = Field(default=None, max_length=512)

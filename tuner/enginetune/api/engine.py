@@ -51,7 +51,7 @@ class ShapeChange(Record):
     """The times of two engines at one shape."""
 
     shape: str
-    """min, opt, max, or traffic for the job's own mix of sizes."""
+    """min, opt, max, or traffic for the job's own mix of sizes. Those of a decoder's encoder begin with encoder."""
     before_ms: float
     """The earlier engine's median time of a call, or its time for a sample when throughput is compared."""
     after_ms: float
@@ -255,7 +255,8 @@ class StoredEngine(EngineDescription, RecordWithMentions):
     """The content of engine.json. It is written last, so a folder that has it is whole."""
 
     format_version: Literal[1, 2] = 1
-    """It is 2 for an engine that has `programs`, or no `accuracy`. A release that reads only 1 would misread those."""
+    """It is 2 for an engine that a release which reads only 1 would misread: one with `programs`, a decoding loop, a
+    fixed cache or weights of few bits, or without `accuracy`."""
     name: str
     created: str
     """An RFC 3339 time."""

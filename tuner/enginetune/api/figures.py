@@ -6,9 +6,13 @@ from enginetune.api.base import Record
 from enginetune.api.spec import DeviceKind
 
 DataKind = Literal["samples", "synthetic"]
-_METRIC_NAMES = {"regression": "mean absolute error", "f1": "F1", "cosine": "mean cosine"} | {
-    m: f"{m} agreement" for m in ("ranking", "retrieval", "detection")
-}
+_METRIC_NAMES = {
+    "regression": "mean absolute error",
+    "f1": "F1",
+    "cosine": "mean cosine",
+    "wer": "word error rate",
+    "agreement": "agreement of next tokens",
+} | {m: f"{m} agreement" for m in ("ranking", "retrieval", "detection")}
 
 
 class DeviceInfo(Record):
@@ -71,7 +75,7 @@ class TaskAccuracy(Record):
     samples: int
     """How many samples. For a published engine, the search and the calibration saw none of them."""
     original: float
-    """The original's score: 1 for a metric of agreement with it, and its mean absolute error for regression."""
+    """The original's score: 1 for a metric of agreement with it, and an error for regression and wer."""
     value: float
     """The engine's score."""
     drop: float

@@ -8,7 +8,10 @@ PIPELINE_FOLDER = "pipeline"
 SETTINGS_FILE = f"{PIPELINE_FOLDER}/settings.json"
 TOKENIZER_FILE = f"{PIPELINE_FOLDER}/tokenizer.json"
 HEAD_FILE = f"{PIPELINE_FOLDER}/head.onnx"
-PIPELINE_FILES = (SETTINGS_FILE, TOKENIZER_FILE, HEAD_FILE)
+MEL_FILTERS_FILE = f"{PIPELINE_FOLDER}/mel_filters.npy"
+PIPELINE_FILES = (SETTINGS_FILE, TOKENIZER_FILE, HEAD_FILE, MEL_FILTERS_FILE)
+ENCODER_FOLDER = "encoder"
+"""Holds a decoder's encoder: as a prepared model in a prepared model, and as an engine in an engine."""
 
 TextRole: TypeAlias = Literal["input_ids", "attention_mask", "token_type_ids", "position_ids", "prompt_tokens", "zeros"]
 Activation: TypeAlias = Literal["none", "sigmoid", "softmax", "tanh"]
@@ -21,12 +24,21 @@ class PipelineKind(Choice):
     EMBEDDING = "embedding"
     RERANKING = "reranking"
     CLASSIFICATION = "classification"
+    GENERATION = "generation"
+    TRANSCRIPTION = "transcription"
     NONE = "none"
 
     @property
     def method(self) -> str:
         """The method of a loaded engine that gives its answers."""
-        return {"embedding": "embed", "reranking": "rerank", "classification": "classify", "none": "run"}[self.value]
+        return dict(zip(PipelineKind, ("embed", "rerank", "classify", "generate", "transcribe", "run"), strict=True))[
+            self
+        ]
+
+    @property
+    def decodes(self) -> bool:
+        """True if its answers come token by token."""
+        return self in (PipelineKind.GENERATION, PipelineKind.TRANSCRIPTION)
 
 
 class TextInput(Record):
@@ -75,6 +87,61 @@ class ImageSettings(Record):
     is_channels_last: bool = False
 
 
+class AudioSettings(Record):
+    """How recordings become log-mel spectrograms, with the filters that are stored beside these settings."""
+
+    rate: int
+    window: int
+    """The number of samples that the encoder takes at a time."""
+    frame: int
+    """The number of samples in one Fourier transform."""
+    hop: int
+
+
+class TokenRules(Record):
+    """A checkpoint's rules for choosing the next token, under the names that transformers has for them."""
+
+    eos_token_id: list[int] = []
+    repetition_penalty: float = 1
+    no_repeat_ngram_size: int = 0
+    min_length: int = 0
+    min_new_tokens: int = 0
+    suppress_tokens: list[int] = []
+    begin_suppress_tokens: list[int] = []
+    bad_words_ids: list[list[int]] = []
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: list[int] = []
+    temperature: float = 1
+    """Like top_k and top_p, it counts only for a call that asks for sampling."""
+    top_k: int = 0
+    top_p: float = 1
+
+
+class DecoderSettings(Record):
+    """What a decoding loop needs to know of its model."""
+
+    longest: int
+    """The most tokens that the decoder takes: those of the prompt and of the answer together."""
+    longest_source: int | None = None
+    """The most tokens that an encoder of texts takes."""
+    start: list[int | None] = []
+    """The first tokens of an answer to an encoder. None stands for the language, which the model chooses."""
+    languages: dict[str, int] = {}
+    """The token for each language's code."""
+    bos_token_id: int | None = None
+    """The token that stands in for an empty prompt."""
+    rules: TokenRules = TokenRules()
+    joins: bool = True
+    """Whether rows of different lengths may share a batch, padded on the left."""
+    batch_size: int = 1
+    """The most rows that run together, unless the job names a batch size."""
+    cleans_spaces: bool = False
+    """Whether the space before a punctuation mark or an English contraction is dropped."""
+    chat_template: str | None = None
+    template_tokens: dict[str, str] = {}
+    """The special tokens that a chat template may name, such as eos_token."""
+
+
 class PipelineSettings(Record):
     """The content of pipeline/settings.json."""
 
@@ -88,6 +155,8 @@ class PipelineSettings(Record):
     """The number of rows that each call must have. Absent if it may have any."""
     texts: TextSettings | None = None
     images: ImageSettings | None = None
+    audio: AudioSettings | None = None
+    decoder: DecoderSettings | None = None
 
     @property
     def has_scores(self) -> bool:

@@ -25,6 +25,13 @@ class Precision(Choice):
     BF16 = "bf16"
     INT8 = "int8"
     FP8 = "fp8"
+    INT8_WEIGHTS = "int8-weights"
+    INT4_WEIGHTS = "int4-weights"
+
+    @property
+    def weight_bytes(self) -> float:
+        """The bytes of one weight."""
+        return {"fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "int4-weights": 0.5}.get(self.value, 1)
 
 
 class BackendName(Choice):
@@ -131,10 +138,14 @@ class ModelSource(Record):
     """Names these weights, such as "2026-52". Defaults to a version or a date in the URI."""
     pipeline: Annotated[
         PipelineKind | None,
-        Flag(metavar="KIND", help="embedding, reranking, classification or none (default: what a checkpoint says)."),
+        Flag(
+            metavar="KIND",
+            help="embedding, reranking, classification, generation, transcription or none "
+            "(default: what a checkpoint says).",
+        ),
     ] = None
-    """Makes the engine take texts or images, and give embeddings, scores or labels. Defaults to what a checkpoint says
-    of itself, and for an ONNX file to none, which is tensors in and out."""
+    """Makes the engine take texts, images or recordings, and give embeddings, scores, labels or text. Defaults to what
+    a checkpoint says of itself, and for an ONNX file to none, which is tensors in and out."""
     sha256: str | None = Field(default=None, pattern=r"^(sha256:)?[0-9a-fA-F]{64}$")
     """Refuse the file unless it has this digest."""
     secret_ref: SecretRef | None = None
@@ -145,7 +156,8 @@ class SamplesSource(Record):
     """Real inputs, for the accuracy check and for calibration."""
 
     uri: Annotated[Uri, Flag(keyword="samples", metavar="PATH")]
-    """Texts in a .txt, .jsonl or .csv file, a folder of images, or arrays. Takes the same URIs as the model."""
+    """Texts in a .txt, .jsonl or .csv file, a folder of images or of recordings, or arrays. Takes the same URIs as
+    the model."""
     secret_ref: SecretRef | None = None
     """Credentials for the URI. Defaults to the model's."""
     columns: Annotated[

@@ -58,6 +58,14 @@ class HostSession(Protocol):
     def run(self, inputs: Arrays) -> Arrays: ...
 
 
+@runtime_checkable
+class KeepsState(Protocol):
+    """A host session that appends to caches in place. It returns those as read-only views."""
+
+    def keep(self, inputs: Arrays) -> Arrays:
+        """Returns copies of some inputs, with room to append to the caches among them."""
+
+
 class DeviceSession(Protocol):
     """A loaded model that queues its work on one CUDA stream. One thread uses it at a time."""
 

@@ -29,7 +29,8 @@ class TuningContext:
         info = self.model.info
         if not info.signature.batch_dim:
             return (info.signature.fixed_batch,)  # Preparing the model has said why.
-        usual = _THROUGHPUT_BATCHES if self.spec.objective.goal is Goal.THROUGHPUT else (1,)
+        usual: tuple[int, ...] = _THROUGHPUT_BATCHES if self.spec.objective.goal is Goal.THROUGHPUT else (1,)
+        usual = (self.model.decoder.batch_size,) if self.model.decoder else usual
         return tuple(sorted({min(size, info.max_batch or size) for size in self.spec.asked_batch_sizes or usual}))
 
     @property

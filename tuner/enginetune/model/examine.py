@@ -1,27 +1,28 @@
 """The steps of the prepare stage, in order."""
 
-from collections import Counter
+import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 
 import onnx
-from onnx import TensorProto
 
 from enginetune.api.accuracy import Task
-from enginetune.api.base import fingerprint
 from enginetune.api.errors import BadInputError
 from enginetune.api.signature import CallRules, Signature
 from enginetune.api.spec import TuningJobSpec
 from enginetune.model import notes
+from enginetune.model.facts import graph_facts
+from enginetune.model.generator.stage import GeneratorStage
 from enginetune.model.inputs.declared import declared_inputs, tensor_spec
 from enginetune.model.inputs.flow import Flow
 from enginetune.model.interface import largest_batch, settle_signature, settle_state
 from enginetune.model.loading.fetch import as_onnx, fetch_model
-from enginetune.model.loading.tidy import all_nodes, standard_opset, tidy
-from enginetune.model.loading.weights import gather_weights, tensor_bytes, tensors
+from enginetune.model.loading.tidy import standard_opset, tidy
+from enginetune.model.loading.weights import gather_weights
 from enginetune.model.opset import OLDEST_KEPT, OLDEST_RUN, converted, converted_if_faithful, is_older
 from enginetune.model.outputs import check_output_names
 from enginetune.model.pipeline.choice import Intent
+from enginetune.model.pipeline.parts import NoPipelineError
 from enginetune.model.pipeline.stage import Attached, attach_pipeline
 from enginetune.model.prepared import (
     CALLS_FILE,
@@ -30,7 +31,6 @@ from enginetune.model.prepared import (
     CallFacts,
     Example,
     ExampleKind,
-    ModelFacts,
     ModelInfo,
     PreparedModel,
     Purpose,
@@ -52,10 +52,6 @@ from enginetune.model.sources import open_source
 from enginetune.model.task import settle_task, task_examples
 from enginetune.model.traffic import sampled_lengths, settle_traffic, traffic_examples
 
-_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "NBits", "QGemm", "QAttention", "Quantized")
-_FP8 = {TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2, TensorProto.FLOAT8E5M2FNUZ}
-_FLOATS: dict[int, str] = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
-
 
 def examine_model(
     spec: TuningJobSpec,
@@ -72,7 +68,14 @@ def examine_model(
     path = folder / MODEL_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
     file = fetch_model(open_source(spec.model.uri, "MODEL", scratch), spec.model.sha256)
-    intent = Intent.of(spec, file, scratch)
+    intent, without_loop = Intent.of(spec, file, scratch), list[str]()
+    if decoding := intent.decoding(file):
+        try:
+            return GeneratorStage(spec, decoding, intent, file, folder, scratch, begin, examine_model).run()
+        except NoPipelineError as error:
+            without_loop.append(intent.given_up(error))
+            shutil.rmtree(folder)
+            path.parent.mkdir(parents=True)
     file = as_onnx(file, scratch, spec.inputs.dims, features=intent.wants_features)
     begin("loading it")
     model, digest = gather_weights(file, path.parent)
@@ -179,6 +182,7 @@ def examine_model(
         task=task,
         notes=[
             *file.export_notes,
+            *without_loop,
             *pipeline_notes,
             *notes.opset_notes(original_opset, facts.opset),
             *notes.batch_notes(spec, signature, setup),
@@ -285,32 +289,3 @@ def _write_task(
             raise
         return None, ["The samples' labels are not used. " + str(error)]
     return task.replace(max_drop=None if task.max_drop is None else 0.0), []
-
-
-def graph_facts(model: onnx.ModelProto) -> ModelFacts:
-    nodes, weights = all_nodes(model), list(tensors(model))
-    functions = {(function.domain, function.name) for function in model.functions}
-    operators = [_operator(node) for node in nodes if (node.domain, node.op_type) not in functions]
-    shapes = [(tensor.data_type, list(tensor.dims)) for tensor in weights]
-    return ModelFacts(
-        operators=dict(sorted(Counter(operators).items())),
-        opset=standard_opset(model),
-        weight_bytes=sum(map(tensor_bytes, weights)),
-        architecture=fingerprint(operators, shapes, [value.name for value in model.graph.input]),
-        precision=_precision(model, operators, weights),
-        control_flow_node=next((node.name for node in nodes if node.op_type in ("If", "Loop", "Scan")), None),
-    )
-
-
-def _operator(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}::{node.op_type}"
-
-
-def _precision(model: onnx.ModelProto, operators: list[str], weights: list[TensorProto]) -> str:
-    if any(word in operator for operator in set(operators) for word in _QUANTIZED):
-        return "fp8" if any(tensor.data_type in _FP8 for tensor in weights) else "int8"
-    # The inputs decide for a model without weights.
-    sizes = Counter(value.type.tensor_type.elem_type for value in model.graph.input)
-    for tensor in weights:
-        sizes[tensor.data_type] += tensor_bytes(tensor)
-    return _FLOATS[max(_FLOATS, key=lambda kind: sizes[kind])]

@@ -15,7 +15,7 @@ from enginetune.api.base import Record
 from enginetune.api.domain import Domain, ValueRange
 from enginetune.api.figures import DataKind
 from enginetune.api.messages import Text
-from enginetune.api.pipeline import SETTINGS_FILE, PipelineSettings
+from enginetune.api.pipeline import ENCODER_FOLDER, SETTINGS_FILE, DecoderSettings, PipelineSettings
 from enginetune.api.signature import CallRules, Signature
 from enginetune.api.spec import Traffic
 
@@ -196,6 +196,16 @@ class PreparedModel:
     def pipeline(self) -> PipelineSettings | None:
         file = self.folder / SETTINGS_FILE
         return PipelineSettings.model_validate_json(file.read_bytes()) if file.exists() else None
+
+    @functools.cached_property
+    def encoder(self) -> Self | None:
+        """The encoder whose keys and values this decoder reads."""
+        return self.open(self.folder / ENCODER_FOLDER) if (self.folder / ENCODER_FOLDER).exists() else None
+
+    @property
+    def decoder(self) -> DecoderSettings | None:
+        """The settings of its decoding loop, if its pipeline has one."""
+        return self.pipeline.decoder if self.pipeline else None
 
     @property
     def served(self) -> Domain:

@@ -22,6 +22,11 @@ _FEWEST_EXAMPLES = 2
 def settle_task(task: Task, signature: Signature, further: FurtherExamples) -> Task:
     """Returns the task with its output named."""
     samples = further.setup.feed.samples
+    if task.metric in (Metric.AGREEMENT, Metric.WER):
+        raise InvalidSpecError(
+            spec_field("accuracy.task.metric") + f": {task.metric} is for a checkpoint that generates or transcribes. "
+            "Choose another metric."
+        )
     if not samples:
         raise InvalidSpecError(
             spec_field("accuracy.task") + " is scored on real inputs. Give " + spec_field("inputs.samples") + "."

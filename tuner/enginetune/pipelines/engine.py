@@ -1,9 +1,10 @@
-"""An engine that also takes texts and images."""
+"""An engine that also takes texts, images and recordings."""
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,23 @@ from PIL import Image
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.messages import spec_field
 from enginetune.api.pipeline import PipelineKind
+from enginetune.model.decoding.generation import Request
+from enginetune.model.encoding.prompts import is_chat
 from enginetune.model.prepared import Array
-from enginetune.pipelines.pipeline import Pipeline
+from enginetune.pipelines.answers import answered, streamed
+from enginetune.pipelines.decoding import DecodingPipeline, Options
+from enginetune.pipelines.loop import DecodingLoop, decoder_of
+from enginetune.pipelines.pipeline import Pipeline, open_pipeline
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import open_stored
-from enginetune.runtime.stored import fetch
+from enginetune.runtime.stored import LocalEngine, fetch
 
 # The engine regroups the rows of a call by their lengths, and wastes less the more it has to choose from.
 _TEXTS_OF_A_CALL = 512
 _IMAGES_OF_A_CALL = 16
 _MOST_DECODERS = 8
+_USUAL_NEW_TOKENS = 64
+_FILES = (str, bytes, bytearray, memoryview, os.PathLike)
 
 
 class PipelineEngine(Engine):
@@ -30,7 +38,9 @@ class PipelineEngine(Engine):
     Each method takes any number of items. One item that is not in a list gives one answer that is not in a list.
     """
 
-    pipeline: Pipeline | None = None
+    pipeline: Pipeline | DecodingPipeline | None = None
+    loop: DecodingLoop | None = None
+    _encoder: Engine | None = None
 
     def embed(self, items: Any, *, prompt_name: str | None = None, prompt: str | None = None) -> Array:
         """Returns float32 [n, d] for texts or images.
@@ -63,12 +73,85 @@ class PipelineEngine(Engine):
         answers = [pipeline.labelled(row, top_k) for row in self._answers(pipeline, listed, pipeline.prompt_of())]
         return answers[0] if is_one else answers
 
+    def generate(
+        self,
+        prompts: Any,
+        max_new_tokens: int | None = _USUAL_NEW_TOKENS,
+        *,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Any:
+        """Returns the new text for each prompt: a string, or a list of messages for the checkpoint's chat template.
+
+        It is greedy unless `temperature`, `top_p`, `top_k` or `seed` is given. A text ends before any of `stop`.
+        """
+        pipeline, loop = self._loop_for(PipelineKind.GENERATION)
+        options = Options(max_new_tokens, temperature, top_p, top_k, seed, stop)
+        is_one = isinstance(prompts, str) or is_chat(prompts)
+        listed = [prompts] if is_one else _as_list(prompts, "prompts")
+        requests = [pipeline.request(each, options, f"Prompt {number}") for number, each in enumerate(listed)]
+        texts = [text for _, text in answered(loop, requests)]
+        return texts[0] if is_one else texts
+
+    def stream(
+        self,
+        prompt: Any,
+        max_new_tokens: int | None = _USUAL_NEW_TOKENS,
+        *,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Iterator[str]:
+        """Returns the text that `generate` gives for one prompt, piece by piece as it comes."""
+        pipeline, loop = self._loop_for(PipelineKind.GENERATION)
+        options = Options(max_new_tokens, temperature, top_p, top_k, seed, stop)
+        return streamed(loop, *pipeline.request(prompt, options))
+
+    def transcribe(self, recordings: Any, *, language: str | None = None) -> Any:
+        """Returns the text of each recording: a path, the bytes of a WAV or FLAC file, or an array at 16 kHz.
+
+        `language` is a code such as "en". Without it the model finds the language.
+        """
+        pipeline, loop = self._loop_for(PipelineKind.TRANSCRIPTION)
+        is_one = isinstance(recordings, _FILES) or hasattr(recordings, "ndim")
+        listed, owners = [recordings] if is_one else _as_list(recordings, "recordings"), list[int]()
+
+        def requests() -> Iterator[tuple[Request, None]]:
+            for number, recording in enumerate(listed):
+                for request in pipeline.windows(recording, language, f"Recording {number}"):
+                    owners.append(number)
+                    yield request, None
+
+        windows = [list[list[int]]() for _ in listed]
+        for (tokens, _), owner in zip(answered(loop, requests()), owners, strict=True):
+            windows[owner].append(tokens)
+        texts = list(map(pipeline.transcript, windows))
+        return texts[0] if is_one else texts
+
+    def close(self) -> None:
+        super().close()
+        if self._encoder:
+            self._encoder.close()
+
+    def _loop_for(self, kind: PipelineKind) -> tuple[DecodingPipeline, DecodingLoop]:
+        if isinstance(self.pipeline, DecodingPipeline) and self.loop and self.pipeline.kind is kind:
+            return self.pipeline, self.loop
+        raise self._not_for(kind)
+
     def _pipeline_for(self, kind: PipelineKind) -> Pipeline:
-        if self.pipeline and self.pipeline.kind is kind:
+        if isinstance(self.pipeline, Pipeline) and self.pipeline.kind is kind:
             return self.pipeline
+        raise self._not_for(kind)
+
+    def _not_for(self, kind: PipelineKind) -> InvalidInputsError:
         own = f"is for {self.pipeline.kind}" if self.pipeline else "takes tensors only"
         method = (self.pipeline.kind if self.pipeline else PipelineKind.NONE).method
-        raise InvalidInputsError(
+        return InvalidInputsError(
             f"This engine {own}. Call {method}, or tune the model again with "
             + spec_field("model.pipeline")
             + f" set to {kind}."
@@ -102,17 +185,33 @@ class PipelineEngine(Engine):
 def load(uri: str | os.PathLike[str], *, digest: str | None = None, any_version: bool = False) -> PipelineEngine:
     """Loads an engine with its pipeline, from a folder or a file://, s3://, gs://, az:// or oci:// URI."""
     stored = fetch(os.fspath(uri), digest)
-    pipeline = Pipeline.open(stored.folder)
-    engine = open_stored(stored, PipelineEngine, any_version=any_version)
-    engine.pipeline = pipeline
+    return open_whole(stored, any_version=any_version)
+
+
+def open_whole(stored: LocalEngine, *, any_version: bool = False) -> PipelineEngine:
+    """Starts a verified engine, with its pipeline and its encoder."""
+    pipeline = open_pipeline(stored.folder)
+    with ExitStack() as on_failure:
+        engine = on_failure.enter_context(open_stored(stored, PipelineEngine, any_version=any_version))
+        engine.pipeline = pipeline
+        if encoder := stored.encoder:
+            engine._encoder = open_stored(encoder, Engine, any_version=any_version)
+        if isinstance(pipeline, DecodingPipeline):
+            decoder = decoder_of(engine, pipeline.settings, engine._encoder.run if engine._encoder else None)
+            engine.loop = DecodingLoop(decoder, pipeline.settings)
+        on_failure.pop_all()
     return engine
 
 
 def _listed(items: Any, pipeline: Pipeline) -> tuple[list[Any], bool]:
     """Returns the items as a list, and whether they were one item that was not in a list."""
     is_picture = pipeline.takes == "images" and getattr(items, "ndim", 0) in (2, 3)
-    if is_picture or isinstance(items, str | bytes | bytearray | memoryview | os.PathLike | Image.Image):
+    if is_picture or isinstance(items, (*_FILES, Image.Image)):
         return [items], True
+    return _as_list(items, pipeline.takes), False
+
+
+def _as_list(items: Any, what: str) -> list[Any]:
     if isinstance(items, Mapping | set | frozenset) or not isinstance(items, Iterable):
-        raise InvalidInputsError(f"The {pipeline.takes} are of the type {type(items).__name__}. Give a list of them.")
-    return list(items), False
+        raise InvalidInputsError(f"The {what} are of the type {type(items).__name__}. Give a list of them.")
+    return list(items)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import ValidationError
@@ -15,6 +15,7 @@ from enginetune.model.encoding.answers import activated
 from enginetune.model.encoding.images import ImageEncoder
 from enginetune.model.encoding.texts import TextEncoder
 from enginetune.model.prepared import Array, Arrays
+from enginetune.pipelines.decoding import DecodingPipeline
 
 
 @dataclass(frozen=True)
@@ -41,18 +42,6 @@ class Pipeline:
         tokenizer = folder / TOKENIZER_FILE
         self._texts = TextEncoder(settings.texts, tokenizer.read_text(encoding="utf-8")) if settings.texts else None
         self._images = ImageEncoder(settings.images) if settings.images else None
-
-    @classmethod
-    def open(cls, folder: Path) -> Self | None:
-        """Reads the pipeline in an engine's verified folder. Returns None for an engine that takes tensors only."""
-        if not (file := folder / SETTINGS_FILE).is_file():
-            return None
-        try:
-            return cls(PipelineSettings.model_validate_json(file.read_bytes()), folder)
-        except ValidationError as error:  # A setting that is skipped would change the answers.
-            raise InvalidEngineError(
-                f"{file} has settings that this release does not know: {in_one_line(error)}. Upgrade it."
-            ) from None
 
     def prompt_of(self, name: str | None = None, prompt: str | None = None) -> str:
         """Returns the text that goes before each text: the given one, the one of that name, or else the default."""
@@ -102,3 +91,16 @@ class Pipeline:
         """Returns one row of a classifier's answers by label, with the likeliest first."""
         order = np.argsort(-probabilities, kind="stable")[:top_k]
         return dict(zip([self.labels[index] for index in order.tolist()], probabilities[order].tolist(), strict=True))
+
+
+def open_pipeline(folder: Path) -> Pipeline | DecodingPipeline | None:
+    """Reads the pipeline in an engine's verified folder. Returns None for an engine that takes tensors only."""
+    if not (file := folder / SETTINGS_FILE).is_file():
+        return None
+    try:
+        settings = PipelineSettings.model_validate_json(file.read_bytes())
+    except ValidationError as error:  # A setting that is skipped would change the answers.
+        raise InvalidEngineError(
+            f"{file} has settings that this release does not know: {in_one_line(error)}. Upgrade it."
+        ) from None
+    return DecodingPipeline(settings, folder) if settings.decoder else Pipeline(settings, folder)

@@ -12,7 +12,7 @@ import numpy as np
 
 from enginetune.api.errors import EngineClosedError
 from enginetune.api.signature import Signature
-from enginetune.backends.base import HostSession
+from enginetune.backends.base import HostSession, KeepsState
 from enginetune.model.prepared import Arrays
 
 Cuts = Mapping[str, tuple[int | None, ...]]
@@ -30,6 +30,7 @@ class Lane(Protocol):
         """Run one batch of a shape that was tuned. The arrays in and out have the original model's types.
 
         A lane on a GPU also takes arrays that are there, and leaves the outputs in `on_gpu` there in its own types.
+        One on a CPU may leave those as views of its own memory.
         """
 
     def saw_outside(self) -> bool:
@@ -46,7 +47,7 @@ class HostLane:
     """A lane on the CPU. It needs no buffers or streams, and only casts for a graph with narrower inputs or outputs."""
 
     def __init__(self, session: HostSession, signature: Signature) -> None:
-        self._session = session
+        self._session, self._gives_views = session, isinstance(session, KeepsState)
         self._output_types = {spec.name: np.dtype(spec.dtype) for spec in signature.outputs}
         self.notes: list[str] = []
         self.sessions: Sequence[object] = [session]
@@ -59,12 +60,16 @@ class HostLane:
         """Does nothing, as a session on a CPU keeps nothing for a shape that its first run would not make."""
 
     def keep(self, inputs: Arrays) -> Arrays:
+        if isinstance(self._session, KeepsState):
+            return self._session.keep(inputs)
         return {name: array.copy() for name, array in inputs.items()}
 
     def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
         types = self._session.input_types
         results = self._session.run({name: np.asarray(inputs[name], dtype) for name, dtype in types.items()})
         results |= {name: results[name][tuple(map(slice, cuts[name]))] for name in outputs if name in cuts}
+        if self._gives_views:  # Only a sequence's state may stay a view.
+            results |= {name: np.require(results[name], requirements="W") for name in outputs if name not in on_gpu}
         return {name: results[name].astype(self._output_types[name], copy=False) for name in outputs}
 
 

@@ -14,7 +14,7 @@ from enginetune.api.engine import ENGINE_FILE, EngineDescription, EngineSpec, St
 from enginetune.api.errors import BackendUnavailableError, InvalidEngineError
 from enginetune.api.labels import is_object_name
 from enginetune.api.messages import redact
-from enginetune.api.pipeline import PIPELINE_FILES
+from enginetune.api.pipeline import ENCODER_FOLDER, PIPELINE_FILES
 from enginetune.api.signature import interface_of
 from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.backends.registry import backend, backend_names
@@ -41,6 +41,14 @@ class LocalEngine:
     folder: Path
     record: StoredEngine
     digest: str
+
+    @property
+    def encoder(self) -> "LocalEngine | None":
+        """The engine of its encoder. The outer record has the digests of its files too."""
+        if not (digest := self.record.files.get(name := f"{ENCODER_FOLDER}/{ENGINE_FILE}")):
+            return None
+        record = parse_record((self.folder / name).read_bytes(), str(self.folder / ENCODER_FOLDER))
+        return LocalEngine(self.folder / ENCODER_FOLDER, record, digest)
 
 
 @dataclass(frozen=True)
@@ -148,6 +156,8 @@ def fetch(source: str | Origin, digest: str | None = None, cache: Path | None = 
 
 def is_engine_file(path: str) -> bool:
     """True for a path that a file of an engine can have in its folder, other than that of its record."""
+    if (inner := path.removeprefix(f"{ENCODER_FOLDER}/")) != path:
+        return inner == ENGINE_FILE or is_engine_file(inner)
     name = re.sub(f"^({ORIGINAL_FOLDER}|{part_folder('[0-9]+')})/", "", path)
     own = (WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, TRIALS_FILE, REPORT_FILE, *PIPELINE_FILES)
     return name in own or any(name in backend(each).files for each in backend_names())
@@ -156,9 +166,10 @@ def is_engine_file(path: str) -> bool:
 def _loaded_by_name(record: StoredEngine) -> list[str]:
     """Returns the files that loading finds by their names, each of which must be one that was tested."""
     try:
-        return [*backend(record.backend).files, WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, *PIPELINE_FILES]
+        names = [*backend(record.backend).files, WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, *PIPELINE_FILES]
     except BackendUnavailableError:  # It can be copied here, but not loaded.
         return []
+    return [*names, *(f"{ENCODER_FOLDER}/{name}" for name in names)]
 
 
 def parse_record(content: bytes, where: str) -> StoredEngine:

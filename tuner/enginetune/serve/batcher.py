@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -21,6 +22,7 @@ from enginetune.serve import wire
 from enginetune.serve.batch_queue import QueuedCall
 from enginetune.serve.board import Board
 from enginetune.serve.errors import Failure, RequestError
+from enginetune.serve.generations import Generations
 from enginetune.serve.lending import Lender
 from enginetune.serve.limits import Limits
 from enginetune.serve.scheduler import Scheduler
@@ -43,6 +45,11 @@ class _Front:
     frames: wire.FrameReader = field(default_factory=wire.FrameReader)
     sending: threading.Lock = field(default_factory=threading.Lock)
 
+    def send(self, messages: Sequence[object]) -> None:
+        frame = wire.frame(messages)
+        with self.sending, suppress(OSError):  # A front that is gone has no clients left.
+            self.socket.sendall(frame)
+
 
 class Batcher:
     """Has a thread for each lane of the engine, and one more.
@@ -56,6 +63,8 @@ class Batcher:
     def __init__(self, engine: Engine, probe: Arrays | None, settings: ServerSettings, board: Board, row: int) -> None:
         self._engine, self._probe, self._board, self._row = engine, probe, board, row
         self.lender = Lender()
+        loop = getattr(engine, "loop", None)
+        self._generations = Generations(loop, self._failed_generation) if loop else None
         self._joiner, self._batches = Joiner(engine), settings.batching
         self._inputs, self._outputs = wire.Packer(engine.signature.inputs), wire.Packer(engine.signature.outputs)
         self._scheduler = Scheduler(
@@ -152,6 +161,8 @@ class Batcher:
         if not size:
             self._selector.unregister(front.socket)
             self._scheduler.withdraw(lambda call: call.front is front)
+            if self._generations:
+                self._generations.withdraw(front)
             with front.sending:
                 front.socket.close()
             return
@@ -159,6 +170,9 @@ class Batcher:
         for message in front.frames.feed(self._buffer[:size]):
             if isinstance(message, int):
                 withdrawn.add(message)
+                continue
+            if self._generations and isinstance(message, wire.Generate):
+                self._generations.start(front, message, front.send)
                 continue
             number, packed, rows, outputs, input_bytes, output_bytes, is_suspect = message
             inputs = self._inputs.unpack(packed, names)
@@ -168,6 +182,8 @@ class Batcher:
             self._scheduler.put(call, joiner.key(inputs) if rows and self._batches else None, is_suspect=is_suspect)
         if withdrawn:
             self._scheduler.withdraw(lambda call: call.front is front and call.number in withdrawn)
+            if self._generations:
+                self._generations.withdraw(front, withdrawn)
 
     def _results(self, batch: list[QueuedCall]) -> list[Arrays | RequestError]:
         """Runs a batch whose widest rows come last. One that fails is halved, until the calls at fault are alone.
@@ -179,7 +195,7 @@ class Batcher:
             try:
                 return [*self._run_together(batch)]
             except Exception as error:
-                cause = "".join(str(error).strip() or type(error).__name__)[:_MAX_CAUSE_LENGTH]
+                cause = _cause_of(error)
             self._end_if_broken(cause)
             if not half:
                 return [self._refusal(cause)]
@@ -190,6 +206,10 @@ class Batcher:
             return RequestError(f"The model cannot run on this request. Check its values and sizes. Cause: {cause}")
         logger.error("The engine %s failed: %s", self._engine.record.name, cause)
         return RequestError(f"The engine failed: {cause}", Failure.INTERNAL)
+
+    def _failed_generation(self, error: Exception) -> RequestError:
+        self._end_if_broken(cause := _cause_of(error))
+        return self._refusal(cause)
 
     def _run_together(self, batch: list[QueuedCall]) -> list[Arrays]:
         wanted = {name for outputs in {call.outputs for call in batch} for name in outputs}
@@ -223,10 +243,12 @@ class Batcher:
             content = result if isinstance(result, RequestError) else self._outputs.pack(result, call.outputs)
             replies[call.front].append((call.number, started, call.first_row, call.rows, content))
         for front, messages in replies.items():
-            frame = wire.frame(messages)
-            with front.sending, suppress(OSError):  # A front that is gone has no clients left.
-                front.socket.sendall(frame)
+            front.send(messages)
 
     def _count_original_call(self) -> None:
         with self._counting:
             self._board.original_calls[self._row] += 1
+
+
+def _cause_of(error: Exception) -> str:
+    return "".join(str(error).strip() or type(error).__name__)[:_MAX_CAUSE_LENGTH]

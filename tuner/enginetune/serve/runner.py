@@ -13,7 +13,8 @@ from typing import Any
 
 from enginetune.child import Raised, die_first
 from enginetune.runtime.engine import Engine
-from enginetune.runtime.loading import load
+from enginetune.runtime.loading import open_stored
+from enginetune.runtime.stored import LocalEngine, fetch
 from enginetune.serve import control
 from enginetune.serve.batcher import Batcher
 from enginetune.serve.board import Board
@@ -56,13 +57,22 @@ def main() -> None:
 
 
 def _load(order: control.Load, board: int) -> tuple[Engine, Batcher, control.Loaded]:
-    engine, probe, problem = load(order.folder, digest=order.digest), None, None
+    engine, probe, problem = _open(fetch(str(order.folder), order.digest)), None, None
     try:
         probe = warm_up(engine)
     except Exception as error:
         problem = "".join(str(error))
     batcher = Batcher(engine, probe, order.settings, Board(order.fronts, board), order.row)
     return engine, batcher, control.Loaded(engine.domain, engine.rules, problem)
+
+
+def _open(stored: LocalEngine) -> Engine:
+    """Leaves a pipeline to the fronts, unless it has a loop around the engine's calls."""
+    if not (stored.record.pipeline and stored.record.pipeline.decodes):
+        return open_stored(stored, Engine)
+    from enginetune.pipelines.engine import open_whole
+
+    return open_whole(stored)
 
 
 def _listen(channel: control.Channel, orders: queue.SimpleQueue[tuple[Any, int]]) -> None:

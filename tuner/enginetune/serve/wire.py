@@ -7,11 +7,12 @@ import io
 import pickle
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from enginetune.api.signature import TensorSpec
+from enginetune.model.decoding.generation import Event, Request
 from enginetune.model.prepared import Arrays
 from enginetune.serve.errors import RequestError
 
@@ -23,6 +24,21 @@ expected of its outputs, and whether it is suspected of a crash. A number by its
 Reply: TypeAlias = tuple[int, float, int, int, Packed | RequestError]
 """The call's number, the monotonic time at which it began to run, the first row and the number of rows that this reply
 is for, and their outputs."""
+
+
+class Generate(NamedTuple):
+    """Asks for a generation. Its number withdraws it, as that of a call does."""
+
+    number: int
+    request: Request
+
+
+class Generated(NamedTuple):
+    """One event of a generation."""
+
+    number: int
+    event: Event
+
 
 LENGTH = struct.Struct("<Q")
 

@@ -11,6 +11,7 @@ from enginetune.api.engine import StoredEngine
 from enginetune.api.errors import DamagedStateError
 from enginetune.api.messages import argument, redact, spec_field
 from enginetune.catalog.ownership import JobLinks, ModelMark
+from enginetune.model.decoding.traces import read_traces
 from enginetune.model.prepared import (
     INFO_FILE,
     MODEL_FILE,
@@ -61,12 +62,18 @@ def inputs_digest(model: PreparedModel) -> str:
     """Returns a digest of the examples' inputs. The last bits of their outputs depend on the CPU that prepared them."""
     sets = [(purpose, point) for purpose in (Purpose.SEARCH, Purpose.HOLDOUT) for point in model.info.points]
     sets.append((Purpose.CALIBRATION, ShapePoint.OPT))
+    sets = [] if model.decoder else sets  # Their caches are outputs too.
     digests = [arrays_digest(example.inputs).hex() for chosen in sets for example in model.examples(*chosen)]
     for kind in (ExampleKind.OWN_SIZES, ExampleKind.TASK):
         for example in (*model.examples_of(Purpose.SEARCH, kind), *model.examples_of(Purpose.HOLDOUT, kind)):
             digests.append(
                 arrays_digest(example.inputs | ({} if example.labels is None else {"": example.labels})).hex()
             )
+    if model.decoder:
+        traces = [
+            trace for purpose in (Purpose.SEARCH, Purpose.HOLDOUT) for trace in read_traces(model.folder, purpose)
+        ]
+        digests += [fingerprint(trace.pieces, trace.label, arrays_digest(trace.source).hex()) for trace in traces]
     return fingerprint(model.info.signature, digests)
 
 
@@ -100,9 +107,8 @@ def fetch_prepared(run: Run, identity: str) -> PreparedModel:
         raise _damage(store, prefix, *([_model_prefix(run, copy)] if copy else []))
     if store.folder:
         # ONNX refuses a weight file that is a link, so a whole folder is linked.
-        links = {name: store.folder / key for name, key in keys.items() if "/" not in name}
+        links = {Path(name).parts[0]: store.folder / key.rsplit("/", name.count("/"))[0] for name, key in keys.items()}
         folder.mkdir(parents=True)
-        links |= {Path(name).parent.name: (store.folder / key).parent for name, key in keys.items() if "/" in name}
         for name, path in links.items():
             (folder / name).symlink_to(path)
     return PreparedModel.open(folder)

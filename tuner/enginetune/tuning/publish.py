@@ -15,10 +15,11 @@ from enginetune.api.figures import DeviceInfo, LayerTime, Performance
 from enginetune.api.messages import spec_field
 from enginetune.api.pipeline import PIPELINE_FOLDER
 from enginetune.api.signature import SizeResult
-from enginetune.api.spec import BackendName, Target
+from enginetune.api.spec import BackendName, Precision, Target
 from enginetune.api.status import Best, Phase, TargetOutcome, TargetStatus, TrialCounts, brief
 from enginetune.api.units import timestamp
 from enginetune.backends.context import TuningContext
+from enginetune.backends.options.shared import FIXED_CACHE
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.catalog.files import is_whole, verified
 from enginetune.catalog.rules.regression import regression_note
@@ -77,10 +78,9 @@ def publish(
 ) -> None:
     """Stores the winner as an engine. `compare` holds the new engine against the `current` one."""
     winner, trials = findings.winner, findings.trials
-    (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
     if context.model.pipeline:
         shutil.copytree(context.model.folder / PIPELINE_FOLDER, winner.folder / PIPELINE_FOLDER, dirs_exist_ok=True)
-    record = _record(run, name, target, context, findings).replace(reuse_key=reuse_key)
+    record = record_of(run, name, target, context, findings).replace(reuse_key=reuse_key)
     if comparison := compare(record, winner.folder):
         record = record.replace(comparison=comparison, notes=[regression_note(comparison), *record.notes])
     (winner.folder / REPORT_FILE).write_text(engine_report(run, record, trials, current), encoding="utf-8")
@@ -153,8 +153,10 @@ def published(run: Run, name: str) -> TargetOutcome | None:
     return TargetOutcome(status=status, engine=engine)
 
 
-def _record(run: Run, name: str, target: Target, context: TuningContext, findings: Findings) -> StoredEngine:
+def record_of(run: Run, name: str, target: Target, context: TuningContext, findings: Findings) -> StoredEngine:
+    """Adds the trials to the winner's folder, and returns the record of all that the folder then holds."""
     winner, trials = findings.winner, findings.trials
+    (winner.folder / TRIALS_FILE).write_text("".join(f"{trial.to_json()}\n" for trial in trials))
     info, spec, built, figures = context.model.info, context.spec, winner.built, winner.figures
     baseline = figures.baseline and Performance(
         batch_size=built.batch_size,
@@ -167,8 +169,10 @@ def _record(run: Run, name: str, target: Target, context: TuningContext, finding
         [e.inputs for e in examples], [e.outputs for e in examples], real=info.data == "samples"
     )
     programs = Programs.read(winner.folder)
+    has_few_bits = built.precision in (Precision.INT8_WEIGHTS, Precision.INT4_WEIGHTS)
+    is_new = has_few_bits or context.model.decoder or FIXED_CACHE.is_set_in(built.options)
     return StoredEngine(
-        format_version=2 if programs.summary or (programs.domain and programs.domain.values) else 1,
+        format_version=2 if programs.summary or (programs.domain and programs.domain.values) or is_new else 1,
         programs=programs.summary or None,
         name=name,
         created=timestamp(),

@@ -18,9 +18,9 @@ from enginetune.backends.base import (
     other_answers_in_triton,
 )
 from enginetune.backends.onnxruntime import options
-from enginetune.backends.onnxruntime.sessions import CPU, CUDA, CpuSession, CudaSession, session_options
+from enginetune.backends.onnxruntime.sessions import CPU, CUDA, CachingSession, CpuSession, CudaSession, session_options
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import CUDA_GRAPH, PREFETCH, TOKEN_BUDGET
+from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_CACHE, PREFETCH, TOKEN_BUDGET
 from enginetune.device import host
 from enginetune.device.architectures import architectures_in, check_code_for
 from enginetune.graph.recipe import MODEL_FILE
@@ -93,7 +93,7 @@ class OnnxRuntime(Backend):
         return with_overridable(request) if request.refittable else super().build(request)
 
     def load_host(self, request: LoadRequest) -> HostSession:
-        return CpuSession(request)
+        return (CachingSession if FIXED_CACHE.is_set_in(request.candidate.options) else CpuSession)(request)
 
     def load_device(self, request: LoadRequest, stream: int) -> DeviceSession:
         return CudaSession(request, stream)
@@ -107,6 +107,8 @@ class OnnxRuntime(Backend):
 
 def translate(engine: EngineDescription) -> Translation:
     """Translates the session's options. Those of the rewrites have already acted on the file."""
+    if FIXED_CACHE.is_set_in(engine.options):
+        raise other_answers_in_triton("it cannot keep a cache of a fixed size, which this engine's graph takes")
     result = Translation(weights_in_folder=True, takes_scalars=True)
     provider = options.chosen(options.PROVIDER_OPTIONS, engine.options)
     others = (*options.ATTRIBUTES, *options.CONFIG_ENTRIES, CUDA_GRAPH, PREFETCH, TOKEN_BUDGET)

@@ -7,7 +7,9 @@ import onnx_ir as ir
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention
+from enginetune.backends.onnxruntime.passes.cache import fuse_caches, give_caches_room
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, separate_rows
+from enginetune.backends.onnxruntime.passes.few_bits import WeightQuantizer
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
 from enginetune.backends.onnxruntime.passes.transformer import (
     drop_projection_biases,
@@ -17,6 +19,7 @@ from enginetune.backends.onnxruntime.passes.transformer import (
 )
 from enginetune.backends.onnxruntime.rewrite_options import (
     FUSE_TRANSFORMER,
+    GROUP_SIZE,
     PACK_PROJECTIONS,
     PIN,
     QUANTIZATION,
@@ -24,15 +27,17 @@ from enginetune.backends.onnxruntime.rewrite_options import (
     Quantization,
 )
 from enginetune.backends.options.conditions import (
+    CPU,
     MATMULS,
     WEIGHTED_LAYERS,
     Requirement,
     calibration,
+    condition,
     has_operator,
     is_convolutional,
     is_on_gpu,
 )
-from enginetune.backends.options.shared import NARROW_IO
+from enginetune.backends.options.shared import FIXED_CACHE, NARROW_IO
 from enginetune.backends.rewriting.declarations import (
     BF16,
     FP16,
@@ -87,6 +92,18 @@ def _int8(given: PassInput) -> Lowering:
     return DynamicQuantizer(given, balanced=method == Quantization.BALANCED)
 
 
+def _few_bits(precision: Precision) -> PrecisionSupport:
+    def lowering(given: PassInput) -> Lowering:
+        return WeightQuantizer(given, int(8 * precision.weight_bytes), int(given.values[GROUP_SIZE.name]))
+
+    def is_wanted(context: TuningContext) -> bool:
+        return bool(context.model.calls.rules.state) or precision in (context.spec.search.precisions or ())
+
+    matmul = condition("a MatMul", lambda context: has_operator(context, *MATMULS))
+    wanted = condition("a state, or a job that names it", is_wanted)
+    return PrecisionSupport(precision, (CPU, wanted, matmul), lowering, (GROUP_SIZE,))
+
+
 def _why_no_bf16(context: TuningContext) -> str | None:
     return "ONNX Runtime's channels-last convolutions lack it" if is_convolutional(context) else None
 
@@ -102,6 +119,7 @@ def _why_no_scales(context: TuningContext) -> str | None:
 REWRITES = Rewrites(
     passes=(
         Pass(pin_image_size, PassPhase.STRUCTURE, (RESHAPE_STEM,), needs=(PIN,)),
+        Pass(fuse_caches, PassPhase.STRUCTURE, (FIXED_CACHE,)),
         Pass(fuse_attention, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),
         Pass(pack_projections, PassPhase.STRUCTURE, (PACK_PROJECTIONS,), needs=(FUSE_TRANSFORMER,)),
         Pass(drop_projection_biases, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),
@@ -115,6 +133,7 @@ REWRITES = Rewrites(
         Pass(pin_dimensions, PassPhase.SHAPES, (PIN,)),
         Pass(make_sizes_on_device, PassPhase.SHAPES, (PIN,), device=DeviceKind.CUDA),
         Pass(fuse_constant_embeddings, PassPhase.SHAPES, (FUSE_TRANSFORMER,), needs=(PIN,), device=DeviceKind.CUDA),
+        Pass(give_caches_room, PassPhase.SHAPES, (FIXED_CACHE,)),
     ),
     precisions=(
         FP32,
@@ -136,5 +155,7 @@ REWRITES = Rewrites(
             _int8,
             (QUANTIZATION,),
         ),
+        _few_bits(Precision.INT8_WEIGHTS),
+        _few_bits(Precision.INT4_WEIGHTS),
     ),
 )

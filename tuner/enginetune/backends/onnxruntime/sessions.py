@@ -16,6 +16,7 @@ from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import Precision
 from enginetune.backends.base import LoadRequest
+from enginetune.backends.onnxruntime.caches import CACHES_KEY, CacheLayout, CacheMemory, with_room
 from enginetune.backends.onnxruntime.options import (
     ATTRIBUTES,
     CONFIG_ENTRIES,
@@ -92,6 +93,42 @@ class CpuSession(_Session):
 
     def run(self, inputs: Arrays) -> Arrays:
         return dict(zip(self._names, self._session.run(self._names, inputs | self._weights), strict=True))
+
+
+class CachingSession(CpuSession):
+    """A session on the CPU provider for a graph that writes its caches in place. Its callers see the original's."""
+
+    def __init__(self, request: LoadRequest) -> None:
+        super().__init__(request)
+        self._layout = CacheLayout.model_validate_json(self._session.get_modelmeta().custom_metadata_map[CACHES_KEY])
+        self.input_types = {name: dtype for name, dtype in self.input_types.items() if name != self._layout.length}
+        self._names = [name for name in self._names if name not in self._layout.feeds.values()]
+
+    def keep(self, inputs: Arrays) -> Arrays:
+        return with_room(self._layout, inputs)
+
+    def run(self, inputs: Arrays) -> Arrays:
+        layout, (name, axis) = self._layout, self._layout.tokens
+        caches = [inputs[name] for name in layout.feeds]
+        past = caches[0].shape[2]
+        memory, views = CacheMemory.holding(caches, past + inputs[name].shape[axis])
+        is_new = memory.binding is None
+        memory.binding = binding = memory.binding or self._session.io_binding()
+        others = {
+            name: np.require(array, requirements="C") for name, array in inputs.items() if name not in layout.feeds
+        }
+        others |= self._weights | {layout.length: np.array([past], np.int64)}
+        for name, array in others.items():
+            binding.bind_cpu_input(name, array)
+        for name in self._names:
+            binding.bind_output(name)
+        for (name, output), whole in zip(layout.feeds.items(), memory.wholes(), strict=True) if is_new else ():
+            binding.bind_input(name, "cpu", 0, np.float32, whole.shape, whole.ctypes.data)
+            binding.bind_output(output, "cpu", 0, np.float32, whole.shape, whole.ctypes.data)
+        self._session.run_with_iobinding(binding)
+        results = binding.get_outputs_as_ortvaluevector()
+        answer = {name: np.array(results[number].numpy()) for number, name in enumerate(self._names)}
+        return answer | dict(zip(layout.feeds.values(), views, strict=True))
 
 
 class CudaSession(_Session):

@@ -87,6 +87,7 @@ def _why_not_repeatable(context: TuningContext) -> str | None:
 
 GPU = condition("a GPU", is_on_gpu)
 CPU = condition("a CPU", lambda context: not is_on_gpu(context))
+STATE = condition("a state", lambda context: context.model.calls.rules.state)
 MEMORY_LIMIT = condition("a limit on memory", lambda context: context.spec.objective.max_memory)
 CONVOLUTION = condition("a convolution", lambda context: has_operator(context, "Conv"))
 WEIGHTED_LAYERS = condition("a convolution or a MatMul", lambda context: has_operator(context, "Conv", *MATMULS))

@@ -9,8 +9,10 @@ from enginetune.backends.context import TuningContext
 from enginetune.backends.options.conditions import (
     CAPTURABLE,
     CONVOLUTION,
+    CPU,
     GPU,
     REPEATABLE,
+    STATE,
     compute_capability,
     condition,
     first_unmet,
@@ -225,4 +227,12 @@ STREAMS = Option(
     # Only a captured graph is queued fast enough for one thread to keep several streams busy.
     needs={CUDA_GRAPH: "1"},
     divides_batch=True,
+)
+FIXED_CACHE = Option(
+    "fixed_cache",
+    OptionStage.GRAPH,
+    "Writes a decoder's cache in place, and attends to its filled part",
+    requires=(CPU, STATE, condition("attention", lambda context: has_operator(context, "Softmax", "Attention"))),
+    first_guess="1",
+    fragile=True,
 )

@@ -106,6 +106,10 @@ def _capability(engine: LocalEngine) -> str:
 
 
 def _check_servable(record: StoredEngine) -> None:
+    if record.pipeline and record.pipeline.decodes:
+        raise BadInputError(
+            f"{record.name} is for {record.pipeline}, and Triton has no decoding loop. Use `enginetune serve`."
+        )
     if WEIGHTS_FILE in record.files:
         raise BadInputError(
             f"{record.name} gets its weights when enginetune loads it, so Triton would serve the old ones. "

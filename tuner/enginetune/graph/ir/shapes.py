@@ -36,7 +36,8 @@ _NEVER_CONSTANT = {
     *("DequantizeLinear", "QuantizeLinear"),
 }
 _SHAPED_LIKE_FIRST_INPUT = {
-    f"{CONTRIB}::{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "MultiHeadAttention", "SkipLayerNormalization")
+    f"{CONTRIB}::{name}"
+    for name in ("BiasGelu", "FastGelu", "Gelu", "GroupQueryAttention", "MultiHeadAttention", "SkipLayerNormalization")
 }
 
 
@@ -158,7 +159,7 @@ class Shapes:
             like = self.of(node.inputs[2]) if kind(node) in (neutral.ATTENTION, neutral.PACKED_ATTENTION) else shape
             if like is not None:
                 self._shapes[node.outputs[0]] = (*shape[:-1], *like[-1:])
-        elif kind(node) in _SHAPED_LIKE_FIRST_INPUT and len(node.outputs) in (1, 4):
+        elif kind(node) in _SHAPED_LIKE_FIRST_INPUT and len(node.outputs) in (1, 3, 4):
             # Only these three inputs tell that an attention node's values are as wide as its queries.
             if node.op_type != "MultiHeadAttention" or (self.of([*node.inputs, None, None][2]) or ())[2:] == shape[2:]:
                 self._shapes[node.outputs[0]] = shape
@@ -168,6 +169,8 @@ class Shapes:
             self._shapes[node.outputs[0]] = (*shape[:-1], attribute(node, "qkv_hidden_sizes", [weight[1] // 3])[-1])
         elif kind(node) == f"{CONTRIB}::DynamicQuantizeMatMul" and (weight := self.of(node.inputs[1])):
             self._shapes[node.outputs[0]] = (*shape[:-1], weight[-1])
+        elif kind(node) == f"{CONTRIB}::MatMulNBits":
+            self._shapes[node.outputs[0]] = (*shape[:-1], attribute(node, "N"))
 
     def _infer(self, node: ir.Node) -> None:
         types, data = {}, {}

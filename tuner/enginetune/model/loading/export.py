@@ -4,6 +4,7 @@ import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -23,11 +24,15 @@ _CODE_IN_ARCHIVES = ("/aotinductor/", "custom_obj", "opaque_obj")
 
 def export(exportable: Exportable, path: Path, shown: str, dims: Mapping[str, DimRange]) -> dict[str, int]:
     """Writes the checked export. Returns the largest size of each axis that PyTorch limits and the file does not."""
+    program = save_onnx(exportable.model, path, shown, **exportable.arguments)
+    return ExportCheck(exportable, program, path, dims).run(shown)
+
+
+def save_onnx(model: Any, path: Path, shown: str, **arguments: Any) -> Any:
+    """Writes an export that nothing has checked yet, and returns the exporter's program."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        program = torch.onnx.export(
-            exportable.model, dynamo=True, opset_version=_OPSET, verbose=False, **exportable.arguments
-        )
+        program = torch.onnx.export(model, dynamo=True, opset_version=_OPSET, verbose=False, **arguments)
     except Exception as error:  # The exporter wraps its cause in a page of advice.
         cause = " ".join(str(error.__cause__ or error).split())[:300]
         raise InvalidModelError(f"PyTorch cannot export {shown}: {cause}. {EXPORT_YOURSELF}.") from None
@@ -35,7 +40,7 @@ def export(exportable: Exportable, path: Path, shown: str, dims: Mapping[str, Di
     # Stack traces hold paths, and would give the same checkpoint another digest on each machine.
     common.ClearMetadataAndDocStringPass()(program.model)
     ir.save(program.model, path, external_data=f"{path.name}.data")
-    return ExportCheck(exportable, program, path, dims).run(shown)
+    return program
 
 
 def from_archive(file: Path, shown: str) -> Exportable:

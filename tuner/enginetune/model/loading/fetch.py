@@ -1,6 +1,7 @@
 """Finds the model file in its source, and reads it."""
 
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -96,12 +97,12 @@ class ModelFile:
         raise InvalidModelError(f"{self.shown} is not an ONNX model. Check the URI, or export the model to ONNX.")
 
 
-def fetch_model(source: Source, pin: str | None) -> ModelFile:
-    """Fetches a model, and holds it against its pin."""
+def fetch_model(source: Source, pin: str | None, *, prefers_weights: bool = False) -> ModelFile:
+    """Fetches a model, and holds it against its pin. `prefers_weights` passes over a checkpoint's own ONNX file."""
     path = source.path
     is_in_checkpoint = False
     if not (local := source.get(path)):
-        path, is_in_checkpoint = _only_model(source)
+        path, is_in_checkpoint = _only_model(source, prefers_weights=prefers_weights)
         if not (local := source.get(path)):
             raise SourceNotFoundError(f"{source.show(path)} is a broken link. Download or copy the model again.")
     is_checkpoint = path.name in _CHECKPOINTS and source.get(path.with_name(_CONFIG)) is not None
@@ -138,10 +139,9 @@ def as_onnx(file: ModelFile, scratch: Path, dims: Mapping[str, DimRange], *, fea
         if weights:
             from enginetune.model.loading.checkpoint import from_checkpoint
     if weights:
-        gather(file.source, file.path.parent, [_CONFIG], folder := scratch / "checkpoint")
-        for name, fetched in weights.items():  # These are the very files that the pin was held against.
-            (folder / name).symlink_to(fetched)
-        exportable = from_checkpoint(folder, file.source.show(file.path.parent), features=features)
+        exportable = from_checkpoint(
+            checkpoint_folder(file, scratch), file.source.show(file.path.parent), features=features
+        )
     else:
         exportable = from_archive(file.local, file.shown)
     longest = export(exportable, local := scratch / "exported" / "model.onnx", file.shown, dims)
@@ -154,6 +154,15 @@ def as_onnx(file: ModelFile, scratch: Path, dims: Mapping[str, DimRange], *, fea
         export_notes=exportable.notes,
         longest=longest,
     )
+
+
+def checkpoint_folder(file: ModelFile, scratch: Path) -> Path:
+    """Returns a new folder with a checkpoint's settings, and the very weights that its pin was held against."""
+    folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=scratch))
+    gather(file.source, file.path.parent, [_CONFIG, "generation_config.json"], folder)
+    for name, fetched in file.weights.items():
+        (folder / name).symlink_to(fetched)
+    return folder
 
 
 def not_found(source: Source, uri_field: str) -> SourceNotFoundError:
@@ -175,7 +184,7 @@ def _has_text_names(model: onnx.ModelProto) -> bool:
     return all(isinstance(name, str) for name in names)
 
 
-def _only_model(source: Source) -> tuple[PurePosixPath, bool]:
+def _only_model(source: Source, *, prefers_weights: bool) -> tuple[PurePosixPath, bool]:
     """Returns the model that a folder stands for, and whether the folder is a checkpoint."""
     folder = source.path
     if not (files := [path.relative_to(folder) for path in source.files(folder)]):
@@ -186,7 +195,9 @@ def _only_model(source: Source) -> tuple[PurePosixPath, bool]:
     weights = [path for path in visible if str(path) in _CHECKPOINTS and PurePosixPath(_CONFIG) in visible][:1]
     # A checkpoint on the Hub often brings a dozen ONNX files, for as many precisions.
     if len(models) == 1 or weights:
-        return folder / (models if len(models) == 1 else weights)[0], bool(weights)
+        return folder / (models if len(models) == 1 and not (prefers_weights and weights) else weights)[0], bool(
+            weights
+        )
     if models:
         names = ", ".join(map(str, models[:12]))
         raise InvalidModelError(f"{source.show(folder)} is a folder with {len(models)} models: {names}. Name one.")

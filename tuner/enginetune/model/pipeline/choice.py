@@ -31,6 +31,7 @@ from enginetune.model.sources import open_source
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 _DECODERS = ("ForCausalLM", "LMHeadModel")
+_TRANSLATORS = ("ForConditionalGeneration", "MTModel")
 _ACTIVATIONS: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 _SCORES = "logits"
 
@@ -70,8 +71,18 @@ class Intent:
         """True if the pipeline starts from the hidden states, so that a head of the checkpoint is not exported."""
         return self.asked is PipelineKind.EMBEDDING or bool(self.modules and self.modules.pooling)
 
+    def decoding(self, file: ModelFile) -> PipelineKind | None:
+        """Returns the kind of pipeline, if it is one with a decoding loop."""
+        if self.asked or self.modules or not file.is_checkpoint:
+            return self.asked if self.asked and self.asked.decodes else None
+        config = self.own.config
+        architecture = str(next(iter(config.get("architectures") or ()), ""))
+        if config.get("is_encoder_decoder") and architecture.endswith(_TRANSLATORS):
+            return PipelineKind.TRANSCRIPTION if config.get("model_type") == "whisper" else PipelineKind.GENERATION
+        return PipelineKind.GENERATION if architecture.endswith(_DECODERS) else None
+
     def given_up(self, error: EnginetuneError) -> str:
-        """Returns a note for a classifier, whose tensors are the same without its pipeline. Raises for any other."""
+        """Returns a note if nobody asked for the pipeline, and no module of the checkpoint needs it. Else raises."""
         if self.asked or self.modules:
             raise _with_way_out(error) from None
         return "The engine takes tensors only. " + str(error)

@@ -1,13 +1,23 @@
 """The files of a pipeline, which go from the prepare stage into the engine's folder."""
 
+import io
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import onnx
 
 from enginetune.api.errors import InvalidModelError
-from enginetune.api.pipeline import HEAD_FILE, PIPELINE_FOLDER, SETTINGS_FILE, TOKENIZER_FILE, PipelineSettings
+from enginetune.api.pipeline import (
+    HEAD_FILE,
+    MEL_FILTERS_FILE,
+    PIPELINE_FOLDER,
+    SETTINGS_FILE,
+    TOKENIZER_FILE,
+    PipelineSettings,
+)
+from enginetune.model.prepared import Array
 from enginetune.store.objects import bytes_digest
 
 
@@ -24,6 +34,7 @@ class PipelineParts:
     """The content of tokenizer.json."""
     head: onnx.ModelProto | None = None
     """The nodes that follow the model's own, such as pooling. An engine keeps them to check a refit."""
+    mel_filters: Array | None = None
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -50,4 +61,7 @@ class PipelineParts:
     def _files(self) -> dict[str, bytes]:
         files = {SETTINGS_FILE: self.settings.to_json(indent=1).encode()}
         files |= {TOKENIZER_FILE: self.tokenizer.encode()} if self.tokenizer else {}
+        if self.mel_filters is not None:
+            np.save(content := io.BytesIO(), self.mel_filters)
+            files[MEL_FILTERS_FILE] = content.getvalue()
         return files | ({HEAD_FILE: self.head.SerializeToString()} if self.head else {})

@@ -24,8 +24,14 @@ _VOCABULARIES = (
     "tokenizer.model",
     "sentencepiece.bpe.model",
 )
-_TOKENIZER_FILES = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
+_TOKENIZER_FILES = (
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
+_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,12 @@ class Preprocessor:
             with installed("Reading images for a model of timm", "enginetune[timm]"):
                 importlib.import_module("timm")
         load = functools.partial(AutoImageProcessor.from_pretrained, backend="pil")
-        return self._load(load, "settings for images", (_CONFIG,) if self.is_timm else _IMAGE_SETTINGS, ())
+        return self._load(load, "settings for images", (_CONFIG,) if self.is_timm else _SETTINGS, ())
+
+    def feature_extractor(self) -> Any:
+        with installed("Reading settings for recordings", "enginetune[data]"):
+            from transformers import AutoFeatureExtractor
+        return self._load(AutoFeatureExtractor.from_pretrained, "settings for recordings", _SETTINGS, ())
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:

@@ -24,6 +24,10 @@ _LETTERS_OF_A_CALL, _TEXTS_OF_A_CALL, _IMAGES_OF_A_CALL = 2**16, 512, 4
 _MOST_LETTERS, _MOST_LETTERS_OF_A_TOKEN = 2**17, 64
 # What tokenizing and decoding take at their peaks.
 _BYTES_OF_A_LETTER, _BYTES_OF_A_PIXEL = 100, 12
+_DECODING_ROUTES: dict[PipelineKind | None, str] = {
+    PipelineKind.GENERATION: "/v1/completions or /v1/chat/completions",
+    PipelineKind.TRANSCRIPTION: "/v1/audio/transcriptions",
+}
 
 
 class Answers(NamedTuple):
@@ -36,9 +40,14 @@ class Answers(NamedTuple):
 def pipeline_of(ticket: Ticket, kind: PipelineKind) -> Pipeline:
     if (pipeline := ticket.engine.pipeline) and pipeline.kind is kind:
         return pipeline
-    own = f"is for {pipeline.kind}" if pipeline else "takes tensors only"
-    raise RequestError(
-        f"The model {ticket.service.model!r} {own}. POST to /v2/models/{ticket.service.model}/infer, "
+    raise not_for(ticket, kind)
+
+
+def not_for(ticket: Ticket, kind: PipelineKind) -> RequestError:
+    model, own = ticket.service.model, ticket.engine.record.pipeline
+    route = _DECODING_ROUTES.get(own, f"/v2/models/{model}/infer")
+    return RequestError(
+        f"The model {model!r} {f'is for {own}' if own else 'takes tensors only'}. POST to {route}, "
         f"or tune it again with --pipeline {kind}."
     )
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from enginetune.api.signature import Signature
+from enginetune.model.decoding.generation import Event, Request
 from enginetune.model.prepared import Arrays
 from enginetune.serve import control, wire
 from enginetune.serve.board import Board
@@ -37,7 +38,7 @@ class _Call:
 
 
 class _Stream(asyncio.Protocol):
-    def __init__(self, deliver: Callable[[wire.Reply], None]) -> None:
+    def __init__(self, deliver: Callable[[wire.Reply | wire.Generated], None]) -> None:
         self._deliver, self._frames = deliver, wire.FrameReader()
 
     def data_received(self, data: bytes) -> None:
@@ -57,7 +58,8 @@ class Link:
         self._board, self._row, self._loop = board, row, asyncio.get_running_loop()
         self._numbers = itertools.count(1 + row, board.fronts)  # No other front has the same.
         self._calls: dict[int, _Call] = {}
-        self._outbox: list[wire.Call | int] = []
+        self._generations: dict[int, tuple[wire.Generate, Callable[[Event], object]]] = {}
+        self._outbox: list[wire.Call | wire.Generate | int] = []
         self._transport: asyncio.Transport | None = None
         self._connecting: asyncio.Task[None] | None = None
 
@@ -83,6 +85,20 @@ class Link:
             hold.shrink(COPIES_OF_INPUTS * input_bytes)
             del call  # Its future holds any error, whose traceback holds this frame.
 
+    def submit(self, request: Request, emit: Callable[[Event], object]) -> Callable[[], None]:
+        """Has `emit` called with each event of a generation. Returns a function to call when it is of no more use."""
+        if self.failure:
+            raise self._unavailable()
+        order = wire.Generate(number := next(self._numbers), request)
+        self._generations[number] = order, emit
+        self._send(order)
+
+        def withdraw() -> None:
+            if self._generations.pop(number, None):
+                self._send(number)
+
+        return withdraw
+
     def connect(self, connection: socket.socket) -> None:
         self._connecting = asyncio.create_task(self._connect(connection))
 
@@ -90,6 +106,8 @@ class Link:
         """Fails the call that is to blame, if that is known. The others are sent again, to run one at a time."""
         self.close()
         self.is_restarting = True
+        # Their caches are lost, and their clients may have been sent a part of the text.
+        self._fail_generations(f"The model's runtime {crash.cause} during this request. Send it again.")
         for number, call in self._calls.items():
             is_lone = number == crash.lone_call
             if call.answer.done():
@@ -107,6 +125,7 @@ class Link:
 
     def broken(self, cause: str) -> None:
         self.failure = cause
+        self._fail_generations(str(self._unavailable()))
         for call in self._calls.values():
             if not call.answer.done():
                 call.answer.set_exception(self._unavailable())
@@ -118,6 +137,11 @@ class Link:
             self._transport.abort()
         self._transport = None
 
+    def _fail_generations(self, message: str) -> None:
+        failed, self._generations = self._generations, {}
+        for _, emit in failed.values():
+            emit(RequestError(message, Failure.UNAVAILABLE))
+
     def _unavailable(self) -> RequestError:
         return RequestError(f"The engine crashed, and cannot be loaded again: {self.failure}", Failure.UNAVAILABLE)
 
@@ -125,9 +149,10 @@ class Link:
         self._transport, _ = await self._loop.create_unix_connection(lambda: _Stream(self._deliver), sock=connection)
         self.failure, self.is_restarting = None, False
         self._outbox = [call.message for call in self._calls.values() if not call.answer.done()]
+        self._outbox += [order for order, _ in self._generations.values()]
         self._flush()
 
-    def _send(self, message: wire.Call | int) -> None:
+    def _send(self, message: wire.Call | wire.Generate | int) -> None:
         if not self._outbox:
             self._loop.call_soon(self._flush)
         self._outbox.append(message)
@@ -137,7 +162,11 @@ class Link:
         if messages and self._transport and not self._transport.is_closing():
             self._transport.write(wire.frame(messages))
 
-    def _deliver(self, reply: wire.Reply) -> None:
+    def _deliver(self, reply: wire.Reply | wire.Generated) -> None:
+        if isinstance(reply, wire.Generated):
+            if reply.number in self._generations:
+                self._generations[reply.number][1](reply.event)
+            return
         number, started, first_row, rows, content = reply
         if (call := self._calls.get(number)) is None or call.answer.done():
             return

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from enginetune.api.errors import EnginetuneError
 from enginetune.child import Raised
-from enginetune.pipelines.pipeline import Pipeline
+from enginetune.pipelines.pipeline import open_pipeline
 from enginetune.serve import control
 from enginetune.serve.board import Board
 from enginetune.serve.front.connections import Connections
@@ -71,7 +71,7 @@ class Front:
 
 
 async def _open(order: control.Serve, setup: control.Setup, board: Board) -> ServedEngine:
-    return ServedEngine(order, await asyncio.to_thread(Pipeline.open, order.folder), setup, board)
+    return ServedEngine(order, await asyncio.to_thread(open_pipeline, order.folder), setup, board)
 
 
 def main() -> None:

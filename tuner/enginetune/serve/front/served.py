@@ -9,6 +9,7 @@ import numpy as np
 from enginetune.api.errors import InvalidInputsError
 from enginetune.model.inputs.axes import terms_of
 from enginetune.model.prepared import Arrays
+from enginetune.pipelines.decoding import DecodingPipeline
 from enginetune.pipelines.pipeline import Pipeline
 from enginetune.runtime.inputs import InputChecker
 from enginetune.serve import control, limits
@@ -24,9 +25,13 @@ _MAX_REMEMBERED_SHAPES = 4096
 class ServedEngine:
     """Checks calls, and has the runner answer them. Once it is replaced, it stays until its last request has ended."""
 
-    def __init__(self, order: control.Serve, pipeline: Pipeline | None, setup: control.Setup, board: Board) -> None:
+    def __init__(
+        self, order: control.Serve, pipeline: Pipeline | DecodingPipeline | None, setup: control.Setup, board: Board
+    ) -> None:
         self.number, self.record, self.signature = order.engine, order.record, order.record.signature
-        self.digest, self.pipeline = order.digest, pipeline
+        self.digest = order.digest
+        self.pipeline = pipeline if isinstance(pipeline, Pipeline) else None
+        self.decoding = pipeline if isinstance(pipeline, DecodingPipeline) else None
         self.link = Link(self.signature, board, setup.row)
         self.sizes = CallSizes(self.signature, board, setup.row)
         self.max_queue = limits.max_queue(setup.settings, self.record)

@@ -173,6 +173,8 @@ class AccuracyCheck:
     def _tallies(self) -> dict[str, OutputTally]:
         task, unrepeatable = self._info.task, self._info.facts.unrepeatable_outputs
         pipeline = self._model.pipeline
+        if self._model.decoder:  # Its cache is judged by the scores that whole generations compute from it.
+            unrepeatable = list(self._model.calls.rules.state.values())
         detects = task and task.metric in (Metric.DETECTION, Metric.PYTHON) and task.max_drop is not None
         return {
             name: OutputTally(

@@ -31,6 +31,7 @@ from enginetune.tuning.measure.builder import Build, Builder, recipe_of, rewrite
 from enginetune.tuning.measure.contention import CoreWatch
 from enginetune.tuning.measure.failures import BaselineError, describe_failure, kind_of
 from enginetune.tuning.measure.floor import count_operations, peak_rates
+from enginetune.tuning.measure.generations import GenerationCheck
 from enginetune.tuning.measure.variants import Use
 from enginetune.tuning.measure.workloads import mix_for, mixed_workload, timed_path, workload
 
@@ -55,6 +56,7 @@ class Evaluator:
         self._context = context
         self._quiet = quiet
         self._builder = Builder(context)
+        self._generations = functools.cache(functools.partial(GenerationCheck, context.model))
         self._objective = context.spec.objective
         self._on_gpu = context.device.kind is DeviceKind.CUDA
         self._io = self._objective.io if self._on_gpu else Io.HOST
@@ -310,6 +312,8 @@ class Evaluator:
             )
 
         accuracy = compare(check)
+        if self._context.model.decoder:
+            return self._generations(purpose).added_to(accuracy, engine), None
         if not self._builder.refit:
             return accuracy, None
         refitted, figures = self._builder.refit.prove(engine, purpose, compare)

@@ -31,7 +31,7 @@ from enginetune.runtime.stored import RETRY_TIMEOUT_SECONDS, LocalEngine, Origin
 from enginetune.store.objects import Store
 from enginetune.tuning.measure import task_metrics
 from enginetune.tuning.measure.timing import MIN_ROUNDS
-from enginetune.tuning.regression.inputs import Calls, Probes, from_prepared, probes_of
+from enginetune.tuning.regression.inputs import Calls, Probes, from_prepared, probes_of, synthetic
 from enginetune.tuning.regression.side_by_side import SPARE_TIME, ComparisonRequest, ComparisonResult, run_both
 
 _LOADING_SECONDS = 300
@@ -89,13 +89,28 @@ def compare(
         outputs=outcome.outputs,
         task=outcome.task,
     )
-    found = concluded(found, tolerance, probes.max_drop)
+    found = concluded(_with_encoders(found, before, after, seconds, probes), tolerance, probes.max_drop)
     is_unproven = (
         old.model.digest != new.model.digest and labelled_task(new) and not (found.task and found.task.vouches)
     )
     if found.result is CheckResult.PASSED and is_unproven:
         return found.replace(result=CheckResult.INCONCLUSIVE, why="no labelled samples vouch for new weights")
     return with_wider_sizes(found, old, new)
+
+
+def _with_encoders(
+    found: Comparison, before: LocalEngine, after: LocalEngine, seconds: float, probes: Probes
+) -> Comparison:
+    """Adds the times and the problems of the two engines' encoders, if they have any."""
+    if not ((old := before.encoder) and (new := after.encoder)):
+        return found
+    model = probes.model.encoder if probes.model else None
+    calls = from_prepared(model) if model else synthetic(new.record)
+    own = compare(old, new, calls, seconds / 2, probes=probes_of(model) if model else None)
+    return found.replace(
+        shapes=[*found.shapes, *(change.replace(shape=f"encoder {change.shape}") for change in own.shapes)],
+        problems=[*found.problems, *(f"in the encoder, {problem}" for problem in own.problems)],
+    )
 
 
 def layer_changes(before: StoredEngine, after: StoredEngine) -> list[LayerChange]:

@@ -16,7 +16,6 @@ from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
 _NOTABLY = 1.1
 # An output that is off by this much is another answer, which no limit should let through.
 _WRONG = 0.5
-_BYTES = {Precision.FP16: 2, Precision.BF16: 2, Precision.INT8: 1, Precision.FP8: 1}
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ def without_contradiction(
     if floor and floor.is_reached:
         if limit and (miss := _fastest_miss(trials)) and miss.candidate.precision is floor.precision:
             floor = None  # A trial has beaten it.
-        elif all(_width(each.precision) >= _width(floor.precision) for each in stop.left_out):
+        elif all(each.precision.weight_bytes >= floor.precision.weight_bytes for each in stop.left_out):
             budget = None
     return list(filter(None, [budget, limit, floor.sentence if floor else None]))
 
@@ -89,7 +88,7 @@ def distance_from_floor(built: Candidate, timing: Timing, counted: OperationCoun
     """
     taken = timing.latency_ms.p50 if built.concurrency == 1 else 1000 * built.batch_size / timing.throughput
     arithmetic = 1000 * sum(counted.operations.values()) / rates.operations
-    memory = 1000 * counted.weights * _width(built.precision) / rates.memory_bytes
+    memory = 1000 * counted.weights * built.precision.weight_bytes / rates.memory_bytes
     # A call that beats the memory has its weights in a cache.
     is_read = arithmetic < memory < taken
     ratio = taken / (memory if is_read else arithmetic)
@@ -103,10 +102,6 @@ def distance_from_floor(built: Candidate, timing: Timing, counted: OperationCoun
 
 def _fastest_miss(trials: list[Trial]) -> Trial | None:
     return min((t for t in trials if t.outcome is Outcome.REJECTED and _is_near(t)), key=cost_of, default=None)
-
-
-def _width(precision: Precision) -> int:
-    return _BYTES.get(precision, 4)
 
 
 def _is_near(trial: Trial) -> bool:

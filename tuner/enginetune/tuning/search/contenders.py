@@ -16,7 +16,6 @@ _GAIN = 0.99
 # Other options seldom make a first guess this much faster. One that was left out for its slow build can add more.
 _FAR_BEHIND, _SLOW_GUESS_GAIN = 1.7, 1.5
 _TIMINGS = 3
-_BYTES = {Precision.FP16: 2, Precision.BF16: 2, Precision.INT8: 1, Precision.FP8: 1}
 
 Lost = set[tuple[BackendName, Precision]]
 
@@ -81,7 +80,7 @@ def _load(candidate: Candidate) -> tuple[int, int]:
 
 
 def _share_of_bytes(precision: Precision, tried: Precision) -> float:
-    return min(1, _BYTES.get(precision, 4) / _BYTES.get(tried, 4))
+    return min(1, precision.weight_bytes / tried.weight_bytes)
 
 
 def _can_run_otherwise(space: Space, own: list[Trial]) -> bool:

@@ -11,7 +11,16 @@ from enginetune.tuning.search.repairs import Bisection
 from enginetune.tuning.search.space import BATCH, Space
 from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
 
-_LIKELIEST_FIRST = (Precision.FP16, Precision.TF32, Precision.FP32, Precision.INT8, Precision.BF16, Precision.FP8)
+_LIKELIEST_FIRST = (
+    Precision.FP16,
+    Precision.TF32,
+    Precision.FP32,
+    Precision.INT8_WEIGHTS,
+    Precision.INT4_WEIGHTS,
+    Precision.INT8,
+    Precision.BF16,
+    Precision.FP8,
+)
 _WIDE = (Precision.TF32, Precision.FP32)
 # A build that takes this many times as long as a trial without one is first made the most of.
 _SLOW_BUILD = 5

@@ -19,7 +19,7 @@ from enginetune.tuning.search.space import Axis, Branch, Space
 OTHER_OPTIONS = "*"
 """The name for all options that a job does not list. `"*": [default]` keeps those at their defaults."""
 _UNREDUCED = (Precision.FP32, Precision.TF32)
-_QUANTIZED = (Precision.INT8, Precision.FP8)
+_QUANTIZED = (Precision.INT8, Precision.FP8, Precision.INT8_WEIGHTS, Precision.INT4_WEIGHTS)
 
 
 def check_options(spec: TuningJobSpec) -> None:

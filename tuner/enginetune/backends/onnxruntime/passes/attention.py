@@ -1,10 +1,12 @@
 """Lowers neutral attention nodes to ONNX Runtime's MultiHeadAttention."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from enginetune.api.spec import DeviceKind
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import CONTRIB, Editor, attribute, operands, typed
 from enginetune.graph.ir.fold import fold
@@ -27,7 +29,13 @@ def fuse_attention(graph: ir.Model, given: PassInput) -> int:
     shapes = given.shapes(graph)
     if split_heads(graph, shapes):
         shapes = fold(graph, given.ranges)
-    if count := fusion.fuse_attention(graph, shapes, lambda found: _has_kernel(shapes, found)):
+    # On a CPU, bringing a decoder's given keys into the kernel's layout would take longer than attending to them.
+    skips_given = given.device is DeviceKind.CPU and bool(given.model.calls.rules.state)
+
+    def accepts(found: Attention) -> bool:
+        return _has_kernel(shapes, found) and not (skips_given and found.value.is_graph_input())
+
+    if count := fusion.fuse_attention(graph, shapes, accepts):
         _lower(graph, given.shapes(graph))
     # This cancels the transposes and reshapes around each new node against the model's own.
     fold(graph, given.ranges)
@@ -58,14 +66,15 @@ def _lower(graph: ir.Model, shapes: Shapes) -> None:
         if masks:
             shared = (*masks, *attribute(node, "masks"), queries, keys)
             if shared not in biases:
-                biases[shared] = _bias(editor, shapes, node)
+                lengths = [_token_count(editor, shapes, node, tensor) for tensor in (query, value)]
+                biases[shared] = bias_of(editor, node, lengths)
             extras = [None, None, biases[shared]]
         scale = attribute(node, "scale", size**-0.5)
         fused = typed(editor.add(node, MULTI_HEAD, *rows, *extras, num_heads=heads, scale=scale), query)
         has_keys = None
         if attribute(node, "guarded") and -np.inf in attribute(node, "fills"):
             if (rule := (*masks, *attribute(node, "masks"))) not in biases:
-                biases[rule] = _has_keys(editor, node)
+                biases[rule] = rows_with_keys(editor, node)
             has_keys = biases[rule]
         # Where all heads have one mask, the zeros go in before the heads are split, so that the split folds away.
         if has_keys and all((shapes.of(mask) or ())[-3:-2] in ((), (1,)) for mask in masks):
@@ -80,9 +89,9 @@ def _lower(graph: ir.Model, shapes: Shapes) -> None:
     editor.finish()
 
 
-def _bias(editor: Editor, shapes: Shapes, node: ir.Node) -> ir.Value:
-    """The sum of the masks, as [batch or 1, heads or 1, queries, keys]."""
-    (query, _, value, *masks), kinds = operands(node), attribute(node, "masks")
+def bias_of(editor: Editor, node: ir.Node, lengths: Sequence[ir.Value]) -> ir.Value:
+    """Returns the sum of the masks, as [batch or 1, heads or 1, queries, keys]. `lengths` has the last two."""
+    (query, _, _, *masks), kinds = operands(node), attribute(node, "masks")
     dtype = (query.dtype or ir.DataType.FLOAT).numpy()
     hidden = editor.constant(np.array(max(_HIDDEN, float(np.finfo(dtype).min) / 2), dtype), "hidden_score")
     zero = editor.constant(np.zeros((), dtype), "visible_score")
@@ -96,11 +105,10 @@ def _bias(editor: Editor, shapes: Shapes, node: ir.Node) -> ir.Value:
         total = editor.add(node, "Add", total, term)
     if len(terms) > 1 or kinds[0] == MaskKind.ADDED:
         total = editor.add(node, "Max", total, hidden)
-    lengths = [_token_count(editor, shapes, node, tensor) for tensor in (query, value)]
     return editor.add(node, "Expand", total, editor.add(node, "Concat", editor.integers([1, 1]), *lengths, axis=0))
 
 
-def _has_keys(editor: Editor, node: ir.Node) -> ir.Value:
+def rows_with_keys(editor: Editor, node: ir.Node) -> ir.Value:
     """Returns [batch, heads, queries, 1], with 0 where all scores are minus infinity and the original gives zeros."""
     query, _, _, *masks = operands(node)
     dtype = query.dtype or ir.DataType.FLOAT

@@ -8,10 +8,10 @@ from aiohttp.typedefs import Handler
 
 from enginetune.serve.errors import Failure, RequestError, quoted
 from enginetune.serve.front.connections import Connection
-from enginetune.serve.front.routes import embeddings, health, inference, openai, rerank
+from enginetune.serve.front.routes import completions, embeddings, health, inference, openai, rerank, transcriptions
 from enginetune.serve.front.service import Service
 
-_FAMILIES = (inference, openai, embeddings, rerank, health)
+_FAMILIES = (inference, openai, embeddings, rerank, completions, transcriptions, health)
 _STATUSES = {
     Failure.INVALID: HTTPStatus.BAD_REQUEST,
     Failure.UNAUTHENTICATED: HTTPStatus.UNAUTHORIZED,
@@ -40,7 +40,8 @@ def application(service: Service) -> web.Application:
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
             message = (
                 f"There is no route {request.method} {quoted(request.path)}. "
-                f"For inference, POST to /v2/models/{service.model}/infer, /v1/embeddings or /v1/rerank."
+                f"For inference, POST to /v2/models/{service.model}/infer, or to one of "
+                "OpenAI's routes, such as /v1/embeddings or /v1/chat/completions."
             )
             allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
             return _error(request, message, error.status, allowed)

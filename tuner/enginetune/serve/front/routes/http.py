@@ -1,7 +1,8 @@
 """What the HTTP routes for inference share: admission, and reading and writing within the limits."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing
 from typing import NamedTuple, cast
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from enginetune.serve.front.connections import PROGRESS_BYTES, Connection
 from enginetune.serve.front.service import Service, Ticket
 
 _JSON = {"Content-Type": "application/json"}
+_EVENTS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _BYTES_OF_A_WRITE = 4 * PROGRESS_BYTES
 
 
@@ -23,22 +25,38 @@ class Reply(NamedTuple):
     headers: Mapping[str, str] = _JSON
 
 
-def inference(service: Service, compute: Callable[[web.Request, bytes, Ticket], Awaitable[Reply]]) -> Handler:
+class EventStream(NamedTuple):
+    """Server-sent events, and what to send in place of the rest if they fail."""
+
+    events: AsyncGenerator[bytes]
+    on_error: Callable[[RequestError], bytes]
+
+
+def inference(
+    service: Service, compute: Callable[[web.Request, bytes, Ticket], Awaitable[Reply | EventStream]]
+) -> Handler:
     """Returns the handler of a route that runs the engine. `compute` gets the request's body."""
 
     async def handle(request: web.Request) -> web.StreamResponse:
-        ticket = Ticket(service, "http")
+        ticket, stream = Ticket(service, "http"), None
         try:
             with ticket:
                 ticket.admit(request.headers.get("Authorization") if service.access.needs_key else None)
                 body = await _read(request, ticket)
                 ticket.enqueue()
                 reply = await compute(request, body, ticket)
+                if isinstance(reply, EventStream):
+                    stream = web.StreamResponse(headers=_EVENTS)
+                    return await _send_events(request, stream, reply, ticket)
                 ticket.dequeue()
                 del body
                 if (size := sum(map(len, reply.pieces))) <= PROGRESS_BYTES:
                     return web.Response(body=b"".join(reply.pieces), headers=reply.headers)
                 return await _write(request, reply, size, ticket)
+        except RequestError:
+            if stream is None or not stream.prepared:
+                raise
+            return stream
         except ConnectionError:
             raise asyncio.CancelledError from None  # As aiohttp ends a handler whose client has left.
         finally:
@@ -103,6 +121,30 @@ async def _write(request: web.Request, reply: Reply, size: int, ticket: Ticket) 
     for chunk in _chunks(reply.pieces):
         await response.write(chunk)
         connection.transfer(ticket.hold)
+    await response.write_eof()
+    return response
+
+
+async def _send_events(
+    request: web.Request, response: web.StreamResponse, reply: EventStream, ticket: Ticket
+) -> web.StreamResponse:
+    """Sends the headers with the first event, so that a refusal before it still has its status."""
+    connection = cast(Connection, request.protocol)
+
+    async def send(data: bytes) -> None:
+        connection.transfer(ticket.hold)
+        await response.prepare(request)
+        await response.write(b"data: %s\n\n" % data)
+        connection.work()
+
+    try:
+        async with aclosing(reply.events) as events:
+            async for data in events:
+                await send(data)
+    except RequestError as error:
+        if response.prepared:
+            await send(reply.on_error(error))
+        raise
     await response.write_eof()
     return response
 

@@ -34,7 +34,7 @@ def routes(service: Service) -> list[web.RouteDef]:
         return web.json_response({"object": "list", "data": [model]})
 
     async def show_model(request: web.Request) -> web.Response:
-        _check_model(service, request.match_info["name"])
+        check_model(service, request.match_info["name"])
         return web.json_response(model)
 
     return [
@@ -55,7 +55,7 @@ def parse(body: bytes, kind: type[B], ticket: Ticket, example: str) -> B:
     except (ValueError, RecursionError) as error:
         raise RequestError(f"The body is not valid JSON: {str(error)[:200]}. A request is {example}.") from None
     if request.model:
-        _check_model(ticket.service, request.model)
+        check_model(ticket.service, request.model)
     return request
 
 
@@ -68,7 +68,7 @@ def error(message: str, status: int) -> dict[str, Any]:
     return {"message": message, "type": _ERROR_TYPES.get(HTTPStatus(status), usual), "param": None, "code": None}
 
 
-def _check_model(service: Service, name: str) -> None:
+def check_model(service: Service, name: str) -> None:
     """A model also goes by its name on the Hub, which has the owner's before it."""
     if not name.endswith(f"/{service.model}"):
         service.check_model(name)

@@ -1,0 +1,203 @@
+"""A running batch, which rows join when their prompts have been read and leave when they end."""
+
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from enginetune.api.signature import TensorSpec
+from enginetune.model.decoding import tensors
+from enginetune.model.prepared import Array, Arrays
+
+
+class Steps(Protocol):
+    """A series of calls that hand a state on, as `Engine.sequence` gives it."""
+
+    state: Arrays
+
+    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A way to run an exported decoder, and its encoder if it has one."""
+
+    inputs: Sequence[TensorSpec]
+    sequence: Callable[[Arrays], AbstractContextManager[Steps]]
+    encode: Callable[[Arrays], Arrays] | None
+    most_rows: int
+    most_tokens: int
+    """The most tokens of a row in one call."""
+    joins: bool
+    """Whether rows of different lengths may share a call."""
+
+
+class Row(Protocol):
+    """One sequence of tokens, which decides how it goes on."""
+
+    @property
+    def source(self) -> Arrays:
+        """The encoder's inputs, as a batch of one row. It is empty for a model without an encoder."""
+
+    @property
+    def prompt(self) -> Sequence[int]: ...
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that it will give the decoder."""
+
+    def advance(self, logits: Array) -> Sequence[int]:
+        """Takes the scores that follow all its tokens so far. Returns its next tokens, or none if it has ended."""
+
+    def fail(self, error: Exception) -> None: ...
+
+
+@dataclass(eq=False)
+class _Member:
+    row: Row
+    pending: Sequence[int]
+    """The tokens that the decoder has yet to read. A row without any has ended."""
+    source_length: int
+    length: int = 0
+
+
+class _Group:
+    """Rows that run in one call, and their state."""
+
+    def __init__(self, decoder: Decoder, members: Sequence[_Member], state: Arrays) -> None:
+        self.members, self._closing = members, ExitStack()
+        self._steps = self._closing.enter_context(decoder.sequence(state))
+        self._with_positions = any(spec.name == tensors.POSITIONS for spec in decoder.inputs)
+
+    def run(self, count: int) -> None:
+        """Gives the decoder the next tokens of each row."""
+        tokens, lengths = [each.pending[:count] for each in self.members], [each.length for each in self.members]
+        try:
+            inputs = tensors.step_inputs(tokens, lengths, with_positions=self._with_positions)
+            logits = self._steps.run(inputs, [tensors.LOGITS])[tensors.LOGITS]
+            for member, scores in zip(self.members, logits, strict=True):
+                member.length += count
+                member.pending = member.pending[count:] or member.row.advance(scores)
+        except Exception as error:
+            _fail(self.members, error)
+
+    def dissolve(self) -> dict[_Member, tensors.CachedRow]:
+        """Closes the group, and returns the state of the rows that go on."""
+        with self._closing:
+            going = [(number, each) for number, each in enumerate(self.members) if each.pending]
+            state = {name: np.asarray(array) for name, array in self._steps.state.items()} if going else {}
+        return {each: tensors.CachedRow(state, number, each.length, each.source_length) for number, each in going}
+
+
+class RunningBatch:
+    """Runs rows in the order in which they come. It is for one thread.
+
+    Prompts are read alone, a piece between two steps of the others, so that a long one stalls nobody. A row waits
+    while the caches could outgrow `most_bytes` with it, unless it would be alone.
+    """
+
+    def __init__(self, decoder: Decoder, most_bytes: float = math.inf) -> None:
+        self._decoder, self._most_bytes = decoder, most_bytes
+        self._waiting: deque[Row] = deque()
+        self._reading: deque[_Group] = deque()
+        self._groups: list[_Group] = []
+        self._token_bytes = tensors.bytes_per_token(decoder.inputs, tensors.PAST)
+        self._source_bytes = tensors.bytes_per_token(decoder.inputs, tensors.CROSS)
+        axes = (spec.shape[2] for spec in decoder.inputs if spec.name.startswith(tensors.CROSS))
+        self._fixed_source = next((axis for axis in axes if isinstance(axis, int)), 0)
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting or self._reading or self._groups)
+
+    def add(self, row: Row) -> None:
+        self._waiting.append(row)
+
+    def drop(self, is_unwanted: Callable[[Row], bool]) -> None:
+        self._waiting = deque(row for row in self._waiting if not is_unwanted(row))
+        for member in self._members():
+            if is_unwanted(member.row):
+                member.pending = ()
+
+    def finish(self, rows: Iterable[Row]) -> None:
+        """Runs these rows to their ends."""
+        self._waiting += rows
+        while self:
+            self.step()
+
+    def step(self) -> None:
+        """Admits what has room, reads one piece of the prompts, and gives each running row its next token."""
+        self._admit()
+        ready = self._read_prompts()
+        if ready or not all(member.pending for group in self._groups for member in group.members):
+            self._regroup(ready)
+        for group in self._groups:
+            group.run(1)
+
+    def _members(self) -> list[_Member]:
+        return [member for group in (*self._groups, *self._reading) for member in group.members]
+
+    def _admit(self) -> None:
+        running, admitted = [member.row for member in self._members() if member.pending], list[Row]()
+        while self._waiting and self._has_room([*running, *admitted, self._waiting[0]]):
+            admitted.append(self._waiting.popleft())
+        for _, alike in itertools.groupby(admitted, lambda row: [array.shape for array in row.source.values()]):
+            self._begin(list(alike))
+
+    def _has_room(self, rows: Sequence[Row]) -> bool:
+        sources = (self._fixed_source or array.shape[-1] for row in rows for array in row.source.values())
+        row_bytes = max(row.longest for row in rows) * self._token_bytes + max(sources, default=0) * self._source_bytes
+        return len(rows) == 1 or (len(rows) <= self._decoder.most_rows and len(rows) * row_bytes <= self._most_bytes)
+
+    def _begin(self, rows: Sequence[Row]) -> None:
+        """Runs the encoder on rows whose sources have one shape, and puts them in line for their prompts."""
+        decoder, groups = self._decoder, []
+        try:
+            sources = {name: np.concatenate([row.source[name] for row in rows]) for name in rows[0].source}
+            encoded = decoder.encode(sources) if decoder.encode else {}
+            for number, row in enumerate(rows):
+                state = tensors.first_state(decoder.inputs, {n: a[number : number + 1] for n, a in encoded.items()})
+                groups.append(_Group(decoder, [_Member(row, row.prompt, tensors.source_length(encoded))], state))
+        except Exception as error:
+            for row in rows:
+                row.fail(error)
+        else:
+            self._reading += groups
+
+    def _read_prompts(self) -> list[_Group]:
+        """Returns the rows that have only one token left to read. An unfinished prompt goes to the end of the line."""
+        ready, room = list[_Group](), self._decoder.most_tokens
+        while self._reading and room > 0:
+            [member] = (group := self._reading.popleft()).members
+            if count := min(len(member.pending), self._decoder.most_tokens):
+                group.run(count)
+            room -= count
+            (self._reading.append if len(member.pending) > 1 else ready.append)(group)
+        return ready
+
+    def _regroup(self, ready: Sequence[_Group]) -> None:
+        groups, self._groups = [*self._groups, *ready], []
+        sharing: defaultdict[int, list[_Group]] = defaultdict(list)
+        for group in groups:
+            sharing[0 if self._decoder.joins else max(member.length for member in group.members)].append(group)
+        for alike in sharing.values():
+            members = [member for group in alike for member in group.members]
+            if len(alike) == 1 and all(member.pending for member in members):
+                self._groups += alike
+                continue
+            try:
+                if rows := {member: row for group in alike for member, row in group.dissolve().items()}:
+                    self._groups.append(_Group(self._decoder, list(rows), tensors.joined_state(list(rows.values()))))
+            except Exception as error:
+                _fail(members, error)
+
+
+def _fail(members: Iterable[_Member], error: Exception) -> None:
+    for member in members:
+        if member.pending:
+            member.pending = ()
+            member.row.fail(error)

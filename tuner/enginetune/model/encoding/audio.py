@@ -1,0 +1,92 @@
+"""Turns recordings into the log-mel spectrograms that Whisper listens to."""
+
+import io
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from enginetune.api.errors import InvalidInputsError
+from enginetune.api.pipeline import AudioSettings
+from enginetune.model.prepared import Array
+
+SUFFIXES = (".wav", ".flac")
+# Neighbouring windows share a third, so that each word is heard whole and in its context by one of them.
+_STEP = 2 / 3
+_BLOCK = 2**16
+_LOWEST_RATE = 1000
+# Whisper was trained on the 8 powers of ten below a window's loudest value, scaled to about -1 to 1.
+_DECADES, _SILENCE = 8, 1e-10
+
+
+class AudioEncoder:
+    """Reads recordings a window at a time, so that the memory does not grow with their length."""
+
+    def __init__(self, settings: AudioSettings, mel_filters: Array) -> None:
+        self._settings, self._filters = settings, mel_filters
+        self._taper = np.hanning(settings.frame + 1)[:-1].astype(np.float32)
+
+    def windows(self, recording: Any, shown: str) -> Iterator[Array]:
+        """Yields the features [1, bins, frames] for each window of a path, a file's bytes or an array."""
+        size, held, is_first = self._settings.window, np.zeros(0, np.float32), True
+        for block in self._blocks(recording, shown):
+            if not np.isfinite(block).all():
+                raise InvalidInputsError(f"{shown} holds NaN or infinity. Record or convert it again.")
+            held = np.concatenate([held, block]) if len(held) else block
+            while len(held) > size:
+                yield self.features(held[:size])
+                held, is_first = held[round(_STEP * size) :], False
+        if is_first and not len(held):
+            raise InvalidInputsError(f"{shown} is empty. Give a recording with some sound.")
+        yield self.features(held)
+
+    def features(self, samples: Array) -> Array:
+        settings = self._settings
+        padded = np.pad(np.pad(samples, (0, settings.window - len(samples))), settings.frame // 2, "reflect")
+        frames = np.lib.stride_tricks.sliding_window_view(padded, settings.frame)[:: settings.hop][:-1]
+        power = np.abs(np.fft.rfft(frames * self._taper)) ** 2
+        levels = np.log10(np.maximum(self._filters.T @ power.T, _SILENCE))
+        scaled: Array = (np.maximum(levels, levels.max() - _DECADES) + 4) / 4
+        return scaled.astype(np.float32)[None]
+
+    def _blocks(self, recording: Any, shown: str) -> Iterable[Array]:
+        if isinstance(recording, bytes | bytearray | memoryview):
+            return self._decoded(io.BytesIO(recording), shown)
+        if isinstance(recording, str | os.PathLike):
+            if not os.path.isfile(recording):  # noqa: PTH113, which raises for a name that is too long.
+                raise InvalidInputsError(f"{shown} does not exist: {os.fspath(recording)!s:.200}. Check the path.")
+            return self._decoded(os.fsencode(recording), shown)
+        return [self._mono(recording, shown)]
+
+    def _decoded(self, file: bytes | io.BytesIO, shown: str) -> Iterator[Array]:
+        import soundfile
+        import soxr
+
+        try:
+            with soundfile.SoundFile(file) as sound:
+                if sound.samplerate < _LOWEST_RATE:
+                    raise InvalidInputsError(f"{shown} has a rate of {sound.samplerate} Hz, which holds no speech.")
+                resampler = soxr.ResampleStream(sound.samplerate, self._settings.rate, 1)
+                while len(block := sound.read(max(_BLOCK // sound.channels, 1), "float32", always_2d=True)):
+                    yield resampler.resample_chunk(block.mean(1))
+                yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        except soundfile.LibsndfileError as error:
+            raise InvalidInputsError(
+                f"{shown} cannot be read: {error.error_string.rstrip('.')}. Give a whole WAV or FLAC file."
+            ) from None
+
+    def _mono(self, recording: Any, shown: str) -> Array:
+        """Returns an array's samples from -1 to 1. Its channels may be on either axis."""
+        try:
+            samples = np.asarray(recording)
+        except (TypeError, ValueError, RuntimeError):
+            samples = np.asarray(None)
+        if samples.ndim not in (1, 2) or not (samples.dtype.kind == "f" or samples.dtype in (np.int16, np.int32)):
+            raise InvalidInputsError(
+                f"{shown} is no recording. Give a path, the bytes of a file, or an array of floats or of int16 at "
+                f"{self._settings.rate} Hz."
+            )
+        scale = 1 if samples.dtype.kind == "f" else -np.iinfo(samples.dtype).min
+        mono = samples.mean(int(np.argmin(samples.shape))) if samples.ndim == 2 and samples.size else samples.ravel()
+        return np.asarray(mono / scale, np.float32)
