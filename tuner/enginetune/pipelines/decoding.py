@@ -63,7 +63,7 @@ class DecodingPipeline:
         self.kind, self.settings = settings.kind, settings.decoder
         self._prompts = PromptEncoder(self.settings, (folder / TOKENIZER_FILE).read_text(encoding="utf-8"))
         self.most_letters = self._prompts.most_letters
-        self._audio = AudioEncoder(settings.audio, np.load(folder / MEL_FILTERS_FILE)) if settings.audio else None
+        self.audio = AudioEncoder(settings.audio, np.load(folder / MEL_FILTERS_FILE)) if settings.audio else None
 
     def request(self, prompt: Any, options: Options, shown: str = "The prompt") -> tuple[Request, TextStream]:
         """Returns the request for a text or a list of messages, and the stream that turns its answer into text."""
@@ -77,22 +77,21 @@ class DecodingPipeline:
 
     def windows(self, recording: Any, language: str | None, shown: str = "The recording") -> Iterator[Request]:
         """Returns a request for each window of a recording. The file is read as they are taken."""
-        assert self._audio
+        assert self.audio
         start, languages = list(self.settings.start), self.settings.languages
         if language is not None and (languages or language != "en"):
             if not isinstance(language, str) or language not in languages:
                 known = suggestion(str(language), list(languages) or ["en"])
                 raise InvalidInputsError(f"The model knows no language of the code {str(language)[:40]!r}; {known}")
             start[1] = languages[language]
-        most_new, windows = self.settings.longest - len(start), self._audio.windows(recording, shown)
+        most_new, windows = self.settings.longest - len(start), self.audio.windows(recording, shown)
         return (Request(start, most_new, {tensors.FEATURES: features}) for features in windows)
 
     def transcript(self, windows: Sequence[Sequence[int]]) -> str:
         """Returns the text of a recording, given the tokens of each of its windows."""
         # Whisper's tokens for languages, tasks and times all follow the one that ends a text.
         end = min(self.settings.rules.eos_token_id, default=math.inf)
-        tokens = joined_windows([[token for token in window if token < end] for window in windows])
-        return str(self._prompts.tokenizer.decode(tokens)).strip()
+        return str(self._prompts.tokenizer.decode([t for window in windows for t in window if t < end])).strip()
 
     def _sampling(self, options: Options) -> Sampling | None:
         rules, asked = self.settings.rules, (options.temperature, options.top_p, options.top_k, options.seed)
@@ -105,20 +104,3 @@ class DecodingPipeline:
             rules.top_p if options.top_p is None else float(options.top_p),
             None if options.seed is None else int(options.seed) % 2**64,
         )
-
-
-def joined_windows(windows: Sequence[Sequence[int]]) -> list[int]:
-    """Joins the tokens of overlapping windows. Each seam lies in the middle of what two neighbours both heard."""
-    joined, left = list[int](), np.zeros(0, np.int64)
-    for right in (np.array(window, np.int64) for window in windows if window):
-        best, seam = 0.0, (len(left), 0)
-        for shift in range(1, len(left) + len(right)):
-            left_first, right_first = max(len(left) - shift, 0), max(shift - len(left), 0)
-            size = min(len(left) - left_first, len(right) - right_first)
-            equal = np.count_nonzero(left[left_first:][:size] == right[right_first:][:size])
-            # One token can be equal by chance. Of two overlaps that fit equally well, the longer counts.
-            if equal > 1 and (fit := equal / shift + shift / 10_000) > best:
-                best, seam = fit, (left_first + size // 2, right_first + size // 2)
-        joined += left[: seam[0]].tolist()
-        left = right[seam[1] :]
-    return joined + left.tolist()

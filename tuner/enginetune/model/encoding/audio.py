@@ -12,8 +12,11 @@ from enginetune.api.pipeline import AudioSettings
 from enginetune.model.prepared import Array
 
 SUFFIXES = (".wav", ".flac")
-# Neighbouring windows share a third, so that each word is heard whole and in its context by one of them.
-_STEP = 2 / 3
+# A long recording is cut at pauses. Overlapping windows would begin inside a word, after which Whisper often skips
+# whole sentences, and their texts can be joined at the wrong place.
+_SHORTEST_SHARE, _PAUSE_SECONDS = 2 / 3, 0.4
+# Whisper makes words up for a window in which nothing is louder than the rounding of 16 bits.
+_INAUDIBLE = 2**-14
 _BLOCK = 2**16
 _LOWEST_RATE = 1000
 # Whisper was trained on the 8 powers of ten below a window's loudest value, scaled to about -1 to 1.
@@ -28,18 +31,28 @@ class AudioEncoder:
         self._taper = np.hanning(settings.frame + 1)[:-1].astype(np.float32)
 
     def windows(self, recording: Any, shown: str) -> Iterator[Array]:
-        """Yields the features [1, bins, frames] for each window of a path, a file's bytes or an array."""
-        size, held, is_first = self._settings.window, np.zeros(0, np.float32), True
+        """Yields the features [1, bins, frames] for each audible part of a path, a file's bytes or an array."""
+        return (self.features(part) for part in self.parts(recording, shown) if np.abs(part).max() > _INAUDIBLE)
+
+    def parts(self, recording: Any, shown: str) -> Iterator[Array]:
+        """Yields all samples of a recording, in parts that each fit a window."""
+        size, held = self._settings.window, np.zeros(0, np.float32)
         for block in self._blocks(recording, shown):
             if not np.isfinite(block).all():
                 raise InvalidInputsError(f"{shown} holds NaN or infinity. Record or convert it again.")
             held = np.concatenate([held, block]) if len(held) else block
             while len(held) > size:
-                yield self.features(held[:size])
-                held, is_first = held[round(_STEP * size) :], False
-        if is_first and not len(held):
+                yield held[: (cut := self._pause(held[:size]))]
+                held = held[cut:]
+        if not len(held):
             raise InvalidInputsError(f"{shown} is empty. Give a recording with some sound.")
-        yield self.features(held)
+        yield held
+
+    def _pause(self, window: Array) -> int:
+        """Returns the middle of the quietest moment near a window's end. Of equally quiet ones the last counts."""
+        first, span = int(_SHORTEST_SHARE * len(window)), int(_PAUSE_SECONDS * self._settings.rate)
+        energy = np.cumsum(np.square(window[first:], dtype=np.float64))
+        return len(window) - span // 2 - int((energy[span:] - energy[:-span])[::-1].argmin())
 
     def features(self, samples: Array) -> Array:
         settings = self._settings

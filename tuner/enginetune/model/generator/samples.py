@@ -83,9 +83,12 @@ def read_windows(source: Source | None, settings: AudioSettings, encoder: audio.
     readers = [_windows(source, paths[n], set(files), encoder) for n in shuffled(len(paths))[:MOST_USED]]
     try:
         in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*readers)))
-        return list(itertools.islice(in_turns, MOST_USED))
+        windows = list(itertools.islice(in_turns, MOST_USED))
     except InvalidInputsError as error:
         raise InvalidSamplesError(str(error)) from None
+    if not windows:
+        raise InvalidSamplesError(f"The recordings at {source.show(source.path)} are silent. Give some with speech.")
+    return windows
 
 
 def _windows(

@@ -27,7 +27,11 @@ def check_axes(spec: TuningJobSpec, *, has_source: bool) -> None:
     for name in (*spec.inputs.dims, *(axis for call in spec.inputs.traffic or () for axis in call.dims)):
         if name not in known:
             raise NoPipelineError(f"The job names the axis {name}, and a decoding loop has {', '.join(known)}.")
-    for field, value in {"refit": spec.refit, "inputs.state": spec.inputs.state, "inputs.values": spec.inputs.values}.items():
+    for field, value in {
+        "refit": spec.refit,
+        "inputs.state": spec.inputs.state,
+        "inputs.values": spec.inputs.values,
+    }.items():
         if value:
             raise NoPipelineError("A decoding loop does not go with " + spec_field(field) + ".")
 

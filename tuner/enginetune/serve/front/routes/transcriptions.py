@@ -46,8 +46,7 @@ async def _transcribe(request: web.Request, body: bytes, ticket: Ticket) -> Repl
         raise RequestError(str(error)) from None
     async with aclosing(generating.pieces(ticket, requests, _BYTES_OF_A_WINDOW)) as pieces:
         windows = {answer.index: answer.tokens async for answer, _ in pieces}
-    in_order = [windows[index] for index in sorted(windows)]
-    text = await ticket.service.in_thread(lambda: pipeline.transcript(in_order), 0, "Joining the windows")
+    text = pipeline.transcript([windows[index] for index in sorted(windows)])
     if fields.get("response_format", "").lower() == "text":
         return Reply([f"{text}\n".encode()], {"Content-Type": "text/plain; charset=utf-8"})
     return Reply([json.dumps({"text": text}).encode()])
