@@ -48,6 +48,14 @@ FAMILIES = {
 }
 
 
+def byte_tokenizer():
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    own = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
+    own.pre_tokenizer, own.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    own.add_special_tokens(SPECIAL)
+    return own
+
+
 def save_generator(family, folder, seed=0, **generation):
     """Saves a checkpoint, and returns its model and its tokenizer. A Whisper listens to 3 seconds at a time."""
     name, config = FAMILIES[family]
@@ -65,14 +73,12 @@ def save_generator(family, folder, seed=0, **generation):
             suppress_tokens=[*range(94, 220), *range(221, 256), *range(START, NO_TIMES + 1)],
             begin_suppress_tokens=[220, END],
             max_length=40,
+            forced_decoder_ids=[[1, None], [2, TRANSCRIBE]],
         )
         transformers.WhisperFeatureExtractor(chunk_length=3).save_pretrained(folder)
     model.generation_config.update(**generation)
     model.save_pretrained(folder)
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    own = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
-    own.pre_tokenizer, own.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    own.add_special_tokens(SPECIAL)
+    own = byte_tokenizer()
     if family in ("t5", "bart"):
         own.post_processor = processors.TemplateProcessing(f"$A {SPECIAL[0]}", special_tokens=[(SPECIAL[0], END)])
     tokenizer = transformers.PreTrainedTokenizerFast(

@@ -103,3 +103,14 @@ class SizeResult(Record):
     latency_ms: Latency
     baseline_ms: Latency | None = None
     speedup: Speedup | None = None
+
+
+class Parameter(Record):
+    """A weight of an ONNX model, as a checkpoint or an adapter names it."""
+
+    name: str
+    weight: str
+    """Its name in the ONNX model."""
+    is_transposed: bool = False
+    has_inputs_first: bool | None = None
+    """Whether the ONNX weight has a row for each input of its layer. Absent unless one kind of layer reads it."""

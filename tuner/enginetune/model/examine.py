@@ -76,7 +76,7 @@ def examine_model(
             without_loop.append(intent.given_up(error))
             shutil.rmtree(folder)
             path.parent.mkdir(parents=True)
-    file = as_onnx(file, scratch, spec.inputs.dims, features=intent.wants_features)
+    file = as_onnx(file, scratch, spec.inputs.dims, features=intent.wants_features, for_refit=bool(spec.refit))
     begin("loading it")
     model, digest = gather_weights(file, path.parent)
     file = file.with_limits_of(model)

@@ -1,6 +1,7 @@
 """A loaded engine."""
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,7 +34,8 @@ from enginetune.runtime.shaper import Shaper
 if TYPE_CHECKING:
     from enginetune.runtime.cuda.exchange import Exchange
     from enginetune.runtime.cuda.lane import Resident
-    from enginetune.runtime.refit.weights import DeviceRefitter, Weights
+    from enginetune.runtime.refit.refitter import Refitter
+    from enginetune.runtime.refit.weights import Weights
 
 
 class Engine:
@@ -83,8 +85,11 @@ class Engine:
             request, programs, signature, device, rules, self._guard.bounds if self._guard else None
         )
         self._pool = LanePool(self._lanes)
-        self._weight_map = refit_plan or WeightMap.read(folder)
-        self._refitter: DeviceRefitter | None = None
+        self._refitter: Refitter | None = None
+        if weight_map := refit_plan or WeightMap.read(folder):
+            from enginetune.runtime.refit import refitter
+
+            self._refitter = refitter.Refitter(folder, weight_map, device)
         self._exclusive = threading.Lock()
         self._survives_fork = device is DeviceKind.CPU and backend(candidate.backend).survives_fork
         after_fork(self, Engine._adapt_to_fork)
@@ -174,28 +179,25 @@ class Engine:
             yield Resident(lane, arrays, lambda call: self._run_divided(tuned, call, self._outputs, ()))
 
     def refit(self, weights: "Weights") -> None:
-        """Replace weights, by their names in the original model: some or all of those that spec.refit named.
+        """Replace weights, by their names in the ONNX model or its checkpoint: any of those that spec.refit named.
 
         Takes a .safetensors or .onnx file, or a mapping to host arrays or to GPU tensors (DLPack). All are checked
         before any is applied. GPU tensors are read once the work on every stream has ended. A refit also waits for the
-        calls in flight, so every call sees either the old weights or the new.
+        calls in flight, so every call sees either the old weights or the new. It unloads any adapter.
         """
-        from enginetune.runtime.refit.weights import DeviceRefitter, checked, refit_on_host
+        self._refittable().refit(weights, self._alone)
 
-        if not self._weight_map:
-            raise InvalidInputsError(
-                "This engine has fixed weights. Tune the model again with " + spec_field("refit") + "."
-            )
-        fitting = checked(weights, self._weight_map, self.device)
-        with self._exclusive, ExitStack() as taken:
-            lanes = [taken.enter_context(self._lane()) for _ in range(self.concurrency)]
-            if self.device is DeviceKind.CPU:
-                return refit_on_host(lanes[0].sessions, fitting)  # The lanes on a CPU share one session.
-            from enginetune.runtime.cuda.lane import CudaLane
+    def load_lora(self, path: str | os.PathLike[str], scale: float = 1.0) -> None:
+        """Merge a LoRA adapter into the weights, in place of any earlier one: a file of PEFT, diffusers or kohya.
 
-            runners = [runner for lane in lanes if isinstance(lane, CudaLane) for runner in lane.runners]
-            self._refitter = self._refitter or DeviceRefitter(runners)
-            return self._refitter.refit(fitting)
+        An adapter that does not wholly fit the refittable weights is refused, and changes nothing.
+        """
+        self._refittable().load_lora(Path(path), scale, self._alone)
+
+    def unload_lora(self) -> None:
+        """Return to exactly the weights that the engine had before any adapter."""
+        if self._refitter:
+            self._refitter.unload_lora(self._alone)
 
     def warm_up(self, inputs: Mapping[str, Any]) -> None:
         """Pay now for the first call with these shapes, which chooses kernels and captures graphs."""
@@ -231,6 +233,19 @@ class Engine:
             yield lane
         finally:
             self._pool.give_back(lane)
+
+    @contextmanager
+    def _alone(self) -> Iterator[list[Lane]]:
+        with self._exclusive, ExitStack() as taken:
+            yield [taken.enter_context(self._lane()) for _ in range(self.concurrency)]
+
+    def _refittable(self) -> "Refitter":
+        if not self._refitter:
+            with self._lane():  # A closed engine says so.
+                raise InvalidInputsError(
+                    "This engine has fixed weights. Tune the model again with " + spec_field("refit") + "."
+                )
+        return self._refitter
 
     def _adapt_to_fork(self) -> None:
         """Closes the engine in a forked child, unless it can run there. A call in flight may have held any lock."""

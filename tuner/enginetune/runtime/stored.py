@@ -19,7 +19,7 @@ from enginetune.api.signature import interface_of
 from enginetune.api.status import MAX_KEPT_NODES
 from enginetune.backends.registry import backend, backend_names
 from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, part_folder
-from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
+from enginetune.runtime.refit.weight_map import REFIT_FILES
 from enginetune.store.connect import is_in_another_container, local_path
 from enginetune.store.objects import Store, bytes_digest, file_digest, replacing
 from enginetune.store.oci import OCI_SCHEME
@@ -159,14 +159,14 @@ def is_engine_file(path: str) -> bool:
     if (inner := path.removeprefix(f"{ENCODER_FOLDER}/")) != path:
         return inner == ENGINE_FILE or is_engine_file(inner)
     name = re.sub(f"^({ORIGINAL_FOLDER}|{part_folder('[0-9]+')})/", "", path)
-    own = (WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, TRIALS_FILE, REPORT_FILE, *PIPELINE_FILES)
+    own = (*REFIT_FILES, PROGRAMS_FILE, TRIALS_FILE, REPORT_FILE, *PIPELINE_FILES)
     return name in own or any(name in backend(each).files for each in backend_names())
 
 
 def _loaded_by_name(record: StoredEngine) -> list[str]:
     """Returns the files that loading finds by their names, each of which must be one that was tested."""
     try:
-        names = [*backend(record.backend).files, WEIGHT_MAP_FILE, WEIGHTS_FILE, PROGRAMS_FILE, *PIPELINE_FILES]
+        names = [*backend(record.backend).files, *REFIT_FILES, PROGRAMS_FILE, *PIPELINE_FILES]
     except BackendUnavailableError:  # It can be copied here, but not loaded.
         return []
     return [*names, *(f"{ENCODER_FOLDER}/{name}" for name in names)]

@@ -34,6 +34,10 @@ def refit_stored(
         raise InvalidInputsError(
             f"{engine.record.name} has fixed weights. Tune the model again with " + spec_field("refit") + "."
         )
+    if weights.suffix == ".onnx" and engine.record.pipeline and engine.record.pipeline.decodes:
+        raise InvalidInputsError(
+            f"{engine.record.name} was exported from a checkpoint. Give its weights as safetensors."
+        )
     earlier = engine.folder / WEIGHTS_FILE
     arrays = {
         weight.name: np.ascontiguousarray(value, weight.dtype)

@@ -29,6 +29,8 @@ class CacheLayout(Record):
     """The input for the number of tokens that they hold."""
     tokens: tuple[str, int]
     """An input and an axis that have the number of new tokens."""
+    batch_axes: dict[str, int]
+    """The axis of rows of each input and output that has one."""
 
 
 class _Claim(NamedTuple):

@@ -12,6 +12,7 @@ from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer
 from enginetune.backends.onnxruntime.passes.few_bits import WeightQuantizer
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
 from enginetune.backends.onnxruntime.passes.transformer import (
+    divide_by_roots,
     drop_projection_biases,
     fuse_constant_embeddings,
     fuse_gelus_and_norms,
@@ -124,6 +125,7 @@ REWRITES = Rewrites(
         Pass(pack_projections, PassPhase.STRUCTURE, (PACK_PROJECTIONS,), needs=(FUSE_TRANSFORMER,)),
         Pass(drop_projection_biases, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),
         Pass(fuse_gelus_and_norms, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),
+        Pass(divide_by_roots, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,), device=DeviceKind.CPU),
         Pass(pool_first, PassPhase.STRUCTURE, (RESHAPE_STEM,)),
         Pass(fold_constants, PassPhase.STRUCTURE, (RESHAPE_STEM,)),
         Pass(space_to_depth, PassPhase.CALIBRATED, (RESHAPE_STEM,)),

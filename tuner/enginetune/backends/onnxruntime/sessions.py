@@ -28,7 +28,7 @@ from enginetune.backends.onnxruntime.options import (
 from enginetune.backends.options.shared import CUDA_GRAPH
 from enginetune.device.tensor import DeviceTensor
 from enginetune.graph.recipe import MODEL_FILE
-from enginetune.model.prepared import Arrays
+from enginetune.model.prepared import Array, Arrays
 
 CUDA = "CUDAExecutionProvider"
 CPU = "CPUExecutionProvider"
@@ -110,25 +110,45 @@ class CachingSession(CpuSession):
     def run(self, inputs: Arrays) -> Arrays:
         layout, (name, axis) = self._layout, self._layout.tokens
         caches = [inputs[name] for name in layout.feeds]
-        past = caches[0].shape[2]
-        memory, views = CacheMemory.holding(caches, past + inputs[name].shape[axis])
-        is_new = memory.binding is None
-        memory.binding = binding = memory.binding or self._session.io_binding()
-        others = {
-            name: np.require(array, requirements="C") for name, array in inputs.items() if name not in layout.feeds
-        }
-        others |= self._weights | {layout.length: np.array([past], np.int64)}
-        for name, array in others.items():
-            binding.bind_cpu_input(name, array)
+        past, tokens = caches[0].shape[2], inputs[name].shape[axis]
+        memory, views = CacheMemory.holding(caches, past + tokens)
+        others = {name: array for name, array in inputs.items() if name not in layout.feeds}
+        others[layout.length] = np.array([past], np.int64)
+        if len(caches[0]) > 1 and tokens > 1 and past:
+            answer = self._row_by_row(others, memory.wholes())
+        else:
+            memory.binding = memory.binding or self._binding(memory.wholes())
+            answer = self._run_bound(memory.binding, others)
+        return answer | dict(zip(layout.feeds.values(), views, strict=True))
+
+    def _row_by_row(self, inputs: Arrays, caches: list[Array]) -> Arrays:
+        """The kernel adds several tokens to a filled cache only for one row."""
+        axes, answers = self._layout.batch_axes, []
+        for row in range(len(caches[0])):
+            own = {name: array.take([row], axes[name]) if name in axes else array for name, array in inputs.items()}
+            answers.append(self._run_bound(self._binding([cache[row : row + 1] for cache in caches]), own))
+        joined = {name: np.concatenate([each[name] for each in answers], axes[name]) for name in axes.keys() & answers[0]}
+        return answers[0] | joined
+
+    def _binding(self, caches: list[Array]) -> Any:
+        """Binds each cache as an input and as its output. The other outputs come first among the results."""
+        binding = self._session.io_binding()
         for name in self._names:
             binding.bind_output(name)
-        for (name, output), whole in zip(layout.feeds.items(), memory.wholes(), strict=True) if is_new else ():
-            binding.bind_input(name, "cpu", 0, np.float32, whole.shape, whole.ctypes.data)
-            binding.bind_output(output, "cpu", 0, np.float32, whole.shape, whole.ctypes.data)
+        for (name, output), cache in zip(self._layout.feeds.items(), caches, strict=True):
+            binding.bind_input(name, "cpu", 0, np.float32, cache.shape, cache.ctypes.data)
+            binding.bind_output(output, "cpu", 0, np.float32, cache.shape, cache.ctypes.data)
+        return binding
+
+    def _run_bound(self, binding: Any, inputs: Arrays) -> Arrays:
+        inputs = {name: np.require(array, requirements="C") for name, array in inputs.items()} | self._weights
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, array)
+        for name in self._names:  # Or the results of the last run would have to fit again.
+            binding.bind_output(name)
         self._session.run_with_iobinding(binding)
         results = binding.get_outputs_as_ortvaluevector()
-        answer = {name: np.array(results[number].numpy()) for number, name in enumerate(self._names)}
-        return answer | dict(zip(layout.feeds.values(), views, strict=True))
+        return {name: np.array(results[number].numpy()) for number, name in enumerate(self._names)}
 
 
 class CudaSession(_Session):

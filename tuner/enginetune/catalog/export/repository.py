@@ -21,11 +21,11 @@ from enginetune.catalog.export.tensors import interface_of, is_compiled
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.runtime.loading import candidate_of
 from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, Programs
-from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WEIGHTS_FILE
+from enginetune.runtime.refit.weight_map import REFIT_FILES, WEIGHTS_FILE
 from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, LocalEngine
 
 CONFIG_FILE = "config.pbtxt"
-_NOT_OF_THE_MODEL = {PROGRAMS_FILE, WEIGHT_MAP_FILE, REPORT_FILE, TRIALS_FILE}
+_NOT_OF_THE_MODEL = {PROGRAMS_FILE, *REFIT_FILES, REPORT_FILE, TRIALS_FILE}
 
 
 class Exported(Record):

@@ -30,4 +30,5 @@ def exported(module: Any, name: str | None, keywords: Mapping[str, Any], output:
     spec = parse_job(document_of("module.onnx", name, overrides_of(settings, output))).spec
     path, task = output / layout.MODULE(name=str(spec.model.name)), spec.accuracy.task
     labels = [task.labels] if task and task.labels else LABEL_NAMES
-    return path, settings | {"samples": export_module(module, keywords.get("samples"), path, spec.inputs.dims, labels)}
+    samples = export_module(module, keywords.get("samples"), path, spec.inputs.dims, labels, for_refit=bool(spec.refit))
+    return path, settings | {"samples": samples}

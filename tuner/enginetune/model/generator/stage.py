@@ -158,7 +158,8 @@ class GeneratorStage:
             raise NoPipelineError(
                 f"{self.kind.capitalize()} needs a checkpoint in safetensors, and {file.shown} is none."
             )
-        sizes.check_axes(self.spec, has_source=bool(self.intent.own.config.get("is_encoder_decoder")) and not listens)
+        has_encoder = bool(self.intent.own.config.get("is_encoder_decoder"))
+        sizes.check_job(self.spec, has_encoder=has_encoder, has_source=has_encoder and not listens)
         with installed(f"Exporting {file.shown} to ONNX", "enginetune[export]"):
             import onnxscript  # noqa: F401
 
@@ -210,7 +211,7 @@ class GeneratorStage:
 
         exported, path = self.scratch / "decoder" / "decoder.onnx", self.folder / prepared.MODEL_FILE
         try:
-            export_generator(generator, exported, self._encoder_file, file.shown)
+            export_generator(generator, exported, self._encoder_file, file.shown, for_refit=bool(self.spec.refit))
         except InvalidModelError as error:
             raise NoPipelineError(str(error)) from None
         self.begin("loading it")

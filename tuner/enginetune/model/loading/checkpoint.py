@@ -94,6 +94,7 @@ def from_checkpoint(folder: Path, shown: str, *, features: bool = False) -> Expo
         notes,
         always_checked={_TOKENS: _ALWAYS_CHECKED_TOKENS},
         architecture=loaded.name,
+        owner=loaded.model,
     )
 
 

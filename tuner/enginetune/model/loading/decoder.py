@@ -116,7 +116,7 @@ class _Decoder(torch.nn.Module):
         return [self._generator.forward({}, inputs, cache, **others)[:, -1], *_flat(own)]
 
 
-def export_generator(generator: Generator, decoder: Path, encoder: Path, shown: str) -> None:
+def export_generator(generator: Generator, decoder: Path, encoder: Path, shown: str, *, for_refit: bool) -> None:
     """Writes the decoder, and the encoder if there is one. The caller holds them against `generator.scores`."""
     source, cache = generator.traced_source(), generator.empty_cache()
     try:
@@ -147,6 +147,7 @@ def export_generator(generator: Generator, decoder: Path, encoder: Path, shown: 
             _Decoder(generator, list(examples)).eval(),
             decoder,
             shown,
+            generator.model if for_refit else None,
             args=tuple(examples.values()),
             input_names=list(examples),
             output_names=[tensors.LOGITS, *_names(tensors.PRESENT, len(past) // 2)],

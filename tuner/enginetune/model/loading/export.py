@@ -16,20 +16,26 @@ from enginetune.api.errors import InvalidModelError
 from enginetune.api.spec import DimRange
 from enginetune.model.loading.export_check import EXPORT_YOURSELF, Exportable, ExportCheck, Shapes
 from enginetune.model.loading.output_names import has_names, named_tensors
+from enginetune.model.loading.parameters import note_parameters
 
 _OPSET = 18
 # PyTorch loads these as native code, or with a plain pickle.
 _CODE_IN_ARCHIVES = ("/aotinductor/", "custom_obj", "opaque_obj")
 
 
-def export(exportable: Exportable, path: Path, shown: str, dims: Mapping[str, DimRange]) -> dict[str, int]:
+def export(
+    exportable: Exportable, path: Path, shown: str, dims: Mapping[str, DimRange], *, for_refit: bool = False
+) -> dict[str, int]:
     """Writes the checked export. Returns the largest size of each axis that PyTorch limits and the file does not."""
-    program = save_onnx(exportable.model, path, shown, **exportable.arguments)
+    program = save_onnx(exportable.model, path, shown, exportable.owner if for_refit else None, **exportable.arguments)
     return ExportCheck(exportable, program, path, dims).run(shown)
 
 
-def save_onnx(model: Any, path: Path, shown: str, **arguments: Any) -> Any:
-    """Writes an export that nothing has checked yet, and returns the exporter's program."""
+def save_onnx(model: Any, path: Path, shown: str, owner: Any = None, **arguments: Any) -> Any:
+    """Writes an export that nothing has checked yet, and returns the exporter's program.
+
+    It notes the names that its weights have in the module `owner`, if that is given.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         program = torch.onnx.export(model, dynamo=True, opset_version=_OPSET, verbose=False, **arguments)
@@ -39,6 +45,11 @@ def save_onnx(model: Any, path: Path, shown: str, **arguments: Any) -> Any:
     assert program is not None
     # Stack traces hold paths, and would give the same checkpoint another digest on each machine.
     common.ClearMetadataAndDocStringPass()(program.model)
+    if owner is not None:
+        named = owner.named_parameters(remove_duplicate=False)
+        note_parameters(
+            program.model, {name: each.detach().numpy() for name, each in named if each.dtype != torch.bfloat16}
+        )
     ir.save(program.model, path, external_data=f"{path.name}.data")
     return program
 
@@ -79,7 +90,7 @@ def from_archive(file: Path, shown: str) -> Exportable:
     kept = (
         name for name, own in zip(names, program.graph_signature.user_outputs, strict=False) if isinstance(own, str)
     )
-    return Exportable(program, run, example, draw, {"output_names": list(kept)} if names else {})
+    return Exportable(program, run, example, draw, {"output_names": list(kept)} if names else {}, owner=module)
 
 
 def varied(example: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -62,6 +62,8 @@ class Exportable:
     """The size up to which an axis without a range is checked, whatever that costs."""
     architecture: str = ""
     """The name of a checkpoint's class."""
+    owner: Any = None
+    """The module whose names for the weights its checkpoints and adapters use."""
 
 
 class _Verdict(Enum):

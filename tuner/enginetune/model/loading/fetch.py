@@ -124,10 +124,12 @@ def fetch_model(source: Source, pin: str | None, *, prefers_weights: bool = Fals
     return replace(file, weights=weights if is_checkpoint else {}, is_checkpoint=is_checkpoint or is_in_checkpoint)
 
 
-def as_onnx(file: ModelFile, scratch: Path, dims: Mapping[str, DimRange], *, features: bool = False) -> ModelFile:
+def as_onnx(
+    file: ModelFile, scratch: Path, dims: Mapping[str, DimRange], *, features: bool = False, for_refit: bool = False
+) -> ModelFile:
     """Exports a checkpoint or a torch.export archive to `scratch`, and checks it over `dims`.
 
-    With `features`, a checkpoint is exported without its head.
+    With `features`, a checkpoint is exported without its head. `for_refit` notes the weights' names in the file.
     """
     if not ((weights := file.weights) or is_exported_program(file.local)):
         return file
@@ -144,7 +146,7 @@ def as_onnx(file: ModelFile, scratch: Path, dims: Mapping[str, DimRange], *, fea
         )
     else:
         exportable = from_archive(file.local, file.shown)
-    longest = export(exportable, local := scratch / "exported" / "model.onnx", file.shown, dims)
+    longest = export(exportable, local := scratch / "exported" / "model.onnx", file.shown, dims, for_refit=for_refit)
     return replace(
         file,
         local=local,

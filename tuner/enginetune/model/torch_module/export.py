@@ -57,7 +57,13 @@ class _Tensors(torch.nn.Module):
 
 
 def export_module(
-    module: torch.nn.Module, samples: object, path: Path, dims: Mapping[str, DimRange], label_names: Iterable[str]
+    module: torch.nn.Module,
+    samples: object,
+    path: Path,
+    dims: Mapping[str, DimRange],
+    label_names: Iterable[str],
+    *,
+    for_refit: bool = False,
 ) -> list[Arrays]:
     """Writes the module's checked export, and returns the samples as arrays by name. The module stays as it was."""
     module = unwrapped(module)
@@ -82,11 +88,12 @@ def export_module(
             tensors,
             lambda sizes: list(map(varied, tensors, sizes)),
             arguments | ({"dynamic_shapes": (shapes,)} if axes else {}),
+            owner=model.model,
         )
-        longest = export(exportable, path, shown, dims)
+        longest = export(exportable, path, shown, dims, for_refit=for_refit)
     if longest:
         exported = onnx.load(path, load_external_data=False)
-        onnx.helper.set_model_props(exported, {LIMITS_KEY: json.dumps(longest)})
+        exported.metadata_props.add(key=LIMITS_KEY, value=json.dumps(longest))
         path.write_bytes(exported.SerializeToString())
     pairs = zip(given.calls, given.labels, strict=True)
     return [{name: tensor.numpy() for name, tensor in (call | labels).items()} for call, labels in pairs]

@@ -15,12 +15,14 @@ import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError, InvalidSpecError
 from enginetune.api.messages import spec_field
+from enginetune.api.signature import CallRules
 from enginetune.api.spec import Precision, Refit
 from enginetune.api.validation import suggestion
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.graph.stages import save
+from enginetune.model.loading.parameters import parameters_of
 from enginetune.model.prepared import (
     CALLS_FILE,
     INFO_FILE,
@@ -44,16 +46,19 @@ _EXAMPLES = 3
 
 def chosen_weights(refit: Refit, model: Path) -> list[str]:
     """Returns the floating-point weights that match. Shapes, indices and a Resize's scales are never refittable."""
-    graph = onnx.load(model, load_external_data=False).graph
+    graph, parameters = (loaded := onnx.load(model, load_external_data=False)).graph, parameters_of(loaded)
     scales = {name for node in graph.node if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
     names = [t.name for t in graph.initializer if t.data_type in _FLOATS and t.dims and t.name not in scales]
     chosen: set[str] = set()
     for pattern in refit.weights:
         # Exporters often number the weights, and keep the layers' names on the nodes.
         read = {name for node in graph.node if _matches(node.name, pattern) for name in node.input}
-        if not (matches := {name for name in names if _matches(name, pattern)} or read.intersection(names)):
+        named = {each.weight for each in parameters if _matches(each.name, pattern)}
+        matches = {name for name in names if name in named or _matches(name, pattern)} or read.intersection(names)
+        if not matches:
+            known = [each.name for each in parameters] + names
             raise InvalidSpecError(
-                spec_field("refit.weights") + f": no weight matches {pattern!r}; {suggestion(pattern, names)}"
+                spec_field("refit.weights") + f": no weight matches {pattern!r}; {suggestion(pattern, known)}"
             )
         chosen |= matches
     return [name for name in names if name in chosen]
@@ -68,7 +73,8 @@ def make_perturbed(model: PreparedModel, names: Collection[str], folder: Path) -
         shutil.rmtree(folder, ignore_errors=True)
         _write_model(model, names, (folder / MODEL_FILE).parent)
         _write_examples(model, folder)
-        (folder / CALLS_FILE).write_text(CallFacts(served=model.served).to_json())  # Rewrites depend on the ranges.
+        calls = CallFacts(served=model.served, rules=CallRules(state=model.calls.rules.state))  # Rewrites read these.
+        (folder / CALLS_FILE).write_text(calls.to_json())
         (folder / INFO_FILE).write_text(model.info.to_json())
     return PreparedModel.open(folder)
 

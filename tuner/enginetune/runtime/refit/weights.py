@@ -18,7 +18,7 @@ from enginetune.api.validation import suggestion
 from enginetune.backends.base import Refitting
 from enginetune.device.tensor import DeviceTensor, is_on_gpu
 from enginetune.model.prepared import Array, Arrays
-from enginetune.runtime.refit.weight_map import Weight, WeightMap, WeightSlot
+from enginetune.runtime.refit.weight_map import ParameterIndex, Weight, WeightMap, WeightSlot
 
 if TYPE_CHECKING:
     from enginetune.runtime.cuda.runner import CudaRunner
@@ -41,9 +41,8 @@ def checked(weights: Weights, weight_map: WeightMap, device: DeviceKind = Device
     given = weights if isinstance(weights, Mapping) else _read(Path(weights), known)
     if not given:
         raise InvalidInputsError(f"No refittable weight was given. This engine has {', '.join(list(known)[:5])}, ...")
-    for name in given:
-        if name not in known:
-            raise InvalidInputsError(f"{name!r} is not a refittable weight of this engine; {suggestion(name, known)}")
+    if given.keys() - known.keys():
+        given = by_onnx_names(given, weight_map)
     if device is DeviceKind.CUDA and any(map(is_on_gpu, given.values())):
         from enginetune.device.cuda import wait_for_all_streams
 
@@ -51,16 +50,44 @@ def checked(weights: Weights, weight_map: WeightMap, device: DeviceKind = Device
     return [(known[name], _fitting(known[name], value, device)) for name, value in given.items()]
 
 
+def by_onnx_names(given: Mapping[str, Any], weight_map: WeightMap) -> dict[str, Any]:
+    """Returns the weights as the ONNX model has them. Each may have its name there, or that of a checkpoint."""
+    known, index, found = [weight.name for weight in weight_map.weights], ParameterIndex(weight_map.parameters), {}
+    for name, value in given.items():
+        parameters = index.find(name) if isinstance(name, str) else []
+        if not (parameters or name in known):
+            names = [each.name for each in weight_map.parameters] + known
+            raise InvalidInputsError(f"{name!r} is not a refittable weight of this engine; {suggestion(name, names)}")
+        if name in known:
+            found[name] = value
+        else:
+            found |= {each.weight: _transposed(value) if each.is_transposed else value for each in parameters}
+    return found
+
+
+def _transposed(value: Any) -> Any:
+    flipped = value.T if hasattr(value, "T") else np.transpose(value)
+    return flipped.contiguous() if hasattr(flipped, "contiguous") else flipped
+
+
 def _read(path: Path, known: Mapping[str, Weight]) -> Arrays:
     try:
         if path.suffix == ".onnx":  # A whole model has every weight, so only the refittable ones are meant.
             return {name: array for name, array in onnx_weights(path).items() if name in known}
-        tensors = dict(safetensors.deserialize(path.read_bytes()))
+        return read_safetensors(path)
     except (OSError, ValueError, DecodeError, safetensors.SafetensorError) as error:
+        if isinstance(error, InvalidInputsError):
+            raise
         raise InvalidInputsError(
             f"Cannot read weights from {path}: {error}. Give a .safetensors or .onnx file."
         ) from None
+
+
+def read_safetensors(path: Path) -> Arrays:
+    tensors = dict(safetensors.deserialize(path.read_bytes()))
     for name, tensor in tensors.items():
+        if name.endswith(".alpha") and tensor["dtype"] in ("I32", "I64"):  # kohya saves it as it was typed.
+            tensor |= {"dtype": "F64", "data": np.frombuffer(tensor["data"], f"i{int(tensor['dtype'][1:]) // 8}") * 1.0}
         if tensor["dtype"] not in _SAFETENSORS_TYPES:
             raise InvalidInputsError(f"Weight {name!r} in {path} has type {tensor['dtype']}; give floating point.")
     return {n: np.frombuffer(t["data"], _SAFETENSORS_TYPES[t["dtype"]]).reshape(t["shape"]) for n, t in tensors.items()}
@@ -107,7 +134,8 @@ def _largest_magnitude(array: Array) -> float:
     return _largest_magnitude(array[~np.isinf(array)]) if largest == math.inf else largest
 
 
-def refit_on_host(sessions: Sequence[object], weights: CheckedWeights) -> None:
+def refit_on_host(sessions: Sequence[object], weights: CheckedWeights) -> Arrays:
+    """Returns the arrays that the sessions now hold, by the names of their slots."""
     arrays: dict[str, Array] = {}
     for weight, value in weights:
         # Copied, so that the caller's array may change afterwards.
@@ -115,6 +143,7 @@ def refit_on_host(sessions: Sequence[object], weights: CheckedWeights) -> None:
     for session in sessions:
         assert isinstance(session, Refitting)
         session.refit(arrays)
+    return arrays
 
 
 class DeviceRefitter:

@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import onnx
+import safetensors.numpy
 
 from enginetune.api.domain import Domain
 from enginetune.api.engine import Program
@@ -24,11 +26,12 @@ from enginetune.backends.registry import BASELINE, backend
 from enginetune.backends.rewriting.rewriter import Rewriter
 from enginetune.graph.recipe import MODEL_FILE, Graph, Recipe
 from enginetune.model.inputs.declared import untie
+from enginetune.model.loading.parameters import parameters_of
 from enginetune.model.prepared import Arrays, PreparedModel, Purpose, ShapePoint
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.programs import ORIGINAL_FOLDER, PROGRAMS_FILE, Programs
 from enginetune.runtime.refit.trace import chosen_weights, make_perturbed, trace
-from enginetune.runtime.refit.weight_map import WEIGHT_MAP_FILE, WeightMap
+from enginetune.runtime.refit.weight_map import BASE_FILE, WeightMap
 from enginetune.runtime.refit.weights import onnx_weights
 from enginetune.runtime.shaper import has_fixed_rows
 from enginetune.tuning.measure.accuracy import AccuracyReport
@@ -56,7 +59,11 @@ class RefitTrial:
     def weight_map(self, rewriter: Rewriter, recipe: Recipe, graph: Graph) -> WeightMap:
         if graph.path not in self._maps:
             perturbed_graph = replace(rewriter, model=self._perturbed).rewrite(recipe)
-            self._maps[graph.path] = trace(self._weights(self._perturbed), graph.path, perturbed_graph.path)
+            weights = trace(self._weights(self._perturbed), graph.path, perturbed_graph.path).weights
+            named = parameters_of(onnx.load(self._context.model.path, load_external_data=False))
+            self._maps[graph.path] = WeightMap(
+                weights=weights, parameters=[p for p in named if p.weight in self._names]
+            )
         return self._maps[graph.path]
 
     def prove(
@@ -114,7 +121,11 @@ class Build:
         # Not linked, since ONNX refuses external weights that have a second hard link.
         shutil.copytree(self.folder, folder, copy_function=shutil.copyfile)
         if self.weight_map:
-            (folder / WEIGHT_MAP_FILE).write_text(self.weight_map.to_json())
+            self.weight_map.write(folder)
+            if self.candidate.backend != BASELINE and self.weight_map.parameters and self.original:
+                weights = onnx_weights(self.original / MODEL_FILE)
+                named = {each.weight: np.ascontiguousarray(weights[each.weight]) for each in self.weight_map.parameters}
+                safetensors.numpy.save_file(named, folder / BASE_FILE)
         if not (programs := self.programs):
             return
         if programs.summary or programs.domain:

@@ -313,7 +313,7 @@ class Evaluator:
 
         accuracy = compare(check)
         if self._context.model.decoder:
-            return self._generations(purpose).added_to(accuracy, engine), None
+            accuracy = self._generations(purpose).added_to(accuracy, engine)
         if not self._builder.refit:
             return accuracy, None
         refitted, figures = self._builder.refit.prove(engine, purpose, compare)

@@ -46,24 +46,23 @@ def fuse_caches(graph: ir.Model, given: PassInput) -> int:
     [(past, tokens)], editor = lengths, Editor(draft)
     caches = [cache for pair in matched.values() for cache in pair]
     axes = [(v, axis) for v in draft.graph.inputs for axis, size in enumerate(shapes.of(v) or ()) if size == tokens]
-    if isinstance(past, int) or not axes:
+    first, rows, signature = draft.graph[0], (shapes.of(caches[0].past) or ())[0], given.model.info.signature
+    if isinstance(past, int) or not axes or str(rows) not in (signature.batch_dim, "1"):
         return 0
-    first = draft.graph[0]
+    specs = (*signature.inputs, *signature.outputs)
     sizes = {
-        (shapes.of(caches[0].past) or ())[0]: _size(editor, first, caches[0].past, 0),
+        rows: _size(editor, first, caches[0].past, 0),
         past: _size(editor, first, caches[0].past, _TOKENS),
         tokens: _size(editor, first, *axes[0]),
     }
     sizes[past + tokens] = editor.add(first, "Add", sizes[past], sizes[tokens])
     _measure_from_inputs(editor, shapes, [cache.present for cache in caches], sizes)
-    lengths_of_rows = editor.add(first, "Sub", sizes[past + tokens], editor.integers([1]))
-    lengths_of_rows = editor.add(first, "Expand", lengths_of_rows, next(iter(sizes.values())))
-    filled = [editor.add(first, "Cast", each, to=ir.DataType.INT32) for each in (lengths_of_rows, sizes[past + tokens])]
+    counts = _counts(editor, first, sizes[rows], sizes[past + tokens])
     biases: dict[object, ir.Value] = {}
     for node in editor.nodes(neutral.ATTENTION):
         if (masks := (*node.inputs[3:], *attribute(node, "masks"))) and masks not in biases:
             biases[masks] = bias_of(editor, node, (sizes[tokens], sizes[past + tokens]))
-        _lower(editor, shapes, node, *matched[operands(node)[2]], filled, biases.get(masks))
+        _lower(editor, shapes, node, *matched[operands(node)[2]], counts, biases.get(masks))
     editor.finish()
     # Any other reader would see the spare room of a cache that has a fixed size.
     if any(sum(kind(reader) != "Shape" for reader, _ in cache.past.uses()) != 1 for cache in caches):
@@ -72,6 +71,7 @@ def fuse_caches(graph: ir.Model, given: PassInput) -> int:
         feeds={str(cache.past.name): state[str(cache.past.name)] for cache in caches},
         length=str(editor.value("cache_length").name),
         tokens=(str(axes[0][0].name), axes[0][1]),
+        batch_axes={spec.name: spec.batch_axis for spec in specs if spec.batch_axis is not None},
     )
     graph.graph, graph.metadata_props[CACHES_KEY] = draft.graph, layout.to_json()
     fold(graph, given.ranges)
@@ -108,6 +108,13 @@ def _size(editor: Editor, near: ir.Node, value: ir.Value, axis: int) -> ir.Value
     return editor.add(near, "Shape", value, start=axis, end=axis + 1)
 
 
+def _counts(editor: Editor, near: ir.Node, rows: ir.Value, total: ir.Value) -> list[ir.Value]:
+    """Returns each row's last place, and the length of the cache after the call."""
+    last = editor.add(near, "Sub", total, editor.integers([1]))
+    counts = (editor.add(near, "Expand", last, rows), total)
+    return [editor.add(near, "Cast", each, to=ir.DataType.INT32) for each in counts]
+
+
 def _axes_read(shape: ir.Node, rank: int) -> range:
     return range(rank)[attribute(shape, "start", 0) : attribute(shape, "end")]
 
@@ -131,7 +138,7 @@ def _lower(
     node: ir.Node,
     keys: Cache,
     values: Cache,
-    filled: list[ir.Value],
+    counts: list[ir.Value],
     bias: ir.Value | None,
 ) -> None:
     query, kept_heads = operands(node)[0], (shapes.of(keys.new) or ())[1]
@@ -141,8 +148,8 @@ def _lower(
         for tensor, count in ((query, heads), (keys.new, kept_heads), (values.new, kept_heads))
     ]
     settings = {"num_heads": heads, "kv_num_heads": kept_heads, "scale": attribute(node, "scale", size**-0.5)}
-    extras = [None, None, None, bias] if bias else []
-    fused = editor.add(node, _GROUPED, *rows, keys.past, values.past, *filled, *extras, causal=0, **settings)
+    others = [*counts, None, None, None, bias] if bias else counts
+    fused = editor.add(node, _GROUPED, *rows, keys.past, values.past, *others, causal=0, **settings)
     maker = typed(fused, query).producer()
     assert maker
     maker.resize_outputs(3)

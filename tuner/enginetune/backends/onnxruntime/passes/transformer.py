@@ -179,3 +179,15 @@ def drop_projection_biases(model: ir.Model, _: PassInput) -> int:
 def _is_plain(node: ir.Node) -> bool:
     """Whether the node is as fuse_attention makes it. A model may bring its own, with caches and other masks."""
     return len(node.outputs) == 1 and len(node.inputs) in (3, 6) and not any(node.inputs[3:5])
+
+
+def divide_by_roots(graph: ir.Model, _: PassInput) -> int:
+    """Spells an RMS norm with a division, which is the only form that ONNX Runtime fuses by itself."""
+    editor, count = Editor(graph), 0
+    for node in editor.nodes("Reciprocal"):
+        if made_by(root := node.inputs[0], "Sqrt") and (product := sole_reader(node.outputs[0], "Mul")):
+            for source in (value for value in operands(product) if value is not node.outputs[0]):
+                editor.fuse(product, "Div", source, root)
+                count += 1
+    editor.finish()
+    return count

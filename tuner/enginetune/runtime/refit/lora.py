@@ -1,0 +1,103 @@
+"""Merges LoRA adapters into an engine's weights. Each merge starts from the base, so adapters never add up."""
+
+import logging
+import math
+from collections.abc import Collection
+from numbers import Real
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import safetensors
+
+from enginetune.api.errors import InvalidInputsError
+from enginetune.api.messages import spec_field
+from enginetune.api.signature import Parameter
+from enginetune.graph.recipe import MODEL_FILE
+from enginetune.model.prepared import Array, Arrays
+from enginetune.runtime.refit.lora_files import Component, Layer, read_lora
+from enginetune.runtime.refit.weight_map import BASE_FILE, WEIGHTS_FILE, ParameterIndex, WeightMap
+from enginetune.runtime.refit.weights import by_onnx_names
+
+logger = logging.getLogger(__name__)
+
+
+class BaseWeights:
+    """An engine's weights without any adapter. They stay on the disk, but for those that a refit has replaced."""
+
+    def __init__(self, folder: Path, weight_map: WeightMap) -> None:
+        self._folder, self._map = folder, weight_map
+        self._weights = {weight.name: weight for weight in weight_map.weights}
+        self._refitted: dict[str, Array | None] = {}
+
+    def replace(self, names: Collection[str], slots: Arrays) -> None:
+        """Takes note of a refit, after which the engine holds these host arrays. It holds none on a GPU."""
+        self._refitted |= {name: next((slots.get(s.name) for s in self._weights[name].slots), None) for name in names}
+
+    def read(self, names: Collection[str]) -> Arrays:
+        found = {name: own for name in names if (own := self._refitted.get(name)) is not None}
+        for name in (name for name in names if name in self._refitted and name not in found):
+            raise InvalidInputsError(
+                f"The weight {name!r} was refitted on the GPU. Load the engine again for an adapter."
+            )
+        for path in filter(Path.is_file, (self._folder / WEIGHTS_FILE, self._folder / BASE_FILE)):
+            with safetensors.safe_open(path, "numpy") as file:
+                found |= {name: file.get_tensor(name) for name in (set(names) - found.keys()) & set(file.keys())}
+        if rest := [self._weights[name] for name in names if name not in found]:
+            stored = ir.load(self._folder / MODEL_FILE).graph.initializers
+            found |= {each.name: np.asarray(stored[each.slots[0].name].const_value) for each in rest}
+        return {name: array.reshape(self._weights[name].shape) for name, array in found.items()}
+
+    def merged(self, path: Path, scale: float) -> Arrays:
+        """Returns the weights that an adapter changes, with it merged in. Raises unless it wholly fits."""
+        if isinstance(scale, bool) or not isinstance(scale, Real) or not math.isfinite(scale):
+            raise InvalidInputsError(f"scale is {scale!r:.40}. Give a number, such as 1.0.")
+        components, fitting, errors = read_lora(path), {}, []
+        for name, component in sorted(components.items(), key=lambda pair: -len(pair[1].layers)):
+            try:
+                fitting[name] = self._placed(component)
+            except InvalidInputsError as error:
+                errors.append(error)
+        if len(fitting) != 1:
+            both = f"The adapter's parts {' and '.join(fitting)} all fit this engine. Give a file with one of them."
+            raise InvalidInputsError(both) if fitting else errors[0]
+        [(chosen, (layers, replaced))] = fitting.items()
+        if others := components.keys() - {chosen}:
+            logger.warning(
+                "Only the adapter's %s is loaded. Its %s is for another engine.", chosen, " and ".join(others)
+            )
+        weights = self.read({*layers, *replaced}) | replaced  # Unloading will need the base of each.
+        for name, (layer, parameter) in layers.items():
+            down, up = (factor.reshape(len(factor), -1) for factor in (layer.down, layer.up))
+            up = up * np.float32(scale * layer.scale)
+            change = down.T @ up.T if parameter.has_inputs_first else up @ down
+            weights[name] = weights[name].astype(np.float32) + change.reshape(weights[name].shape)
+        return weights
+
+    def _placed(self, component: Component) -> tuple[dict[str, tuple[Layer, Parameter]], Arrays]:
+        """Returns the adapter's layers and its whole weights, by the names of the weights that they change."""
+        index, layers = ParameterIndex(self._map.parameters), {}
+        for name, layer in component.layers.items():
+            if not (found := index.find(f"{name}.weight")):
+                raise InvalidInputsError(
+                    f"The adapter changes {name}, which is no refittable layer of this engine. If it was made for this "
+                    "model, tune that again with the layer in " + spec_field("refit.weights") + "."
+                )
+            parameter, shape = found[0], self._weights[found[0].weight].shape
+            tied = {each.name for each in self._map.parameters if each.weight == parameter.weight}
+            if len(found) > 1 or len(tied) > 1 or parameter.has_inputs_first is None or parameter.weight in layers:
+                raise InvalidInputsError(f"The adapter changes {name}, whose weight other layers share. Leave it out.")
+            own = (len(layer.up), *layer.down.shape[1:])
+            wanted = shape[::-1] if parameter.has_inputs_first else shape
+            if _without_ones(own) != _without_ones(wanted) or layer.up[0].size != len(layer.down):
+                raise InvalidInputsError(
+                    f"The adapter's {name} has the shape {list(own)}, and the engine's has {list(wanted)}. "
+                    "It was made for another model."
+                )
+            layers[parameter.weight] = layer, parameter
+        return layers, by_onnx_names(component.replaced, self._map)
+
+
+def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A convolution of one pixel is a linear layer, and Stable Diffusion's projections come as either."""
+    return shape[:2] if math.prod(shape[2:]) == 1 else shape
