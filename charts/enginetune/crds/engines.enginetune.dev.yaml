@@ -133,9 +133,10 @@ spec:
                 type: string
                 description: The runtime.
               precision:
-                description: 'The precision that was really built. One of: fp32, tf32, fp16, bf16, int8, fp8.'
+                description: 'The precision that was really built. One of: fp32, tf32, fp16, bf16, int8, fp8, int8-weights,
+                  int4-weights.'
                 type: string
-                pattern: (?i)^(fp32|tf32|fp16|bf16|int8|fp8)$
+                pattern: (?i)^(fp32|tf32|fp16|bf16|int8|fp8|int8-weights|int4-weights)$
               options:
                 description: The options that differ from the back end's defaults.
                 type: object
@@ -252,8 +253,8 @@ spec:
                           them.
                         type: integer
                       original:
-                        description: 'The original''s score: 1 for a metric of agreement with it, and its mean absolute error
-                          for regression.'
+                        description: 'The original''s score: 1 for a metric of agreement with it, and an error for regression
+                          and wer.'
                         type: number
                       value:
                         description: The engine's score.
@@ -381,9 +382,9 @@ spec:
                 type: object
               pipeline:
                 description: 'What it does with texts or images. Absent if it takes tensors only. One of: embedding, reranking,
-                  classification, none.'
+                  classification, generation, transcription, none.'
                 type: string
-                pattern: (?i)^(embedding|reranking|classification|none)$
+                pattern: (?i)^(embedding|reranking|classification|generation|transcription|none)$
               source:
                 description: The job that made an engine.
                 properties:
@@ -540,7 +541,8 @@ spec:
                       description: The times of two engines at one shape.
                       properties:
                         shape:
-                          description: min, opt, max, or traffic for the job's own mix of sizes.
+                          description: min, opt, max, or traffic for the job's own mix of sizes. Those of a decoder's encoder
+                            begin with encoder.
                           type: string
                         beforeMs:
                           description: The earlier engine's median time of a call, or its time for a sample when throughput
@@ -612,8 +614,8 @@ spec:
                           them.
                         type: integer
                       original:
-                        description: 'The original''s score: 1 for a metric of agreement with it, and its mean absolute error
-                          for regression.'
+                        description: 'The original''s score: 1 for a metric of agreement with it, and an error for regression
+                          and wer.'
                         type: number
                       value:
                         description: The engine's score.

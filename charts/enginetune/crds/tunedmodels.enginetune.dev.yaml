@@ -222,11 +222,11 @@ spec:
                         type: string
                         description: Names these weights, such as "2026-52". Defaults to a version or a date in the URI.
                       pipeline:
-                        description: 'Makes the engine take texts or images, and give embeddings, scores or labels. Defaults
-                          to what a checkpoint says of itself, and for an ONNX file to none, which is tensors in and out.
-                          One of: embedding, reranking, classification, none.'
+                        description: 'Makes the engine take texts, images or recordings, and give embeddings, scores, labels
+                          or text. Defaults to what a checkpoint says of itself, and for an ONNX file to none, which is tensors
+                          in and out. One of: embedding, reranking, classification, generation, transcription, none.'
                         type: string
-                        pattern: (?i)^(embedding|reranking|classification|none)$
+                        pattern: (?i)^(embedding|reranking|classification|generation|transcription|none)$
                       sha256:
                         pattern: ^(sha256:)?[0-9a-fA-F]{64}$
                         type: string
@@ -252,8 +252,8 @@ spec:
                         description: Without samples the data is synthetic, and the result says so.
                         properties:
                           uri:
-                            description: Texts in a .txt, .jsonl or .csv file, a folder of images, or arrays. Takes the same
-                              URIs as the model.
+                            description: Texts in a .txt, .jsonl or .csv file, a folder of images or of recordings, or arrays.
+                              Takes the same URIs as the model.
                             maxLength: 4096
                             minLength: 1
                             type: string
@@ -460,11 +460,12 @@ spec:
                           metric:
                             description: 'Against labels: accuracy, f1 for its mean over the classes, or regression for the
                               mean absolute error. Against the original''s answers: cosine for the mean similarity of embeddings,
-                              ranking, retrieval or detection. One of: accuracy, f1, regression, cosine, ranking, retrieval,
-                              detection, python.'
+                              ranking, retrieval or detection. Generation is scored by the agreement of next tokens, and transcription
+                              by wer, the word error rate. One of: accuracy, f1, regression, cosine, ranking, retrieval, detection,
+                              agreement, wer, python.'
                             type: string
                             default: accuracy
-                            pattern: (?i)^(accuracy|f1|regression|cosine|ranking|retrieval|detection|python)$
+                            pattern: (?i)^(accuracy|f1|regression|cosine|ranking|retrieval|detection|agreement|wer|python)$
                           output:
                             maxLength: 512
                             type: string
@@ -524,9 +525,9 @@ spec:
                         description: The runtimes to try, such as onnxruntime, tensorrt and openvino.
                       precisions:
                         items:
-                          description: 'One of: fp32, tf32, fp16, bf16, int8, fp8.'
+                          description: 'One of: fp32, tf32, fp16, bf16, int8, fp8, int8-weights, int4-weights.'
                           type: string
-                          pattern: (?i)^(fp32|tf32|fp16|bf16|int8|fp8)$
+                          pattern: (?i)^(fp32|tf32|fp16|bf16|int8|fp8|int8-weights|int4-weights)$
                         maxItems: 8
                         minItems: 1
                         type: array

@@ -127,7 +127,9 @@ class CachingSession(CpuSession):
         for row in range(len(caches[0])):
             own = {name: array.take([row], axes[name]) if name in axes else array for name, array in inputs.items()}
             answers.append(self._run_bound(self._binding([cache[row : row + 1] for cache in caches]), own))
-        joined = {name: np.concatenate([each[name] for each in answers], axes[name]) for name in axes.keys() & answers[0]}
+        joined = {
+            name: np.concatenate([each[name] for each in answers], axes[name]) for name in axes.keys() & answers[0]
+        }
         return answers[0] | joined
 
     def _binding(self, caches: list[Array]) -> Any:

@@ -9,6 +9,8 @@ from enginetune.model.prepared import Array
 
 # With 16 levels, cutting off a group's extremes often gains more on its other weights than it loses.
 _SHARES_OF_RANGE = {4: (1, 0.94, 0.88, 0.82), 8: (1,)}
+# The exponent by which an outlier moves from the inputs into the weights. Four bits have less room for it.
+_SHARE_MOVED = {4: 0.25, 8: 0.5}
 _VALUES_AT_A_TIME = 2**18
 
 
@@ -21,6 +23,15 @@ class Grouped(NamedTuple):
     """float32 [outputs, groups]"""
     zeros: Array
     """uint8 [outputs, groups]"""
+
+
+def outlier_factors(peaks: Array, bits: int) -> Array:
+    """Returns the factor by which each input channel is divided, and its weights multiplied.
+
+    An outlying channel then no longer uses up the levels of its neighbours, and its weights are rounded more finely.
+    """
+    ratios = peaks / max(float(np.median(peaks)), TINY)
+    return np.asarray(np.clip(np.nan_to_num(ratios, nan=1), 1, 1e4) ** _SHARE_MOVED[bits], np.float32)
 
 
 def round_in_groups(columns: Array, bits: int, size: int) -> Grouped:

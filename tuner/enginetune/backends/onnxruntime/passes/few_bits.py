@@ -3,9 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
+from enginetune.backends.onnxruntime.passes.dynamic_int8 import input_widths
 from enginetune.graph.ir.edit import CONTRIB, Editor, operands, typed
-from enginetune.graph.precision.groups import round_in_groups
+from enginetune.graph.precision.groups import outlier_factors, round_in_groups
 from enginetune.graph.precision.lowering import Quantizer
+from enginetune.graph.precision.probe import channel_peaks
 from enginetune.graph.precision.quantize import quantizable, weight_columns
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
@@ -25,9 +27,17 @@ class WeightQuantizer(Quantizer):
         return [node for node in quantizable(graph, static=False) if len(weight_columns(node)) >= self._size]
 
     def quantize(self, graph: ir.Model, models: dict[ir.Node, ir.Node]) -> None:
-        editor = Editor(graph)
-        for node in models:
-            (source, weight, *biases), columns = operands(node), weight_columns(node)
+        editor, peaks = Editor(graph), channel_peaks(self.model, self.stage, input_widths(self.stage.load()))
+        evened: dict[ir.Value, tuple[ir.Value, Array]] = {}
+        results = {}
+        for node, like in models.items():
+            source, weight, *biases = operands(node)
+            if source not in evened:
+                factors = outlier_factors(peaks[str(operands(like)[0].name)], self._bits)
+                inverse = editor.constant(1 / factors, f"{node.name}/outliers")
+                evened[source] = typed(editor.add(node, "Mul", source, inverse), source), factors
+            source, factors = evened[source]
+            columns = weight_columns(node) * factors[:, None]
             levels, scales, zeros = round_in_groups(columns, self._bits, self._size)
             parts = {"quantized": self._packed(levels), "scale": scales, "zero": self._packed(zeros)}
             constants = [editor.constant(array, f"{weight.name}/{role}") for role, array in parts.items()]
@@ -37,7 +47,9 @@ class WeightQuantizer(Quantizer):
             )
             for bias in biases:
                 result = editor.add(node, "Add", typed(result, source), bias)
-            editor.replace(node.outputs[0], typed(result, source))
+            results[node.outputs[0]] = typed(result, source)
+        for old, new in results.items():
+            editor.replace(old, new)
         editor.finish()
 
     def _packed(self, levels: Array) -> Array:
