@@ -1,5 +1,6 @@
 """Every option of every back end's rewrites changes the graph, and is dropped where it does not."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -20,6 +21,29 @@ SETTINGS = [
 ]
 
 
+def decoder():
+    """Attention with a cache and no mask."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        decoder (float[batch, tokens, 128] x, float[batch, 16, past, 8] "past.k", float[batch, 16, past, 8] "past.v")
+            => (float[batch, 16, tokens, 8] y, float[batch, 16, ?, 8] "present.k", float[batch, 16, ?, 8] "present.v")
+            <int64[4] heads = {0, 0, 16, 8}> {
+            projected = MatMul(x, w)
+            split = Reshape(projected, heads)
+            q = Transpose<perm = [0, 2, 1, 3]>(split)
+            "present.k" = Concat<axis = 2>("past.k", q)
+            v = Tanh(q)
+            "present.v" = Concat<axis = 2>("past.v", v)
+            swapped = Transpose<perm = [0, 1, 3, 2]>("present.k")
+            scores = MatMul(q, swapped)
+            weights = Softmax<axis = -1>(scores)
+            y = MatMul(weights, "present.v")
+        }""")
+    weight = np.random.default_rng(0).normal(0, 0.05, (128, 128)).astype(np.float32)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    return model
+
+
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     prepare = Preparer(tmp_path_factory.mktemp("models"))
@@ -28,6 +52,11 @@ def models(tmp_path_factory):
         prepare(Encoder("sdpa").model(), dims={"tokens": 8}),
         prepare(residual_network(), samples=images(6)),
         ragged,
+        prepare(
+            decoder(),
+            dims={"tokens": {"min": 1, "opt": 1, "max": 4}, "past": {"min": 0, "opt": 4, "max": 8}},
+            state={"past.*": "present.*"},
+        ),
     ]
 
 
@@ -39,7 +68,7 @@ def content(graph):
 @pytest.mark.parametrize(("name", "option", "value"), SETTINGS, ids=[f"{n}.{o.name}={v}" for n, o, v in SETTINGS])
 def test_turning_an_option_on_changes_the_graph(models, cache, name, option, value):
     named = {name: {option.name: [option.default, value]}} if option.searched_with is None else {}
-    job, changed = spec(search={"precisions": ["fp32", "fp16", "int8"], "options": named}), []
+    job, changed = spec(search={"precisions": ["fp32", "fp16", "int8", "int8-weights"], "options": named}), []
     for model in models:
         for device in (each for each in (GPU, CPU) if each.kind in backend(name).devices):
             offered = branch(model, job, device, name)[0]

@@ -28,7 +28,7 @@ LAYOUT = Option(
     takes=one_of("channels_last", "channels_first"),
     default="channels_last",
     requires=(CONVOLUTION,),
-    precisions=frozenset(Precision) - {Precision.INT8, Precision.FP8},
+    precisions=frozenset({Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16}),
     touches=LayerKind.CONVOLUTION,
 )
 CONVOLUTION_KERNEL = Option(

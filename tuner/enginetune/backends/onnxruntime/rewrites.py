@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.context import TuningContext
+from enginetune.backends.onnxruntime.caches import CACHES_KEY
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention
 from enginetune.backends.onnxruntime.passes.cache import fuse_caches, give_caches_room
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, separate_rows
@@ -78,6 +79,11 @@ _IN_BF16 = {
 _CALIBRATED_INT8 = calibration(Precision.INT8, "int8")
 
 
+def _pin_unless_cached(graph: ir.Model, given: PassInput) -> int:
+    """Filling a batch up would copy a fixed cache in every step."""
+    return 0 if CACHES_KEY in graph.metadata_props else pin_dimensions(graph, given)
+
+
 def _fp16(given: PassInput) -> Lowering:
     return Half(given, ir.DataType.FLOAT16, STANDARD_OPERATORS | _FUSED)
 
@@ -132,7 +138,7 @@ REWRITES = Rewrites(
         Pass(fold_constants, PassPhase.CALIBRATED, (RESHAPE_STEM,)),
         Pass(narrow_io, PassPhase.PRECISION, (NARROW_IO,)),
         Pass(separate_rows, PassPhase.SHAPES, precision=Precision.INT8),
-        Pass(pin_dimensions, PassPhase.SHAPES, (PIN,)),
+        Pass(_pin_unless_cached, PassPhase.SHAPES, (PIN,)),
         Pass(make_sizes_on_device, PassPhase.SHAPES, (PIN,), device=DeviceKind.CUDA),
         Pass(fuse_constant_embeddings, PassPhase.SHAPES, (FUSE_TRANSFORMER,), needs=(PIN,), device=DeviceKind.CUDA),
         Pass(give_caches_room, PassPhase.SHAPES, (FIXED_CACHE,)),

@@ -19,6 +19,8 @@ _PIECE = 256
 # Checking a longer cache takes minutes on a CPU. Beyond it the original answers, unless the job asks for more.
 _LONGEST_TUNED = 2048
 _USUAL_ANSWER = 96
+# Some steps belong to long texts, in which an engine that copies its cache loses much.
+_LONG_STEPS = 0.1
 _MOST_ROWS, _BATCH_BYTES = 16, 2**28
 
 
@@ -59,7 +61,7 @@ def served_sizes(dims: Mapping[str, DimRange], longest: int) -> Domain:
 
 
 def settle_traffic(spec: TuningJobSpec, dims: Mapping[str, DimRange], prompt: int) -> list[Traffic]:
-    """Returns the job's traffic, or else the calls of one generation: its prompt, and steps at three lengths."""
+    """Returns the job's traffic, or else the calls of one generation: its prompt, and steps at several lengths."""
     usual, rows = {name: dim.opt for name, dim in dims.items()}, 1 if spec.objective.goal is Goal.LATENCY else None
     piece, middle = min(prompt, dims[TOKENS_AXIS].max), usual[PAST_AXIS]
     lengths = {min(max(middle + side * _USUAL_ANSWER // 3, 1), dims[PAST_AXIS].max) for side in (-1, 0, 1)}
@@ -67,6 +69,8 @@ def settle_traffic(spec: TuningJobSpec, dims: Mapping[str, DimRange], prompt: in
         Traffic(rows=rows, dims={TOKENS_AXIS: piece, PAST_AXIS: 0}, share=prompt / piece),
         *(Traffic(rows=rows, dims={PAST_AXIS: n}, share=_USUAL_ANSWER / len(lengths)) for n in sorted(lengths)),
     ]
+    if not spec.inputs.traffic and (long := dims[PAST_AXIS].max // 2) > max(lengths):
+        calls = [*calls, Traffic(rows=rows, dims={PAST_AXIS: long}, share=_LONG_STEPS * _USUAL_ANSWER)]
     total, settled = sum(call.share for call in calls), []
     for number, call in enumerate(calls):
         sizes = with_sums(usual | call.dims)

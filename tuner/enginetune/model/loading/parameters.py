@@ -77,7 +77,7 @@ def _guessed(name: str, readers: list[tuple[onnx.NodeProto, int]]) -> dict[str, 
     """Knows both of PyTorch's exporters. Each leaves the path of a linear layer on its MatMul."""
     if name.endswith((".weight", ".bias")):
         return {name: False}
-    found = {}
+    found: dict[str, bool] = {}
     for node, place in readers:
         if (node.op_type, place) == ("MatMul", 1):
             scopes = next((each.value for each in node.metadata_props if each.key == "pkg.torch.onnx.name_scopes"), "")

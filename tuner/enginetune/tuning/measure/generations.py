@@ -119,7 +119,8 @@ def _mistakes(truth: str, heard: str) -> int:
     """Counts the words to change, add or drop. Case and punctuation do not count."""
     import jiwer
 
-    found = jiwer.process_words(*(" ".join(re.sub(r"[^\w\s]", "", text.lower()).split()) for text in (truth, heard)))
+    truth, heard = (" ".join(re.sub(r"[^\w\s]", "", text.lower()).split()) for text in (truth, heard))
+    found = jiwer.process_words(truth, heard)
     return int(found.substitutions + found.insertions + found.deletions)
 
 
