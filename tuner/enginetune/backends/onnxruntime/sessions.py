@@ -143,9 +143,11 @@ class CachingSession(CpuSession):
         return binding
 
     def _run_bound(self, binding: Any, inputs: Arrays) -> Arrays:
-        inputs = {name: np.require(array, requirements="C") for name, array in inputs.items()} | self._weights
+        inputs = {name: np.require(array, requirements="C") for name, array in inputs.items()}
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
+        for name, array in self._weights.items():  # The call above knows no inputs that have a default.
+            binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         for name in self._names:  # Or the results of the last run would have to fit again.
             binding.bind_output(name)
         self._session.run_with_iobinding(binding)

@@ -1,5 +1,6 @@
 """The names that a model's weights had in PyTorch. Exporters rename most of them, and transpose many."""
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Mapping
@@ -65,7 +66,7 @@ def parameters_of(model: onnx.ModelProto) -> list[Parameter]:
     for tensor in model.graph.initializer:
         kinds = layers(tensor.name)
         first = kinds.pop()[1] if len(kinds) == 1 else None
-        names = _guessed(tensor.name, readers[tensor.name]) if noted is None else noted.get(tensor.name, {})
+        names = _guessed(tensor.name, readers) if noted is None else noted.get(tensor.name, {})
         parameters += [
             Parameter(name=name, weight=tensor.name, is_transposed=is_transposed, has_inputs_first=first)
             for name, is_transposed in names.items()
@@ -73,14 +74,21 @@ def parameters_of(model: onnx.ModelProto) -> list[Parameter]:
     return parameters
 
 
-def _guessed(name: str, readers: list[tuple[onnx.NodeProto, int]]) -> dict[str, bool]:
-    """Knows both of PyTorch's exporters. Each leaves the path of a linear layer on its MatMul."""
+def _guessed(name: str, readers: Mapping[str, list[tuple[onnx.NodeProto, int]]]) -> dict[str, bool]:
+    """Knows both of PyTorch's exporters. They drop the name of a linear layer's weight, but not its bias's."""
     if name.endswith((".weight", ".bias")):
         return {name: False}
-    found: dict[str, bool] = {}
-    for node, place in readers:
-        if (node.op_type, place) == ("MatMul", 1):
-            scopes = next((each.value for each in node.metadata_props if each.key == "pkg.torch.onnx.name_scopes"), "")
-            path = scopes.split("'")[-4:-3] or node.name.split("/")[1:-1]
-            found |= {".".join([*path, "weight"]): True} if path else {}
+    found = {}
+    for node in (node for node, place in readers[name] if (node.op_type, place) == ("MatMul", 1)):
+        added = [each for reader, _ in readers[node.output[0]] if reader.op_type == "Add" for each in reader.input]
+        scopes = next((each.value for each in node.metadata_props if each.key == "pkg.torch.onnx.name_scopes"), "")
+        # A node is named /block/layers/layers.0/MatMul where the layer is block.layers.0.
+        parts = itertools.pairwise([*node.name.split("/")[1:-1], ""])
+        paths = [
+            *(each.removesuffix(".bias") for each in added if each.endswith(".bias")),
+            *scopes.split("'")[-4:-3],
+            ".".join(part for part, inner in parts if not inner.startswith(f"{part}.")),
+        ]
+        if path := next(filter(None, paths), None):
+            found[f"{path}.weight"] = True
     return found
