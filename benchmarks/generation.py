@@ -100,7 +100,7 @@ def generation(case: str, arguments: argparse.Namespace) -> bool:
     one, many = prompts[0], [prompts[number % 4] for number in range(16)]
     ours = functools.partial(engine.generate, max_new_tokens=NEW_TOKENS)
     race({"enginetune": lambda: ours(one), "transformers": lambda: theirs(one)})
-    race({"the same 16 one by one, by four": lambda: list(map(ours, many[:4])), "16 together": lambda: ours(many)})
+    race({"4 prompts one by one": lambda: list(map(ours, many[:4])), "4 times as many together": lambda: ours(many)})
     return alone == together == expected
 
 
@@ -126,11 +126,12 @@ def transcription(case: str, arguments: argparse.Namespace) -> bool:
     rival = WhisperModel(str(converted), "cpu", compute_type=kind, cpu_threads=usable_cores())
     greedy = {"beam_size": 1, "temperature": 0, "language": "en"}
 
-    def theirs(parts: list[np.ndarray], **others: object) -> str:
-        features = processor(parts, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, **others)
-        return "".join(
-            processor.batch_decode(model.generate(**features, language="en"), skip_special_tokens=True)
-        ).strip()
+    def theirs(parts: list[np.ndarray], *, in_turn: bool = False) -> str:
+        features = processor(
+            parts, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True, truncation=not in_turn
+        )
+        tokens = model.generate(**features, language="en", return_timestamps=in_turn)
+        return "".join(processor.batch_decode(tokens, skip_special_tokens=True)).strip()
 
     def agrees(script: str, path: Path) -> bool:
         samples, rate = soundfile.read(path, dtype="float32")
@@ -146,7 +147,7 @@ def transcription(case: str, arguments: argparse.Namespace) -> bool:
                 for each in BatchedInferencePipeline(rival).transcribe(sound, clip_timestamps=clips, **greedy)[0]
             ),
         }
-        in_turn = {"transformers, in turn": theirs([sound], truncation=False)} if len(parts) > 1 else {}
+        in_turn = {"transformers, in turn": theirs([sound], in_turn=True)} if len(parts) > 1 else {}
         texts = {name: call() for name, call in calls.items()} | in_turn
         plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
         rates = {name: round(jiwer.wer(plain(script), plain(text)), 3) for name, text in texts.items()}
