@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from enginetune.api.engine import Contribution, StoredEngine
 from enginetune.api.messages import redact
+from enginetune.api.pipeline import PipelineKind
 from enginetune.api.spec import DeviceKind, Goal, Io
 from enginetune.backends.registry import backend, baseline_title
 from enginetune.catalog.rules.admission import why_held
@@ -102,6 +103,9 @@ def _speed(engine: StoredEngine) -> str:
 
 
 def loading_code(engine: StoredEngine, uri: str) -> str:
+    if engine.pipeline and engine.pipeline.decodes:
+        call = f"{engine.pipeline.method}({'prompts' if engine.pipeline is PipelineKind.GENERATION else 'recordings'})"
+        return f"import enginetune\n\nengine = enginetune.load({_literal(uri)})\ntexts = engine.{call}"
     names = [spec.name for spec in engine.signature.inputs if spec.name not in engine.signature.values]
     inputs = ", ".join(f"{_literal(name)}: {_variable(name)}" for name in names)
     return f"import enginetune\n\nengine = enginetune.load({_literal(uri)})\noutputs = engine.run({{{inputs}}})"

@@ -16,6 +16,7 @@ from enginetune.graph.passes import fusion
 from enginetune.graph.patterns.attention import Attention
 from enginetune.graph.patterns.cache import Cache, match_cache
 from enginetune.graph.stages import PassInput
+from enginetune.model.prepared import ExampleKind, Purpose
 
 _GROUPED = f"{CONTRIB}::GroupQueryAttention"
 _HEAD_SIZE_STEP = 8
@@ -40,12 +41,14 @@ def fuse_caches(graph: ir.Model, given: PassInput) -> int:
         return True
 
     count = fusion.fuse_attention(draft, shapes, accepts)
-    lengths = {tuple((shapes.of(v) or ())[_TOKENS] for v in (keys.past, keys.new)) for keys, _ in matched.values()}
-    if count != len({keys.past for keys, _ in matched.values()}) or len(lengths) != 1:
-        return 0
-    [(past, tokens)], editor = lengths, Editor(draft)
     caches = [cache for pair in matched.values() for cache in pair]
-    axes = [(v, axis) for v in draft.graph.inputs for axis, size in enumerate(shapes.of(v) or ()) if size == tokens]
+    lengths = {(shapes.of(cache.past) or ())[_TOKENS] for cache in caches}
+    if 2 * count != len({cache.past for cache in caches}) or len(lengths) != 1:
+        return 0
+    [past], tokens, editor = lengths, (shapes.of(caches[0].new) or ())[_TOKENS], Editor(draft)
+    axes = _axes_of_new_tokens(draft, given, [str(cache.past.name) for cache in caches])
+    # An axis that is known to have that size comes first, and one that only always had it is the next best.
+    axes.sort(key=lambda found: (shapes.of(found[0]) or ())[found[1]] != tokens)
     first, rows, signature = draft.graph[0], (shapes.of(caches[0].past) or ())[0], given.model.info.signature
     if isinstance(past, int) or not axes or str(rows) not in (signature.batch_dim, "1"):
         return 0
@@ -93,6 +96,23 @@ def give_caches_room(graph: ir.Model, _: PassInput) -> int:
             editor.replace(node.outputs[0], editor.add(node, "Concat", *parts, axis=0))
     editor.finish()
     return 0
+
+
+def _axes_of_new_tokens(graph: ir.Model, given: PassInput, caches: list[str]) -> list[tuple[ir.Value, int]]:
+    """Returns the inputs' axes by which all caches grow. Examples tell that also where a Slice hides it."""
+    model, state = given.model, given.model.calls.rules.state
+    examples = [each for point in model.info.points for each in model.examples(Purpose.SEARCH, point)[:1]]
+    examples += model.examples_of(Purpose.SEARCH, ExampleKind.TRAFFIC)
+    growths = [
+        {each.outputs[state[c]].shape[_TOKENS] - each.inputs[c].shape[_TOKENS] for c in caches} for each in examples
+    ]
+    inputs = {value.name: value for value in graph.graph.inputs}
+    return [
+        (inputs[spec.name], axis)
+        for spec in model.info.signature.inputs
+        for axis in range(len(spec.shape))
+        if axis != spec.batch_axis and [{each.inputs[spec.name].shape[axis]} for each in examples] == growths
+    ]
 
 
 def _fits(shapes: Shapes, found: Attention, keys: Cache, values: Cache) -> bool:
