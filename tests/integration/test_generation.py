@@ -20,12 +20,14 @@ from enginetune.api.errors import InvalidEngineError, InvalidInputsError, Invali
 from enginetune.api.spec import DeviceKind, TuningJobSpec
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
+from enginetune.catalog.ownership import job_folders
 from enginetune.device.discover import describe
 from enginetune.model.decoding.batch import RunningBatch
 from enginetune.model.decoding.generation import Generation
 from enginetune.model.examine import examine_model
 from enginetune.model.prepared import Purpose
 from enginetune.pipelines.decoding import Options
+from enginetune.store.objects import Store
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.generations import GenerationCheck
@@ -92,7 +94,7 @@ def test_a_decoder_generates_streams_chats_and_is_served(tmp_path):
         check_the_running_batch(engine)
     with serving(llama.uri) as server, client_of(server) as client:
         check_the_server(server, client, expected)
-    assert "has no decoding loop" in command("export", llama.uri, tmp_path / "triton").err
+    assert "has no decoding loop" in command("export", "triton", llama.uri, tmp_path / "triton").err
 
 
 def check_in_python(engine, llama, expected):
@@ -218,6 +220,8 @@ def test_whisper_transcribes_with_both_engines_as_one_and_is_served(tmp_path):
 
     shapes = json.loads(command("compare", whisper.uri, whisper.uri, "--json", "--time", "1s").out)["shapes"]
     assert [each["shape"] for each in shapes if "opt" in each["shape"]] == ["opt", "encoder opt"]
+    store = Store(str(whisper.output))
+    assert {file.key for files in job_folders(store, None).values() for file in files} == store.sizes("jobs").keys()
     (Path(whisper.uri.removeprefix("file://")) / "encoder/model.onnx").write_bytes(b"")
     with pytest.raises(InvalidEngineError, match=r"encoder/model\.onnx in .* does not have the digest"):
         enginetune.load(whisper.uri)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from enginetune.api.base import Record
 from enginetune.api.catalog import Entry
 from enginetune.api.engine import ENGINE_FILE
+from enginetune.api.pipeline import ENCODER_FOLDER, PIPELINE_FILES
 from enginetune.backends.registry import backend_names
 from enginetune.catalog.files import prefix_of
 from enginetune.catalog.folder import is_announcement
@@ -22,7 +23,8 @@ from enginetune.store.tenant import Tenant
 
 _ENGINE_NAME = re.compile(r"[a-z0-9.-]+-[0-9a-f]{8}")
 _PREPARED_PATH = re.compile(
-    r"(prepared|calls)\.json|(search|holdout|calibration)-[a-z_-]+\.npz|model/(model\.onnx|weights\.bin)"
+    rf"({ENCODER_FOLDER}/)?"
+    r"((prepared|calls)\.json|(search|holdout|calibration)-[a-z_-]+\.npz|model/(model\.onnx|weights\.bin))"
 )
 
 
@@ -144,7 +146,7 @@ def _is_of_a_job(key: str) -> bool:
 
 def _is_prepared(key: str) -> bool:
     parts = layout.PREPARED_FILE.parse(key) or layout.PARTLY_PREPARED_FILE.parse(key)
-    return bool(parts and _PREPARED_PATH.fullmatch(parts["path"]))
+    return bool(parts and (parts["path"] in PIPELINE_FILES or _PREPARED_PATH.fullmatch(parts["path"])))
 
 
 def _is_pointer(content: bytes | None) -> bool:
