@@ -23,7 +23,7 @@ def test_it_leads_with_the_verdict_and_how_to_load_the_engine():
     assert "takes 2.00 ms, against 8.00 ms" in verdict
     assert "3.90 to 4.10" in verdict
     assert 'enginetune.load("s3://bucket/engine")' in verdict
-    sections = "verdict progress front precisions settings copies layers accuracy trials notes job hardware"
+    sections = "verdict progress front precisions worth settings copies layers accuracy trials notes job hardware"
     assert re.findall(r'<(?:section|header) id="(\w+)"', page) == sections.split()
 
 
@@ -90,6 +90,11 @@ def test_the_grid_says_why_a_cell_has_no_figure():
         "tf32 8.00 ms not tried fp16 2.00 ms 20.0 ms over a limit "
         "bf16 failed not tried int8 not accurate enough not tried"
     )
+
+
+def test_a_rejected_precision_shows_its_gain_and_the_limit_that_would_admit_it():
+    row = f"1 int8 onnxruntime, trial 2 1.00 2.00{TIMES} over fp16 0.30 spec.accuracy.maxRelativeError at 0.4"
+    assert row in text_of(render(published()), "worth")
 
 
 def test_every_unfit_trial_has_its_reason_and_a_command():

@@ -223,21 +223,22 @@ def record_of(run: Run, name: str, target: Target, context: TuningContext, findi
 
 def run_finals(finals: Finals, stop: Stop, profiler: Profiler | None) -> Findings:
     """Runs the finals, and returns the winner with its notes and advice."""
-    space, trials, goal = finals.space, finals.trials, finals.context.spec.objective.goal
+    space, trials, spec = finals.space, finals.trials, finals.context.spec
     winner = finals.run()
     built, figures = winner.built, winner.figures
     finals.listener.stage("Measuring what each setting and each layer adds")
     explainer = Explainer(space, trials, finals.child, finals.clock)
     floor = explainer.floor(built, profiler) if profiler else None
     baseline = space.baseline(built.batch_size, built.concurrency)
-    unsteady = unsteadiness(trials, space, goal, baseline, figures.baseline)
+    unsteady = unsteadiness(trials, space, spec.objective.goal, baseline, figures.baseline)
     traffic = _by_size(finals.context, winner)
     next_steps = advice.without_contradiction(
         advice.longer_budget(stop, trials, space),
-        advice.looser_limit(trials, winner.trial),
+        advice.looser_limit(trials, winner.trial, spec),
         advice.distance_from_floor(built, figures.timing, *floor) if floor else None,
         stop,
         trials,
+        spec,
     )
     notes = [
         "The search ended because " + stop.reason.value,
@@ -256,7 +257,7 @@ def run_finals(finals: Finals, stop: Stop, profiler: Profiler | None) -> Finding
         baseline_backend=space.baseline_backend,
         notes=[*filter(None, notes), *space.notes],
         traffic=traffic,
-        advice=list(filter(None, [advice.slower_sizes(traffic), *next_steps])),
+        advice=list(filter(None, [advice.slower_sizes(traffic), *next_steps, advice.few_bits(trials, spec)])),
     )
 
 

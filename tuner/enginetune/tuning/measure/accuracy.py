@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,20 @@ ROUNDING = 1e-4
 """An error up to this is the rounding of fp32."""
 # Multiples of the usual error: one that is more than chance, and one that is a fault which no task excuses.
 _CHANCE, _GROSS, _GROSS_ERROR = 2, 10, 0.05
+
+
+class Check(NamedTuple):
+    """One figure, held against its limit."""
+
+    excess: float
+    """The figure as a multiple of the limit: up to 1 passes."""
+    text: str
+    field: str = ""
+    """The limit's name. It is empty for a fault that no limit excuses."""
+    gap: float = 0
+    """The figure's distance from a perfect one."""
+    is_floor: bool = False
+    """True if the limit is the least that the figure may be, and a perfect one is 1."""
 
 
 class AccuracyReport(Record):
@@ -42,17 +57,20 @@ class AccuracyReport(Record):
 
     def worst(self, limits: AccuracyLimits) -> tuple[float, str]:
         """Returns the largest error as a multiple of its limit, so that up to 1 passes, and that error in words."""
+        return max([(0.0, ""), *((check.excess, check.text) for check in self.checks(limits))])
+
+    def checks(self, limits: AccuracyLimits) -> list[Check]:
         if self.is_original:
-            return 0.0, ""
-        found, scored = [(0.0, "")], judged_by_task(self.task, limits)
+            return []
+        found, scored = [], judged_by_task(self.task, limits)
         for output in self.outputs:
             if (own := limits.for_output(output.name, is_scored=output.name in scored)).check:
                 found += _against(output, own, limits.outputs.get(output.name))
         if self.task and limits.task and (most := limits.task.max_drop) is not None:
+            field, drop = spec_field("accuracy.task.maxDrop"), self.task.drop
             # The small term lets a drop that equals the limit pass rounding, and keeps the ratio finite.
-            text = f"it has {self.task}; " + spec_field("accuracy.task.maxDrop") + f" is {most:g}"
-            found.append((self.task.drop / (most + 1e-9), text))
-        return max(found)
+            found.append(Check(drop / (most + 1e-9), f"it has {self.task}; " + field + f" is {most:g}", field, drop))
+        return found
 
     def doubts(self, limits: AccuracyLimits) -> list[str]:
         """Returns a note if the limits were lifted, or if the task cannot fail or has too few samples."""
@@ -87,18 +105,18 @@ def judged_by_task(task: TaskAccuracy | None, limits: AccuracyLimits) -> tuple[s
     return ()
 
 
-def _against(output: OutputAccuracy, limits: OutputLimits, own: OutputLimits | None) -> list[tuple[float, str]]:
+def _against(output: OutputAccuracy, limits: OutputLimits, own: OutputLimits | None) -> list[Check]:
     def named(field: str) -> str:
         is_own = own is not None and field in own.to_wire()
         return spec_field("accuracy.outputs", output.name, field) if is_own else spec_field("accuracy", field)
 
     where = f"output {output.name!r}"
     if output.problem:
-        return [(math.inf, f"{where} {output.problem}")]
+        return [Check(math.inf, f"{where} {output.problem}")]
     error, found = output.relative_error, []
     if limit := limits.max_relative_error:
         text = f"{where} has a relative error of {error:.3g}; " + named("maxRelativeError") + f" is {limit:g}"
-        found.append((error / limit, text))
+        found.append(Check(error / limit, text, named("maxRelativeError"), error))
     for label, field, value, floor in (
         ("a cosine", "minCosine", output.cosine, limits.min_cosine),
         ("a top-1 agreement", "minTop1Agreement", output.top1_agreement, limits.min_top1_agreement),
@@ -106,7 +124,8 @@ def _against(output: OutputAccuracy, limits: OutputLimits, own: OutputLimits | N
         if value is not None and floor is not None:
             # The small term lets a floor of exactly 1 pass rounding noise, and keeps the ratio finite.
             ratio = (1 - value) / (1 - floor + 1e-9)
-            found.append((ratio, f"{where} has {label} of {value:.6g}; " + named(field) + f" is {floor:g}"))
+            text = f"{where} has {label} of {value:.6g}; " + named(field) + f" is {floor:g}"
+            found.append(Check(ratio, text, named(field), 1 - value, is_floor=True))
     return found
 
 

@@ -22,6 +22,7 @@ from enginetune.tuning.report.data import ReportData
 from enginetune.tuning.report.plots import precision_grid
 from enginetune.tuning.report.serving import served_calls
 from enginetune.tuning.search.trial import Outcome, ranked
+from enginetune.tuning.search.worth import offers
 
 JOB_FILE = "reproduce.yaml"
 _SECTIONS_IN_FILE = ("objective", "accuracy", "refit")
@@ -48,6 +49,7 @@ def render(data: ReportData) -> str:
         front=plots.front(data),
         precisions=[precision for precision in Precision if precision in timed],
         grid=precision_grid(data),
+        offers=offers(data.trials, spec) if len(timed) > 1 else [],
         winner=data.winner,
         outcomes=Counter(trial.outcome.value for trial in data.trials),
         completed=ranked(data.trials),

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import SizeResult
-from enginetune.api.spec import Precision
+from enginetune.api.spec import Precision, TuningJobSpec
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.measure.messages import OperationCount, Rates
 from enginetune.tuning.measure.timing import Timing
 from enginetune.tuning.search.loop import Stop, StopReason
 from enginetune.tuning.search.space import Space
 from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
+from enginetune.tuning.search.worth import admitting, offers
 
 _NOTABLY = 1.1
-# An output that is off by this much is another answer, which no limit should let through.
-_WRONG = 0.5
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,11 @@ class Floor:
 
 
 def without_contradiction(
-    budget: str | None, limit: str | None, floor: Floor | None, stop: Stop, trials: list[Trial]
+    budget: str | None, limit: str | None, floor: Floor | None, stop: Stop, trials: list[Trial], spec: TuningJobSpec
 ) -> list[str]:
     """Returns the advice on the budget, the limits and the floor. At the floor, only narrower numbers can gain."""
     if floor and floor.is_reached:
-        if limit and (miss := _fastest_miss(trials)) and miss.candidate.precision is floor.precision:
+        if limit and (miss := _fastest_miss(trials, spec)) and miss.candidate.precision is floor.precision:
             floor = None  # A trial has beaten it.
         elif all(each.precision.weight_bytes >= floor.precision.weight_bytes for each in stop.left_out):
             budget = None
@@ -61,13 +60,29 @@ def longer_budget(stop: Stop, trials: list[Trial], space: Space) -> str | None:
     return None
 
 
-def looser_limit(trials: list[Trial], winner: Trial | None) -> str | None:
-    if not (winner and (fastest := _fastest_miss(trials))):
+def looser_limit(trials: list[Trial], winner: Trial | None, spec: TuningJobSpec) -> str | None:
+    if not (winner and (fastest := _fastest_miss(trials, spec)) and fastest.evaluation):
         return None
     if (gain := min(map(cost_of, [winner, *ranked(trials)])) / cost_of(fastest)) < _NOTABLY:
         return None
     what = f"{fastest.candidate.backend} in {fastest.candidate.precision}"
-    return f"A looser limit would buy about {gain:.1f}x, with {what} (trial {fastest.number}): " + str(fastest.reason)
+    sentence = f"A looser limit would buy about {gain:.1f}x, with {what} (trial {fastest.number}): " + str(
+        fastest.reason
+    )
+    needs = admitting(fastest.evaluation.accuracy, spec.accuracy)
+    return sentence + ". It would be accurate enough with " + needs if needs else sentence
+
+
+def few_bits(trials: list[Trial], spec: TuningJobSpec) -> str | None:
+    """Says what each precision of 8 bits or fewer gains at each batch size, be it accurate enough or not."""
+    gains: dict[Precision, dict[int, str]] = {}
+    for offer in offers(trials, spec):
+        if offer.precision.weight_bytes <= 1 and offer.gain and offer.needs is not None:
+            size = offer.trial.candidate.batch_size
+            gain = f"{offer.gain:.1f}x the speed of {offer.wider} at batch {size}"
+            gains.setdefault(offer.precision, {}).setdefault(size, gain + " (outside the limits)" * bool(offer.needs))
+    parts = [f"{precision} had {', '.join(own.values())}" for precision, own in gains.items()]
+    return "In the trials, " + "; ".join(parts) if parts else None
 
 
 def slower_sizes(traffic: list[SizeResult]) -> str | None:
@@ -100,13 +115,12 @@ def distance_from_floor(built: Candidate, timing: Timing, counted: OperationCoun
     return Floor(built.precision, ratio < _NOTABLY, f"A call {where} for {built.precision}: {need} measured here")
 
 
-def _fastest_miss(trials: list[Trial]) -> Trial | None:
-    return min((t for t in trials if t.outcome is Outcome.REJECTED and _is_near(t)), key=cost_of, default=None)
-
-
-def _is_near(trial: Trial) -> bool:
-    outputs = trial.evaluation.accuracy.outputs if trial.evaluation else []
-    return all(not output.problem and output.relative_error < _WRONG for output in outputs)
+def _fastest_miss(trials: list[Trial], spec: TuningJobSpec) -> Trial | None:
+    """Returns the fastest rejected trial that other limits would admit."""
+    rejected = (t for t in sorted(trials, key=cost_of) if t.outcome is Outcome.REJECTED)
+    return next(
+        (t for t in rejected if t.evaluation and admitting(t.evaluation.accuracy, spec.accuracy) is not None), None
+    )
 
 
 def _duration(seconds: float) -> str:
