@@ -64,7 +64,9 @@ def search_keys(model_name: str, place: str, folder: Path) -> dict:
         builder = Builder(replace(context, spec=context.spec.replace(refit=None)))
         for precision in space.branches[name].precisions:
             guess = guesses.first_guess(backend(name).name, precision, max(space.batch_sizes), 1)
-            keys = [guess.key, Repairs(context).family(guess), _nodes(builder.rewrite(guess).path)]
+            # Format 1 has the Add of a bias beside its int8 product. No repair names that node.
+            with mock.patch("enginetune.backends.onnxruntime.passes.dynamic_int8.sole_reader", return_value=None):
+                keys = [guess.key, Repairs(context).family(guess), _nodes(builder.rewrite(guess).path)]
             found[job][precision.value] = " ".join([*keys, str(guess)])
     return found
 

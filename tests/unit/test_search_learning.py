@@ -229,7 +229,7 @@ def test_a_baseline_that_differs_between_the_search_and_the_finals_is_mentioned(
 @pytest.mark.parametrize(("ms", "error", "is_said"), [(1, 0.03, True), (2.3, 0.03, False), (1, 1.0, False)])
 def test_a_rejected_trial_is_mentioned_if_it_is_much_faster_and_nearly_right(ms, error, is_said):
     trials = judged({candidate(): evaluation(2.4), candidate("int8"): evaluation(ms, error)})
-    sentence = advice.looser_limit(trials, trials[0])
+    sentence = advice.looser_limit(trials, trials[0], spec())
     assert bool(sentence) == is_said
     assert not is_said or all(part in sentence for part in ("2.4x", "int8", "0.03", "accuracy.maxRelativeError"))
 
@@ -259,4 +259,4 @@ def test_at_the_floor_only_a_narrower_precision_is_worth_a_longer_search(is_reac
         advice.Floor(Precision.FP32, is_reached, "floor"),
         Stop(StopReason.OUT_OF_TRIALS, {candidate(untried): 1}),
     )
-    assert advice.without_contradiction("more", None, floor, stop, []) == ["more"] * asks_for_more + ["floor"]
+    assert advice.without_contradiction("more", None, floor, stop, [], spec()) == ["more"] * asks_for_more + ["floor"]

@@ -9,7 +9,7 @@ from enginetune.backends.options.option import OptionStage, resolve
 from enginetune.backends.registry import backend, backend_names
 from tests.builders import spec
 from tests.preparing import Preparer
-from tests.unit.graph.networks import CPU, GPU, Encoder, branch, images, recipe, residual_network, rewrite
+from tests.unit.graph.networks import CPU, GPU, Encoder, branch, images, recipe, residual_network, rewrite, sentences
 
 SETTINGS = [
     (name, option, value)
@@ -51,6 +51,7 @@ def models(tmp_path_factory):
     return [
         prepare(Encoder("sdpa").model(), dims={"tokens": 8}),
         prepare(residual_network(), samples=images(6)),
+        prepare(Encoder("sdpa").model(), samples=sentences(24, 8)),
         ragged,
         prepare(
             decoder(),

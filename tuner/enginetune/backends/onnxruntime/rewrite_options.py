@@ -13,6 +13,7 @@ from enginetune.backends.options.conditions import (
     calibration,
     condition,
     has_operator,
+    has_samples,
     is_convolutional,
     is_on_gpu,
     runs_in_bulk,
@@ -46,8 +47,12 @@ def _quantizations(context: TuningContext) -> tuple[str, ...]:
 
 
 def _likeliest_quantization(context: TuningContext) -> str:
-    is_static = is_convolutional(context) and Quantization.STATIC in _quantizations(context)
-    return (Quantization.STATIC if is_static else Quantization.BALANCED).value
+    if is_convolutional(context) and Quantization.STATIC in _quantizations(context):
+        return Quantization.STATIC.value
+    # With samples its outliers are evened out, and one scale will do. A decoder's first token outgrows any such scale.
+    if has_samples(context) and not context.model.calls.rules.state:
+        return (Quantization.STATIC if max(context.batch_sizes) > 1 else Quantization.DYNAMIC).value
+    return Quantization.BALANCED.value
 
 
 PIN = replace(

@@ -9,7 +9,7 @@ from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.caches import CACHES_KEY
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention
 from enginetune.backends.onnxruntime.passes.cache import fuse_caches, give_caches_room
-from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, separate_rows
+from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, fuse_biases, separate_rows
 from enginetune.backends.onnxruntime.passes.few_bits import WeightQuantizer
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
 from enginetune.backends.onnxruntime.passes.transformer import (
@@ -51,6 +51,7 @@ from enginetune.backends.rewriting.declarations import (
     PrecisionSupport,
     Rewrites,
 )
+from enginetune.backends.rewriting.quantization import EVEN_OUT, ROUNDING, wants_gptq
 from enginetune.graph.ir.edit import CONTRIB
 from enginetune.graph.passes.normalize import fold_constants, pin_dimensions, pin_image_size
 from enginetune.graph.passes.stem import pool_first, space_to_depth
@@ -95,20 +96,21 @@ def _bf16(given: PassInput) -> Lowering:
 def _int8(given: PassInput) -> Lowering:
     method = given.values[QUANTIZATION.name]
     if method == Quantization.STATIC or not set(MATMULS) & given.model.info.facts.operators.keys():
-        return StaticQuantizer(given)
-    return DynamicQuantizer(given, balanced=method == Quantization.BALANCED)
+        return StaticQuantizer(given, gptq=wants_gptq(given))
+    return DynamicQuantizer(given, balanced=method == Quantization.BALANCED, gptq=wants_gptq(given))
 
 
 def _few_bits(precision: Precision) -> PrecisionSupport:
     def lowering(given: PassInput) -> Lowering:
-        return WeightQuantizer(given, int(8 * precision.weight_bytes), int(given.values[GROUP_SIZE.name]))
+        bits, size = int(8 * precision.weight_bytes), int(given.values[GROUP_SIZE.name])
+        return WeightQuantizer(given, bits, size, gptq=wants_gptq(given))
 
     def is_wanted(context: TuningContext) -> bool:
         return bool(context.model.calls.rules.state) or precision in (context.spec.search.precisions or ())
 
     matmul = condition("a MatMul", lambda context: has_operator(context, *MATMULS))
     wanted = condition("a state, or a job that names it", is_wanted)
-    return PrecisionSupport(precision, (CPU, wanted, matmul), lowering, (GROUP_SIZE,))
+    return PrecisionSupport(precision, (CPU, wanted, matmul), lowering, (GROUP_SIZE, ROUNDING))
 
 
 def _why_no_bf16(context: TuningContext) -> str | None:
@@ -136,8 +138,10 @@ REWRITES = Rewrites(
         Pass(fold_constants, PassPhase.STRUCTURE, (RESHAPE_STEM,)),
         Pass(space_to_depth, PassPhase.CALIBRATED, (RESHAPE_STEM,)),
         Pass(fold_constants, PassPhase.CALIBRATED, (RESHAPE_STEM,)),
+        EVEN_OUT,
         Pass(narrow_io, PassPhase.PRECISION, (NARROW_IO,)),
         Pass(separate_rows, PassPhase.SHAPES, precision=Precision.INT8),
+        Pass(fuse_biases, PassPhase.SHAPES, precision=Precision.INT8),
         Pass(_pin_unless_cached, PassPhase.SHAPES, (PIN,)),
         Pass(make_sizes_on_device, PassPhase.SHAPES, (PIN,), device=DeviceKind.CUDA),
         Pass(fuse_constant_embeddings, PassPhase.SHAPES, (FUSE_TRANSFORMER,), needs=(PIN,), device=DeviceKind.CUDA),
@@ -161,7 +165,7 @@ REWRITES = Rewrites(
                 Requirement("a MatMul or samples", _why_no_scales, "int8"),
             ),
             _int8,
-            (QUANTIZATION,),
+            (QUANTIZATION, ROUNDING),
         ),
         _few_bits(Precision.INT8_WEIGHTS),
         _few_bits(Precision.INT4_WEIGHTS),

@@ -10,6 +10,7 @@ from enginetune.backends.context import TuningContext
 from enginetune.backends.options.conditions import WEIGHTED_LAYERS, Requirement, calibration, condition
 from enginetune.backends.options.shared import PIN_DIMENSIONS, pays_for_spare_rows
 from enginetune.backends.rewriting.declarations import BF16, Pass, PassPhase, PrecisionSupport, Rewrites
+from enginetune.backends.rewriting.quantization import EVEN_OUT, ROUNDING, wants_gptq
 from enginetune.graph.ir.edit import operands
 from enginetune.graph.passes.normalize import pin_dimensions
 from enginetune.graph.precision.lowering import Half, StaticQuantizer
@@ -46,6 +47,10 @@ class Bf16(Half):
         return super().apply(graph, {str(node.name) for node in graph.graph.all_nodes() if node.name not in lowered})
 
 
+def _int8(given: PassInput) -> StaticQuantizer:
+    return StaticQuantizer(given, gptq=wants_gptq(given))
+
+
 def _instructions_for(precision: Precision) -> Requirement:
     def has_instructions(_: TuningContext) -> bool:
         from enginetune.backends.openvino.library import has_instructions_for
@@ -59,11 +64,11 @@ def _instructions_for(precision: Precision) -> Requirement:
 _PIN = replace(PIN_DIMENSIONS, first_guess=lambda context: None if pays_for_spare_rows(context) else "1")
 
 REWRITES = Rewrites(
-    passes=(Pass(pin_dimensions, PassPhase.SHAPES, (_PIN,)),),
+    passes=(EVEN_OUT, Pass(pin_dimensions, PassPhase.SHAPES, (_PIN,))),
     precisions=(
         PrecisionSupport(Precision.FP32, enforced=True),
         PrecisionSupport(Precision.FP16, (_instructions_for(Precision.FP16),)),
         replace(BF16, requires=(_instructions_for(Precision.BF16),), lowering=Bf16),
-        PrecisionSupport(Precision.INT8, (WEIGHTED_LAYERS, calibration(Precision.INT8, "int8")), StaticQuantizer),
+        PrecisionSupport(Precision.INT8, (WEIGHTED_LAYERS, calibration(Precision.INT8, "int8")), _int8, (ROUNDING,)),
     ),
 )

@@ -37,6 +37,10 @@ def has_operator(context: TuningContext, *operators: str) -> bool:
     return any(operator in context.model.info.facts.operators for operator in operators)
 
 
+def has_samples(context: TuningContext) -> bool:
+    return context.model.info.data != "synthetic"
+
+
 def is_convolutional(context: TuningContext) -> bool:
     counts = context.model.info.facts.operators
     return counts.get("Conv", 0) > sum(counts.get(name, 0) for name in MATMULS)
@@ -60,7 +64,7 @@ def calibration(precision: Precision, announces: str) -> Requirement:
     """Returns a condition that needs real samples, unless the job names the precision: made-up ranges say little."""
 
     def why_not(context: TuningContext) -> str | None:
-        if context.model.info.data != "synthetic" or precision in (context.spec.search.precisions or []):
+        if has_samples(context) or precision in (context.spec.search.precisions or []):
             return None
         return (
             "it would be calibrated on synthetic data. Give "

@@ -1,7 +1,7 @@
 """Reads and changes a graph: the few moves that every rewrite is made of."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -156,6 +156,12 @@ class Editor:
         for index, output in enumerate(graph.outputs):
             if output is old:
                 graph.outputs[index] = new
+
+    def replace_all(self, results: Mapping[ir.Value, ir.Value]) -> None:
+        """Replaces each value, and finishes."""
+        for old, new in results.items():
+            self.replace(old, new)
+        self.finish()
 
     def finish(self) -> None:
         """Puts the nodes in order, and drops what nothing needs any more."""

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from enginetune.graph.precision.quantize import TINY
+from enginetune.graph.precision.rounding import LayerInputs, Levels
 from enginetune.model.prepared import Array
 
 # With 16 levels, cutting off a group's extremes often gains more on its other weights than it loses.
 _SHARES_OF_RANGE = {4: (1, 0.94, 0.88, 0.82), 8: (1,)}
-# The exponent by which an outlier moves from the inputs into the weights. Four bits have less room for it.
-_SHARE_MOVED = {4: 0.25, 8: 0.5}
 _VALUES_AT_A_TIME = 2**18
 
 
@@ -25,23 +24,25 @@ class Grouped(NamedTuple):
     """uint8 [outputs, groups]"""
 
 
-def outlier_factors(peaks: Array, bits: int) -> Array:
-    """Returns the factor by which each input channel is divided, and its weights multiplied.
+def round_in_groups(
+    columns: Array, bits: int, size: int, inputs: LayerInputs | None = None, factors: Array | int = 1
+) -> Grouped:
+    """Rounds a weight that has a column for each output, whose last group is filled with zeros.
 
-    An outlying channel then no longer uses up the levels of its neighbours, and its weights are rounded more finely.
+    With `inputs`, it is rounded for those, which reach it multiplied by `factors`.
     """
-    ratios = peaks / max(float(np.median(peaks)), TINY)
-    return np.asarray(np.clip(np.nan_to_num(ratios, nan=1), 1, 1e4) ** _SHARE_MOVED[bits], np.float32)
-
-
-def round_in_groups(columns: Array, bits: int, size: int) -> Grouped:
-    """Rounds a weight that has a column for each output. Its last group is filled with zeros."""
     groups = np.pad(columns.T, ((0, 0), (0, -len(columns) % size))).reshape(columns.shape[1], -1, size)
     step = max(_VALUES_AT_A_TIME // groups[0].size, 1)
     parts = [
         _rounded(np.ascontiguousarray(groups[start : start + step]), bits) for start in range(0, len(groups), step)
     ]
-    return Grouped(*map(np.concatenate, zip(*parts, strict=True)))
+    grouped = Grouped(*map(np.concatenate, zip(*parts, strict=True)))
+    if inputs is not None:
+        steps, zeros = (np.ascontiguousarray(each.T, np.float32) for each in (grouped.scales, grouped.zeros))
+        levels = inputs.rounded(columns, Levels(steps, -zeros, 2**bits - 1 - zeros, size), factors)
+        levels = levels + np.repeat(grouped.zeros.T, size, 0)[: len(columns)]
+        grouped.levels.reshape(len(groups), -1)[:, : len(columns)] = levels.T
+    return grouped
 
 
 def _rounded(groups: Array, bits: int) -> Grouped:

@@ -8,8 +8,10 @@ import onnx_ir as ir
 from enginetune.api.spec import DeviceKind
 from enginetune.graph.ir.edit import operands
 from enginetune.graph.precision.half import STANDARD_OPERATORS, computes, convertible, to_half
+from enginetune.graph.precision.layer_inputs import layer_inputs
 from enginetune.graph.precision.probe import ranges
 from enginetune.graph.precision.quantize import quantizable, quantize_static
+from enginetune.graph.precision.rounding import LayerInputs
 from enginetune.graph.stages import PassInput
 
 # Half of fp16's range, since unseen inputs reach further than the calibration's.
@@ -58,7 +60,15 @@ class Half(Lowering):
 
 
 class Quantizer(Lowering):
-    """Computes MatMuls, and perhaps convolutions, in 8 bits."""
+    """Computes MatMuls, and perhaps convolutions, in 8 bits. With `gptq`, weights are rounded for their inputs."""
+
+    def __init__(self, given: PassInput, *, gptq: bool = False) -> None:
+        super().__init__(given)
+        self._gptq = gptq
+
+    def inputs(self, models: dict[ir.Node, ir.Node]) -> dict[ir.Node, LayerInputs]:
+        """Returns rows of inputs for each node whose weight is to be rounded for them."""
+        return layer_inputs(self.model, self.stage, models) if self._gptq else {}
 
     @abstractmethod
     def quantize(self, graph: ir.Model, models: dict[ir.Node, ir.Node]) -> None:
@@ -84,8 +94,9 @@ class StaticQuantizer(Quantizer):
         rest: Half | None = None,
         *,
         per_channel: bool = True,
+        gptq: bool = False,
     ) -> None:
-        super().__init__(given)
+        super().__init__(given, gptq=gptq)
         self._per_channel = per_channel
         self._dtype, self._rest, self._on_cpu = dtype, rest, given.device is DeviceKind.CPU
 
@@ -96,9 +107,10 @@ class StaticQuantizer(Quantizer):
         seen = ranges(self.model, self.stage)
         seen |= {str(node.outputs[0].name): seen[str(like.outputs[0].name)] for node, like in models.items()}
         input_ranges = {node: seen[str(operands(like)[0].name)] for node, like in models.items()}
+        inputs, cpu_ranges = self.inputs(models), seen if self._on_cpu else None
         if rest:
             rest.apply(graph, rest.overflowing(graph))
-        quantize_static(graph, input_ranges, self._dtype, seen if self._on_cpu else None, per_channel=self._per_channel)
+        quantize_static(graph, input_ranges, self._dtype, cpu_ranges, inputs, per_channel=self._per_channel)
 
     def _lower(self, graph: ir.Model, nodes: dict[ir.Node, ir.Node]) -> None:
         self.quantize(graph, nodes, self._rest)

@@ -1,12 +1,14 @@
 """Quantizes MatMuls and convolutions to int8 or fp8."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir.edit import Editor, attribute, constant, kind, operands, sole_reader, typed
 from enginetune.graph.precision.probe import Range
+from enginetune.graph.precision.rounding import LayerInputs, Levels
 from enginetune.model.prepared import Array
 
 _PER_CHANNEL_OPSET = 13
@@ -30,11 +32,23 @@ def quantizable(model: ir.Model, *, static: bool) -> list[ir.Node]:
     ]
 
 
+def input_widths(model: ir.Model) -> dict[str, int]:
+    return {str(operands(node)[0].name): len(weight_columns(node)) for node in quantizable(model, static=False)}
+
+
+def by_source(nodes: Iterable[ir.Node]) -> dict[ir.Value, list[ir.Node]]:
+    readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
+    for node in nodes:
+        readers[operands(node)[0]].append(node)
+    return readers
+
+
 def quantize_static(
     model: ir.Model,
     nodes: Mapping[ir.Node, Range],
     dtype: ir.DataType,
     cpu_ranges: Mapping[str, Range] | None,
+    inputs: Mapping[ir.Node, LayerInputs],
     *,
     per_channel: bool = True,
 ) -> None:
@@ -42,7 +56,8 @@ def quantize_static(
 
     A GPU wants symmetric scales, and no more than that. Runtimes on a CPU, for which `cpu_ranges` has the range of
     every tensor, want unsigned activations and fuse a convolution only if its output is quantized too. Without
-    `per_channel`, all weights that one tensor is multiplied by have one scale, so that they can be packed.
+    `per_channel`, all weights that one tensor is multiplied by have one scale, so that they can be packed. On a
+    CPU, the weights of the nodes in `inputs` are rounded for those rows.
     """
     editor, on_cpu = Editor(model), cpu_ranges is not None
     rounded: dict[ir.Value, ir.Value] = {}
@@ -50,7 +65,7 @@ def quantize_static(
     for node, source in () if per_channel else sources.items():
         peaks[source] = max(peaks.get(source, 0), float(np.abs(weight_columns(node)).max()))
     for node, seen in nodes.items():
-        _quantize_weight(editor, node, dtype, on_cpu, peaks.get(sources[node]))
+        _quantize_weight(editor, node, dtype, on_cpu, peaks.get(sources[node]), inputs.get(node))
         source = operands(node)[0]
         if source not in rounded:
             rounded[source] = _round_trip(editor, node, source, seen, ir.DataType.UINT8 if on_cpu else dtype)
@@ -81,18 +96,20 @@ def _round_trip(editor: Editor, near: ir.Node, value: ir.Value, seen: Range, dty
     return typed(result, value)
 
 
-def _quantize_weight(editor: Editor, node: ir.Node, dtype: ir.DataType, on_cpu: bool, peak: float | None) -> None:
+def _quantize_weight(
+    editor: Editor, node: ir.Node, dtype: ir.DataType, on_cpu: bool, peak: float | None, inputs: LayerInputs | None
+) -> None:
     value, columns = operands(node)[1], weight_columns(node)
     weight = np.asarray(constant(value), np.float32)
     axis = 0 if node.op_type == "Conv" or attribute(node, "transB", 0) else 1
     scale = _stored(
         cpu_scale(columns) if on_cpu else np.abs(columns).max(axis=0, initial=peak or 0) / _LARGEST[dtype], value
     )
-    levels = weight / scale.reshape(-1, *[1] * (weight.ndim - 1 - axis))
+    levels = _as_weight(node, cpu_levels(columns, scale, inputs) if on_cpu else columns / scale, weight.shape)
     levels = np.clip(np.rint(levels) if dtype == ir.DataType.INT8 else levels, -_LARGEST[dtype], _LARGEST[dtype])
     parts = {"quantized": levels.astype(dtype.numpy()), "scale": scale, "zero": np.zeros(len(scale), dtype.numpy())}
-    inputs = [editor.constant(array, f"{value.name}/{role}") for role, array in parts.items()]
-    node.replace_input_with(1, editor.add(node, "DequantizeLinear", *inputs, axis=axis))
+    stored = [editor.constant(array, f"{value.name}/{role}") for role, array in parts.items()]
+    node.replace_input_with(1, editor.add(node, "DequantizeLinear", *stored, axis=axis))
 
 
 def _stored(scale: Array, value: ir.Value) -> Array:
@@ -106,6 +123,20 @@ def weight_columns(node: ir.Node) -> Array:
     if node.op_type == "Conv":
         return np.moveaxis(weight, 1, -1).reshape(len(weight), -1).T
     return weight.T if attribute(node, "transB", 0) else weight
+
+
+def _as_weight(node: ir.Node, columns: Array, shape: tuple[int, ...]) -> Array:
+    """Undoes `weight_columns`."""
+    if node.op_type == "Conv":
+        return np.moveaxis(columns.T.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
+    return columns.T if attribute(node, "transB", 0) else columns
+
+
+def cpu_levels(columns: Array, scale: Array, inputs: LayerInputs | None, factors: Array | int = 1) -> Array:
+    """Rounds a weight to its `cpu_scale`: for these inputs times `factors`, or else to the nearest levels."""
+    if inputs is None:
+        return np.asarray(np.rint(columns / scale))
+    return inputs.rounded(columns, Levels(scale, limits_pairs=True), factors)
 
 
 def cpu_scale(columns: Array) -> Array:

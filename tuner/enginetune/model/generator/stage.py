@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 _METRICS = {PipelineKind.GENERATION: Metric.AGREEMENT, PipelineKind.TRANSCRIPTION: Metric.WER}
 _PURPOSES = (Purpose.SEARCH, Purpose.HOLDOUT)
 _EXAMPLES = 2
-_CALIBRATION_TOKENS = 128
+_CALIBRATION_EXAMPLES, _CALIBRATION_TOKENS = 8, 128
 # Every trial replays a generation of this length. Only the winner gets the longest.
 _SEARCH_LENGTH = 192
 # Each generation of a check holds the keys and values of its source.
@@ -269,7 +269,7 @@ class GeneratorStage:
         write(
             Purpose.CALIBRATION,
             ShapePoint.OPT,
-            [usual | {tensors.TOKENS_AXIS: tokens, tensors.PAST_AXIS: 0}] * _EXAMPLES,
+            [usual | {tensors.TOKENS_AXIS: tokens, tensors.PAST_AXIS: 0}] * _CALIBRATION_EXAMPLES,
         )
 
     def _prepare_encoder(self, samples: _Samples, dims: Mapping[str, DimRange]) -> PreparedModel:

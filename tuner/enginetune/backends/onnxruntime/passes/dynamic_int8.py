@@ -1,15 +1,23 @@
 """Quantizes MatMuls to int8 with scales for the activations that are found in each run."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import CONTRIB, Editor, constant, operands, typed
+from enginetune.graph.ir.edit import CONTRIB, Editor, constant, operands, sole_reader, split_constant, typed
 from enginetune.graph.precision.lowering import Quantizer
 from enginetune.graph.precision.probe import channel_peaks, reduce
-from enginetune.graph.precision.quantize import TINY, cpu_scale, quantizable, weight_columns
+from enginetune.graph.precision.quantize import (
+    TINY,
+    by_source,
+    cpu_levels,
+    cpu_scale,
+    input_widths,
+    quantizable,
+    weight_columns,
+)
+from enginetune.graph.precision.rounding import LayerInputs
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
@@ -22,8 +30,8 @@ _MOST_OUTLIERS = 32
 class DynamicQuantizer(Quantizer):
     """Quantizes MatMuls dynamically. `balanced` treats outlying channels apart, and scales each row by itself."""
 
-    def __init__(self, given: PassInput, *, balanced: bool) -> None:
-        super().__init__(given)
+    def __init__(self, given: PassInput, *, balanced: bool, gptq: bool) -> None:
+        super().__init__(given, gptq=gptq)
         self._balanced = balanced
 
     def candidates(self, graph: ir.Model) -> list[ir.Node]:
@@ -31,24 +39,25 @@ class DynamicQuantizer(Quantizer):
 
     def quantize(self, graph: ir.Model, models: dict[ir.Node, ir.Node]) -> None:
         if not self._balanced:
-            return quantize_dynamic(graph, models, None)
+            return quantize_dynamic(graph, models, None, self.inputs(models))
         peaks = channel_peaks(self.model, self.stage, input_widths(self.stage.load()))
         own = {str(operands(node)[0].name): peaks[str(operands(like)[0].name)] for node, like in models.items()}
-        return quantize_dynamic(graph, models, own)
+        return quantize_dynamic(graph, models, own, self.inputs(models))
 
 
-def input_widths(model: ir.Model) -> dict[str, int]:
-    return {str(operands(node)[0].name): len(weight_columns(node)) for node in quantizable(model, static=False)}
-
-
-def quantize_dynamic(model: ir.Model, nodes: Collection[ir.Node], peaks: Mapping[str, Array] | None) -> None:
+def quantize_dynamic(
+    model: ir.Model,
+    nodes: Collection[ir.Node],
+    peaks: Mapping[str, Array] | None,
+    inputs: Mapping[ir.Node, LayerInputs],
+) -> None:
     """Scales each input by its range in that very run.
 
     Given the `peaks` of the inputs' channels, it keeps a few large numbers from using up the 256 levels: outlying
     channels are multiplied apart in fp32, and each row of the rest gets a scale of its own.
     """
     editor, results = Editor(model), {}
-    for source, group in _by_source(nodes).items():
+    for source, group in by_source(nodes).items():
         near, rest, apart = group[0], source, None
         outliers = _outliers(peaks[str(source.name)]) if peaks is not None else np.array([], np.int64)
         ordinary = np.isin(np.arange(len(weight_columns(near))), outliers, invert=True).astype(np.float32)
@@ -59,7 +68,8 @@ def quantize_dynamic(model: ir.Model, nodes: Collection[ir.Node], peaks: Mapping
         for node in group:
             name, weight = operands(node)[1].name, weight_columns(node)
             scale = cpu_scale(columns := weight * ordinary[:, None])
-            levels = editor.constant(np.rint(columns / scale).astype(np.int8), f"{name}/quantized")
+            rounded = cpu_levels(columns, scale, inputs.get(node), ordinary)
+            levels = editor.constant(rounded.astype(np.int8), f"{name}/quantized")
             scales = editor.constant(scale, f"{name}/scale")
             if rows:
                 result = rows.times(node, levels, scales, weight[outliers])
@@ -68,7 +78,7 @@ def quantize_dynamic(model: ir.Model, nodes: Collection[ir.Node], peaks: Mapping
             for bias in operands(node)[2:]:
                 result = editor.add(node, "Add", result, bias)
             results[node.outputs[0]] = typed(result, source)
-    _replace(editor, results)
+    editor.replace_all(results)
 
 
 def separate_rows(graph: ir.Model, given: PassInput) -> int:
@@ -83,12 +93,27 @@ def separate_rows(graph: ir.Model, given: PassInput) -> int:
     if most == 1 or given.model.info.facts.precision != "fp32":
         return 0
     editor, results = Editor(graph), dict[ir.Value, ir.Value]()
-    for source, group in _by_source(list(editor.nodes(_ONE_SCALE))).items():
+    for source, group in by_source(list(editor.nodes(_ONE_SCALE))).items():
         rows = _Rows(editor, group[0], source, None)
         for node in group:
             _, levels, scales = operands(node)
             results[node.outputs[0]] = typed(rows.times(node, levels, scales), source)
-    _replace(editor, results)
+    editor.replace_all(results)
+    return len(results)
+
+
+def fuse_biases(graph: ir.Model, _: PassInput) -> int:
+    """Adds each bias inside the kernel of its product, which saves a pass over the result."""
+    editor, results = Editor(graph), dict[ir.Value, ir.Value]()
+    for node in editor.nodes(_ONE_SCALE):
+        adding = sole_reader(node.outputs[0], "Add") if len(node.inputs) == 3 else None
+        parts, weight = split_constant(adding), constant(node.inputs[1])
+        if adding and parts and weight is not None and parts[1].shape == weight.shape[1:]:
+            node.resize_inputs(5)
+            node.replace_input_with(3, editor.constant(np.zeros((), weight.dtype), "zero"))
+            node.replace_input_with(4, parts[1])
+            results[adding.outputs[0]] = node.outputs[0]
+    editor.replace_all(results)
     return len(results)
 
 
@@ -123,19 +148,6 @@ class _Rows:
 
     def _number(self, value: float) -> ir.Value:
         return self._editor.constant(np.array(value, np.float32), "number")
-
-
-def _by_source(nodes: Collection[ir.Node]) -> dict[ir.Value, list[ir.Node]]:
-    readers: dict[ir.Value, list[ir.Node]] = defaultdict(list)
-    for node in nodes:
-        readers[operands(node)[0]].append(node)
-    return readers
-
-
-def _replace(editor: Editor, results: Mapping[ir.Value, ir.Value]) -> None:
-    for old, new in results.items():
-        editor.replace(old, new)
-    editor.finish()
 
 
 def _outliers(peaks: Array) -> Array:

@@ -1,0 +1,130 @@
+import numpy as np
+import onnx
+import pytest
+
+from enginetune.graph.precision.quantize import cpu_scale
+from enginetune.graph.precision.rounding import Levels, compensated
+from tests.models import Net, tensor
+from tests.unit.graph.networks import CPU, error, operators, recipe, rewrite, run
+
+
+def correlated(*shape, seed=0):
+    """Rows whose channels, on the last axis, mostly follow four causes."""
+    causes, random = np.random.default_rng(7).normal(size=(4, shape[-1])), np.random.default_rng(seed)
+    return (random.normal(size=(*shape[:-1], 4)) @ causes + 0.1 * random.normal(size=shape)).astype(np.float32)
+
+
+def layers(width, shape):
+    """Two layers on one input, and a third that shares a weight with one and reads an output."""
+    n = Net("layers")
+    shared = n.weight("w", (width, width), width**-0.5)
+    n.op(
+        "Add",
+        [n.op("MatMul", ["x", shared], "a"), n.op("MatMul", ["x", n.weight("v", (width, width), 0.1)], "b")],
+        "hidden",
+    )
+    n.op("MatMul", ["hidden", shared], "y")
+    sizes = [*shape, width]
+    return n.build([tensor("x", sizes)], [tensor("y", sizes), tensor("hidden", sizes)])
+
+
+def spiky(*shape, seed=0):
+    """Each row has one large value in a channel of its own, and channel 3 is large in all."""
+    random = np.random.default_rng(seed)
+    rows = random.normal(size=shape) + 40 * np.eye(shape[-1])[random.integers(shape[-1], size=shape[:-1])]
+    rows[..., 3] *= 30
+    return rows.astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("width", "shape"), [(64, ["batch", 5]), (96, ["batch", 2, 3]), (24, ["batch"]), (7, ["batch"])]
+)
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
+def test_evening_out_changes_no_answer_in_fp32(prepare, cache, backend, width, shape):
+    model = prepare(layers(width, shape), samples={"x": spiky(200, *shape[1:], width)})
+    every = [node.name for node in onnx.load(model.path).graph.node]
+    path = rewrite(model, recipe("int8", device=CPU, keep=every, outliers="rotate"), cache, backend).path
+    inputs = {"x": spiky(3, *shape[1:], width, seed=1)}
+
+    assert operators(path)["Mul"] == 2
+    assert error(run(path, inputs), run(model.path, inputs)) < 1e-5
+
+
+@pytest.mark.parametrize("quantization", ["dynamic", "static"])
+def test_smoothing_and_then_a_rotation_each_lower_the_error(prepare, cache, quantization):
+    n = Net("dense")
+    weight = np.random.default_rng(0).normal(size=(64, 32))
+    weight[3] /= 30
+    n.op("Add", [n.op("MatMul", ["x", n.const("w", weight)], "product"), n.weight("b", (32,), 5)], "y")
+    graph = n.build([tensor("x", ["batch", 16, 64])], [tensor("y", ["batch", 16, 32])])
+    model, inputs = prepare(graph, samples={"x": spiky(200, 16, 64)}), {"x": spiky(1, 16, 64, seed=1)}
+
+    def error_with(outliers):
+        wanted = recipe("int8", device=CPU, batch_size=1, quantization=quantization, outliers=outliers)
+        path = rewrite(model, wanted, cache).path
+        assert operators(path)["Add"] == (quantization == "static")
+        return error(run(path, inputs), run(model.path, inputs))
+
+    assert 1.3 * error_with("rotate") < error_with("smooth") < error_with("keep") / 1.3
+
+
+def test_an_input_without_outliers_is_not_rotated(prepare, cache):
+    even = np.random.default_rng(0).uniform(-1, 1, (200, 5, 64)).astype(np.float32)
+    model = prepare(layers(64, ["batch", 5]), samples={"x": even})
+
+    assert "Reshape" not in operators(rewrite(model, recipe("int8", device=CPU, outliers="rotate"), cache).path)
+
+
+def transposed():
+    n = Net("gemm")
+    n.op("Gemm", [n.op("Reshape", ["x", n.ints("rows", [-1, 80])], "flat"), n.weight("w", (24, 80), 1)], "z", transB=1)
+    n.op("Reshape", ["z", n.ints("back", [-1, 32, 24])], "y")
+    return n.build([tensor("x", ["batch", 32, 80])], [tensor("y", ["batch", 32, 24])])
+
+
+def test_gptq_halves_the_error_of_four_bits_on_unseen_rows(prepare, cache):
+    model, inputs = prepare(transposed(), samples={"x": correlated(200, 32, 80)}), {"x": correlated(2, 32, 80, seed=1)}
+
+    def error_with(**options):
+        path = rewrite(model, recipe("int4-weights", device=CPU, **options), cache).path
+        return error(run(path, inputs), run(model.path, inputs))
+
+    assert error_with() < error_with(rounding="nearest") / 2
+
+
+@pytest.mark.parametrize(("kernel", "attributes"), [((3, 2), {"dilations": [1, 2], "strides": [2, 1]}), ((5,), {})])
+def test_gptq_lowers_the_error_of_a_convolutions_weight(prepare, cache, kernel, attributes):
+    n, sizes = Net("convolution"), [12] * len(kernel)
+    n.op("Conv", ["x", n.weight("w", (6, 16, *kernel), 1)], "y", **attributes)
+    graph = n.build([tensor("x", ["batch", 16, *sizes])], [tensor("y", ["batch", 6, *"hw"[: len(kernel)]])])
+    samples, inputs = ({"x": np.moveaxis(correlated(count, *sizes, 16, seed=count), -1, 1)} for count in (200, 4))
+    model = prepare(graph, samples=samples)
+
+    def error_with(rounding):
+        rounded = onnx.load(rewrite(model, recipe("int8", device=CPU, rounding=rounding), cache).path).graph
+        parts = {each.name: onnx.numpy_helper.to_array(each) for each in rounded.initializer}
+        weight = (parts["w/quantized"].T * parts["w/scale"]).T
+        graph.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(weight, "w"))
+        onnx.save(graph, cache / "rounded.onnx")
+        return error(run(cache / "rounded.onnx", inputs), run(model.path, inputs))
+
+    assert error_with("gptq") < error_with("nearest") / 1.5
+
+
+def test_gptq_keeps_neighbouring_weights_from_saturating():
+    columns = np.random.default_rng(0).uniform(0.98, 1, (130, 2000)).astype(np.float32)
+    scale, rows = cpu_scale(columns), correlated(5000, 130)
+
+    def largest_pair(limits_pairs):
+        levels = compensated(columns, Levels(scale, limits_pairs=limits_pairs), rows)
+        return (levels[::2] + levels[1::2]).max()
+
+    assert largest_pair(True) == 128 < largest_pair(False)
+
+
+@pytest.mark.parametrize("value", [0, np.nan, np.inf, 1e30])
+def test_gptq_stays_near_the_weight_whatever_its_inputs(value):
+    columns = np.random.default_rng(0).normal(size=(70, 5)).astype(np.float32)
+    levels = compensated(columns, Levels(scale := cpu_scale(columns)), np.full((3, 70), value, np.float32))
+
+    assert np.abs(levels - columns / scale).max() < 1

@@ -1,0 +1,72 @@
+"""Evens out the inputs of MatMuls before they are quantized. In fp32 the graph computes what it did before.
+
+A few channels of a transformer's activations are far larger than the rest, and use up the levels of all. Smoothing
+divides them down and multiplies their weights, as SmoothQuant does. A rotation then spreads what still stands out over
+its neighbours, which also helps with values that no calibration has seen.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from enginetune.graph.ir.edit import Editor, attribute, typed
+from enginetune.graph.precision.layer_inputs import layer_inputs
+from enginetune.graph.precision.probe import channel_peaks
+from enginetune.graph.precision.quantize import TINY, by_source, input_widths, quantizable, weight_columns
+from enginetune.graph.stages import PassInput
+from enginetune.model.prepared import Array
+
+# The exponent by which an outlier moves from the inputs into weights of so many bits. Four have less room for it.
+_SHARE_MOVED = {4: 0.25, 8: 0.5}
+# A rotation is a MatMul in fp32. A wider one gains little accuracy, and costs much of the time that int8 saves.
+_CHANNELS_ROTATED = 32
+# An input is rotated only if that narrows its range to this share.
+_NARROWED = 0.8
+
+
+def outlier_factors(peaks: Array, bits: int) -> Array:
+    """Returns the factor by which each input channel is divided, and its weights multiplied.
+
+    An outlying channel then no longer uses up the levels of its neighbours, and its weights are rounded more finely.
+    """
+    ratios = peaks / max(float(np.median(peaks)), TINY)
+    return np.asarray(np.clip(np.nan_to_num(ratios, nan=1), 1, 1e4) ** _SHARE_MOVED[bits], np.float32)
+
+
+def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
+    """Smooths the input of each MatMul with a weight, and rotates those that gain by it. Returns their number."""
+    editor, shapes = Editor(graph), given.shapes(graph)
+    peaks = channel_peaks(given.model, given.before, input_widths(given.before.load()))
+    groups = by_source(quantizable(graph, static=False))
+    inputs = layer_inputs(given.model, given.before, {own[0]: own[0] for own in groups.values()}) if rotates else {}
+    for source, nodes in groups.items():
+        near, factors, shape = nodes[0], outlier_factors(peaks[str(source.name)], 8), shapes.of(source)
+        evened = editor.add(near, "Mul", source, editor.constant(1 / factors, f"{near.name}/smoothing"))
+        rotation = _rotation(inputs[near].rows / factors) if near in inputs and shape else _hadamard(1)
+        if shape and len(rotation) > 1:
+            rows = [0] * (len(shape) - 1)
+            blocks = editor.reshape(near, evened, [*rows, len(factors) // len(rotation), len(rotation)])
+            # With a third axis, no quantizer takes this for a layer's weight.
+            turned = editor.add(near, "MatMul", blocks, editor.constant(rotation[None], "hadamard"))
+            evened = editor.reshape(near, turned, [*rows, len(factors)])
+        for node in nodes:
+            columns = weight_columns(node) * factors[:, None]
+            columns = (rotation @ columns.reshape(-1, len(rotation), columns.shape[1])).reshape(columns.shape)
+            editor.set_constant(node, 1, columns.T if attribute(node, "transB", 0) else columns)
+            node.replace_input_with(0, typed(evened, source))
+    editor.finish()
+    return len(groups)
+
+
+def _rotation(rows: Array) -> Array:
+    """Returns the matrix for each block of channels. It has size 1 if a rotation would gain too little."""
+    matrix = _hadamard(math.gcd(rows.shape[1], _CHANNELS_ROTATED))
+    return matrix if np.ptp(rows.reshape(-1, len(matrix)) @ matrix) < _NARROWED * np.ptp(rows) else _hadamard(1)
+
+
+def _hadamard(size: int) -> Array:
+    """Returns the Hadamard matrix of a power of two, scaled so that it is its own inverse."""
+    places = np.arange(size)
+    signs = (-1.0) ** np.bitwise_count(places[:, None] & places)
+    return np.asarray(signs / math.sqrt(size), np.float32)
