@@ -69,7 +69,7 @@ def content(graph):
 @pytest.mark.parametrize(("name", "option", "value"), SETTINGS, ids=[f"{n}.{o.name}={v}" for n, o, v in SETTINGS])
 def test_turning_an_option_on_changes_the_graph(models, cache, name, option, value):
     named = {name: {option.name: [option.default, value]}} if option.searched_with is None else {}
-    job, changed = spec(search={"precisions": ["fp32", "fp16", "int8", "int8-weights"], "options": named}), []
+    job, changed = spec(search={"precisions": ["fp32", "fp16", "int8", "int4-weights"], "options": named}), []
     for model in models:
         for device in (each for each in (GPU, CPU) if each.kind in backend(name).devices):
             offered = branch(model, job, device, name)[0]

@@ -68,6 +68,25 @@ def test_smoothing_and_then_a_rotation_each_lower_the_error(prepare, cache, quan
     assert 1.3 * error_with("rotate") < error_with("smooth") < error_with("keep") / 1.3
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("norm", ["LayerNormalization", "Mul"])
+@pytest.mark.parametrize(("precision", "options"), [("int8", {"outliers": "smooth"}), ("int8-weights", {})])
+def test_a_norm_smooths_for_its_layers_unless_another_node_reads_it(
+    prepare, cache, precision, options, norm, is_shared
+):
+    n = Net("normed")
+    weights = [n.const("gain", np.where(np.arange(64) == 3, 30.0, 1.0)), n.weight("shift", (64,), 1)]
+    n.op(norm, ["x", *weights[: 1 if norm == "Mul" else 2]], "normed")
+    products = [n.op("MatMul", ["normed", n.weight(name, (64, 64), 0.1)], f"{name}x") for name in "vw"]
+    n.op("Sum", products + ["normed"] * is_shared, "y")
+    rows = np.random.default_rng(0).normal(size=(201, 4, 64)).astype(np.float32)
+    model = prepare(n.build([tensor("x", ["batch", 4, 64])], [tensor("y", ["batch", 4, 64])]), samples={"x": rows[1:]})
+    path = rewrite(model, recipe(precision, device=CPU, batch_size=1, **options), cache).path
+
+    assert operators(path)["Mul"] == (norm == "Mul") + is_shared
+    assert error(run(path, {"x": rows[:1]}), run(model.path, {"x": rows[:1]})) < 0.03
+
+
 def test_an_input_without_outliers_is_not_rotated(prepare, cache):
     even = np.random.default_rng(0).uniform(-1, 1, (200, 5, 64)).astype(np.float32)
     model = prepare(layers(64, ["batch", 5]), samples={"x": even})

@@ -62,7 +62,7 @@ PIN = replace(
 FUSE_TRANSFORMER = Option(
     "fuse_transformer",
     OptionStage.GRAPH,
-    "Fuses attention, layer norm and GELU",
+    "Fuses attention, layer norm and GELU, and on a CPU rotary positions",
     requires=(condition("a Softmax and a MatMul", may_have_attention),),
     first_guess="1",
     fragile=True,
@@ -95,10 +95,10 @@ QUANTIZATION = Option(
 GROUP_SIZE = Option(
     "group_size",
     OptionStage.GRAPH,
-    "How many weights of 8 or 4 bits share a scale",
+    "How many weights of 4 bits share a scale",
     takes=one_of("32", "64", "128"),
     default="32",
     requires=(CPU,),
-    precisions=frozenset({Precision.INT8_WEIGHTS, Precision.INT4_WEIGHTS}),
+    precisions=frozenset({Precision.INT4_WEIGHTS}),
     computes_weights=True,
 )

@@ -11,6 +11,7 @@ from enginetune.backends.onnxruntime.passes.attention import fuse_attention
 from enginetune.backends.onnxruntime.passes.cache import fuse_caches, give_caches_room
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, fuse_biases, separate_rows
 from enginetune.backends.onnxruntime.passes.few_bits import WeightQuantizer
+from enginetune.backends.onnxruntime.passes.rotary import fuse_rotary
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
 from enginetune.backends.onnxruntime.passes.transformer import (
     divide_by_roots,
@@ -39,6 +40,7 @@ from enginetune.backends.options.conditions import (
     is_convolutional,
     is_on_gpu,
 )
+from enginetune.backends.options.option import Option
 from enginetune.backends.options.shared import FIXED_CACHE, NARROW_IO
 from enginetune.backends.rewriting.declarations import (
     BF16,
@@ -78,6 +80,8 @@ _IN_BF16 = {
     *("Min", "Mul", "Neg", "Relu", "Sigmoid", "Softmax", "Sub", "Sum", "Tanh", "Where"),
 }
 _CALIBRATED_INT8 = calibration(Precision.INT8, "int8")
+# Smaller groups are slower, and at 8 bits hardly more accurate.
+_GROUP_OF_8_BITS = 128
 
 
 def _pin_unless_cached(graph: ir.Model, given: PassInput) -> int:
@@ -100,17 +104,17 @@ def _int8(given: PassInput) -> Lowering:
     return DynamicQuantizer(given, balanced=method == Quantization.BALANCED, gptq=wants_gptq(given))
 
 
-def _few_bits(precision: Precision) -> PrecisionSupport:
+def _few_bits(precision: Precision, *options: Option) -> PrecisionSupport:
     def lowering(given: PassInput) -> Lowering:
-        bits, size = int(8 * precision.weight_bytes), int(given.values[GROUP_SIZE.name])
-        return WeightQuantizer(given, bits, size, gptq=wants_gptq(given))
+        size = int(given.values.get(GROUP_SIZE.name, _GROUP_OF_8_BITS))
+        return WeightQuantizer(given, int(8 * precision.weight_bytes), size, gptq=wants_gptq(given))
 
     def is_wanted(context: TuningContext) -> bool:
         return bool(context.model.calls.rules.state) or precision in (context.spec.search.precisions or ())
 
     matmul = condition("a MatMul", lambda context: has_operator(context, *MATMULS))
     wanted = condition("a state, or a job that names it", is_wanted)
-    return PrecisionSupport(precision, (CPU, wanted, matmul), lowering, (GROUP_SIZE, ROUNDING))
+    return PrecisionSupport(precision, (CPU, wanted, matmul), lowering, (*options, ROUNDING))
 
 
 def _why_no_bf16(context: TuningContext) -> str | None:
@@ -128,6 +132,7 @@ def _why_no_scales(context: TuningContext) -> str | None:
 REWRITES = Rewrites(
     passes=(
         Pass(pin_image_size, PassPhase.STRUCTURE, (RESHAPE_STEM,), needs=(PIN,)),
+        Pass(fuse_rotary, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,), device=DeviceKind.CPU),
         Pass(fuse_caches, PassPhase.STRUCTURE, (FIXED_CACHE,)),
         Pass(fuse_attention, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),
         Pass(pack_projections, PassPhase.STRUCTURE, (PACK_PROJECTIONS,), needs=(FUSE_TRANSFORMER,)),
@@ -168,6 +173,6 @@ REWRITES = Rewrites(
             (QUANTIZATION, ROUNDING),
         ),
         _few_bits(Precision.INT8_WEIGHTS),
-        _few_bits(Precision.INT4_WEIGHTS),
+        _few_bits(Precision.INT4_WEIGHTS, GROUP_SIZE),
     ),
 )

@@ -36,8 +36,8 @@ _NEVER_CONSTANT = {
     *("DequantizeLinear", "QuantizeLinear"),
 }
 _SHAPED_LIKE_FIRST_INPUT = {
-    f"{CONTRIB}::{name}"
-    for name in ("BiasGelu", "FastGelu", "Gelu", "GroupQueryAttention", "MultiHeadAttention", "SkipLayerNormalization")
+    *(f"{CONTRIB}::{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "RotaryEmbedding", "SkipLayerNormalization")),
+    *(f"{CONTRIB}::{name}" for name in ("GroupQueryAttention", "MultiHeadAttention")),
 }
 
 

@@ -6,11 +6,12 @@ its neighbours, which also helps with values that no calibration has seen.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import Editor, attribute, typed
+from enginetune.graph.ir.edit import Editor, attribute, constant, made_by, operands, split_constant, typed
 from enginetune.graph.precision.layer_inputs import layer_inputs
 from enginetune.graph.precision.probe import channel_peaks
 from enginetune.graph.precision.quantize import TINY, by_source, input_widths, quantizable, weight_columns
@@ -34,6 +35,23 @@ def outlier_factors(peaks: Array, bits: int) -> Array:
     return np.asarray(np.clip(np.nan_to_num(ratios, nan=1), 1, 1e4) ** _SHARE_MOVED[bits], np.float32)
 
 
+def divided(editor: Editor, readers: Sequence[ir.Node], factors: Array) -> ir.Value:
+    """Returns the layers' input over the factors. A norm that only they read divides its own weights, for nothing."""
+    source, weights = operands(readers[0])[0], []
+    if norm := made_by(source, "LayerNormalization", "RMSNormalization"):
+        weights = operands(norm)[1:]
+    elif pair := split_constant(norm := made_by(source, "Mul")):
+        weights = [pair[1]]
+    arrays = [array for each in weights if (array := constant(each)) is not None and array.shape == factors.shape]
+    is_theirs = not source.is_graph_output() and set(source.uses()) == {(node, 0) for node in readers}
+    if not (norm and is_theirs and len(arrays) == len(set(weights)) == len(weights) > 0):
+        inverse = editor.constant(1 / factors, f"{readers[0].name}/smoothing")
+        return typed(editor.add(readers[0], "Mul", source, inverse), source)
+    for weight, array in zip(weights, arrays, strict=True):
+        editor.set_constant(norm, norm.inputs.index(weight), array / factors)
+    return source
+
+
 def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
     """Smooths the input of each MatMul with a weight, and rotates those that gain by it. Returns their number."""
     editor, shapes = Editor(graph), given.shapes(graph)
@@ -42,7 +60,7 @@ def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
     inputs = layer_inputs(given.model, given.before, {own[0]: own[0] for own in groups.values()}) if rotates else {}
     for source, nodes in groups.items():
         near, factors, shape = nodes[0], outlier_factors(peaks[str(source.name)], 8), shapes.of(source)
-        evened = editor.add(near, "Mul", source, editor.constant(1 / factors, f"{near.name}/smoothing"))
+        evened = divided(editor, nodes, factors)
         rotation = _rotation(inputs[near].rows / factors) if near in inputs and shape else _hadamard(1)
         if shape and len(rotation) > 1:
             rows = [0] * (len(shape) - 1)

@@ -44,7 +44,7 @@ class Window:
 def read_prompts(
     source: Source | None, given: SamplesSource | None, encoder: PromptEncoder
 ) -> tuple[list[list[int]], list[str]]:
-    """Returns the tokens of some prompts, each with room for an answer, and notes."""
+    """Returns the tokens of some prompts, cut to the longest that the model takes, and notes."""
     prompts = _prompts(source, given) if source and given else list(_MADE_UP_PROMPTS)
     try:
         drawn = [prompts[number] for number in shuffled(len(prompts))[:MOST_USED]]

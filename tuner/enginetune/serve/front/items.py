@@ -23,7 +23,7 @@ _LETTERS_OF_A_CALL, _TEXTS_OF_A_CALL, _IMAGES_OF_A_CALL = 2**16, 512, 4
 # No more of one text is tokenized. Only a text that is nearly all white space has too few tokens by then.
 _MOST_LETTERS, _MOST_LETTERS_OF_A_TOKEN = 2**17, 64
 # What tokenizing and decoding take at their peaks.
-_BYTES_OF_A_LETTER, _BYTES_OF_A_PIXEL = 100, 12
+BYTES_OF_A_LETTER, _BYTES_OF_A_PIXEL = 100, 12
 _DECODING_ROUTES: dict[PipelineKind | None, str] = {
     PipelineKind.GENERATION: "/v1/completions or /v1/chat/completions",
     PipelineKind.TRANSCRIPTION: "/v1/audio/transcriptions",
@@ -130,7 +130,7 @@ class _Job:
             return self._pipeline.encode(items, prompt=self._prompt)
         starts = [tuple(map(self._cut, item)) if isinstance(item, tuple) else self._cut(item) for item in items]
         encode = functools.partial(self._pipeline.encode, starts, prompt=self._prompt)
-        batch = await self._ticket.service.in_thread(encode, _BYTES_OF_A_LETTER * letters, "Tokenizing")
+        batch = await self._ticket.service.in_thread(encode, BYTES_OF_A_LETTER * letters, "Tokenizing")
         for place, item, start, tokens in zip(places, items, starts, batch.tokens, strict=True):
             if start != item and tokens != self._pipeline.longest:
                 raise RequestError(

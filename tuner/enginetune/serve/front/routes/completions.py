@@ -17,6 +17,7 @@ from enginetune.pipelines.decoding import Options
 from enginetune.serve.errors import Failure, RequestError
 from enginetune.serve.front import generating
 from enginetune.serve.front.generating import Answer
+from enginetune.serve.front.items import BYTES_OF_A_LETTER
 from enginetune.serve.front.routes import openai
 from enginetune.serve.front.routes.http import EventStream, Reply, inference
 from enginetune.serve.front.service import Service, Ticket
@@ -24,7 +25,6 @@ from enginetune.serve.front.service import Service, Ticket
 _COMPLETION = '{"prompt": "Once upon a time", "max_tokens": 16}'
 _CHAT = '{"messages": [{"role": "user", "content": "Hello"}]}'
 _USUAL_TOKENS_OF_A_COMPLETION = 16
-_BYTES_OF_A_LETTER = 100
 # Skipping one of these would give another answer than was asked for, unless it has this value or an empty one.
 _NOT_SERVED: dict[str, object] = {"n": 1, "best_of": 1, "response_format": {"type": "text"}}
 _NOT_SERVED |= dict.fromkeys(("echo", "suffix", "logprobs", "logit_bias", "tools", "functions"))
@@ -102,7 +102,7 @@ class _Answering:
         self._request, self._is_chat, self._count = request, isinstance(request, _Chat), len(prompts)
         names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {number}" for number in range(len(prompts))]
         requests = (pipeline.request(prompt, options, name) for prompt, name in zip(prompts, names, strict=True))
-        self._pieces = generating.pieces(ticket, requests, _BYTES_OF_A_LETTER * min(size, pipeline.most_letters))
+        self._pieces = generating.pieces(ticket, requests, BYTES_OF_A_LETTER * min(size, pipeline.most_letters))
         kind = ("chat.completion" + ".chunk" * bool(request.stream)) if self._is_chat else "text_completion"
         number = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": number, "object": kind, "created": int(time.time()), "model": ticket.service.model}
