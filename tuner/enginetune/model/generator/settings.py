@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from enginetune.api.errors import InvalidInputsError, InvalidSpecError
 from enginetune.api.messages import spec_field
@@ -14,6 +13,7 @@ from enginetune.model.decoding.tensors import LOGITS, PAST_AXIS, SOURCE_AXIS
 from enginetune.model.encoding.audio import AudioEncoder
 from enginetune.model.encoding.prompts import PromptEncoder
 from enginetune.model.pipeline.parts import NoPipelineError, PipelineParts
+from enginetune.model.pipeline.tokenizer import plain_tokenizer
 from enginetune.model.sample_formats.preprocessor import Preprocessor
 
 _LIMITS = ("max_target_positions", "max_position_embeddings", "n_positions", "seq_length")
@@ -31,11 +31,7 @@ _NOT_APPLIED = {
 
 def pipeline_parts(kind: PipelineKind, model: Any, files: Preprocessor, dims: Mapping[str, DimRange]) -> PipelineParts:
     tokenizer, given = files.tokenizer(), model.generation_config
-    if not (backend := getattr(tokenizer, "backend_tokenizer", None)):
-        raise NoPipelineError(f"The model's {type(tokenizer).__name__} is Python code, which an engine cannot hold.")
-    own = Tokenizer.from_str(backend.to_str())
-    own.no_padding()
-    own.no_truncation()
+    own = plain_tokenizer(tokenizer)
     listens, has_encoder = kind is PipelineKind.TRANSCRIPTION, model.config.is_encoder_decoder
     languages = {name.strip("<|>"): token for name, token in (getattr(given, "lang_to_id", None) or {}).items()}
     template = tokenizer.chat_template

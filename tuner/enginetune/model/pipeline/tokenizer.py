@@ -20,12 +20,21 @@ _PROBE_TOKENS = 32
 _NO_LIMIT = 10**7
 
 
+def plain_tokenizer(tokenizer: Any) -> Tokenizer:
+    """Returns a copy of the tokenizer inside one of transformers, which neither pads nor truncates."""
+    if not (backend := getattr(tokenizer, "backend_tokenizer", None)):
+        raise NoPipelineError(f"The model's {type(tokenizer).__name__} is Python code, which an engine cannot hold.")
+    own: Tokenizer = Tokenizer.from_str(backend.to_str())
+    own.no_padding()
+    own.no_truncation()
+    return own
+
+
 def text_settings(
     tokenizer: Any, inputs: Sequence[TensorSpec], config: Mapping[str, Any], modules: Modules
 ) -> tuple[TextSettings, str]:
     """Returns the settings and the content of tokenizer.json, once those have given the tokens of transformers."""
-    if not (backend := getattr(tokenizer, "backend_tokenizer", None)):
-        raise NoPipelineError(f"The model's {type(tokenizer).__name__} is Python code, which an engine cannot hold.")
+    own = plain_tokenizer(tokenizer)
     roles: dict[str, TextRole] = input_roles(inputs)
     for spec in (spec for spec in inputs if spec.name not in roles):
         raise NoPipelineError(f"The model takes {describe(spec)}, which a tokenizer does not give.")
@@ -44,9 +53,6 @@ def text_settings(
         prompts=dict(modules.prompts),
         default_prompt=modules.default_prompt,
     )
-    own = Tokenizer.from_str(backend.to_str())
-    own.no_padding()
-    own.no_truncation()
     _check(TextEncoder(settings.replace(longest=_PROBE_TOKENS), own.to_str()), tokenizer, roles)
     if modules.lower_case:
         others = [] if own.normalizer is None else [own.normalizer]
