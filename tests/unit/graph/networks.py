@@ -224,3 +224,25 @@ def lopsided_network():
 
 def vectors(count, seed=0):
     return {"x": np.random.default_rng(seed).standard_normal((count, 64), np.float32)}
+
+
+def layers(width, shape):
+    """Two layers on one input, and a third that shares a weight with one and reads an output."""
+    n = Net("layers")
+    shared = n.weight("w", (width, width), width**-0.5)
+    n.op(
+        "Add",
+        [n.op("MatMul", ["x", shared], "a"), n.op("MatMul", ["x", n.weight("v", (width, width), 0.1)], "b")],
+        "hidden",
+    )
+    n.op("MatMul", ["hidden", shared], "y")
+    sizes = [*shape, width]
+    return n.build([tensor("x", sizes)], [tensor("y", sizes), tensor("hidden", sizes)])
+
+
+def spiky(*shape, seed=0):
+    """Each row has one large value in a channel of its own, and channel 3 is large in all."""
+    random = np.random.default_rng(seed)
+    rows = random.normal(size=shape) + 40 * np.eye(shape[-1])[random.integers(shape[-1], size=shape[:-1])]
+    rows[..., 3] *= 30
+    return rows.astype(np.float32)

@@ -9,7 +9,18 @@ from enginetune.backends.options.option import OptionStage, resolve
 from enginetune.backends.registry import backend, backend_names
 from tests.builders import spec
 from tests.preparing import Preparer
-from tests.unit.graph.networks import CPU, GPU, Encoder, branch, images, recipe, residual_network, rewrite, sentences
+from tests.unit.graph.networks import (
+    CPU,
+    GPU,
+    Encoder,
+    branch,
+    images,
+    layers,
+    recipe,
+    residual_network,
+    rewrite,
+    spiky,
+)
 
 SETTINGS = [
     (name, option, value)
@@ -51,7 +62,7 @@ def models(tmp_path_factory):
     return [
         prepare(Encoder("sdpa").model(), dims={"tokens": 8}),
         prepare(residual_network(), samples=images(6)),
-        prepare(Encoder("sdpa").model(), samples=sentences(24, 8)),
+        prepare(layers(64, ["batch", 5]), samples={"x": spiky(200, 5, 64)}),
         ragged,
         prepare(
             decoder(),

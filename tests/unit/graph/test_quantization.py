@@ -5,35 +5,13 @@ import pytest
 from enginetune.graph.precision.quantize import cpu_scale
 from enginetune.graph.precision.rounding import Levels, compensated
 from tests.models import Net, tensor
-from tests.unit.graph.networks import CPU, error, operators, recipe, rewrite, run
+from tests.unit.graph.networks import CPU, error, layers, operators, recipe, rewrite, run, spiky
 
 
 def correlated(*shape, seed=0):
     """Rows whose channels, on the last axis, mostly follow four causes."""
     causes, random = np.random.default_rng(7).normal(size=(4, shape[-1])), np.random.default_rng(seed)
     return (random.normal(size=(*shape[:-1], 4)) @ causes + 0.1 * random.normal(size=shape)).astype(np.float32)
-
-
-def layers(width, shape):
-    """Two layers on one input, and a third that shares a weight with one and reads an output."""
-    n = Net("layers")
-    shared = n.weight("w", (width, width), width**-0.5)
-    n.op(
-        "Add",
-        [n.op("MatMul", ["x", shared], "a"), n.op("MatMul", ["x", n.weight("v", (width, width), 0.1)], "b")],
-        "hidden",
-    )
-    n.op("MatMul", ["hidden", shared], "y")
-    sizes = [*shape, width]
-    return n.build([tensor("x", sizes)], [tensor("y", sizes), tensor("hidden", sizes)])
-
-
-def spiky(*shape, seed=0):
-    """Each row has one large value in a channel of its own, and channel 3 is large in all."""
-    random = np.random.default_rng(seed)
-    rows = random.normal(size=shape) + 40 * np.eye(shape[-1])[random.integers(shape[-1], size=shape[:-1])]
-    rows[..., 3] *= 30
-    return rows.astype(np.float32)
 
 
 @pytest.mark.parametrize(
@@ -87,11 +65,11 @@ def test_a_norm_smooths_for_its_layers_unless_another_node_reads_it(
     assert error(run(path, {"x": rows[:1]}), run(model.path, {"x": rows[:1]})) < 0.03
 
 
-def test_an_input_without_outliers_is_not_rotated(prepare, cache):
+def test_an_input_without_outliers_is_left_alone(prepare, cache):
     even = np.random.default_rng(0).uniform(-1, 1, (200, 5, 64)).astype(np.float32)
     model = prepare(layers(64, ["batch", 5]), samples={"x": even})
 
-    assert "Reshape" not in operators(rewrite(model, recipe("int8", device=CPU, outliers="rotate"), cache).path)
+    assert rewrite(model, recipe("int8", device=CPU, outliers="rotate"), cache).ineffective == ("outliers",)
 
 
 def transposed():

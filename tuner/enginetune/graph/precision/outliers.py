@@ -5,6 +5,7 @@ divides them down and multiplies their weights, as SmoothQuant does. A rotation 
 its neighbours, which also helps with values that no calibration has seen.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -22,8 +23,8 @@ from enginetune.model.prepared import Array
 _SHARE_MOVED = {4: 0.25, 8: 0.5}
 # A rotation is a MatMul in fp32. A wider one gains little accuracy, and costs much of the time that int8 saves.
 _CHANNELS_ROTATED = 32
-# An input is rotated only if that narrows its range to this share.
-_NARROWED = 0.8
+# Each step is a pass over the input, and is taken only if it narrows the input's range to this share.
+_NARROWED = 0.7
 
 
 def outlier_factors(peaks: Array, bits: int) -> Array:
@@ -53,16 +54,20 @@ def divided(editor: Editor, readers: Sequence[ir.Node], factors: Array) -> ir.Va
 
 
 def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
-    """Smooths the input of each MatMul with a weight, and rotates those that gain by it. Returns their number."""
-    editor, shapes = Editor(graph), given.shapes(graph)
+    """Smooths and rotates those inputs of MatMuls with weights that gain by it. Returns their number."""
+    editor, shapes, count = Editor(graph), given.shapes(graph), 0
     peaks = channel_peaks(given.model, given.before, input_widths(given.before.load()))
     groups = by_source(quantizable(graph, static=False))
-    inputs = layer_inputs(given.model, given.before, {own[0]: own[0] for own in groups.values()}) if rotates else {}
+    inputs = layer_inputs(given.model, given.before, {own[0]: own[0] for own in groups.values()})
     for source, nodes in groups.items():
-        near, factors, shape = nodes[0], outlier_factors(peaks[str(source.name)], 8), shapes.of(source)
-        evened = divided(editor, nodes, factors)
-        rotation = _rotation(inputs[near].rows / factors) if near in inputs and shape else _hadamard(1)
-        if shape and len(rotation) > 1:
+        near, factors, shape = nodes[0], outlier_factors(peaks[str(source.name)], 8), shapes.of(source) or ()
+        rotation = _hadamard(1)
+        if near in inputs:
+            factors, rotation = _worthwhile(inputs[near].rows, factors, rotates=rotates and bool(shape))
+        if (factors == 1).all() and len(rotation) == 1:
+            continue
+        evened = source if (factors == 1).all() else divided(editor, nodes, factors)
+        if len(rotation) > 1:
             rows = [0] * (len(shape) - 1)
             blocks = editor.reshape(near, evened, [*rows, len(factors) // len(rotation), len(rotation)])
             # With a third axis, no quantizer takes this for a layer's weight.
@@ -73,14 +78,21 @@ def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
             columns = (rotation @ columns.reshape(-1, len(rotation), columns.shape[1])).reshape(columns.shape)
             editor.set_constant(node, 1, columns.T if attribute(node, "transB", 0) else columns)
             node.replace_input_with(0, typed(evened, source))
+        count += 1
     editor.finish()
-    return len(groups)
+    return count
 
 
-def _rotation(rows: Array) -> Array:
-    """Returns the matrix for each block of channels. It has size 1 if a rotation would gain too little."""
-    matrix = _hadamard(math.gcd(rows.shape[1], _CHANNELS_ROTATED))
-    return matrix if np.ptp(rows.reshape(-1, len(matrix)) @ matrix) < _NARROWED * np.ptp(rows) else _hadamard(1)
+def _worthwhile(rows: Array, factors: Array, *, rotates: bool) -> tuple[Array, Array]:
+    """Returns the factors, and the matrix for each block of channels. A step that would gain too little is all ones."""
+    matrices = [_hadamard(1), _hadamard(math.gcd(rows.shape[1], _CHANNELS_ROTATED))][: 1 + rotates]
+
+    def cost(steps: tuple[Array, Array]) -> float:
+        divisors, matrix = steps
+        width = np.ptp((rows / divisors).reshape(-1, len(matrix)) @ matrix)
+        return float(width / _NARROWED ** ((divisors is factors) + (len(matrix) > 1)))
+
+    return min(itertools.product((np.ones_like(factors), factors), matrices), key=cost)
 
 
 def _hadamard(size: int) -> Array:
