@@ -59,7 +59,8 @@ def _channels(part: ir.Value | None, source: ir.Value, size: int) -> range | Non
 def _repeats(shapes: Shapes, table: ir.Value) -> bool:
     """Whether the second half of each row is its first half, in every call."""
     if (values := constant(table)) is not None:
-        return np.array_equal(*np.split(values, 2, -1))
+        first, second = np.split(values, 2, -1)
+        return np.array_equal(first, second)
     if concat := made_by(table, "Concat"):
         is_last = attribute(concat, "axis") in (-1, (shapes.rank(table) or 0) - 1)
         return is_last and len(concat.inputs) == 2 and concat.inputs[0] is concat.inputs[1]
