@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from enginetune.api.catalog import PromotionState
+from enginetune.api.pipeline import PipelineKind
 from enginetune.tuning.report import numbers, plots
 from enginetune.tuning.report.page import render
 from enginetune.tuning.report.verdict import loading_code
@@ -134,6 +135,12 @@ def test_no_credential_reaches_the_page(monkeypatch):
 def test_the_loading_code_is_python_whatever_the_names(name):
     call = ast.parse(loading_code(engine(name), name)).body[-1].value
     assert call.args[0].keys[0].value == name
+
+
+@pytest.mark.parametrize("kind", PipelineKind)
+def test_the_loading_code_calls_the_pipeline(kind):
+    call = ast.parse(loading_code(engine("model").replace(pipeline=kind), "uri")).body[-1].value
+    assert call.func.attr == kind.method
 
 
 @given(st.lists(st.floats(min_value=1e-6, max_value=1e9) | st.just(0.0), min_size=1))

@@ -16,6 +16,13 @@ from enginetune.tuning.report.numbers import number, times
 
 _COPIES_DOMINATE = 0.5
 _PRECISION_SUMMARY = "The number format of weights and activations"
+_PIPELINE_CALLS: dict[PipelineKind | None, str] = {
+    PipelineKind.EMBEDDING: "embeddings = engine.embed(items)",
+    PipelineKind.RERANKING: "scores = engine.rerank(query, passages)",
+    PipelineKind.CLASSIFICATION: "labels = engine.classify(items)",
+    PipelineKind.GENERATION: "texts = engine.generate(prompts)",
+    PipelineKind.TRANSCRIPTION: "texts = engine.transcribe(recordings)",
+}
 
 
 @dataclass(frozen=True)
@@ -103,12 +110,10 @@ def _speed(engine: StoredEngine) -> str:
 
 
 def loading_code(engine: StoredEngine, uri: str) -> str:
-    if engine.pipeline and engine.pipeline.decodes:
-        call = f"{engine.pipeline.method}({'prompts' if engine.pipeline is PipelineKind.GENERATION else 'recordings'})"
-        return f"import enginetune\n\nengine = enginetune.load({_literal(uri)})\ntexts = engine.{call}"
     names = [spec.name for spec in engine.signature.inputs if spec.name not in engine.signature.values]
     inputs = ", ".join(f"{_literal(name)}: {_variable(name)}" for name in names)
-    return f"import enginetune\n\nengine = enginetune.load({_literal(uri)})\noutputs = engine.run({{{inputs}}})"
+    call = _PIPELINE_CALLS.get(engine.pipeline, f"outputs = engine.run({{{inputs}}})")
+    return f"import enginetune\n\nengine = enginetune.load({_literal(uri)})\n{call}"
 
 
 def _literal(text: str) -> str:
