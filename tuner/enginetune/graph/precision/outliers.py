@@ -12,10 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import Editor, attribute, constant, made_by, operands, split_constant, typed
+from enginetune.graph.ir.edit import Editor, constant, made_by, operands, split_constant, typed
 from enginetune.graph.precision.layer_inputs import layer_inputs
-from enginetune.graph.precision.probe import channel_peaks
-from enginetune.graph.precision.quantize import TINY, by_source, input_widths, quantizable, weight_columns
+from enginetune.graph.precision.quantize import TINY, as_weight, by_source, input_peaks, quantizable, weight_columns
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
@@ -56,7 +55,7 @@ def divided(editor: Editor, readers: Sequence[ir.Node], factors: Array) -> ir.Va
 def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
     """Smooths and rotates those inputs of MatMuls with weights that gain by it. Returns their number."""
     editor, shapes, count = Editor(graph), given.shapes(graph), 0
-    peaks = channel_peaks(given.model, given.before, input_widths(given.before.load()))
+    peaks = input_peaks(given.model, given.before)
     groups = by_source(quantizable(graph, static=False))
     inputs = layer_inputs(given.model, given.before, {own[0]: own[0] for own in groups.values()})
     for source, nodes in groups.items():
@@ -76,7 +75,7 @@ def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
         for node in nodes:
             columns = weight_columns(node) * factors[:, None]
             columns = (rotation @ columns.reshape(-1, len(rotation), columns.shape[1])).reshape(columns.shape)
-            editor.set_constant(node, 1, columns.T if attribute(node, "transB", 0) else columns)
+            editor.set_constant(node, 1, as_weight(node, columns))
             node.replace_input_with(0, typed(evened, source))
         count += 1
     editor.finish()

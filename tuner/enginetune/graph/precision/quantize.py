@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir.edit import Editor, attribute, constant, kind, operands, sole_reader, typed
-from enginetune.graph.precision.probe import Range
+from enginetune.graph.precision.probe import Range, channel_peaks
 from enginetune.graph.precision.rounding import LayerInputs, Levels
-from enginetune.model.prepared import Array
+from enginetune.graph.stages import GraphStage
+from enginetune.model.prepared import Array, PreparedModel
 
 _PER_CHANNEL_OPSET = 13
 _LARGEST = {ir.DataType.INT8: 127, ir.DataType.FLOAT8E4M3FN: 448}
@@ -32,8 +33,10 @@ def quantizable(model: ir.Model, *, static: bool) -> list[ir.Node]:
     ]
 
 
-def input_widths(model: ir.Model) -> dict[str, int]:
-    return {str(operands(node)[0].name): len(weight_columns(node)) for node in quantizable(model, static=False)}
+def input_peaks(model: PreparedModel, stage: GraphStage) -> dict[str, Array]:
+    """Returns the largest magnitude of each channel, for the input of each MatMul that can be quantized."""
+    nodes = quantizable(stage.load(), static=False)
+    return channel_peaks(model, stage, {str(operands(node)[0].name): len(weight_columns(node)) for node in nodes})
 
 
 def by_source(nodes: Iterable[ir.Node]) -> dict[ir.Value, list[ir.Node]]:
@@ -100,12 +103,11 @@ def _quantize_weight(
     editor: Editor, node: ir.Node, dtype: ir.DataType, on_cpu: bool, peak: float | None, inputs: LayerInputs | None
 ) -> None:
     value, columns = operands(node)[1], weight_columns(node)
-    weight = np.asarray(constant(value), np.float32)
     axis = 0 if node.op_type == "Conv" or attribute(node, "transB", 0) else 1
     scale = _stored(
         cpu_scale(columns) if on_cpu else np.abs(columns).max(axis=0, initial=peak or 0) / _LARGEST[dtype], value
     )
-    levels = _as_weight(node, cpu_levels(columns, scale, inputs) if on_cpu else columns / scale, weight.shape)
+    levels = as_weight(node, cpu_levels(columns, scale, inputs) if on_cpu else columns / scale)
     levels = np.clip(np.rint(levels) if dtype == ir.DataType.INT8 else levels, -_LARGEST[dtype], _LARGEST[dtype])
     parts = {"quantized": levels.astype(dtype.numpy()), "scale": scale, "zero": np.zeros(len(scale), dtype.numpy())}
     stored = [editor.constant(array, f"{value.name}/{role}") for role, array in parts.items()]
@@ -125,9 +127,10 @@ def weight_columns(node: ir.Node) -> Array:
     return weight.T if attribute(node, "transB", 0) else weight
 
 
-def _as_weight(node: ir.Node, columns: Array, shape: tuple[int, ...]) -> Array:
+def as_weight(node: ir.Node, columns: Array) -> Array:
     """Undoes `weight_columns`."""
     if node.op_type == "Conv":
+        shape = np.asarray(constant(node.inputs[1])).shape
         return np.moveaxis(columns.T.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
     return columns.T if attribute(node, "transB", 0) else columns
 

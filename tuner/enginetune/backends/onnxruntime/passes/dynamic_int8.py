@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from enginetune.graph.ir.edit import CONTRIB, Editor, constant, operands, sole_reader, split_constant, typed
 from enginetune.graph.precision.lowering import Quantizer
-from enginetune.graph.precision.probe import channel_peaks, reduce
+from enginetune.graph.precision.probe import reduce
 from enginetune.graph.precision.quantize import (
     TINY,
     by_source,
     cpu_levels,
     cpu_scale,
-    input_widths,
+    input_peaks,
     quantizable,
     weight_columns,
 )
@@ -40,7 +40,7 @@ class DynamicQuantizer(Quantizer):
     def quantize(self, graph: ir.Model, models: dict[ir.Node, ir.Node]) -> None:
         if not self._balanced:
             return quantize_dynamic(graph, models, None, self.inputs(models))
-        peaks = channel_peaks(self.model, self.stage, input_widths(self.stage.load()))
+        peaks = input_peaks(self.model, self.stage)
         own = {str(operands(node)[0].name): peaks[str(operands(like)[0].name)] for node, like in models.items()}
         return quantize_dynamic(graph, models, own, self.inputs(models))
 

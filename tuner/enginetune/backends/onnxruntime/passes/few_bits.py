@@ -7,8 +7,7 @@ from enginetune.graph.ir.edit import CONTRIB, Editor, operands, typed
 from enginetune.graph.precision.groups import round_in_groups
 from enginetune.graph.precision.lowering import Quantizer
 from enginetune.graph.precision.outliers import divided, outlier_factors
-from enginetune.graph.precision.probe import channel_peaks
-from enginetune.graph.precision.quantize import by_source, input_widths, quantizable, weight_columns
+from enginetune.graph.precision.quantize import by_source, input_peaks, quantizable, weight_columns
 from enginetune.graph.precision.rounding import LayerInputs
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
@@ -29,7 +28,7 @@ class WeightQuantizer(Quantizer):
         return [node for node in quantizable(graph, static=False) if len(weight_columns(node)) >= _FEWEST_INPUTS]
 
     def quantize(self, graph: ir.Model, models: dict[ir.Node, ir.Node]) -> None:
-        editor, peaks = Editor(graph), channel_peaks(self.model, self.stage, input_widths(self.stage.load()))
+        editor, peaks = Editor(graph), input_peaks(self.model, self.stage)
         results, inputs = {}, self.inputs(models)
         for nodes in by_source(models).values():
             factors = outlier_factors(peaks[str(operands(models[nodes[0]])[0].name)], self._bits)
