@@ -4,6 +4,7 @@
 
 It needs onnxruntime-genai, whose builder quantizes the same checkpoint. All continue one text greedily. The agreement
 is the share of next tokens that are the original's, on the original's own answers to prompts that no tuner has seen.
+Each side has other prompts for that: enginetune's figure is that of its job's last check.
 """
 
 import argparse
