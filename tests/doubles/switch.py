@@ -46,7 +46,7 @@ def stand_in_tensorrt(*, on_host=False):
         if on_host:
             install(patch.setattr, HostCuda())
             patch.setattr(OnnxRuntime, "version", lambda *_: "0")  # Every search space asks, for its baseline.
-            patch.setattr(exchange, "_baseline_runs_on_gpu", bool)
+            patch.setattr(exchange, "baseline_runs_on_gpu", bool)
         yield patch
 
 

@@ -44,7 +44,7 @@ def test_int8_gives_a_row_beyond_its_calibration_to_the_original(gpu, tmp_path):
     normal = models.normal_readings(512, seed=2)
     odd = normal.copy()
     odd[[3, 500], 5] = 30, -1e6
-    with published(context, candidate("int8", 512, 1, "inductor", **CAPTURED)) as engine:
+    with published(context, candidate("int8", 512, 1, "inductor", eight_bit_layers="all", **CAPTURED)) as engine:
         for run in (engine.run, lambda call: to_host(engine.run(to_gpu(call)))):
             counted = engine.original_calls
             before, after = run({"x": normal})["y"], run({"x": odd})["y"]

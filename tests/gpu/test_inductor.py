@@ -3,9 +3,10 @@
 import pytest
 
 from enginetune.backends.context import TuningContext
+from enginetune.backends.registry import backend
 from enginetune.runtime.inspector import Inspector
 from enginetune.tuning.measure import messages
-from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.builder import Builder, request_for
 from enginetune.tuning.measure.evaluator import Evaluator
 from tests.builders import candidate
 from tests.gpu import test_onnxruntime_cuda, test_onnxruntime_refit
@@ -55,7 +56,7 @@ def test_a_dynamic_batch_takes_any_rows_unpadded(tmp_path, gpu, graph):
 def test_an_encoder_runs_in_eight_bits(tmp_path, gpu, precision, limit):
     context = context_for(Encoder("causal").model(), tmp_path, gpu, sentences(64, 16), dims={"tokens": 16})
     result = Evaluator(context).evaluate(
-        messages.Evaluate(candidate=candidate(precision, 4, 1, "inductor"), seconds=0.1)
+        messages.Evaluate(candidate=candidate(precision, 4, 1, "inductor", eight_bit_layers="all"), seconds=0.1)
     )
     assert result.precision == precision
     assert 0.005 < result.accuracy.outputs[0].relative_error < limit
@@ -65,3 +66,13 @@ def test_layer_times_have_the_names_of_the_models_nodes(tmp_path, gpu):
     context = context_for(residual_network(), tmp_path, gpu, images(16))
     layers = Evaluator(context).profile(messages.Profile(candidate=candidate("fp16", 4, 1, "inductor"))).layers
     assert {"stem", "first_wide", "second_out", "y"} <= {layer.name for layer in layers if layer.ms > 0}
+
+
+def test_layers_are_timed_in_both_precisions_under_the_same_names(tmp_path, gpu):
+    context = context_for(Encoder("causal").model(), tmp_path, gpu, sentences(16, 16), dims={"tokens": 16})
+    builder, timed = Builder(context), []
+    for own in (candidate(precision, 4, 1, "inductor") for precision in ("int8", "fp16")):
+        timed.append(backend("inductor").time_layers(request_for(context, builder.rewrite(own), own)))
+    assert {each.nodes for each in timed[0]} == {each.nodes for each in timed[1]}
+    assert any(each.is_quantized for each in timed[0])
+    assert all(each.microseconds > 0 for each in (*timed[0], *timed[1]))

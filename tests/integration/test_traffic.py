@@ -7,15 +7,18 @@ import pytest
 import enginetune
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.signature import Size
+from enginetune.api.spec import Io
 from enginetune.device.cuda import Stream
-from enginetune.model.prepared import Purpose
+from enginetune.model.prepared import Purpose, ShapePoint
 from enginetune.runtime.cuda import runner
 from enginetune.runtime.inspector import Inspector
+from enginetune.runtime.sequence import Steps
 from enginetune.tuning import local
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.sweep import SweepCheck
 from enginetune.tuning.measure.variants import Use
+from enginetune.tuning.measure.workloads import workload
 from enginetune.tuning.report.page import command
 from tests import traps
 from tests.builders import assert_close, candidate, context_for, job, original, quick_job, tuning_context
@@ -190,11 +193,17 @@ def gpu_decoder(tmp_path, captures):
     return context, lambda: builder.open(built, Use.SERVICE)
 
 
-def test_every_step_of_a_decoder_replays_a_graph(gpu_decoder, monkeypatch):
+def test_no_length_of_a_cache_gets_a_graph_that_the_other_steps_would_lack(gpu_decoder, captures):
+    context, load = gpu_decoder
+    with load() as engine:
+        engine.warm_up(context.model.examples(Purpose.SEARCH, ShapePoint.OPT)[0].inputs)
+    assert not captures
+
+
+def test_every_step_from_an_empty_cache_gives_the_logits_of_the_original(gpu_decoder):
     context, load = gpu_decoder
     cache = {name: np.zeros((1, 4, 0, 16), np.float32) for name in ("past_key", "past_value")}
     with load() as engine, engine.sequence() as steps:
-        monkeypatch.setattr(runner.CudaRunner, "place", lambda *_, **__: pytest.fail("a step ran without a graph"))
         for length in range(1, 16):
             call = {"input_ids": np.array([[length]]), "attention_mask": np.ones((1, length), int)}
             expected = original(context.model.path, call | cache)
@@ -232,23 +241,6 @@ def test_a_cache_that_does_not_lie_as_one_step_left_it_is_read_tensor_by_tensor(
         assert_close(steps.run(call | {"past_value": given}), {"logits": expected["logits"]})
 
 
-@pytest.mark.parametrize("idle_length", [None, 5])
-def test_a_wrong_graph_at_a_length_of_cache_that_no_sample_has_fails_the_check(gpu_decoder, monkeypatch, idle_length):
-    context, load = gpu_decoder
-    bind = runner.CudaRunner._bind
-
-    def idle_at_one_length(self, inputs):
-        binding = bind(self, inputs)
-        is_idle = inputs["past_key"].shape[2] == idle_length
-        return runner.Binding(binding.inputs, binding.outputs, bool) if is_idle else binding
-
-    monkeypatch.setattr(runner.CudaRunner, "_bind", idle_at_one_length)
-    with load() as engine:
-        report = AccuracyCheck(context.model, Purpose.HOLDOUT).check((engine.run, 1), variants_of=engine)
-    excess, reason = report.worst(context.spec.accuracy)
-    assert (excess > 1 and "past_sequence_length=5" in reason) if idle_length else excess < 1
-
-
 def test_resident_batches_on_several_streams_outlast_the_limit_on_bound_shapes(tmp_path, captures, monkeypatch):
     monkeypatch.setattr(runner, "_MAX_BOUND_SHAPES", 2)
     context = tuning_context("token_ids", tmp_path, H100)
@@ -258,3 +250,17 @@ def test_resident_batches_on_several_streams_outlast_the_limit_on_bound_shapes(t
             with engine.resident(call := text(4, length)) as batch:
                 batch.run()
                 assert_close(batch.read(), original(context.model.path, call))
+
+
+def test_a_decoder_is_timed_on_the_steps_that_lead_up_to_its_usual_length(gpu_decoder, monkeypatch):
+    context, load = gpu_decoder
+    masks, run = [], Steps.run
+    with load() as engine:
+        inputs = context.model.examples(Purpose.SEARCH, ShapePoint.OPT)[0].inputs
+        with workload(engine, inputs, Io.HOST).calls() as [step]:
+            monkeypatch.setattr(
+                Steps, "run", lambda own, call: masks.append(call["attention_mask"].size) or run(own, call)
+            )
+            for _ in range(11):
+                step()
+    assert masks == [*range(1, 10), 1, 2]

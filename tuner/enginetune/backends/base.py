@@ -88,7 +88,7 @@ class Overlapping(Protocol):
     """An optional capability of a session on a GPU, which OVERLAP needs."""
 
     waiting_kernels: Collection[str]
-    """The names of the kernels that touch no memory before `griddepcontrol.wait`."""
+    """The names of the kernels that write nothing, and read no other kernel's result, before `griddepcontrol.wait`."""
 
 
 @runtime_checkable
@@ -175,6 +175,14 @@ class BuildRequest:
     """The time that the budget leaves. A back end that can stop a build raises OutOfTimeError after it."""
     report: Callable[[str], None] = lambda _: None
     """Shows how far a long build is."""
+
+
+class TimedLayers(NamedTuple):
+    """Layers that one kernel computes, by the names of their nodes, and the time of the best such kernel."""
+
+    nodes: tuple[str, ...]
+    microseconds: float
+    is_quantized: bool
 
 
 @dataclass(frozen=True)
@@ -271,6 +279,10 @@ class Backend(ABC):
         After a LackingNodesError, the graph is cut at those nodes, and each part that it can take is built.
         """
         return request.graph.path.parent
+
+    def time_layers(self, request: BuildRequest) -> list[TimedLayers]:
+        """Times the MatMuls and convolutions with weights. Only a back end with EIGHT_BIT_LAYERS is asked."""
+        raise NotImplementedError
 
     def coverage(self, folder: Path) -> Coverage:
         """Returns which calls the build in a folder takes. By default it is one program, for every size."""

@@ -54,6 +54,10 @@ def memory_in_use() -> int:
     return int(total - free)
 
 
+def memory_size() -> int:
+    return int(checked(runtime.cudaMemGetInfo())[1])
+
+
 def is_broken() -> bool:
     """Whether a kernel has faulted. From then on every CUDA call of this process fails."""
     try:

@@ -56,7 +56,7 @@ class Cut:
             graph.opset_imports.pop(neutral.DOMAIN, None)
         model = ir.Model(graph, ir_version=self.model.ir_version)
         if in_fp32:
-            _widen(model)
+            widen(model)
         return model
 
     def _repeated_nodes(self) -> set[ir.Node]:
@@ -133,7 +133,7 @@ def _reads(node: ir.Node) -> list[ir.Value]:
     return [*operands(node), *(value for value in inner if value.graph is node.graph)]
 
 
-def _widen(model: ir.Model) -> None:
+def widen(model: ir.Model) -> None:
     """Turns all 16-bit floats into fp32, for a runtime that has no kernels for them."""
     for graph in model.graphs():
         for value in (*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs)):

@@ -198,7 +198,7 @@ def open_whole(stored: LocalEngine, *, any_version: bool = False) -> PipelineEng
             engine._encoder = open_stored(encoder, Engine, any_version=any_version)
         if isinstance(pipeline, DecodingPipeline):
             decoder = decoder_of(engine, pipeline.settings, engine._encoder.run if engine._encoder else None)
-            engine.loop = DecodingLoop(decoder, pipeline.settings)
+            engine.loop = DecodingLoop(decoder, pipeline.settings, engine.device)
         on_failure.pop_all()
     return engine
 

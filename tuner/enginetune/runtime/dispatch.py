@@ -30,7 +30,7 @@ class Dispatcher:
     def dispatch(self, call: Size) -> Size:
         """Returns the smallest variant that holds the call without much waste, or else the call's own size."""
         exact = call.replace(rows=self.rows) if self.rows else call
-        if exact in self._own_sizes:  # A decoder has hundreds of variants, and comes with a new size in each call.
+        if exact in self._own_sizes:  # A stored decoder may have hundreds of variants, and a new size in each call.
             return exact
         best = min((each for each in self.variants if self.holds(each, exact)), key=_exact_volume, default=exact)
         return best if volume(best) <= _MOST_WASTE * volume(exact) else exact

@@ -17,6 +17,7 @@ from enginetune.api.messages import spec_field
 from enginetune.api.signature import CallRules, Signature, TensorSpec
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.base import LoadRequest
+from enginetune.backends.options.shared import FIXED_CACHE
 from enginetune.backends.registry import backend
 from enginetune.model.prepared import Arrays
 from enginetune.runtime.dispatch import shapes_of, size_of
@@ -32,6 +33,7 @@ from enginetune.runtime.sequence import Steps
 from enginetune.runtime.shaper import Shaper
 
 if TYPE_CHECKING:
+    from enginetune.runtime.cuda.cached_steps import Stepper
     from enginetune.runtime.cuda.exchange import Exchange
     from enginetune.runtime.cuda.lane import Resident
     from enginetune.runtime.refit.refitter import Refitter
@@ -85,6 +87,13 @@ class Engine:
             request, programs, signature, device, rules, self._guard.bounds if self._guard else None
         )
         self._pool = LanePool(self._lanes)
+        self._stepper: Stepper | None = None
+        if device is DeviceKind.CUDA and FIXED_CACHE.is_set_in(candidate.options):
+            from enginetune.runtime.cuda import cached_steps
+
+            self._stepper = cached_steps.Stepper(
+                self._lanes[0], signature, rules, domain, programs.assumed, candidate.batch_size
+            )
         self._refitter: Refitter | None = None
         if weight_map := refit_plan or WeightMap.read(folder):
             from enginetune.runtime.refit import refitter
@@ -140,10 +149,14 @@ class Engine:
                 "This engine has no state to keep. Tune the model again with " + spec_field("inputs.state") + "."
             )
         steps = Steps(self._step, self._checker, self.signature, self.rules.state)
+        held: Arrays = {}
+        if self._stepper and self._exchange:
+            steps = self._stepper.sequence(steps, lambda: self._pool, self._exchange)
+            held = self._stepper.views_in(state)
         if state is not None:
-            arrays = self._checker.convert(state)
+            arrays = self._checker.convert({n: a for n, a in state.items() if n not in held} if held else state)
             with self._lane() as lane:
-                steps.state = lane.keep(arrays)
+                steps.state = lane.keep(arrays) | held
         try:
             yield steps
         finally:
@@ -164,7 +177,7 @@ class Engine:
             raise InvalidInputsError(f"A resident batch needs the tuned {self.batch_size} rows, but has {rows}.")
         with self._lane() as tuned, ExitStack() as stack:
             lane = tuned
-            if self._shaper.packer and isinstance(lane, CudaLane):
+            if (self._shaper.packer or self._stepper) and isinstance(lane, CudaLane):
                 yield Relayed(lane, arrays, lambda call: self._run_split(lane, call, rows, self._outputs, ()))
                 return
             try:

@@ -1,6 +1,6 @@
 """The tuner's and the server's view of a loaded engine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +22,11 @@ class Inspector:
         """The back end's own object in the first lane, for its optional capabilities."""
         return self._engine._lanes[0].sessions[0]
 
+    @property
+    def prompt_pieces(self) -> Sequence[int]:
+        """The numbers of tokens for which a pipeline's decoder has CUDA graphs."""
+        return self._engine._stepper.pieces if self._engine._stepper else ()
+
     def as_run(self, inputs: Mapping[str, Any]) -> list[Arrays]:
         """Returns the batches that a call becomes: split at the batch size, and each padded to its variant."""
         return self.shaper.as_run(*self._engine._check(inputs))
@@ -35,12 +40,3 @@ class Inspector:
             if not lane.saw_outside():
                 return answer
         return engine.run(inputs)
-
-    def run_without_graph(self, inputs: Mapping[str, Any]) -> Arrays:
-        """Runs a call of a variant's own size without that variant's CUDA graph."""
-        from enginetune.runtime.cuda.lane import CudaLane
-
-        engine = self._engine
-        with engine._lane() as lane:
-            assert isinstance(lane, CudaLane)
-            return lane.run(engine._checker.check(inputs)[0], engine._outputs, unbound=True)

@@ -12,7 +12,7 @@ from enginetune.api.signature import CallRules, Signature
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import CUDA_GRAPH, OVERLAP, PREFETCH
+from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_CACHE, OVERLAP, PREFETCH
 from enginetune.backends.registry import BASELINE, backend, exact_options
 from enginetune.device.discover import describe
 from enginetune.runtime.guard import Bounds
@@ -36,6 +36,8 @@ def open_lanes(
         from enginetune.runtime.cuda.lane import CudaLane
 
         runner = functools.partial(_runner, request, programs, signature, rules)
+        if FIXED_CACHE.is_set_in(candidate.options):
+            return _cached_lanes(request, [runner() for _ in range(candidate.concurrency)], signature, bounds)
         return [
             CudaLane([runner() for _ in range(candidate.streams)], signature, bounds)
             for _ in range(candidate.concurrency)
@@ -44,6 +46,18 @@ def open_lanes(
         session = HostChain(programs, request, signature)
         return [HostLane(session, signature)] * candidate.concurrency
     return [HostLane(backend(candidate.backend).load_host(request), signature)] * candidate.concurrency
+
+
+def _cached_lanes(
+    request: LoadRequest, runners: list["CudaRunner"], signature: Signature, bounds: Bounds | None
+) -> list[Lane]:
+    from enginetune.runtime.cuda.cached_lane import CachedLane, layouts_of
+
+    layouts = layouts_of(runners[0].session, signature)
+    lanes = [CachedLane(runner, signature, layouts, bounds) for runner in runners]
+    for lane in () if request.profile else lanes:
+        lane.capture_steps(request.candidate.batch_size)
+    return list(lanes)
 
 
 def _runner(request: LoadRequest, programs: Programs, signature: Signature, rules: CallRules) -> "CudaRunner":
@@ -58,6 +72,7 @@ def _runner(request: LoadRequest, programs: Programs, signature: Signature, rule
         stream=Stream(),
         prefetch=PREFETCH.is_set_in(options),
         overlap=OVERLAP.is_set_in(options),
+        keeps_graphs=FIXED_CACHE.is_set_in(options),
         prepared_only=rules.variants is not None,
     )
     if not programs.parts:

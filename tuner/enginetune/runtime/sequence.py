@@ -9,6 +9,8 @@ from enginetune.api.errors import InvalidInputsError
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import Signature, TensorSpec
 from enginetune.device.tensor import is_on_gpu
+from enginetune.model.decoding.choice import Scores
+from enginetune.model.decoding.tensors import LOGITS
 from enginetune.model.prepared import Array, Arrays
 from enginetune.runtime.inputs import InputChecker, as_names, as_type
 
@@ -20,9 +22,9 @@ class Steps:
     """Fills the inputs of `inputs.state` in each call from the outputs of the one before. For one thread at a time."""
 
     def __init__(self, step: Step, checker: InputChecker, signature: Signature, feeds: Mapping[str, str]) -> None:
-        self._step, self._checker, self._signature, self._feeds = step, checker, signature, feeds
+        self._step, self._checker, self._signature, self.feeds = step, checker, signature, feeds
         self._kept = dict.fromkeys(feeds.values())
-        self._others = [spec.name for spec in signature.outputs if spec.name not in self._kept]
+        self.others = [spec.name for spec in signature.outputs if spec.name not in self._kept]
         self.state: Arrays = {}
         """The inputs that the next call is given, by name. On a GPU they are there, in the tuned graph's types."""
 
@@ -32,20 +34,27 @@ class Steps:
         The first call starts from an empty cache, or from zeros where the state has a fixed size. An input that the
         caller passes takes the place of its state.
         """
-        state, inputs = self.state, self._checker.check_form(inputs)
-        if missing := self._feeds.keys() - state.keys() - inputs.keys():
-            state = state | {s.name: self._first(s, inputs) for s in self._signature.inputs if s.name in missing}
-        wanted = self._others if outputs is None else as_names(outputs)
-        answer, kept = self._step(inputs, wanted, state, self._kept)
-        call = {**state, **inputs}
-        # An encoder's keys are computed in the first call alone, and come back empty from the later ones.
-        fed = {name: kept[source] if kept[source].size else call[name] for name, source in self._feeds.items()}
-        theirs = [*inputs.values(), *answer.values()]
-        self.state = state | {name: _apart(value, theirs) for name, value in fed.items()}
+        state = self.completed(self.state, inputs := self._checker.check_form(inputs))
+        answer, kept = self._step(inputs, self.others if outputs is None else as_names(outputs), state, self._kept)
+        self.state = state | fed_state(self.feeds, {**state, **inputs}, kept, [*inputs.values(), *answer.values()])
         return answer
 
+    def scores(self, inputs: Mapping[str, Any], meanwhile: Callable[[], object]) -> Sequence[Scores]:
+        """Runs a step of a pipeline's decoder, and returns each row's scores for its next token.
+
+        `meanwhile` is called at least once: while a GPU computes if that can be, and else first.
+        """
+        meanwhile()
+        return list(self.run(inputs, [LOGITS])[LOGITS])
+
+    def completed(self, state: Arrays, inputs: Mapping[str, Any]) -> Arrays:
+        """Returns a state with the first value of each part that neither it nor the inputs have."""
+        if not (missing := self.feeds.keys() - state.keys() - inputs.keys()):
+            return state
+        known = {name: value for name, value in state.items() if name not in self.feeds} | dict(inputs)
+        return state | {spec.name: self._first(spec, known) for spec in self._signature.inputs if spec.name in missing}
+
     def _first(self, spec: TensorSpec, inputs: Mapping[str, Any]) -> Array:
-        inputs = {name: value for name, value in self.state.items() if name not in self._feeds} | dict(inputs)
         specs = [each for each in self._signature.inputs if each.name in inputs]
         shapes = (_shape(each, inputs[each.name]) for each in specs)
         given = (zip(each.shape, shape, strict=False) for each, shape in zip(specs, shapes, strict=True))
@@ -60,6 +69,12 @@ class Steps:
                     )
                 sizes[axis] = dim.min if dim else 1
         return np.zeros([sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape], spec.dtype)
+
+
+def fed_state(feeds: Mapping[str, str], call: Arrays, outputs: Arrays, theirs: Sequence[Any]) -> Arrays:
+    """Returns the state after a call. `theirs` are the values that the caller holds."""
+    # An encoder's keys are computed in the first call alone, and come back empty from the later ones.
+    return {name: _apart(outputs[own] if outputs[own].size else call[name], theirs) for name, own in feeds.items()}
 
 
 def _apart(value: Any, theirs: Sequence[Any]) -> Any:

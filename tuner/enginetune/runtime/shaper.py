@@ -37,6 +37,14 @@ def has_fixed_rows(candidate: Candidate) -> bool:
     return is_compiled_in or PIN_DIMENSIONS.is_set_in(candidate.options) or candidate.streams > 1
 
 
+def state_grows(signature: Signature, rules: CallRules) -> bool:
+    """Returns whether a state has another size in every step, as a decoder's cache does."""
+    outputs = {spec.name: spec.shape for spec in signature.outputs}
+    fed = ((spec.shape, outputs[rules.state[spec.name]]) for spec in signature.inputs if spec.name in rules.state)
+    changing = (own for before, after in fed for own, next_ in zip(before, after, strict=False) if own != next_)
+    return any(axis in signature.dims and not signature.dims[str(axis)].is_fixed for axis in changing)
+
+
 class Shaper:
     """Decides the sizes at which one engine runs its calls."""
 
@@ -123,7 +131,8 @@ class Shaper:
     def prepare_for(self, lane: Lane, batch: Arrays) -> None:
         """Makes a lane ready for the size at which it would run a batch. A packed engine has all its variants."""
         route = self.route(batch)
-        if not self.packer:
+        # A graph for one length of a cache would speed up only the step that is timed.
+        if not (self.packer or state_grows(self._signature, self._rules)):
             lane.prepare(self._padded(batch, *route) if route else batch)
 
     def _sliced(self, call: Arrays, rows: int) -> list[Arrays]:

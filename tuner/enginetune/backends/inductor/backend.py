@@ -8,7 +8,15 @@ from enginetune.api.errors import BackendUnavailableError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import spec_field
 from enginetune.api.spec import BackendName, DeviceKind
-from enginetune.backends.base import Backend, BuildRequest, Coverage, DeviceSession, HostSession, LoadRequest
+from enginetune.backends.base import (
+    Backend,
+    BuildRequest,
+    Coverage,
+    DeviceSession,
+    HostSession,
+    LoadRequest,
+    TimedLayers,
+)
 from enginetune.backends.context import TuningContext
 from enginetune.backends.inductor import options
 from enginetune.backends.inductor.manifest import FILES, MANIFEST_FILE, Manifest
@@ -56,11 +64,16 @@ class Inductor(Backend):
         self.toolchain(context.device)
 
     def build(self, request: BuildRequest) -> Path:
-        # Before the compiler is imported, which would choose a folder that outlives the job.
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(request.folder / "inductor"))
+        _keep_cache_in(request.folder)
         from enginetune.backends.inductor.build import build
 
         return build(request)
+
+    def time_layers(self, request: BuildRequest) -> list[TimedLayers]:
+        _keep_cache_in(request.folder)
+        from enginetune.backends.inductor.build import time_layers
+
+        return time_layers(request)
 
     def coverage(self, folder: Path) -> Coverage:
         if not (folder / MANIFEST_FILE).exists():
@@ -92,3 +105,8 @@ class Inductor(Backend):
         if not engine.cpu_flags and device.name != engine.device.name:
             return f"was compiled for {engine.device.name}, and may not run on {device.name} here. {advice}"
         return None
+
+
+def _keep_cache_in(folder: Path) -> None:
+    """Comes before the compiler is imported, which would choose a folder that outlives the job."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))

@@ -17,9 +17,12 @@ from enginetune.api.base import fingerprint
 from enginetune.api.errors import CandidateError, LackingNodesError
 from enginetune.api.spec import Precision
 from enginetune.backends import shared_cache
-from enginetune.backends.base import BuildRequest, Span
+from enginetune.backends.base import BuildRequest, Span, TimedLayers
+from enginetune.backends.caches import CachePlan
 from enginetune.backends.inductor import compiler
 from enginetune.backends.inductor.choices import Choices
+from enginetune.backends.inductor.fused.steps import LayerStep
+from enginetune.backends.inductor.fused.vectors import MOST_ROWS
 from enginetune.backends.inductor.library import gpu_settings
 from enginetune.backends.inductor.manifest import (
     FIXED_FILES,
@@ -36,7 +39,7 @@ from enginetune.backends.inductor.program import Program
 from enginetune.backends.inductor.scope import Scope
 from enginetune.backends.inductor.tensors import from_array, torch_type, type_name
 from enginetune.backends.inductor.weights import Weights
-from enginetune.backends.options.shared import DYNAMIC_BATCH, PACK_TOKENS
+from enginetune.backends.options.shared import PACK_TOKENS, takes_any_rows
 from enginetune.device.host import cpu_flags
 from enginetune.graph.cache import StepCache
 from enginetune.model.inputs.ragged import (
@@ -56,6 +59,8 @@ _OLDEST_OPSET = 13
 _MOST_PROGRAMS = 64
 # A packed program takes any number of rows, whatever the batch size, and its kernels are chosen for many.
 _TIMED_PACKED_ROWS = 32
+# A decoder's kernels are chosen for this many tokens in all rows, as in a short prompt.
+_TIMED_TOKENS = 64
 
 
 def build(request: BuildRequest) -> Path:
@@ -76,13 +81,18 @@ def build(request: BuildRequest) -> Path:
     return StepCache(request.folder / "programs", request.model.info.facts.weight_bytes).get(key, write)
 
 
+def time_layers(request: BuildRequest) -> list[TimedLayers]:
+    with torch.no_grad(), _on_device(request):
+        return _Build(request).time_layers()
+
+
 def _ranges(request: BuildRequest) -> dict[str, Span]:
     signature, candidate = request.model.info.signature, request.candidate
     # The original model takes any size between the multiples, and a refit does not reach that.
     multiples = {} if request.refittable else request.model.calls.multiples or {}
     ranged = ((name, low, high) for name, (low, high) in request.model.ranges.items() if low < high)
     ranges = {name: Span(low, high, multiples.get(name, 1)) for name, low, high in ranged}
-    if signature.batch_dim and candidate.rows_per_run > 1 and DYNAMIC_BATCH.is_set_in(candidate.options):
+    if signature.batch_dim and candidate.rows_per_run > 1 and takes_any_rows(candidate.options):
         ranges[signature.batch_dim] = Span(1, candidate.rows_per_run)
     if signature.batch_dim and PACK_TOKENS.is_set_in(candidate.options):
         tokens = max(MOST_TOKENS, *(span.high for span in ranges.values()))
@@ -118,19 +128,33 @@ class _Build:
         self._program = Program(model, request.candidate.options)
         self._weights = Weights(self._device)
         """The tensors of all programs. Those that arrange a weight alike share it."""
+        self._types = {str(v.name): np.dtype(v.dtype.numpy()) for v in self._program.inputs if v.dtype}
         self._ports: tuple[list[Port], list[Port]] | None = None
 
     def check(self) -> None:
         """Runs the program uncompiled, which shows any node that it lacks."""
         self._program.run(self._scope(self._weights, Choices()), self._tensors(self._example(self._traced_point)))
 
+    def time_layers(self) -> list[TimedLayers]:
+        times: dict[object, float] = {}
+        with gpu_settings(self._candidate.precision, fixed_shapes=not _ranges(self._request)):
+            self._timed_choices(self._tensors(self._example(self._traced_point)), times)
+        steps = ((step, time) for step, time in times.items() if isinstance(step, LayerStep))
+        return [
+            TimedLayers(tuple(str(each.nodes[0].name) for each in step.layers), time, step.layers[0].scales is not None)
+            for step, time in steps
+        ]
+
     def write(self, folder: Path) -> None:
         request, ranges = self._request, _ranges(self._request)
         programs, notes, frequent = [], [], request.frequent if ranges and not self._is_packed else ()
+        if plan := self._program.cache_plan:
+            ranges = {axis: span for axis, span in ranges.items() if any(axis in own for own in plan.shapes.values())}
+            frequent = ()
         try:
             programs.append(self._compiled(folder / PROGRAM_FILE, self._example(self._traced_point), ranges))
         except Exception as error:
-            is_needed = not ranges or request.refittable or self._is_packed
+            is_needed = not ranges or request.refittable or self._is_packed or plan
             if is_needed or isinstance(error, LackingNodesError | torch.OutOfMemoryError):
                 raise
             frequent = frequent or [self._example(ShapePoint.OPT)]
@@ -139,6 +163,7 @@ class _Build:
             )
         is_complete = bool(programs) and all(span.multiple == 1 for span in ranges.values())
         fixed = [self._compiled(folder / file, call, {}) for file, call in zip(FIXED_FILES, frequent, strict=False)]
+        fixed += self._steps(folder, plan, ranges) if plan else []
         assert self._ports
         manifest = Manifest(
             inputs=self._ports[0],
@@ -149,8 +174,21 @@ class _Build:
             tensors=self._weights.write(folder / WEIGHTS_FILE),
             placements=self._weights.placements(request.refittable),
             steps=[(str(step.node.name), step.node.op_type) for step in self._program.steps],
+            cache_plan=plan,
         )
         (folder / MANIFEST_FILE).write_text(manifest.to_json())
+
+    def _steps(self, folder: Path, plan: CachePlan, ranges: Mapping[str, Span]) -> list[Compiled]:
+        """Compiles a decoder's step of one token: for one row, and for a few."""
+        tokens, batch = ranges.get(str(plan.tokens)), self._request.model.info.signature.batch_dim or ""
+        if not ranges or (tokens.low if tokens else plan.tokens) not in (0, 1):
+            return []
+        programs = [self._compiled(folder / FIXED_FILES[0], self._blank_call(plan, 1, 1), {})]
+        if tokens and batch in ranges:
+            rows = min(ranges[batch].high, MOST_ROWS)
+            spans = {batch: Span(2, rows)} if rows > 2 else {}
+            programs.append(self._compiled(folder / FIXED_FILES[1], self._blank_call(plan, rows, 1), spans))
+        return programs
 
     def _compiled(self, path: Path, example: Arrays, ranges: Mapping[str, Span]) -> Compiled:
         request, inputs, on_gpu = self._request, self._tensors(example), self._device.type == "cuda"
@@ -177,6 +215,7 @@ class _Build:
             signature = request.model.info.signature
             shapes = {spec.name: spec.shape for spec in signature.inputs}
             shapes |= {PLACES: [TOKENS, 2], SPANS: [signature.batch_dim or 1, 2]}
+            shapes |= self._program.cache_plan.shapes if self._program.cache_plan else {}
             axes = [shapes[str(value.name)] for value in self._program.inputs]
             request.report("Compiling")
             traced = compiler.trace(forward, [*inputs, *weights.tensors.values(), *targets], axes, ranges)
@@ -195,9 +234,9 @@ class _Build:
             filled=[list(target.shape) for target in targets] or None,
         )
 
-    def _timed_choices(self, inputs: Sequence[Tensor]) -> Choices:
+    def _timed_choices(self, inputs: Sequence[Tensor], times: dict[object, float] | None = None) -> Choices:
         known = _merged_choices(shared_cache.read(self._request.shared, "choices", ".json").values())
-        choices = Choices(known, measures=True)
+        choices = Choices(known, measures=True, times=times)
         self._request.report("Timing the kernels of each layer")
         AsyncCompile.wakeup()  # Its workers take seconds to start, and until then it compiles one kernel at a time.
         self._program.run(self._scope(Weights(self._device), choices), inputs)
@@ -218,6 +257,8 @@ class _Build:
         """Returns one batch of real inputs."""
         model = self._request.model
         rows = max(self._candidate.rows_per_run, _TIMED_PACKED_ROWS * self._is_packed)
+        if plan := self._program.cache_plan:
+            return self._blank_call(plan, rows, max(_TIMED_TOKENS // rows, 2))
         arrays, signature = model.examples(Purpose.SEARCH, point)[0].inputs, model.info.signature
         axes = {spec.name: spec.batch_axis for spec in signature.inputs if signature.batch_dim}
         call = {name: a if (axis := axes.get(name)) is None else np.repeat(a, rows, axis) for name, a in arrays.items()}
@@ -226,9 +267,17 @@ class _Build:
             return ragged.with_lengths(call, lengths) | packing_inputs(lengths, rows, lengths.sum())
         return call
 
+    def _blank_call(self, plan: CachePlan, rows: int, tokens: int) -> Arrays:
+        """Returns a decoder's inputs on empty caches, with about this many tokens in each row."""
+        signature = self._request.model.info.signature
+        sizes = {axis: dim.opt for axis, dim in signature.dims.items()} | {signature.batch_dim or "": rows}
+        if isinstance(plan.tokens, str):
+            dim = signature.dims[plan.tokens]
+            sizes[plan.tokens] = min(max(tokens, dim.min), dim.max)
+        return plan.blank_call(sizes, self._types)
+
     def _tensors(self, arrays: Arrays) -> list[Tensor]:
-        types = {str(value.name): np.dtype(value.dtype.numpy()) for value in self._program.inputs if value.dtype}
-        return [from_array(arrays[name]).to(self._device, torch_type(dtype)) for name, dtype in types.items()]
+        return [from_array(arrays[name]).to(self._device, torch_type(dtype)) for name, dtype in self._types.items()]
 
 
 def _ports(values: Sequence[ir.Value], tensors: Sequence[Tensor]) -> list[Port]:

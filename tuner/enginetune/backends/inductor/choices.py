@@ -27,7 +27,15 @@ class Choices:
     A layer whose sizes vary is traced with fewer kernels than it ran with, so the fastest alone would not do.
     """
 
-    def __init__(self, known: Mapping[str, list[str]] | None = None, *, measures: bool = False) -> None:
+    def __init__(
+        self,
+        known: Mapping[str, list[str]] | None = None,
+        *,
+        measures: bool = False,
+        times: dict[object, float] | None = None,
+    ) -> None:
+        """`times` gets the microseconds of each layer's best kernel."""
+        self._times, self._time_by_shape = times, dict[str, float]()
         self.by_shape = dict(known or {})
         self.measures = measures
         self._by_layer: dict[object, list[str]] = {}
@@ -50,6 +58,13 @@ class Choices:
                 self.by_shape[shape] = _ranked(kernels, family, shape, trial)
             self._by_layer[layer] = self.by_shape[shape]
         return next(kernels[name] for name in (*self._by_layer.get(layer, ()), *kernels) if name in kernels)
+
+    def note_time(self, layer: object, describe: Callable[[], str], call: Callable[[], Callable[[], object]]) -> None:
+        """Times a layer's best kernel, if times are wanted. `call` gives the call to time."""
+        if self._times is not None:
+            if (shape := describe()) not in self._time_by_shape:
+                self._time_by_shape[shape] = microseconds(call())
+            self._times[layer] = self._time_by_shape[shape]
 
 
 def described(*parts: object) -> str:

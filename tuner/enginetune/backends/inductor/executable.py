@@ -52,6 +52,7 @@ class Executable:
         self.manifest = manifest = Manifest.model_validate_json((folder / MANIFEST_FILE).read_bytes())
         self.input_types: Mapping[str, str] = {port.name: port.dtype for port in manifest.inputs}
         self.output_names: Sequence[str] = [port.name for port in manifest.outputs]
+        self.cache_plan = manifest.cache_plan
         block = torch.from_numpy(np.fromfile(folder / WEIGHTS_FILE, np.uint8)).to(device, copy=True)
         self._weights = []
         for stored in manifest.tensors:
@@ -79,4 +80,7 @@ class Executable:
 
 
 def copied_into(outputs: Sequence[Tensor] | None, results: Sequence[Tensor]) -> Sequence[Tensor]:
-    return results if outputs is None else [out.copy_(result) for out, result in zip(outputs, results, strict=True)]
+    """Copies by a kernel where it can, so that a CUDA graph needs no node for each copy."""
+    if outputs:
+        torch._foreach_copy_(list(outputs), list(results))
+    return results if outputs is None else outputs

@@ -45,6 +45,11 @@ def toolchain(device: DeviceKind) -> dict[str, str]:
     return {"architectures": ", ".join(torch.cuda.get_arch_list()), "compiler": compiler, "CUDA headers": CUDA_HOME}
 
 
+def can_overlap(device: torch.device) -> bool:
+    """Returns whether a kernel can start there while the one before it ends."""
+    return device.type == "cuda" and torch.cuda.get_device_capability() >= (9, 0)
+
+
 @contextlib.contextmanager
 def gpu_settings(precision: Precision, *, fixed_shapes: bool) -> Iterator[None]:
     """Sets PyTorch's switches for cuBLAS and cuDNN. They apply to the whole process, so they are put back."""

@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from enginetune.api.base import Record
 from enginetune.backends.base import Span, sizes_in_words
+from enginetune.backends.caches import CachePlan
 from enginetune.backends.options.shared import MOST_FIXED_PROGRAMS
 
 PROGRAM_FILE = "program.pt2"
@@ -72,6 +73,7 @@ class Manifest(Record):
     """By the name of each refittable weight."""
     steps: list[tuple[str, str]]
     """The name and the operator of the node behind each step, for layer times."""
+    cache_plan: CachePlan | None = None
 
     def sizes_of(self, program: Compiled) -> str:
         return sizes_in_words({port.name: spans for port, spans in zip(self.inputs, program.spans or (), strict=False)})

@@ -6,12 +6,13 @@ from enginetune.backends.options.option import LayerKind, Option, OptionStage, o
 from enginetune.backends.options.shared import (
     CUDA_GRAPH_OF_PARTS,
     DYNAMIC_BATCH,
+    EIGHT_BIT_LAYERS,
     FIXED_PROGRAMS,
     OVERLAP,
     PREFETCH,
     STREAMS,
     TOKEN_BUDGET,
-    unless_packed,
+    unless_any_size,
 )
 
 MEASURED = "measured"
@@ -92,7 +93,7 @@ BUILD = (
     ATTENTION_KERNEL,
     PACK_MATMULS,
     AUTOTUNE,
-    unless_packed(DYNAMIC_BATCH),
-    unless_packed(FIXED_PROGRAMS),
+    unless_any_size(DYNAMIC_BATCH),
+    unless_any_size(FIXED_PROGRAMS),
 )
-ALL = (*BUILD, CUDA_GRAPH_OF_PARTS, PREFETCH, OVERLAP, unless_packed(STREAMS), TOKEN_BUDGET)
+ALL = (*BUILD, EIGHT_BIT_LAYERS, CUDA_GRAPH_OF_PARTS, PREFETCH, OVERLAP, unless_any_size(STREAMS), TOKEN_BUDGET)

@@ -27,6 +27,7 @@ from torch.utils._ordered_set import OrderedSet
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from enginetune.backends.inductor.layer_times import marker
+from enginetune.backends.inductor.library import can_overlap
 from enginetune.backends.inductor.manifest import WAITING_KERNELS
 from enginetune.backends.inductor.program import STEP
 from enginetune.device.host import usable_cores
@@ -34,7 +35,6 @@ from enginetune.device.host import usable_cores
 _TIMED_LAUNCHES = 20
 # The one tensor that each of our Triton kernels writes. To find that out, a kernel would be half compiled many times.
 _RESULT = "result"
-_OLDEST_CAPABILITY = (9, 0)
 _OPENING = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
 
 
@@ -143,8 +143,9 @@ def _add_wait(usual: Any, wrapper: Any, kernel_name: str, kernel_body: str, *res
     """
     defined = re.match(r"async_compile\.triton\('(\w+)'", kernel_body.lstrip())
     header = defined and re.search(rf"^def {defined[1]}\([^#]*?\):( *#.*)?\n", kernel_body, re.MULTILINE)
-    if defined and header and torch.cuda.get_device_capability() >= _OLDEST_CAPABILITY:
-        kernel_body = kernel_body[: header.end()] + _OPENING + kernel_body[header.end() :]
+    if defined and header and can_overlap(torch.device("cuda")):
+        if "gdc_wait" not in kernel_body:  # Some of ours first read what no kernel writes, and wait by themselves.
+            kernel_body = kernel_body[: header.end()] + _OPENING + kernel_body[header.end() :]
         metadata = config.aot_inductor.metadata
         metadata[WAITING_KERNELS] = f"{metadata.get(WAITING_KERNELS, '')} {defined[1]}"
     return usual(wrapper, kernel_name, kernel_body, *rest, **more)

@@ -1,7 +1,7 @@
 """A graph as a list of steps in ATen. Run on real tensors it computes the model, and traced it is what is compiled."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.fx import traceback
 
 from enginetune.api.errors import LackingNodesError
+from enginetune.backends.caches import PLAN_KEY, CachePlan
+from enginetune.backends.inductor.caching.steps import CachedAttentionStep, ShortlistStep
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.executable import copied_into
 from enginetune.backends.inductor.fused.layers import Layer, match_layer
 from enginetune.backends.inductor.fused.steps import LayerStep, packing_key
 from enginetune.backends.inductor.fused.tables import TablesStep
+from enginetune.backends.inductor.fused.vectors import with_vector_steps
 from enginetune.backends.inductor.operators import OPERATORS
 from enginetune.backends.inductor.operators.attention import AttentionStep, PackedAttentionStep
 from enginetune.backends.inductor.options import PACK_MATMULS
@@ -29,7 +32,12 @@ from enginetune.graph.ir.shapes import Shapes
 
 STEP = "enginetune_step"
 """The annotation that gives each traced operation the number of its step."""
-_ATTENTIONS = {neutral.ATTENTION: AttentionStep, neutral.PACKED_ATTENTION: PackedAttentionStep}
+_NEUTRAL: dict[str, Callable[[Shapes, ir.Node], "Step"]] = {
+    neutral.ATTENTION: AttentionStep,
+    neutral.PACKED_ATTENTION: PackedAttentionStep,
+    neutral.CACHED_ATTENTION: CachedAttentionStep,
+    neutral.SHORTLIST: ShortlistStep,
+}
 
 
 class Step(Protocol):
@@ -63,6 +71,8 @@ class Program:
 
     def __init__(self, model: ir.Model, options: Mapping[str, str]) -> None:
         self.inputs, self.outputs = list(model.graph.inputs), list(model.graph.outputs)
+        plan = model.metadata_props.get(PLAN_KEY)
+        self.cache_plan = CachePlan.model_validate_json(plan) if plan else None
         self.steps: list[Step] = []
         needed = set(self.outputs)
         for step in reversed(_steps(model, packs=not PACK_MATMULS.is_set_in(options))):
@@ -112,11 +122,11 @@ def _steps(model: ir.Model, *, packs: bool) -> list[Step]:
             steps.append(by_node[node])
         elif tables := TablesStep.match(shapes, node):
             steps.append(tables)
-        elif attention := _ATTENTIONS.get(kind(node)):
-            steps.append(attention(shapes, node))
+        elif step := _NEUTRAL.get(kind(node)):
+            steps.append(step(shapes, node))
         elif node not in covered:
             steps.append(NodeStep(node, opset))
-    return steps
+    return with_vector_steps(steps, shapes) if PLAN_KEY in model.metadata_props else steps
 
 
 class Draft:
@@ -130,7 +140,7 @@ class Draft:
 
     def __init__(self, model: ir.Model, options: Mapping[str, str], device: torch.device) -> None:
         self._program, self._options, self._device = Program(model, options), options, device
-        self._weights = Weights(device)
+        self._weights, self.cache_plan = Weights(device), self._program.cache_plan
         self.input_types: Mapping[str, str] = {
             str(value.name): np.dtype(value.dtype.numpy()).name for value in self._program.inputs if value.dtype
         }

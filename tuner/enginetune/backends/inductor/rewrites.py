@@ -10,10 +10,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from enginetune.api.spec import Precision
+from enginetune.backends.inductor.caching.rewrite import fix_caches
 from enginetune.backends.inductor.fused.layers import CHANNEL_MULTIPLE
 from enginetune.backends.inductor.packing.rewrite import pack_tokens
-from enginetune.backends.options.shared import NARROW_IO, PACK_TOKENS, RESHAPE_STEM
+from enginetune.backends.options.conditions import GPU
+from enginetune.backends.options.shared import FIXED_CACHE_ON_GPU, NARROW_IO, PACK_TOKENS, RESHAPE_STEM
 from enginetune.backends.rewriting.declarations import BF16, FP8, FP16, FP32, INT8, TF32, Pass, PassPhase, Rewrites
+from enginetune.backends.rewriting.quantization import EVEN_OUT, ROUNDING, few_bits, wants_gptq
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import Editor, attribute, is_private, made_by, operands, scalar, split_constant
 from enginetune.graph.passes import fusion
@@ -22,9 +25,10 @@ from enginetune.graph.passes.normalize import assume_values, pin_dimensions
 from enginetune.graph.passes.stem import pool_first, space_to_depth_in_steps
 from enginetune.graph.precision.half import STANDARD_OPERATORS, narrow_io
 from enginetune.graph.precision.lowering import Half, Lowering, StaticQuantizer
+from enginetune.graph.precision.weights import FEW_BITS
 from enginetune.graph.stages import PassInput
 
-_IN_16_BITS = STANDARD_OPERATORS | {"Celu", "GroupNormalization", "Mish", "Softsign", "Swish"}
+_IN_16_BITS = STANDARD_OPERATORS | {"Celu", "GroupNormalization", "Mish", "Softsign", "Swish", FEW_BITS}
 _STEM = replace(RESHAPE_STEM, precisions=frozenset({Precision.FP16, Precision.BF16, Precision.INT8, Precision.FP8}))
 # The casts are fused into the first and the last kernel, so narrow tensors save only their copies.
 _NARROW_IO = replace(NARROW_IO, searched_with=None)
@@ -51,7 +55,7 @@ def _bf16(given: PassInput) -> Lowering:
 
 
 def _int8(given: PassInput) -> Lowering:
-    return _Quantizer(given, ir.DataType.INT8, rest=_fp16(given))
+    return _Quantizer(given, ir.DataType.INT8, rest=_fp16(given), gptq=wants_gptq(given))
 
 
 def _fp8(given: PassInput) -> Lowering:
@@ -63,7 +67,9 @@ def _fuse_layers(graph: ir.Model, given: PassInput) -> int:
     # Equal nodes become one, so that layers share a mask, and MatMuls of equal tensors can be packed.
     fusion.merge_equal_scalars(graph)
     common.CommonSubexpressionEliminationPass()(graph)
-    found = fusion.fuse_group_norm(graph, given.shapes(graph)) + fusion.fuse_gelu(graph)
+    if fusion.unflatten_softmax(graph, shapes := given.shapes(graph)):
+        shapes = given.shapes(graph)
+    found = fusion.fuse_group_norm(graph, shapes) + fusion.fuse_gelu(graph)
     split_heads(graph, given.shapes(graph))
     return found + fusion.fuse_attention(graph, given.shapes(graph)) + _fold_query_scales(graph)
 
@@ -91,6 +97,7 @@ def _fold_query_scales(graph: ir.Model) -> int:
 REWRITES = Rewrites(
     passes=(
         Pass(assume_values, PassPhase.STRUCTURE, assumes_values=True),
+        EVEN_OUT,
         Pass(narrow_io, PassPhase.PRECISION, (_NARROW_IO,)),
         Pass(pin_dimensions, PassPhase.SHAPES),
         Pass(pool_first, PassPhase.SHAPES, (_STEM,)),
@@ -98,13 +105,16 @@ REWRITES = Rewrites(
         Pass(pin_dimensions, PassPhase.SHAPES),
         Pass(_fuse_layers, PassPhase.SHAPES),
         Pass(pack_tokens, PassPhase.SHAPES, (PACK_TOKENS,)),
+        Pass(fix_caches, PassPhase.SHAPES, (FIXED_CACHE_ON_GPU,)),
     ),
     precisions=(
         FP32,
         TF32,
         replace(FP16, lowering=_fp16),
         replace(BF16, lowering=_bf16),
-        replace(INT8, lowering=_int8),
+        replace(INT8, lowering=_int8, options=(ROUNDING,)),
         replace(FP8, lowering=_fp8),
+        few_bits(Precision.INT8_WEIGHTS, GPU, _fp16),
+        few_bits(Precision.INT4_WEIGHTS, GPU, _fp16),
     ),
 )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from enginetune.api.figures import LayerTime
 from enginetune.backends.base import LoadRequest
+from enginetune.backends.inductor.caching.blocks import copy_caches
 from enginetune.backends.inductor.executable import Executable, Runnable
 from enginetune.backends.inductor.library import gpu_settings
 from enginetune.backends.inductor.tensors import from_array, from_device, to_array, to_device
@@ -72,6 +73,7 @@ class InductorCudaSession(_Session):
     """A program that queues its work on a given stream."""
 
     reads_weights_in_place = True
+    copy_caches = staticmethod(copy_caches)
 
     def __init__(self, request: LoadRequest, stream: int) -> None:
         self.notes: list[str] = []
@@ -80,7 +82,7 @@ class InductorCudaSession(_Session):
         self._pool = torch.cuda.MemPool()
         with torch.cuda.stream(self._stream), torch.cuda.use_mem_pool(self._pool):
             super().__init__(request, torch.device("cuda"), 1)
-        self.waiting_kernels = self._program.waiting_kernels
+        self.waiting_kernels, self.cache_plan = self._program.waiting_kernels, self._program.cache_plan
 
     def __del__(self) -> None:
         # A pool frees only the memory that no tensor holds when it goes.

@@ -92,13 +92,3 @@ QUANTIZATION = Option(
     computes_weights=True,
     limited_by=_STATIC_SCALES,
 )
-GROUP_SIZE = Option(
-    "group_size",
-    OptionStage.GRAPH,
-    "How many weights of 4 bits share a scale",
-    takes=one_of("32", "64", "128"),
-    default="32",
-    requires=(CPU,),
-    precisions=frozenset({Precision.INT4_WEIGHTS}),
-    computes_weights=True,
-)

@@ -10,7 +10,6 @@ from enginetune.backends.onnxruntime.caches import CACHES_KEY
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention
 from enginetune.backends.onnxruntime.passes.cache import fuse_caches, give_caches_room
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, fuse_biases, separate_rows
-from enginetune.backends.onnxruntime.passes.few_bits import WeightQuantizer
 from enginetune.backends.onnxruntime.passes.rotary import fuse_rotary
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
 from enginetune.backends.onnxruntime.passes.transformer import (
@@ -22,7 +21,6 @@ from enginetune.backends.onnxruntime.passes.transformer import (
 )
 from enginetune.backends.onnxruntime.rewrite_options import (
     FUSE_TRANSFORMER,
-    GROUP_SIZE,
     PACK_PROJECTIONS,
     PIN,
     QUANTIZATION,
@@ -35,12 +33,10 @@ from enginetune.backends.options.conditions import (
     WEIGHTED_LAYERS,
     Requirement,
     calibration,
-    condition,
     has_operator,
     is_convolutional,
     is_on_gpu,
 )
-from enginetune.backends.options.option import Option
 from enginetune.backends.options.shared import FIXED_CACHE, NARROW_IO
 from enginetune.backends.rewriting.declarations import (
     BF16,
@@ -53,7 +49,7 @@ from enginetune.backends.rewriting.declarations import (
     PrecisionSupport,
     Rewrites,
 )
-from enginetune.backends.rewriting.quantization import EVEN_OUT, ROUNDING, wants_gptq
+from enginetune.backends.rewriting.quantization import EVEN_OUT, ROUNDING, few_bits, wants_gptq
 from enginetune.graph.ir.edit import CONTRIB
 from enginetune.graph.passes.normalize import fold_constants, pin_dimensions, pin_image_size
 from enginetune.graph.passes.stem import pool_first, space_to_depth
@@ -80,8 +76,6 @@ _IN_BF16 = {
     *("Min", "Mul", "Neg", "Relu", "Sigmoid", "Softmax", "Sub", "Sum", "Tanh", "Where"),
 }
 _CALIBRATED_INT8 = calibration(Precision.INT8, "int8")
-# Smaller groups are slower, and at 8 bits hardly more accurate.
-_GROUP_OF_8_BITS = 128
 
 
 def _pin_unless_cached(graph: ir.Model, given: PassInput) -> int:
@@ -102,19 +96,6 @@ def _int8(given: PassInput) -> Lowering:
     if method == Quantization.STATIC or not set(MATMULS) & given.model.info.facts.operators.keys():
         return StaticQuantizer(given, gptq=wants_gptq(given))
     return DynamicQuantizer(given, balanced=method == Quantization.BALANCED, gptq=wants_gptq(given))
-
-
-def _few_bits(precision: Precision, *options: Option) -> PrecisionSupport:
-    def lowering(given: PassInput) -> Lowering:
-        size = int(given.values.get(GROUP_SIZE.name, _GROUP_OF_8_BITS))
-        return WeightQuantizer(given, int(8 * precision.weight_bytes), size, gptq=wants_gptq(given))
-
-    def is_wanted(context: TuningContext) -> bool:
-        return bool(context.model.calls.rules.state) or precision in (context.spec.search.precisions or ())
-
-    matmul = condition("a MatMul", lambda context: has_operator(context, *MATMULS))
-    wanted = condition("a state, or a job that names it", is_wanted)
-    return PrecisionSupport(precision, (CPU, wanted, matmul), lowering, (*options, ROUNDING))
 
 
 def _why_no_bf16(context: TuningContext) -> str | None:
@@ -172,7 +153,7 @@ REWRITES = Rewrites(
             _int8,
             (QUANTIZATION, ROUNDING),
         ),
-        _few_bits(Precision.INT8_WEIGHTS),
-        _few_bits(Precision.INT4_WEIGHTS, GROUP_SIZE),
+        few_bits(Precision.INT8_WEIGHTS, CPU),
+        few_bits(Precision.INT4_WEIGHTS, CPU),
     ),
 )

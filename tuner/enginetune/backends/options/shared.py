@@ -20,7 +20,7 @@ from enginetune.backends.options.conditions import (
     is_on_gpu,
     runs_in_bulk,
 )
-from enginetune.backends.options.option import LayerKind, Option, OptionStage, resolve, whole_number
+from enginetune.backends.options.option import LayerKind, Option, OptionStage, one_of, resolve, whole_number
 from enginetune.model.inputs.ragged import MOST_TOKENS
 
 # Weights up to this size stay in a recent GPU's cache from call to call.
@@ -111,6 +111,7 @@ DYNAMIC_BATCH = Option(
 )
 RAGGED = condition("padding that no output shows", lambda context: context.model.calls.rules.ragged)
 HOST_ARRAYS = condition("host arrays", lambda context: context.spec.objective.io is Io.HOST or not is_on_gpu(context))
+_ATTENTION = condition("attention", lambda context: has_operator(context, "Softmax", "Attention"))
 TOKEN_BUDGET = Option(
     "token_budget",
     OptionStage.LANE,
@@ -126,7 +127,7 @@ PACK_TOKENS = Option(
     "pack_tokens",
     OptionStage.GRAPH,
     "Computes the tokens of all rows as one row without padding. A run then takes any number of rows",
-    requires=(RAGGED, HOST_ARRAYS, condition("attention", lambda c: has_operator(c, "Softmax", "Attention"))),
+    requires=(RAGGED, HOST_ARRAYS, _ATTENTION),
     searched_with=(GPU,),
     first_guess="1",
     fragile=True,
@@ -136,15 +137,18 @@ PACK_TOKENS = Option(
 
 def takes_any_rows(options: Mapping[str, str]) -> bool:
     """Returns whether a graph is rewritten and compiled with its batch axis left open."""
-    return DYNAMIC_BATCH.is_set_in(options) or PACK_TOKENS.is_set_in(options)
+    has_cache = FIXED_CACHE.is_set_in(options) and not PIN_DIMENSIONS.is_set_in(options)
+    return has_cache or DYNAMIC_BATCH.is_set_in(options) or PACK_TOKENS.is_set_in(options)
 
 
-def unless_packed(option: Option) -> Option:
-    """Returns an option as a back end that packs tokens has it, where it has no effect on a packed graph."""
+def unless_any_size(option: Option) -> Option:
+    """Returns an option as a back end has it that packs tokens and fixes caches, as it has no effect with either."""
 
     def needs(context: TuningContext) -> Mapping[Option, str]:
-        is_ruled_out = context.spec.refit or first_unmet((*PACK_TOKENS.requires, GPU), context)
-        return {**resolve(option.needs, context), **({} if is_ruled_out else {PACK_TOKENS: "0"})}
+        possible = (
+            each for each in (PACK_TOKENS, FIXED_CACHE_ON_GPU) if not first_unmet((*each.requires, GPU), context)
+        )
+        return {**resolve(option.needs, context), **({} if context.spec.refit else dict.fromkeys(possible, "0"))}
 
     return replace(option, needs=needs)
 
@@ -204,7 +208,8 @@ PREFETCH = Option(
     OptionStage.LANE,
     "Brings the next layers' weights into the GPU's cache while earlier ones run",
     requires=(GPU, condition("over 16 MiB of weights", lambda c: c.model.info.facts.weight_bytes > _CACHED_BYTES)),
-    first_guess=lambda context: None if runs_in_bulk(context) else "1",
+    # The kernels of a decoder's step fetch their own weights ahead.
+    first_guess=lambda context: None if runs_in_bulk(context) or context.model.calls.rules.state else "1",
     needs={CUDA_GRAPH: "1"},
 )
 OVERLAP = Option(
@@ -228,11 +233,23 @@ STREAMS = Option(
     needs={CUDA_GRAPH: "1"},
     divides_batch=True,
 )
+EIGHT_BIT_LAYERS = Option(
+    "eight_bit_layers",
+    OptionStage.BUILD,
+    "The layers that are quantized: those that measure faster in 8 bits than in fp16 at the usual size, or all",
+    takes=one_of("faster", "all"),
+    default="faster",
+    requires=(GPU,),
+    searched_with=None,
+    precisions=frozenset({Precision.INT8, Precision.FP8}),
+)
 FIXED_CACHE = Option(
     "fixed_cache",
     OptionStage.GRAPH,
     "Writes a decoder's cache in place, and attends to its filled part",
-    requires=(CPU, STATE, condition("attention", lambda context: has_operator(context, "Softmax", "Attention"))),
+    requires=(CPU, STATE, _ATTENTION),
     first_guess="1",
     fragile=True,
 )
+FIXED_CACHE_ON_GPU = replace(FIXED_CACHE, requires=(GPU, STATE, HOST_ARRAYS, _ATTENTION), computes_weights=True)
+"""The same, for a back end that follows `backends.caches`. Its prelude keeps copies of weights."""

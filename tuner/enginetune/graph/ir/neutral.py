@@ -20,6 +20,20 @@ PACKED_ATTENTION = f"{DOMAIN}::PackedAttention"
 Inputs: query, key and value; each row's first token and length; the token at each row and column; each token's row and
 column; and optionally a bias for each head and distance. Attributes: `scale` and `key_is_swapped`.
 """
+CACHED_ATTENTION = f"{DOMAIN}::CachedAttention"
+"""The same over a cache that lies at an address, and over any new tokens, which it also appends to that cache.
+
+Inputs: the query; the table of `backends.caches`; five integers, which are the offsets of keys and of values in a line,
+the line's width, and the table's columns for the group and for the bias; and optionally the new keys and values, as
+[batch, tokens, heads of the cache, head size]. Attributes: `scale`, `shared` (the cache's heads), `biased`, and
+`alignment` (a divisor of the offsets and of the width).
+"""
+SHORTLIST = f"{DOMAIN}::Shortlist"
+"""Sifts [batch, vocabulary] scores, which it puts into groups.
+
+Its outputs are [batch, 2, groups], with each group's top score and its token, and [batch, 3], with the likeliest token,
+its score, and the highest score that the first output lacks.
+"""
 GELU = f"{DOMAIN}::Gelu"
 """A GELU, whose attribute `approximate` is "none" or "tanh"."""
 GROUP_NORM = f"{DOMAIN}::GroupNorm"

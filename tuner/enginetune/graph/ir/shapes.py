@@ -113,12 +113,25 @@ class Shapes:
             return None
         if (shape := self._symbolic_shape(node)) is not None:
             self._shapes[node.outputs[0]] = tuple(_plain(size) for size in shape)
+        elif node.op_type == "Slice":
+            self._keep_unsliced(node)
         if node.op_type in ("Shape", "Size") and (shape := self.of(node.inputs[0])) is not None:
             part = shape[attribute(node, "start", 0) : attribute(node, "end")]
             self._record(node.outputs[0], np.array(part if node.op_type == "Shape" else math.prod(shape), object))
         elif all(value in self._contents or value.const_value is not None for value in operands(node)):
             self._evaluate(node)
         return None
+
+    def _keep_unsliced(self, node: ir.Node) -> None:
+        """ONNX forgets every size of a Slice whose bounds it does not know."""
+        before, after, axes = (
+            self.of(node.inputs[0]),
+            self.of(node.outputs[0]),
+            self._content([*node.inputs, None, None, None][3]),
+        )
+        if before and after and axes is not None and axes.dtype != object:
+            sliced = {axis % len(before) for axis in axes.ravel().tolist()}
+            self._shapes[node.outputs[0]] = tuple((after if n in sliced else before)[n] for n in range(len(before)))
 
     def _visit_branches(self, node: ir.Node) -> None:
         """An output has the sizes on which the branches that can be taken agree."""
@@ -157,7 +170,7 @@ class Shapes:
         if node.domain == neutral.DOMAIN:
             # Attention's rows are as wide as its values.
             like = self.of(node.inputs[2]) if kind(node) in (neutral.ATTENTION, neutral.PACKED_ATTENTION) else shape
-            if like is not None:
+            if like is not None and kind(node) != neutral.SHORTLIST:
                 self._shapes[node.outputs[0]] = (*shape[:-1], *like[-1:])
         elif kind(node) in _SHAPED_LIKE_FIRST_INPUT and len(node.outputs) in (1, 3, 4):
             # Only these three inputs tell that an attention node's values are as wide as its queries.
@@ -228,12 +241,22 @@ class Shapes:
             case "Expand" if shape is not None:
                 return self._broadcast(shape, tuple(given[0]))
             case "Reshape" if shape is not None:
-                return _reshaped(shape, given[0], bool(attribute(node, "allowzero", 0)))
+                return self._reshaped(shape, given[0], bool(attribute(node, "allowzero", 0)))
             case "Slice" if shape is not None and len(given) >= 3 and given[3:] in ([], [[1]]) and given[0] == [0]:
                 [end], [axis] = given[1:3]
                 if not isinstance(end, int) and self._fits(end, shape[axis]):
                     return tuple(end if index == axis % len(shape) else size for index, size in enumerate(shape))
         return None
+
+    def _reshaped(self, shape: Shape, target: list[Size], allow_zero: bool) -> Shape:
+        """A size that may turn out to be 0 or -1 then means something else, unless it is the axis's own."""
+        sizes = [shape[axis] if size == 0 and not allow_zero else size for axis, size in enumerate(target)]
+        pairs = ((size, shape[axis : axis + 1]) for axis, size in enumerate(sizes))
+        sizes = [n if isinstance(n, int) or n.is_positive or (n,) == own else self._size(None) for n, own in pairs]
+        if -1 in sizes:
+            rest = sympy.sympify(math.prod(shape)) / math.prod(size for size in sizes if size != -1)
+            sizes[sizes.index(-1)] = rest if rest.is_integer else self._size(None)
+        return tuple(sizes)
 
     def _fits(self, size: Size, room: Size) -> bool:
         return bool(size == room or (isinstance(room, int) and self._ranges.get(str(size), (0, math.inf))[1] <= room))
@@ -303,18 +326,6 @@ def _is_static(sizes: Any) -> bool:
 
 def _is_size(number: Size) -> bool:
     return bool(sympy.sympify(number).is_integer and sympy.sympify(number).is_nonnegative)
-
-
-def _reshaped(shape: Shape, target: list[Size], allow_zero: bool) -> Shape | None:
-    if not all(isinstance(size, int) or size.is_positive for size in target):
-        return None
-    sizes = [shape[axis] if size == 0 and not allow_zero else size for axis, size in enumerate(target)]
-    if -1 in sizes:
-        rest = sympy.sympify(math.prod(shape)) / math.prod(size for size in sizes if size != -1)
-        if not rest.is_integer:
-            return None
-        sizes[sizes.index(-1)] = rest
-    return tuple(sizes)
 
 
 def _axes(node: ir.Node, given: Array | None) -> tuple[int, ...] | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from enginetune.graph.ir import neutral
-from enginetune.graph.ir.edit import Editor, attribute, constant, kind, operands, scalar, typed
+from enginetune.graph.ir.edit import Editor, attribute, constant, kind, made_by, operands, scalar, sole_reader, typed
 from enginetune.graph.ir.shapes import Shape, Shapes
 from enginetune.graph.patterns.attention import Attention, match_attention
 from enginetune.graph.patterns.formulas import Gelu, match_gelu, match_group_norm
@@ -57,6 +57,22 @@ def merge_equal_scalars(graph: ir.Model) -> None:
         if (same := first.setdefault((array.dtype, array.shape, array.tobytes()), value)) is not value:
             editor.replace(value, same)
     editor.finish()
+
+
+def unflatten_softmax(graph: ir.Model, shapes: Shapes) -> int:
+    """Drops the Flatten and the Reshape that ONNX puts around a Softmax of the last axis as it raises an old model."""
+    editor, count = Editor(graph), 0
+    for node in editor.nodes("Softmax"):
+        flatten, restore = made_by(node.inputs[0], "Flatten"), sole_reader(node.outputs[0], "Reshape")
+        if not (flatten and restore and attribute(node, "axis", -1) in (-1, 1)):
+            continue
+        source, measure = operands(flatten)[0], made_by(restore.inputs[1], "Shape")
+        is_restored = (measure and measure.inputs[0] is source) or shapes.same(source, restore.outputs[0])
+        if is_restored and attribute(flatten, "axis", 1) in (-1, (shapes.rank(source) or 0) - 1):
+            editor.replace(restore.outputs[0], typed(editor.add(restore, "Softmax", source, axis=-1), source))
+            count += 1
+    editor.finish()
+    return count
 
 
 def split_heads(graph: ir.Model, shapes: Shapes) -> int:

@@ -43,6 +43,7 @@ STANDARD_OPERATORS = frozenset(
 def convertible(model: ir.Model, dtype: ir.DataType, operators: Collection[str]) -> list[ir.Node]:
     """Lists the nodes that can compute in a 16-bit type."""
     settled = _settled_by_shapes(model)
+    settled |= _angles(model, settled)
     return [
         node
         for node in model.graph.all_nodes()
@@ -103,6 +104,12 @@ def rounded(array: Array, dtype: ir.DataType) -> Array:
     return array.astype(dtype.numpy())
 
 
+def unrounded(array: Array) -> Array:
+    """Returns numbers that were rounded to fp16 with a mask's "minus infinity" as low again as it has to be in fp32."""
+    limit = _LARGEST[ir.DataType.FLOAT16]
+    return np.where(array == -limit / 2, -1e30, np.where(array == -limit, -1e9, array)).astype(np.float32)
+
+
 def _narrowed(editor: Editor, wide: ir.Value, dtype: ir.DataType, reader: ir.Node) -> ir.Value:
     if wide.const_value is not None:
         return editor.constant(rounded(wide.const_value.numpy(), dtype), f"{wide.name}/{dtype.short_name()}")
@@ -140,6 +147,26 @@ def _settled_by_shapes(model: ir.Model) -> set[ir.Node]:
         if node in settled or kind(node) in ("Shape", "Size"):
             sources.add(node)
     return settled
+
+
+def _angles(model: ir.Model, settled: Collection[ir.Node]) -> set[ir.Node]:
+    """Finds the nodes that turn integers into a sine. In 16 bits, the angle of position 2,000 is off by a radian."""
+    counted: set[ir.Node | None] = set(settled)
+    nodes = list(model.graph.all_nodes())
+    for node in nodes:
+        floats = [value for value in operands(node) if value.dtype == ir.DataType.FLOAT and value.const_value is None]
+        if all(value.producer() in counted for value in floats) and not subgraphs(node):
+            counted.add(node)
+    found: set[ir.Node] = set()
+    for node in reversed(nodes):
+        readers = (reader for output in node.outputs for reader in output.consumers())
+        if node in counted and (kind(node) in ("Cos", "Sin") or (_gives_floats(node) and found.intersection(readers))):
+            found.add(node)
+    return found
+
+
+def _gives_floats(node: ir.Node) -> bool:
+    return node.outputs[0].dtype == ir.DataType.FLOAT
 
 
 def narrow_io(model: ir.Model, _: PassInput) -> int:

@@ -59,8 +59,8 @@ def quantize_static(
 
     A GPU wants symmetric scales, and no more than that. Runtimes on a CPU, for which `cpu_ranges` has the range of
     every tensor, want unsigned activations and fuse a convolution only if its output is quantized too. Without
-    `per_channel`, all weights that one tensor is multiplied by have one scale, so that they can be packed. On a
-    CPU, the weights of the nodes in `inputs` are rounded for those rows.
+    `per_channel`, all weights that one tensor is multiplied by have one scale, so that they can be packed. The
+    weights of the nodes in `inputs` are rounded for those rows.
     """
     editor, on_cpu = Editor(model), cpu_ranges is not None
     rounded: dict[ir.Value, ir.Value] = {}
@@ -107,7 +107,12 @@ def _quantize_weight(
     scale = _stored(
         cpu_scale(columns) if on_cpu else np.abs(columns).max(axis=0, initial=peak or 0) / _LARGEST[dtype], value
     )
-    levels = as_weight(node, cpu_levels(columns, scale, inputs) if on_cpu else columns / scale)
+    if on_cpu:
+        levels = as_weight(node, cpu_levels(columns, scale, inputs))
+    else:
+        levels = as_weight(
+            node, inputs.rounded(columns, Levels(scale.astype(np.float32))) if inputs else columns / scale
+        )
     levels = np.clip(np.rint(levels) if dtype == ir.DataType.INT8 else levels, -_LARGEST[dtype], _LARGEST[dtype])
     parts = {"quantized": levels.astype(dtype.numpy()), "scale": scale, "zero": np.zeros(len(scale), dtype.numpy())}
     stored = [editor.constant(array, f"{value.name}/{role}") for role, array in parts.items()]

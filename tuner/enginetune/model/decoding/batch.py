@@ -1,5 +1,6 @@
 """A running batch, which rows join when their prompts have been read and leave when they end."""
 
+import bisect
 import itertools
 import math
 from collections import defaultdict, deque
@@ -12,7 +13,8 @@ import numpy as np
 
 from enginetune.api.signature import TensorSpec
 from enginetune.model.decoding import tensors
-from enginetune.model.prepared import Array, Arrays
+from enginetune.model.decoding.choice import Scores
+from enginetune.model.prepared import Arrays
 
 
 class Steps(Protocol):
@@ -20,7 +22,7 @@ class Steps(Protocol):
 
     state: Arrays
 
-    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]: ...
+    def scores(self, inputs: Mapping[str, Any], meanwhile: Callable[[], object]) -> Sequence[Scores]: ...
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,12 @@ class Decoder:
     """The most tokens of a row in one call."""
     joins: bool
     """Whether rows of different lengths may share a call."""
+    pieces: Sequence[int] = ()
+    """The numbers of tokens, in ascending order, that it reads much sooner than others."""
+
+    def next_piece(self, pending: int) -> int:
+        count = min(pending, self.most_tokens)
+        return self.pieces[place - 1] if (place := bisect.bisect(self.pieces, count)) else count
 
 
 class Row(Protocol):
@@ -51,7 +59,7 @@ class Row(Protocol):
     def longest(self) -> int:
         """The most tokens that it will give the decoder."""
 
-    def advance(self, logits: Array) -> Sequence[int]:
+    def advance(self, logits: Scores) -> Sequence[int]:
         """Takes the scores that follow all its tokens so far. Returns its next tokens, or none if it has ended."""
 
     def fail(self, error: Exception) -> None: ...
@@ -74,13 +82,12 @@ class _Group:
         self._steps = self._closing.enter_context(decoder.sequence(state))
         self._with_positions = any(spec.name == tensors.POSITIONS for spec in decoder.inputs)
 
-    def run(self, count: int) -> None:
+    def run(self, count: int, meanwhile: Callable[[], object]) -> None:
         """Gives the decoder the next tokens of each row."""
         tokens, lengths = [each.pending[:count] for each in self.members], [each.length for each in self.members]
         try:
             inputs = tensors.step_inputs(tokens, lengths, with_positions=self._with_positions)
-            logits = self._steps.run(inputs, [tensors.LOGITS])[tensors.LOGITS]
-            for member, scores in zip(self.members, logits, strict=True):
+            for member, scores in zip(self.members, self._steps.scores(inputs, meanwhile), strict=True):
                 member.length += count
                 member.pending = member.pending[count:] or member.row.advance(scores)
         except Exception as error:
@@ -90,7 +97,7 @@ class _Group:
         """Closes the group, and returns the state of the rows that go on."""
         with self._closing:
             going = [(number, each) for number, each in enumerate(self.members) if each.pending]
-            state = {name: np.asarray(array) for name, array in self._steps.state.items()} if going else {}
+            state = dict(self._steps.state)
         return {each: tensors.CachedRow(state, number, each.length, each.source_length) for number, each in going}
 
 
@@ -101,8 +108,9 @@ class RunningBatch:
     while the caches could outgrow `most_bytes` with it, unless it would be alone.
     """
 
-    def __init__(self, decoder: Decoder, most_bytes: float = math.inf) -> None:
-        self._decoder, self._most_bytes = decoder, most_bytes
+    def __init__(self, decoder: Decoder, most_bytes: float = math.inf, meanwhile: Callable[[], object] = bool) -> None:
+        """`meanwhile` is called whenever a model is about to run, or on a GPU while it does."""
+        self._decoder, self._most_bytes, self._meanwhile = decoder, most_bytes, meanwhile
         self._waiting: deque[Row] = deque()
         self._reading: deque[_Group] = deque()
         self._groups: list[_Group] = []
@@ -131,12 +139,13 @@ class RunningBatch:
 
     def step(self) -> None:
         """Admits what has room, reads one piece of the prompts, and gives each running row its next token."""
-        self._admit()
+        if self._waiting:
+            self._admit()
         ready = self._read_prompts()
         if ready or not all(member.pending for group in self._groups for member in group.members):
             self._regroup(ready)
         for group in self._groups:
-            group.run(1)
+            group.run(1, self._meanwhile)
 
     def _members(self) -> list[_Member]:
         return [member for group in (*self._groups, *self._reading) for member in group.members]
@@ -156,6 +165,7 @@ class RunningBatch:
     def _begin(self, rows: Sequence[Row]) -> None:
         """Runs the encoder on rows whose sources have one shape, and puts them in line for their prompts."""
         decoder, groups = self._decoder, []
+        self._meanwhile()
         try:
             sources = {name: np.concatenate([row.source[name] for row in rows]) for name in rows[0].source}
             encoded = decoder.encode(sources) if decoder.encode else {}
@@ -173,8 +183,8 @@ class RunningBatch:
         ready, room = list[_Group](), self._decoder.most_tokens
         while self._reading and room > 0:
             [member] = (group := self._reading.popleft()).members
-            if count := min(len(member.pending), self._decoder.most_tokens):
-                group.run(count)
+            if count := self._decoder.next_piece(len(member.pending)):
+                group.run(count, self._meanwhile)
             room -= count
             (self._reading.append if len(member.pending) > 1 else ready.append)(group)
         return ready

@@ -1,5 +1,6 @@
 """A request for new tokens, and the row of a running batch that answers it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -8,8 +9,8 @@ import numpy as np
 
 from enginetune.api.errors import CallFailedError
 from enginetune.api.pipeline import DecoderSettings
-from enginetune.model.decoding.choice import Sampling, TokenChooser
-from enginetune.model.prepared import Array, Arrays
+from enginetune.model.decoding.choice import Sampling, Scores, TokenChooser
+from enginetune.model.prepared import Arrays
 
 Ending: TypeAlias = Literal["stop", "length"]
 Event: TypeAlias = int | Ending | Exception
@@ -37,26 +38,26 @@ class Generation:
         self.source, self.longest = request.source, len(request.prompt) + request.most_new - 1
         self.prompt = self._known(0)
 
-    def advance(self, logits: Array) -> Sequence[int]:
-        if not np.isfinite(logits.max()):
+    def advance(self, logits: Scores) -> Sequence[int]:
+        if not math.isfinite(logits.max()):
             self.fail(CallFailedError("The model's scores for the next token are not finite. Check the prompt."))
             return ()
         if None in self._start:
             place, languages = self._start.index(None), list(self._settings.languages.values())
-            self._start[place] = languages[logits[languages].argmax()]
+            self._start[place] = languages[np.asarray(logits)[languages].argmax()]
             return self._known(place)
         return self._next(logits)
 
     def fail(self, error: Exception) -> None:
         self._emit(error)
 
-    def _next(self, logits: Array) -> Sequence[int]:
+    def _next(self, logits: Scores) -> Sequence[int]:
         request, rules = self._request, self._settings.rules
         self._chooser = self._chooser or TokenChooser(rules, self._known(0), request.most_new, request.sampling)
         self._emit(token := self._chooser.choose(logits))
         if token in rules.eos_token_id:
             self._emit("stop")
-        elif len(self._chooser.new) == request.most_new:
+        elif self._chooser.count == request.most_new:
             self._emit("length")
         else:
             return [token]

@@ -1,7 +1,7 @@
 """The tensors of an exported decoder, and how the caches of several rows are laid out in one batch."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -24,6 +24,17 @@ class CachedRow(NamedTuple):
     row: int
     length: int
     source_length: int
+
+
+@runtime_checkable
+class Joinable(Protocol):
+    """A cache in a state whose rows can be put together without a copy."""
+
+    def joined(self, rows: Sequence[tuple[Any, int, int]]) -> Arrays:
+        """Returns this cache and all of its length, for some rows: each with its tensor, its number and its length.
+
+        The padding that the result shows has to be masked. It is empty if the rows have padding of their own.
+        """
 
 
 def state_feeds(inputs: Iterable[TensorSpec]) -> dict[str, str]:
@@ -54,17 +65,24 @@ def step_inputs(tokens: Sequence[Sequence[int]], lengths: Sequence[int], *, with
 def joined_state(rows: Sequence[CachedRow]) -> Arrays:
     """Returns the state of these rows as one batch. Caches are padded on the left, and sources on the right."""
     width, source_width = max(row.length for row in rows), max(row.source_length for row in rows)
-    joined = {}
+    joined: Arrays = {}
     for name, like in rows[0].state.items():
+        is_cache = name.startswith(PAST)
+        if (
+            name not in joined
+            and isinstance(like, Joinable)
+            and all(type(row.state[name]) is type(like) for row in rows)
+        ):
+            joined |= like.joined([(r.state[name], r.row, r.length if is_cache else r.source_length) for r in rows])
         if name == SOURCE_MASK:
             joined[name] = np.array([np.arange(source_width) < row.source_length for row in rows], np.int64)
-            continue
-        is_cache = name.startswith(PAST)
-        shape = (len(rows), like.shape[1], width if is_cache else source_width, like.shape[3])
-        joined[name] = np.zeros(shape, like.dtype)
-        for place, row in zip(joined[name], rows, strict=True):
-            own = slice(-row.length, None) if is_cache else slice(row.source_length)
-            place[:, own] = row.state[name][row.row, :, own]
+        elif name not in joined:
+            shape = (len(rows), like.shape[1], width if is_cache else source_width, like.shape[3])
+            joined[name] = np.zeros(shape, like.dtype)
+            on_host = {key: np.asarray(cache) for key, cache in {id(r.state): r.state[name] for r in rows}.items()}
+            for place, row in zip(joined[name], rows, strict=True):
+                own = slice(-row.length, None) if is_cache else slice(row.source_length)
+                place[:, own] = on_host[id(row.state)][row.row, :, own]
     return joined
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from enginetune.model.decoding.batch import Decoder, Row, RunningBatch
+from enginetune.model.decoding.choice import Scores
 from enginetune.model.prepared import Array, Arrays, Purpose
 
 _SCORES_KEPT = 2048
@@ -48,7 +49,7 @@ class Script:
         self.source, self.prompt, self.longest = source, pieces[0], sum(map(len, pieces))
         self._rest = iter(pieces[1:])
 
-    def advance(self, logits: Array) -> Sequence[int]:
+    def advance(self, logits: Scores) -> Sequence[int]:
         return next(self._rest, ())
 
     def fail(self, error: Exception) -> None:
@@ -60,8 +61,8 @@ class _Recorder:
         self._row, self.trace = row, Trace(row.source, [list(row.prompt)])
         self.source, self.prompt, self.longest = row.source, row.prompt, row.longest
 
-    def advance(self, logits: Array) -> Sequence[int]:
-        self.trace.scores.append(summary(logits))
+    def advance(self, logits: Scores) -> Sequence[int]:
+        self.trace.scores.append(summary(logits := np.asarray(logits)))
         self.trace.likeliest.append(int(logits.argmax()))
         if piece := self._row.advance(logits):
             self.trace.pieces.append(list(piece))

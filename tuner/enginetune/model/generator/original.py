@@ -15,7 +15,7 @@ from enginetune.model.decoding.batch import Decoder
 from enginetune.model.decoding.choice import Sampling
 from enginetune.model.decoding.generation import Event, Generation, Request
 from enginetune.model.decoding.traces import Script, Trace, record, replay
-from enginetune.model.prepared import Arrays, Example
+from enginetune.model.prepared import Array, Arrays, Example
 
 Run = Callable[[Arrays], Arrays]
 
@@ -31,10 +31,14 @@ class _Steps:
     feeds: Mapping[str, str]
     state: Arrays
 
-    def run(self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None) -> Arrays:
+    def run(self, inputs: Mapping[str, Any]) -> Arrays:
         answer = self.run_once({**self.state, **inputs})
         self.state = self.state | {name: answer[source] for name, source in self.feeds.items()}
         return answer
+
+    def scores(self, inputs: Mapping[str, Any], meanwhile: Callable[[], object]) -> Sequence[Array]:
+        meanwhile()
+        return list(self.run(inputs)[tensors.LOGITS])
 
 
 class Original:

@@ -113,6 +113,15 @@ class GpuArray:
     def of(cls, tensor: DeviceTensor) -> "GpuArray":
         return cls.at(tensor.pointer, tensor.shape, tensor.dtype, tensor)
 
+    @classmethod
+    def holding(cls, array: "GpuArray | Array") -> "GpuArray":
+        """Returns the array itself if it is on the GPU, and else a copy there."""
+        if isinstance(array, GpuArray):
+            return array
+        copy = cls.empty(array.shape, array.dtype)
+        copy[()] = array
+        return copy
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -57,9 +57,7 @@ class Exchange:
 
     def uploaded(self, output: Array) -> Any:
         """Returns an output that was put together on the host as a lane would have left it on the GPU."""
-        array = GpuArray.empty(output.shape, output.dtype)
-        array[()] = output
-        return array
+        return GpuArray.holding(output)
 
     def alike(self, parts: list[Arrays], on_gpu: Collection[str]) -> list[Arrays]:
         """Returns the answers to the batches of one call, with each output in one place and of one type."""
@@ -111,14 +109,14 @@ def _casts(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
 
 def cast(source: DeviceTensor, target: DeviceTensor) -> None:
     """Converts `source` into `target`, and returns when that is done."""
-    if source.nbytes and _baseline_runs_on_gpu():
+    if source.nbytes and baseline_runs_on_gpu():
         _cast_on_device(source, target)
     else:
         GpuArray.of(target)[()] = np.asarray(GpuArray.of(source)).reshape(target.shape)
 
 
 @functools.cache
-def _baseline_runs_on_gpu() -> bool:
+def baseline_runs_on_gpu() -> bool:
     try:
         backend(BASELINE).version(describe(DeviceKind.CUDA))
     except BackendUnavailableError:

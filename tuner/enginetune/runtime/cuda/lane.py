@@ -47,21 +47,23 @@ class CudaLane:
             for name, tensor in binding.outputs.items() if binding else ():
                 self._downloads[name].reserve(tensor.nbytes * len(self.runners))
 
-    def run(
+    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
+        return self._run(inputs, outputs, on_gpu, cuts)
+
+    def _run(
         self,
         inputs: Arrays,
         outputs: Collection[str],
-        on_gpu: Collection[str] = (),
-        cuts: Cuts = WHOLE,
-        *,
-        unbound: bool = False,
+        on_gpu: Collection[str],
+        cuts: Cuts,
+        meanwhile: Callable[[], object] | None = None,
     ) -> Arrays:
         """Runs one batch. Each part of an output is copied once, straight into the answer and without padding."""
         targets: dict[str, GpuArray] = {}
         collects: dict[str, Collect] = {}
         try:
             for index, (runner, part) in enumerate(zip(self.runners, self.parts(inputs), strict=True)):
-                results = runner.submit(part, unbound=unbound)
+                results = runner.submit(part)
                 state = runner.copy_state(on_gpu) if on_gpu and len(self.runners) == 1 and not cuts else {}
                 targets |= state
                 for name in outputs:
@@ -75,6 +77,8 @@ class CudaLane:
                         else:
                             targets[name], collects[name] = self._downloads[name].target(shape, source.dtype)
                     _queue_part(source, index, targets[name], runner.stream)
+            if meanwhile:
+                meanwhile()
         finally:
             for runner in self.runners:  # Also after an error: the next call writes to the same pinned memory.
                 runner.wait()
@@ -154,7 +158,8 @@ class Resident:
         for name, tensor in self.outputs.items():
             download(tensor, staged[name], self._first.stream)
         self._first.stream.wait()
-        return {name: collect(staged[name], dtype) for name, dtype in self._lane.output_types.items()}
+        types = self._lane.output_types
+        return {name: collect(staged[name], dtype) for name, dtype in types.items() if name in staged}
 
     def _whole(self, parts: dict[str, DeviceTensor]) -> dict[str, DeviceTensor]:
         """Returns tensors for the whole batch."""
@@ -175,7 +180,7 @@ class Resident:
 
 
 class Relayed(Resident):
-    """The resident batch of a packed engine. The host works out where its tokens lie, so each run reads its inputs."""
+    """The resident batch of an engine whose host works out where its tokens lie, so that each run reads its inputs."""
 
     def __init__(self, lane: CudaLane, inputs: Arrays, answer: Callable[[Arrays], Arrays]) -> None:
         self._lane, self._given, self._answer, self._first = lane, inputs, answer, lane.runners[0]

@@ -58,12 +58,14 @@ class CudaRunner:
         prefetch: bool = False,
         overlap: bool = False,
         prepared_only: bool = False,
+        keeps_graphs: bool = False,
         state: Mapping[str, str] | None = None,
         stream: Stream | None = None,
     ) -> None:
         """Loads the session. `fixed_shapes` says that the shapes of the inputs decide those of the outputs.
 
         With `prepared_only`, a call of shapes that were not prepared runs as it is, and nothing is captured for it.
+        `keeps_graphs` says that the session frees nothing that a graph points at.
         `state` names the output that feeds each input of a state.
         """
         self._state = {"in": list(state or ()), "out": list((state or {}).values())}
@@ -73,7 +75,7 @@ class CudaRunner:
         self._capture = capture
         self._prefetch = prefetch
         self._overlap = self.session.waiting_kernels if overlap and isinstance(self.session, Overlapping) else ()
-        self._fixed_shapes = fixed_shapes
+        self._fixed_shapes, self._keeps_graphs = fixed_shapes, keeps_graphs
         self._buffers: dict[tuple[str, str | None], Buffer] = {}
         self._bindings: dict[Shapes, Binding] = {}
         self._largest: list[tuple[int, ...]] = []
@@ -95,12 +97,12 @@ class CudaRunner:
             self._prepared.add(shapes_of(inputs))
         return binding
 
-    def submit(self, inputs: Arrays, *, unbound: bool = False) -> dict[str, DeviceTensor]:
+    def submit(self, inputs: Arrays) -> dict[str, DeviceTensor]:
         """Queue the copies of the inputs and the run, without waiting where the back end allows.
 
-        The outputs are in the session's types, and last until the next run. `unbound` runs it without its graph.
+        The outputs are in the session's types, and last until the next run.
         """
-        if binding := None if unbound else self._binding_for_call(inputs):
+        if binding := self._binding_for_call(inputs):
             self._fill(binding, inputs)
             binding.enqueue()
         self._present = binding.present if binding else None
@@ -187,7 +189,7 @@ class CudaRunner:
 
     def _drop_graphs_if_larger(self, shapes: Shapes) -> None:
         sizes = tuple(size for shape in shapes for size in shape)
-        if not any(all(map(operator.le, sizes, seen)) for seen in self._largest):
+        if not self._keeps_graphs and not any(all(map(operator.le, sizes, seen)) for seen in self._largest):
             self._largest.append(sizes)
             self._bindings.clear()
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from enginetune.api.accuracy import AccuracyLimits, Metric, Task
 from enginetune.api.figures import TaskAccuracy
-from enginetune.api.signature import Size
-from enginetune.model.inputs.calls import crop, resized, starts_with_content
+from enginetune.model.inputs.calls import resized, starts_with_content
 from enginetune.model.inputs.ragged import RaggedRows
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, PreparedModel, Purpose, ShapePoint
@@ -28,7 +27,6 @@ from enginetune.tuning.measure.sweep import SweepCheck
 
 Run = Callable[[Arrays], Arrays]
 
-_MOST_REPLAYS = 16
 _MOST_MIXED = 12
 
 
@@ -231,30 +229,15 @@ class AccuracyCheck:
         ]
         examples = [each for each in examples if starts_with_content(each.inputs, engine.rules.empty_values)]
         sizes = {size_of(self._info.signature, shapes_of(each.inputs)): each for each in reversed(examples)}
-        inspector, unreached = Inspector(engine), []
+        inspector = Inspector(engine)
         for variant in engine.rules.variants:
             held = (size for size in sizes if inspector.shaper.rows_in(variant, size))
             if not (size := max(held, key=volume, default=None)):
-                unreached.append(variant)
                 continue
             batch = self._joined([sizes[size]] * inspector.shaper.rows_in(variant, size))
             for example, got in self._rows_of(batch, inspector.run_variant(variant, batch.inputs)):
                 for name, tally in tallies.items():
                     tally.add(got[name], example.outputs[name])
-        if engine.rules.state and unreached:
-            for variant in unreached[:: math.ceil(len(unreached) / _MOST_REPLAYS)]:
-                self._check_replay(engine, variant, tallies)
-
-    def _check_replay(self, engine: Engine, variant: Size, tallies: dict[str, OutputTally]) -> None:
-        """Checks a length of cache that no example has, by running a cropped one with and without the CUDA graph."""
-        signature, longest = self._info.signature, self._examples[self.points[0]][0]
-        whole = self._joined([longest] * (variant.rows if signature.batch_dim else 1)).inputs
-        call = crop(whole, signature.inputs, variant.dims)
-        inspector = Inspector(engine)
-        replayed, launched = inspector.run_variant(variant, call), inspector.run_without_graph(call)
-        for name, tally in tallies.items():
-            if _has_changed(replayed[name], launched[name], tally):
-                tally.fail(f"changes in the CUDA graph for {variant}")
 
     def _check_neighbours(self, run: Run, rows: int, tallies: dict[str, OutputTally]) -> None:
         """Checks that an extreme second row leaves a batch's first row alone. No limit excuses a change there."""

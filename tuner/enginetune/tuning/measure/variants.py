@@ -10,16 +10,14 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.conditions import has_operator
 from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_PROGRAMS, PACK_TOKENS, PAD_LENGTHS
 from enginetune.backends.registry import BASELINE
-from enginetune.model.inputs.axes import terms_of
 from enginetune.model.prepared import ExampleKind, PreparedModel, Purpose, ShapePoint
 from enginetune.runtime.dispatch import SHORTEST, shapes_of, size_of, volume
 from enginetune.runtime.packer import packed_budget, packed_variants
-from enginetune.runtime.shaper import has_fixed_rows
+from enginetune.runtime.shaper import has_fixed_rows, state_grows
 from enginetune.tuning.measure.workloads import mix_for, size_at
 
 # Each takes a capture at load, on every lane.
 _MOST_STEPS = 96
-_MOST_CACHE_LENGTHS = 256
 # On a CPU, padding a longer text takes more time than a new plan does.
 _LONGEST_PADDED = 64
 # For a program of its own, a size needs this share of the time, and this share of its samples must have it exactly.
@@ -43,6 +41,8 @@ def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRul
     model = context.model
     if PAD_LENGTHS.is_set_in(candidate.options):
         return model.calls.rules.replace(variants=_short_lengths(model, candidate))
+    if context.device.kind is DeviceKind.CUDA and state_grows(model.info.signature, model.calls.rules):
+        return model.calls.rules.replace(variants=[])  # No size comes twice. A fixed cache has graphs of its own.
     if context.device.kind is not DeviceKind.CUDA or not model.calls.takes_ones or use is Use.PROFILE:
         return model.calls.rules
     has_graph, ragged = CUDA_GRAPH.is_set_in(candidate.options), model.calls.rules.ragged
@@ -65,8 +65,6 @@ def rules_for(context: TuningContext, candidate: Candidate, use: Use) -> CallRul
     # A refit may end every graph, which later calls would capture again. And no trial has shown the steps' memory.
     if use is Use.SERVICE and has_graph and not (context.spec.refit or context.spec.objective.max_memory):
         sizes |= _steps(context, batch if is_fixed else 1, batch)
-        commonest = max(mix, key=mix.__getitem__)
-        sizes |= _cache_lengths(model, commonest.replace(rows=batch if is_fixed else min(commonest.rows, batch)))
     # The largest first, since a larger shape ends the graphs before it.
     order = sorted(sizes, key=lambda size: (size.rows, sum(size.dims.values()), *size.dims.values()), reverse=True)
     return model.calls.rules.replace(variants=order)
@@ -119,24 +117,6 @@ def _short_lengths(model: PreparedModel, candidate: Candidate) -> list[Size]:
         if not dim.is_fixed and dim.min <= _LONGEST_PADDED
         for length in _ladder(max(dim.min, SHORTEST), min(dim.max, _LONGEST_PADDED))
     ]
-
-
-def _cache_lengths(model: PreparedModel, step: Size) -> set[Size]:
-    """Returns a decoder's step of one token at each length of its cache, since a cache is never padded."""
-    signature = model.info.signature
-    ranged = {axis: dim for axis, dim in signature.dims.items() if not dim.is_fixed}
-    in_state = {axis for spec in signature.inputs if spec.name in model.calls.rules.state for axis in spec.shape}
-    if len(lengths := [axis for axis in ranged if axis in in_state]) != 1:
-        return set()
-    (past,) = lengths
-    growing = {past, *(axis for axis in ranged if past in terms_of(axis, list(signature.dims)))}
-    # Any other axis that is longer could grow with the cache too, though its name does not say so.
-    if not step.dims[past] or any(step.dims[axis] != 1 for axis in ranged.keys() - growing):
-        return set()
-    first = ranged[past].min - step.dims[past]
-    grown = ({axis: step.dims[axis] + by for axis in growing} for by in range(first, first + _MOST_CACHE_LENGTHS))
-    fitting = (dims for dims in grown if all(ranged[axis].min <= n <= ranged[axis].max for axis, n in dims.items()))
-    return {step.replace(dims=step.dims | dims) for dims in fitting}
 
 
 def _ladder(low: int, high: int) -> list[int]:

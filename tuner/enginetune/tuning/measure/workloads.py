@@ -1,9 +1,10 @@
 """Chooses the mix of sizes that a candidate is timed on, and makes those calls through an engine's public methods."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -11,18 +12,23 @@ import numpy as np
 
 from enginetune.api.signature import Size
 from enginetune.api.spec import DeviceKind, Io
+from enginetune.model.decoding.tensors import CROSS
 from enginetune.model.inputs.calls import crop, usual_size
 from enginetune.model.inputs.ragged import RaggedRows
 from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, PreparedModel, Purpose, ShapePoint
+from enginetune.runtime.dispatch import shapes_of, size_of
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.inspector import Inspector
 from enginetune.runtime.rows import count_rows, join_rows
 from enginetune.runtime.sequence import Steps
+from enginetune.runtime.shaper import state_grows
 from enginetune.tuning.measure.timing import TimedCall, Workload
 
 # Without traffic: the share of calls that do not fill a batch, and that of the time at each end of the ranges.
 _PARTIAL_BATCHES = 0.25
 _EACH_END = 0.1
+# A decoder is timed on this many steps in a row, since it never meets one length twice running.
+_TIMED_STEPS = 32
 
 
 def mix_for(model: PreparedModel, batch_size: int, batch_sizes: Sequence[int]) -> dict[Size, float]:
@@ -111,17 +117,54 @@ def workload(engine: Engine, inputs: Arrays, io: Io) -> Workload:
 
 @contextmanager
 def _steps(engine: Engine, inputs: Arrays) -> Iterator[Sequence[TimedCall]]:
-    """Yields calls that repeat one step of a sequence, since a sequence's callers copy no state."""
-    given = {name: array for name, array in inputs.items() if name not in engine.rules.state}
+    """Yields calls that go through the same steps of a sequence again and again, as its callers copy no state."""
+    held = {name for name in inputs if name in engine.rules.state or name.startswith(CROSS)}
+    calls = _calls_up_to(engine, inputs, held)
+    given = [{name: array for name, array in call.items() if name not in held} for call in calls]
 
-    def again(steps: Steps, state: Arrays) -> object:
-        steps.state = state
-        return steps.run(given)
+    def stepping(steps: Steps) -> TimedCall:
+        start, turns = steps.state, itertools.cycle(given)
+
+        def step() -> object:
+            if (call := next(turns)) is given[0]:
+                steps.state = start
+            return steps.run(call)
+
+        return step
 
     with ExitStack() as stack:
-        start = {name: inputs[name] for name in engine.rules.state}
-        sequences = [stack.enter_context(engine.sequence(start)) for _ in range(engine.concurrency)]
-        yield [functools.partial(again, steps, steps.state) for steps in sequences]
+        first = {name: calls[0][name] for name in held}
+        yield [stepping(stack.enter_context(engine.sequence(first))) for _ in range(engine.concurrency)]
+
+
+def _calls_up_to(engine: Engine, inputs: Arrays, held: Collection[str]) -> list[Arrays]:
+    """Returns the steps of a generation that end in this call. A call that adds more than one token stands alone."""
+    signature = engine.signature
+    if not state_grows(signature, engine.rules):
+        return [inputs]
+    with engine.sequence({name: inputs[name] for name in held}) as steps:
+        steps.run({name: array for name, array in inputs.items() if name not in held}, [])
+        shapes = {name: value.shape for name, value in steps.state.items()}
+    sizes = size_of(signature, shapes_of(inputs)).dims
+    kept = [
+        (axis, n)
+        for spec in signature.inputs
+        if spec.name in held
+        for axis, n in zip(spec.shape, shapes[spec.name], strict=True)
+    ]
+    grown = {str(axis): n for axis, n in kept if n != sizes.get(str(axis), n)}
+    if any(n != sizes[axis] + 1 for axis, n in grown.items()):
+        return [inputs]
+    # A mask is as long as the cache after the call.
+    axes = {*grown, *(axis for axis, n in sizes.items() if n in grown.values() and axis not in dict(kept))}
+    count = min([_TIMED_STEPS - 1, *(sizes[axis] - signature.dims[axis].min for axis in axes)])
+    earlier = ({axis: n - back * (axis in axes) for axis, n in sizes.items()} for back in range(count, 0, -1))
+    others = {name: array for name, array in inputs.items() if name not in held}
+    specs = [spec for spec in signature.inputs if spec.name in others]
+    return [
+        *(crop(others, specs, own) if n else crop(inputs, signature.inputs, own) for n, own in enumerate(earlier)),
+        inputs,
+    ]
 
 
 def mixed_workload(

@@ -77,6 +77,25 @@ class Epilogue:
         return saturated(result if self.levels.is_floating_point else result.round(), self.levels)
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What the kernel of a decoder's step computes before and after its product."""
+
+    epilogue: Epilogue
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    epsilon: float | None = None
+    """That of a norm before the scale, if there is one."""
+    is_centred: bool = False
+    gate: int | None = None
+    """Which half of the outputs goes through a SiLU, to be multiplied with the other half."""
+    shortcut: Tensor | None = None
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self.scale, self.shift, self.epilogue.bias, self.shortcut
+
+
 def _quick_gelu(x: Tensor) -> Tensor:
     """Computes the tanh form of GELU with one exponential."""
     return x * torch.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
@@ -89,7 +108,9 @@ Kernel: TypeAlias = Callable[[], tuple[Tensor, Epilogue]]
 def run_fastest(
     scope: Scope, layer: object, kernels: dict[str, Kernel], family: str, facts: Sequence[object]
 ) -> Tensor:
-    sums, rest = scope.choices.pick(layer, kernels, family, lambda: described(*facts), _trial)()
+    best = scope.choices.pick(layer, kernels, family, lambda: described(*facts), _trial)
+    scope.choices.note_time(layer, lambda: described(*facts), lambda: _trial(best)[0])
+    sums, rest = best()
     return rest.applied(sums)
 
 

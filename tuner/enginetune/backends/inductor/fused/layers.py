@@ -11,6 +11,7 @@ from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import attribute, constant, kind, made_by, operands, scalar, sole_reader, split_constant
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.patterns.formulas import silu_after
+from enginetune.graph.precision.weights import FEW_BITS
 from enginetune.model.prepared import Array
 
 EIGHT_BITS = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
@@ -28,6 +29,17 @@ class Piece(Generic[T]):
     whole: T
     start: int
     count: int
+
+
+@dataclass(frozen=True)
+class Groups(Generic[T]):
+    """The scales and the zeros of a weight that has few bits, as MatMulNBits stores them."""
+
+    scales: T
+    zeros: T
+    bits: int
+    size: int
+    """How many neighbouring inputs share a scale."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class Layer:
     """Where the source's channels already lie, if a Concat or a Split would only copy them."""
     shortcut: Piece[ir.Value] | None = None
     """What is added after a convolution's activation."""
+    groups: Groups[ir.Value] | None = None
 
     @property
     def result(self) -> ir.Value:
@@ -69,7 +82,7 @@ class Layer:
     @property
     def depth(self) -> int:
         """The number of input channels that each sum runs over."""
-        return _shape(self.weight)[self.order[-1]]
+        return int(attribute(self.nodes[0], "K")) if self.groups else _shape(self.weight)[self.order[-1]]
 
     @property
     def is_convolution(self) -> bool:
@@ -172,7 +185,25 @@ def _with_gate(shapes: Shapes, layer: Layer) -> Layer:
     return layer
 
 
+def _match_few_bits(node: ir.Node) -> Layer | None:
+    """Matches the layers of our own quantizer. ONNX Runtime runs those that a model brings in any other form."""
+    (source, *parts), bits, size = operands(node), attribute(node, "bits", 4), attribute(node, "block_size")
+    count, width = -(-attribute(node, "K") // size), attribute(node, "N")
+    shapes = [(width, count, size * bits // 8), (width, count), (width, -(-count * bits // 8))]
+    if (
+        list(map(_shape, parts)) != shapes
+        or bits not in (4, 8)
+        or size * bits % 128
+        or parts[2].dtype != ir.DataType.UINT8
+    ):
+        return None
+    assert source.dtype is not None
+    return Layer((node,), source, parts[0], (0, 1, 2), source.dtype, groups=Groups(parts[1], parts[2], bits, size))
+
+
 def _match_product(node: ir.Node) -> Layer | None:
+    if kind(node) == FEW_BITS:
+        return _match_few_bits(node)
     if kind(node) not in ("Conv", "Gemm", "MatMul") or (dtype := node.outputs[0].dtype) not in _FLOATS:
         return None
     source, weight, *bias = operands(node)

@@ -5,30 +5,37 @@ from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from enginetune.backends.inductor.fused.convolution import LAST, convolution
 from enginetune.backends.inductor.fused.epilogue import Epilogue
-from enginetune.backends.inductor.fused.layers import Layer, Piece
+from enginetune.backends.inductor.fused.layers import Groups, Layer, Piece
 from enginetune.backends.inductor.fused.linear import linear
 from enginetune.backends.inductor.operators.windows import Window
 from enginetune.backends.inductor.scope import NodeCall, Scope
-from enginetune.backends.inductor.tensors import HALVES, torch_type
+from enginetune.backends.inductor.tensors import torch_type
 
 
 def packing_key(layer: Layer) -> object:
     """Returns a key that is equal for the layers that can be computed as one MatMul."""
     if layer.is_convolution or layer.activation or layer.residual or layer.result_scale:
         return layer.result
-    return layer.source, layer.order, layer.dtype, layer.scales is None
+    return (
+        layer.source,
+        layer.order,
+        layer.dtype,
+        layer.scales is None,
+        layer.groups and (layer.groups.bits, layer.groups.size),
+    )
 
 
 class LayerStep:
     """One layer, or several MatMuls of one source that are computed as one."""
 
     def __init__(self, layers: Sequence[Layer], opset: int) -> None:
-        self._layers, self._opset, first = layers, opset, layers[0]
+        self.layers, self._opset, first = layers, opset, layers[0]
         self.node = first.nodes[0]
         self.reads = [value for value in (first.source, first.residual) if value]
         self.reads += [piece.whole for piece in (*first.pieces, first.shortcut) if piece]
@@ -43,8 +50,19 @@ class LayerStep:
             self._one_scale = bool(np.all(channels == channels[0]))
 
     def run(self, scope: Scope) -> list[Tensor]:
-        first, x = self._layers[0], scope.tensor(self._layers[0].source)
-        epilogue = Epilogue(
+        first, x = self.layers[0], scope.tensor(self.layers[0].source)
+        if first.is_convolution:
+            return [self._convolve(scope, x, self.epilogue(scope, x))]
+        epilogue, weight = self.epilogue(scope, x), self.weight(scope)
+        if groups := self.groups(scope):
+            weight = _dequantized(weight, groups)
+        x = functional.pad(x, (0, padding)) if (padding := weight.shape[1] - first.depth) else x
+        result = linear(scope, self, x, weight, epilogue, one_scale=self._one_scale)
+        return list(result.split([layer.width for layer in self.layers], -1)) if self.writes[1:] else [result]
+
+    def epilogue(self, scope: Scope, x: Tensor) -> Epilogue:
+        first = self.layers[0]
+        return Epilogue(
             torch_type(np.dtype(first.dtype.numpy())),
             scales=scope.tensor(self._scales) if self._scales else None,
             is_scaled=self._scales is None,
@@ -54,18 +72,23 @@ class LayerStep:
             levels=x.dtype if first.result_scale else None,
             is_gated=first.is_gated,
         )
-        if first.is_convolution:
-            return [self._convolve(scope, x, epilogue)]
-        # Tensor cores read eight numbers at a time. The zeros cost nothing in the kernel that makes `x`.
-        padding = -first.depth % 8 if x.is_cuda and x.dtype in HALVES else 0
-        x = functional.pad(x, (0, padding)) if padding else x
-        weight = scope.arranged([layer.weight for layer in self._layers], first.order, padding)
-        result = linear(scope, self, x, weight, epilogue, one_scale=self._one_scale)
-        return list(result.split([layer.width for layer in self._layers], -1)) if self.writes[1:] else [result]
+
+    def weight(self, scope: Scope) -> Tensor:
+        """Returns the weights of the MatMuls, with a line for each output channel."""
+        first = self.layers[0]
+        # Tensor cores read eight numbers at a time. The zeros cost nothing in the kernel that makes the source.
+        is_padded = scope.device.type == "cuda" and first.weight.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+        return scope.arranged([layer.weight for layer in self.layers], first.order, -first.depth % 8 * is_padded)
+
+    def groups(self, scope: Scope) -> Groups[Tensor] | None:
+        if not (own := [layer.groups for layer in self.layers if layer.groups]):
+            return None
+        scales, zeros = [each.scales for each in own], [each.zeros for each in own]
+        return Groups(scope.arranged(scales, (0, 1)), scope.arranged(zeros, (0, 1)), own[0].bits, own[0].size)
 
     def _convolve(self, scope: Scope, x: Tensor, epilogue: Epilogue) -> Tensor:
         """Computes a convolution. One over a single axis is run as one over an image of one row."""
-        call, value = NodeCall(scope, self.node, self._opset), self._layers[0].weight
+        call, value = NodeCall(scope, self.node, self._opset), self.layers[0].weight
         assert value.const_value is not None
         window, is_flat = Window.over(call, x.shape[2:], value.const_value.shape.numpy()[2:]), x.ndim == 3
 
@@ -86,15 +109,15 @@ class LayerStep:
             )
         if (residual := epilogue.residual) is not None:
             epilogue = replace(epilogue, residual=(residual.unsqueeze(2) if is_flat else residual).permute(LAST))
-        if shortcut := self._layers[0].shortcut:
+        if shortcut := self.layers[0].shortcut:
             epilogue = replace(epilogue, shortcut=_fetched(scope, shortcut))
-        groups, pieces = call.attribute("group", 1), [_fetched(scope, piece) for piece in self._layers[0].pieces]
+        groups, pieces = call.attribute("group", 1), [_fetched(scope, piece) for piece in self.layers[0].pieces]
         result = convolution(
             scope,
             self,
             x,
             weight,
-            self._layers[0].width,
+            self.layers[0].width,
             window,
             groups,
             epilogue,
@@ -102,6 +125,16 @@ class LayerStep:
             pieces=pieces,
         )
         return result.squeeze(2) if is_flat else result
+
+
+def _dequantized(packed: Tensor, groups: Groups[Tensor]) -> Tensor:
+    """Returns a weight of few bits as [outputs, inputs]. Only a product with one row reads the few bits directly."""
+
+    def unpacked(levels: Tensor) -> Tensor:
+        return (levels if groups.bits == 8 else torch.stack([levels % 16, levels // 16], -1).flatten(-2)).float()
+
+    zeros = unpacked(groups.zeros)[:, : packed.shape[1], None]
+    return ((unpacked(packed) - zeros) * groups.scales[..., None]).flatten(1).to(groups.scales.dtype)
 
 
 def _fetched(scope: Scope, piece: Piece[ir.Value]) -> Piece[Tensor]:

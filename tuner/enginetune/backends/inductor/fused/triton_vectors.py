@@ -1,0 +1,139 @@
+"""The product of a weight with one row, in Triton, with the norm before it and the epilogue after it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Surroundings
+from enginetune.backends.inductor.fused.layers import Groups
+from enginetune.backends.inductor.fused.triton_products import activated
+from enginetune.backends.inductor.library import can_overlap
+
+# A block of threads holds up to this many weights, and fewer if that leaves too few blocks for a GPU.
+_TILE, _FEWEST_BLOCKS = 16384, 128
+_WEIGHTS_PER_WARP = 2048
+
+
+def vector_product(x: Tensor, weight: Tensor, groups: Groups[Tensor] | None, around: Surroundings) -> Tensor:
+    """`weight` has a line for each output, which with `groups` has few bits."""
+    depth, epilogue, halves = x.shape[-1], around.epilogue, 1 if around.gate is None else 2
+    bits, size = (groups.bits, groups.size) if groups else (0, 0)
+    width, deep = len(weight) // halves, max(triton.next_power_of_2(depth), size)
+    lines = max(1, min(_TILE // (halves * deep), triton.next_power_of_2(width // _FEWEST_BLOCKS + 1) // 2))
+    result = x.new_empty(*x.shape[:-1], width, dtype=epilogue.dtype)
+    wrap_triton(multiply_vector)[(triton.cdiv(width, lines),)](
+        *(x.contiguous(), weight, *((groups.scales, groups.zeros) if groups else (weight, weight))),
+        *(*(weight if each is None else each for each in around.tensors), result),
+        *(*(each is not None for each in around.tensors), -1.0 if around.epsilon is None else around.epsilon),
+        *(around.is_centred, list(ACTIVATIONS).index(epilogue.activation), -1 if around.gate is None else around.gate),
+        *(width, depth, weight.stride(0), bits, size, can_overlap(x.device), lines, deep),
+        num_warps=min(max(lines * halves * deep // _WEIGHTS_PER_WARP, 4), 16),
+    )
+    return result
+
+
+@triton.jit
+def _lines_of(
+    weight, steps, zeros, lines, stride: tl.constexpr, bits: tl.constexpr, size: tl.constexpr, deep: tl.constexpr
+):
+    """Returns some lines of a weight as they are stored, and for few bits the scale and the zero of each group."""
+    if bits == 0:
+        at = tl.arange(0, deep)[None, :]
+        stored = tl.load(weight + lines[:, None] * stride + at, at < stride, 0.0, eviction_policy="evict_first")
+        return stored, stored, stored
+    else:  # noqa: RET505, since Triton compiles what follows a return.
+        count: tl.constexpr = stride * 8 // bits // size
+        # In chunks of 16 bytes, so that each thread reads one scale for all that it holds of a line.
+        chunk, line = tl.arange(0, deep * bits // 128)[None, :, None], lines[:, None, None]
+        group, at = chunk // (size * bits // 128), chunk * 16 + tl.arange(0, 16)[None, None, :]
+        stored = tl.load(weight + line * stride + at, group < count, 0, eviction_policy="evict_first")
+        zero = tl.load(zeros + line * ((count * bits + 7) // 8) + group * bits // 8, group < count, 0).to(tl.int32)
+        return (
+            stored,
+            tl.load(steps + line * count + group, group < count, 0.0),
+            zero >> group * bits % 8 & (1 << bits) - 1,
+        )
+
+
+@triton.jit
+def _exactly(levels):
+    """Returns 2 ** 23 plus some small integers, which is quicker than converting them."""
+    return (levels | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _times(stored, step, zero, row, bits: tl.constexpr):
+    if bits == 0:
+        return tl.sum(stored.to(tl.float32) * row, 1)
+    else:  # noqa: RET505
+        levels, middle = stored.to(tl.int32), _exactly(zero)
+        if bits == 8:
+            terms = (_exactly(levels) - middle) * tl.reshape(row, (1, stored.shape[1], stored.shape[2]))
+        else:
+            even, odd = tl.split(tl.reshape(row, (1, stored.shape[1], stored.shape[2], 2)))
+            terms = (_exactly(levels & 15) - middle) * even + (_exactly(levels >> 4) - middle) * odd
+        return tl.sum(tl.reshape(terms * step.to(tl.float32), (stored.shape[0], stored.shape[1] * stored.shape[2])), 1)
+
+
+@triton.jit
+def finished(sums, opening, activation: tl.constexpr, gate: tl.constexpr):
+    # The exact GELU costs nothing on so few numbers.
+    sums = 0.5 * sums * (1 + tl.erf(sums * 0.7071067811865476)) if activation == 2 else activated(sums, activation)
+    if gate >= 0:
+        sums *= opening * tl.sigmoid(opening)
+    return sums
+
+
+@triton.jit
+def multiply_vector(
+    x, weight, steps, zeros, scale, shift, bias, shortcut, result,
+    has_scale: tl.constexpr, has_shift: tl.constexpr, has_bias: tl.constexpr, has_shortcut: tl.constexpr,
+    epsilon: tl.constexpr, is_centred: tl.constexpr, activation: tl.constexpr, gate: tl.constexpr,
+    width: tl.constexpr, depth: tl.constexpr, stride: tl.constexpr, bits: tl.constexpr, size: tl.constexpr,
+    overlaps: tl.constexpr, tile_lines: tl.constexpr, tile_depth: tl.constexpr,
+):  # fmt: skip
+    if overlaps:
+        tl.extra.cuda.gdc_launch_dependents()
+    lines = tl.program_id(0) * tile_lines + tl.arange(0, tile_lines)
+    deep = tl.arange(0, tile_depth)[None, :]
+    safe = tl.minimum(lines, width - 1).to(tl.int64)
+    own = safe + width * (gate == 0)
+    # No kernel writes weights, so they are on their way while the kernel before this one still runs.
+    stored, step, zero = _lines_of(weight, steps, zeros, own, stride, bits, size, tile_depth)
+    if gate >= 0:
+        gates, gate_step, gate_zero = _lines_of(
+            weight, steps, zeros, safe + width * gate, stride, bits, size, tile_depth
+        )
+    if has_scale:
+        scales = tl.load(scale + deep, deep < depth, 0.0)
+    if has_shift:
+        shifts = tl.load(shift + deep, deep < depth, 0.0)
+    if has_bias:
+        biases = tl.load(bias + own)
+    if overlaps:
+        tl.extra.cuda.gdc_wait()
+
+    row = tl.load(x + deep, deep < depth, 0.0).to(tl.float32)
+    if has_shortcut:
+        added = tl.load(shortcut + safe)
+    if is_centred:
+        row = tl.where(deep < depth, row - tl.sum(row, 1)[:, None] / depth, 0.0)
+    if epsilon >= 0:
+        row *= tl.rsqrt(tl.sum(row * row, 1)[:, None] / depth + epsilon)
+    if has_scale:
+        row *= scales.to(tl.float32)
+    if has_shift:
+        row += shifts.to(tl.float32)
+    sums = _times(stored, step, zero, row, bits)
+    if has_bias:
+        sums += biases.to(tl.float32)
+    opening = sums
+    if gate >= 0:
+        opening = _times(gates, gate_step, gate_zero, row, bits)
+        if has_bias:
+            opening += tl.load(bias + safe + width * gate).to(tl.float32)
+    sums = finished(sums, opening, activation, gate)
+    if has_shortcut:
+        sums += added.to(tl.float32)
+    tl.store(result + lines, sums.to(result.dtype.element_ty), lines < width)
