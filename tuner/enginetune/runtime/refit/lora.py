@@ -2,9 +2,11 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from numbers import Real
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 import onnx_ir as ir
@@ -13,6 +15,7 @@ import safetensors
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.messages import spec_field
 from enginetune.api.signature import Parameter
+from enginetune.device.tensor import DeviceTensor
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.model.prepared import Array, Arrays
 from enginetune.runtime.refit.lora_files import Component, Layer, read_lora
@@ -22,24 +25,45 @@ from enginetune.runtime.refit.weights import by_onnx_names
 logger = logging.getLogger(__name__)
 
 
+class Change(NamedTuple):
+    """What an adapter adds to one weight: scale * up @ down, or the transpose of that."""
+
+    down: Array
+    up: Array
+    scale: float
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, layer: Layer, parameter: Parameter, scale: float) -> Self:
+        down, up = (factor.reshape(len(factor), -1) for factor in (layer.down, layer.up))
+        return cls(down, up, scale * layer.scale, bool(parameter.has_inputs_first))
+
+
+class Adapter(NamedTuple):
+    """An adapter, by the names of an engine's weights."""
+
+    changes: dict[str, Change]
+    replaced: Arrays
+
+
 class BaseWeights:
     """An engine's weights without any adapter. They stay on the disk, but for those that a refit has replaced."""
 
     def __init__(self, folder: Path, weight_map: WeightMap) -> None:
         self._folder, self._map = folder, weight_map
         self._weights = {weight.name: weight for weight in weight_map.weights}
-        self._refitted: dict[str, Array | None] = {}
+        self._index = ParameterIndex(weight_map.parameters)
+        self._name_counts = Counter(
+            weight for weight, _ in {(each.weight, each.name) for each in weight_map.parameters}
+        )
+        self._refitted: dict[str, Array | DeviceTensor | None] = {}
 
-    def replace(self, names: Collection[str], slots: Arrays) -> None:
-        """Takes note of a refit, after which the engine holds these host arrays. It holds none on a GPU."""
+    def replace(self, names: Collection[str], slots: Mapping[str, Array | DeviceTensor]) -> None:
+        """Takes note of a refit, after which the engine holds these tensors."""
         self._refitted |= {name: next((slots.get(s.name) for s in self._weights[name].slots), None) for name in names}
 
     def read(self, names: Collection[str]) -> Arrays:
-        found = {name: own for name in names if (own := self._refitted.get(name)) is not None}
-        for name in (name for name in names if name in self._refitted and name not in found):
-            raise InvalidInputsError(
-                f"The weight {name!r} was refitted on the GPU. Load the engine again for an adapter."
-            )
+        found = {name: self._on_host(name) for name in names if name in self._refitted}
         for path in filter(Path.is_file, (self._folder / WEIGHTS_FILE, self._folder / BASE_FILE)):
             with safetensors.safe_open(path, "numpy") as file:
                 found |= {name: file.get_tensor(name) for name in (set(names) - found.keys()) & set(file.keys())}
@@ -48,8 +72,18 @@ class BaseWeights:
             found |= {each.name: np.asarray(stored[each.slots[0].name].const_value) for each in rest}
         return {name: array.reshape(self._weights[name].shape) for name, array in found.items()}
 
-    def merged(self, path: Path, scale: float) -> Arrays:
-        """Returns the weights that an adapter changes, with it merged in. Raises unless it wholly fits."""
+    def _on_host(self, name: str) -> Array:
+        """Fetches a refitted weight from the GPU. That happens before the first adapter overwrites it there."""
+        if isinstance(own := self._refitted[name], DeviceTensor):
+            from enginetune.runtime.cuda.array import GpuArray
+
+            own = self._refitted[name] = np.asarray(GpuArray.of(own))
+        return (
+            np.zeros(self._weights[name].shape, np.float32) if own is None else own
+        )  # None is one that nothing reads.
+
+    def placed(self, path: Path, scale: float) -> Adapter:
+        """Reads an adapter, and finds the weights that it changes. Raises unless it wholly fits."""
         if isinstance(scale, bool) or not isinstance(scale, Real) or not math.isfinite(scale):
             raise InvalidInputsError(f"scale is {scale!r:.40}. Give a number, such as 1.0.")
         components, fitting, errors = read_lora(path), {}, []
@@ -66,26 +100,29 @@ class BaseWeights:
             logger.warning(
                 "Only the adapter's %s is loaded. Its %s is for another engine.", chosen, " and ".join(others)
             )
-        weights = self.read({*layers, *replaced}) | replaced  # Unloading will need the base of each.
-        for name, (layer, parameter) in layers.items():
-            down, up = (factor.reshape(len(factor), -1) for factor in (layer.down, layer.up))
-            up = up * np.float32(scale * layer.scale)
-            change = down.T @ up.T if parameter.has_inputs_first else up @ down
-            weights[name] = weights[name].astype(np.float32) + change.reshape(weights[name].shape)
+        return Adapter({name: Change.of(*each, scale) for name, each in layers.items()}, replaced)
+
+    def merged(self, adapter: Adapter) -> Arrays:
+        """Returns the weights that an adapter changes, with it merged in."""
+        weights = self.read({*adapter.changes, *adapter.replaced}) | adapter.replaced  # Unloading needs each base.
+        for name, change in adapter.changes.items():
+            down, up = change.down.astype(np.float32), change.up.astype(np.float32) * np.float32(change.scale)
+            product = down.T @ up.T if change.is_transposed else up @ down
+            weights[name] = weights[name].astype(np.float32) + product.reshape(weights[name].shape)
         return weights
 
     def _placed(self, component: Component) -> tuple[dict[str, tuple[Layer, Parameter]], Arrays]:
         """Returns the adapter's layers and its whole weights, by the names of the weights that they change."""
-        index, layers = ParameterIndex(self._map.parameters), {}
+        layers = {}
         for name, layer in component.layers.items():
-            if not (found := index.find(f"{name}.weight")):
+            if not (found := self._index.find(f"{name}.weight")):
                 raise InvalidInputsError(
                     f"The adapter changes {name}, which is no refittable layer of this engine. If it was made for this "
                     "model, tune that again with the layer in " + spec_field("refit.weights") + "."
                 )
             parameter, shape = found[0], self._weights[found[0].weight].shape
-            tied = {each.name for each in self._map.parameters if each.weight == parameter.weight}
-            if len(found) > 1 or len(tied) > 1 or parameter.has_inputs_first is None or parameter.weight in layers:
+            is_shared = len(found) > 1 or self._name_counts[parameter.weight] > 1
+            if is_shared or parameter.has_inputs_first is None or parameter.weight in layers:
                 raise InvalidInputsError(f"The adapter changes {name}, whose weight other layers share. Leave it out.")
             own = (len(layer.up), *layer.down.shape[1:])
             wanted = shape[::-1] if parameter.has_inputs_first else shape
@@ -95,7 +132,7 @@ class BaseWeights:
                     "It was made for another model."
                 )
             layers[parameter.weight] = layer, parameter
-        return layers, by_onnx_names(component.replaced, self._map)
+        return layers, by_onnx_names(component.replaced, self._map) if component.replaced else {}
 
 
 def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

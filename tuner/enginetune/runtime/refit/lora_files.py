@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors
 
 from enginetune.api.errors import InvalidInputsError
@@ -66,7 +65,7 @@ def read_lora(given: Path) -> dict[str, Component]:
 
 def _components(tensors: Arrays, config: Mapping[str, Any]) -> dict[str, Component]:
     components = defaultdict[str, Component](Component)
-    parts = defaultdict[tuple[str, str], Arrays](dict)
+    parts, settings = defaultdict[tuple[str, str], Arrays](dict), dict[str, Mapping[str, Any]]()
     for key, tensor in tensors.items():
         found = _COMPONENT.fullmatch(key)
         owner, name = (found[1] or found[2], found[3]) if found else ("", key.removeprefix(_PEFT_PREFIX))
@@ -81,11 +80,11 @@ def _components(tensors: Arrays, config: Mapping[str, Any]) -> dict[str, Compone
     for (owner, name), own in parts.items():
         if not {"down", "up"} <= own.keys() or min(own["down"].ndim, own["up"].ndim) < 2:
             raise InvalidInputsError(f"The adapter lacks one of the two matrices for {name!r}. Save it again.")
-        settings = {key.removeprefix(f"{owner}."): value for key, value in config.items()}
+        if owner not in settings:
+            settings[owner] = {key.removeprefix(f"{owner}."): value for key, value in config.items()}
         rank = len(own["down"])
-        scale = own["alpha"].item() / rank if "alpha" in own else _scale(settings, name, rank)
-        factors = (own[side].astype(np.float32) for side in ("down", "up"))
-        components[owner].layers[_todays_name(name)] = Layer(next(factors), next(factors), float(scale))
+        scale = own["alpha"].item() / rank if "alpha" in own else _scale(settings[owner], name, rank)
+        components[owner].layers[_todays_name(name)] = Layer(own["down"], own["up"], float(scale))
     if not parts:
         raise InvalidInputsError("The file holds no LoRA. For whole weights, call refit.")
     return dict(components)

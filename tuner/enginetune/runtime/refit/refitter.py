@@ -1,16 +1,21 @@
 """Changes a running engine's weights, for a refit or for an adapter."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from enginetune.api.spec import DeviceKind
-from enginetune.model.prepared import Arrays
+from enginetune.device.tensor import DeviceTensor
+from enginetune.model.prepared import Array
 from enginetune.runtime.lane import Lane
-from enginetune.runtime.refit.lora import BaseWeights
+from enginetune.runtime.refit.lora import Adapter, BaseWeights
 from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
 from enginetune.runtime.refit.weights import CheckedWeights, DeviceRefitter, Weights, checked, refit_on_host
+
+if TYPE_CHECKING:
+    from enginetune.runtime.refit.device_merge import DeviceMerger
 
 Alone = Callable[[], AbstractContextManager[Sequence[Lane]]]
 """Waits for an engine's calls, and yields all its lanes."""
@@ -24,6 +29,7 @@ class Refitter:
         self._stored = folder / WEIGHTS_FILE
         self._adapted: set[str] = set()
         self._on_device: DeviceRefitter | None = None
+        self._merger: DeviceMerger | None = None
         self._lock = threading.Lock()
 
     def refit(self, weights: Weights, alone: Alone) -> None:
@@ -32,14 +38,17 @@ class Refitter:
         with self._lock:
             slots = self._apply(fitting, alone)
             self._adapted = set()
+            if self._merger:
+                self._merger.forget(names)
             if not (isinstance(weights, Path) and weights == self._stored):  # The base is read from that file.
                 self._base.replace(names, slots)
 
     def load_lora(self, path: Path, scale: float, alone: Alone) -> None:
         with self._lock:
-            merged = self._base.merged(path, scale)
-            self._apply(checked(merged, self._map, self._device), alone)
-            self._adapted = set(merged)
+            adapter = self._base.placed(path, scale)
+            merged = self._merged_on_device(adapter) or checked(self._base.merged(adapter), self._map, self._device)
+            self._apply(merged, alone)
+            self._adapted = {weight.name for weight, _ in merged}
 
     def unload_lora(self, alone: Alone) -> None:
         with self._lock:
@@ -47,10 +56,26 @@ class Refitter:
                 self._apply([], alone)
             self._adapted = set()
 
-    def _apply(self, weights: CheckedWeights, alone: Alone) -> Arrays:
+    def _merged_on_device(self, adapter: Adapter) -> CheckedWeights | None:
+        if self._device is DeviceKind.CPU:
+            return None
+        from enginetune.runtime.cuda.exchange import baseline_runs_on_gpu
+        from enginetune.runtime.refit import device_merge
+
+        if not baseline_runs_on_gpu():
+            return None
+        self._merger = self._merger or device_merge.DeviceMerger(self._base, self._map)
+        self._merger.bases(adapter.replaced)  # Unloading needs them.
+        replaced = checked(adapter.replaced, self._map, self._device) if adapter.replaced else []
+        return (merged := self._merger.merged(adapter.changes)) and [*replaced, *merged]
+
+    def _apply(self, weights: CheckedWeights, alone: Alone) -> Mapping[str, Array | DeviceTensor]:
         """Also gives back their base to the weights of an adapter that are not among these."""
         if left := self._adapted - {weight.name for weight, _ in weights}:
-            weights = [*checked(self._base.read(left), self._map, self._device), *weights]
+            bases = (
+                self._merger.bases(left) if self._merger else checked(self._base.read(left), self._map, self._device)
+            )
+            weights = [*bases, *weights]
         with alone() as lanes:
             if self._device is DeviceKind.CPU:
                 return refit_on_host(lanes[0].sessions, weights)  # The lanes on a CPU share one session.
@@ -58,5 +83,4 @@ class Refitter:
 
             runners = [runner for lane in lanes if isinstance(lane, CudaLane) for runner in lane.runners]
             self._on_device = self._on_device or DeviceRefitter(runners)
-            self._on_device.refit(weights)
-            return {}
+            return self._on_device.refit(weights)

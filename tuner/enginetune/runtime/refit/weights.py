@@ -153,7 +153,8 @@ class DeviceRefitter:
         self._runners = runners
         self._tensors: dict[str, DeviceTensor] = {}
 
-    def refit(self, weights: CheckedWeights) -> None:
+    def refit(self, weights: CheckedWeights) -> Mapping[str, DeviceTensor]:
+        """Returns the buffers, by the names of their slots."""
         from enginetune.runtime.cuda.exchange import cast
         from enginetune.runtime.cuda.transfer import upload
 
@@ -173,6 +174,7 @@ class DeviceRefitter:
         stream.wait()
         for runner in self._runners:
             runner.refit({slot.name: self._tensors[slot.name] for slot, _ in copies}, moved=bool(fresh))
+        return self._tensors
 
 
 def _allocate(slot: WeightSlot) -> DeviceTensor:
