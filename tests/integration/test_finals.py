@@ -233,3 +233,27 @@ def test_on_a_busy_machine_the_winner_meets_a_baseline_that_does_not_spin(tmp_pa
             hog.kill()
             hog.wait()
     assert figures.was_busy
+
+
+@pytest.mark.parametrize(("calm_ms", "wins"), [(1, True), (2, False)])
+def test_a_leader_that_loses_by_spinning_on_a_busy_machine_is_confirmed_with_calm_threads(tmp_path, calm_ms, wins):
+    context = tuning_context("control_cnn", tmp_path, search={"precisions": ["fp32", "int8"]})
+    threads, leader = {"session.intra_op.allow_spinning": "0"}, candidate("int8", quantization="static")
+    calm = leader.replace(options=leader.options | threads)
+
+    def raced(ms):
+        return timing(ms).replace(costs=[ms * share for share in (0.99, 1, 1.01) * 4])
+
+    class BusyChild(ScriptedChild):
+        def ask(self, request, answer, timeout):
+            figures = super().ask(request, answer, timeout)
+            is_raced = isinstance(request, messages.Confirm) and request.baseline
+            return figures.replace(was_busy=True, baseline_options=threads) if is_raced else figures
+
+    child = BusyChild(lambda r: evaluation(1).replace(timing=raced(calm_ms if r.built == calm else 3)), raced(2))
+    claims = enumerate({candidate(): 6, leader: 3}.items())
+    trials = [judge(n, 0, each, Attempt(evaluation=evaluation(ms)), context.spec) for n, (each, ms) in claims]
+    winner = Finals(context, build_space(context), trials, child, Clock(Budget()), Observer()).run()
+    assert (winner.built, winner.trial, winner.speedup.value) == (
+        (calm, trials[1], 2) if wins else (candidate(), trials[0], 1)
+    )

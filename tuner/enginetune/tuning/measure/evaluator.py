@@ -193,8 +193,10 @@ class Evaluator:
             if is_busy := bool(calmer) and (not timings or watch.is_busy()):
                 workloads |= {each.key: rival(builder.build(each)) for each in calmer}
                 timings = race()
-            untuned = [timings[key] for key in ("baseline", *(each.key for each in calmer)) if key in timings]
-            quickest = min(filter(None, (each.undisturbed_cost for each in untuned)), default=None)
+            rivals = {"baseline": {}} | {each.key: each.options for each in calmer}
+            untuned = {key: timings[key] for key in rivals if key in timings}
+            fastest = min(untuned, key=lambda key: timing.typical(untuned[key].costs).value, default="baseline")
+            quickest = min(filter(None, (each.undisturbed_cost for each in untuned.values())), default=None)
             own = timings["winner"].undisturbed_cost if is_busy else None
 
             def latency(point: ShapePoint, io: Io) -> Latency:
@@ -206,7 +208,8 @@ class Evaluator:
             return messages.Confirmation(
                 accuracy=accuracy,
                 timing=timings["winner"],
-                baseline=min(untuned, key=lambda each: timing.typical(each.costs).value, default=None),
+                baseline=untuned.get(fastest),
+                baseline_options=rivals[fastest],
                 most_speedup=quickest / own if quickest and own else None,
                 memory_bytes=memory,
                 refit=refit and refit.replace(slowdown=timings["fixed weights"].speedup_over(timings["winner"])),

@@ -143,6 +143,8 @@ class Confirmation(Record):
     notes: list[str] = []
     was_busy: bool = False
     """True if other processes used the CPU. The baseline then had the threads that suit such a machine best."""
+    baseline_options: dict[str, str] = {}
+    """The options that gave it those threads."""
     most_speedup: float | None = None
     """On a busy CPU: the gain in the calls that nothing disturbed, which is what a quiet one would show."""
 

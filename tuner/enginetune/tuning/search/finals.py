@@ -3,7 +3,7 @@
 import functools
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from enginetune.api.engine import TradeOff
@@ -101,6 +101,8 @@ class Finals:
             if not (reason := self._why_no_gain(candidate, winner, _NOTABLY if without_gain else TIE)):
                 self._mention_better_baseline(winner)
                 return winner
+            if calmed := self._with_calm_threads(winner, candidate):
+                return calmed
             self.notes.append(reason)
             without_gain.append(winner)
             if len(without_gain) == _MOST_WITHOUT_GAIN:
@@ -118,6 +120,15 @@ class Finals:
         if winner.speedup.value < _SLIGHT and loses_somewhere(winner.figures.timing, winner.figures.baseline):
             return f"Dropped in the finals, as it gains little and is slower at some size: {candidate}"
         return None
+
+    def _with_calm_threads(self, loser: Winner, candidate: Candidate) -> Winner | None:
+        """Gives a clear leader the threads with which the baseline has beaten it on a busy CPU, and confirms that."""
+        if not (loser.figures.baseline_options and self._led_clearly(candidate)):
+            return None
+        calm = self.space.changed(candidate, loser.figures.baseline_options)
+        if calm is None or calm == candidate or not (winner := self._confirm(calm)):
+            return None
+        return None if self._why_no_gain(calm, winner, _NOTABLY) else replace(winner, trial=loser.trial)
 
     def _led_clearly(self, candidate: Candidate) -> bool:
         """True if its trial was so far ahead of the untuned model's best that it is worth an overrun."""
