@@ -109,6 +109,14 @@ def test_a_file_of_any_rate_and_channels_gives_the_same_sound(audio, rate, chann
     assert np.abs(part - tones(3))[500:-500].max() < 0.02
 
 
+@pytest.mark.parametrize("stated", [0x7FFFF000, 0xFFFFFFFF, 32044])
+def test_a_wav_file_from_a_pipe_or_with_a_miscounted_header_is_read_whole(audio, tmp_path, stated):
+    content = bytearray(saved(tones(1), RATE, format="WAV"))
+    content[4:8] = content[40:44] = stated.to_bytes(4, "little")
+    (tmp_path / "talk.wav").write_bytes(content)
+    np.testing.assert_allclose(*audio.parts(tmp_path / "talk.wav", "It"), tones(1), atol=1e-4)
+
+
 def test_arrays_of_integers_or_of_channels_give_the_same_sound(audio):
     for given in ((tones(1) * 32768).astype(np.int16), np.stack([tones(1)] * 2), torch.tensor(tones(1))[:, None]):
         np.testing.assert_allclose(*audio.parts(given, "It"), tones(1), atol=1e-4)
@@ -129,12 +137,13 @@ def test_a_long_recording_is_cut_at_its_pauses_and_loses_no_sample(audio):
     [
         (b"RIFF", "cannot be read"),
         (saved(np.random.default_rng(0).normal(0, 0.1, 5 * RATE), RATE, format="FLAC")[:40000], "cannot be read"),
+        (saved(tones(2), RATE, format="WAV")[:40000], "is cut off: it has 40,000 of its 64,044 bytes"),
         (saved(np.zeros(0), RATE, format="WAV"), "is empty"),
         ("nowhere.wav", "does not exist"),
         (np.array([0, np.nan]), "holds NaN"),
         ({"raw": 1}, "is no recording"),
     ],
-    ids=["header", "cut off", "empty", "path", "nan", "dict"],
+    ids=["header", "cut FLAC", "cut WAV", "empty", "path", "nan", "dict"],
 )
 def test_a_broken_recording_is_refused(audio, given, message):
     with pytest.raises(InvalidInputsError, match=f"Talk {message}"):

@@ -3,6 +3,8 @@
 import io
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,18 @@ _SHORTEST_SHARE, _PAUSE_SECONDS = 2 / 3, 0.4
 _INAUDIBLE = 2**-14
 _BLOCK = 2**16
 _LOWEST_RATE = 1000
+_HEADER = 8
+# A program that writes to a pipe cannot go back to the header, and states about 2 or 4 GiB. Others miscount a little.
+_UNKNOWN_SIZE, _MISCOUNT = 0x7FF00000, 256
 # Whisper was trained on the 8 powers of ten below a window's loudest value, scaled to about -1 to 1.
 _DECADES, _SILENCE = 8, 1e-10
+
+
+def _refuse_if_cut(header: bytes, size: int, shown: str) -> None:
+    """libsndfile reads a WAV file as far as it goes, which would give half a transcript as if it were whole."""
+    stated = _HEADER + int.from_bytes(header[4:], "little")
+    if header.startswith(b"RIFF") and size + _MISCOUNT < stated < _UNKNOWN_SIZE:
+        raise InvalidInputsError(f"{shown} is cut off: it has {size:,} of its {stated:,} bytes. Give the whole file.")
 
 
 class AudioEncoder:
@@ -65,10 +77,13 @@ class AudioEncoder:
 
     def _blocks(self, recording: Any, shown: str) -> Iterable[Array]:
         if isinstance(recording, bytes | bytearray | memoryview):
+            _refuse_if_cut(bytes(recording[:_HEADER]), memoryview(recording).nbytes, shown)
             return self._decoded(io.BytesIO(recording), shown)
         if isinstance(recording, str | os.PathLike):
             if not os.path.isfile(recording):  # noqa: PTH113, which raises for a name that is too long.
                 raise InvalidInputsError(f"{shown} does not exist: {os.fspath(recording)!s:.200}. Check the path.")
+            with suppress(OSError), Path(recording).open("rb") as file:  # Decoding says why it cannot be read.
+                _refuse_if_cut(file.read(_HEADER), os.fstat(file.fileno()).st_size, shown)
             return self._decoded(os.fsencode(recording), shown)
         return [self._mono(recording, shown)]
 
