@@ -70,3 +70,10 @@ def test_swaps_give_the_merged_models_answers_and_leave_no_trace(tmp_path, monke
         expected = adapted(model, files[4], ["wide"], torch.half)
         engine.load_lora(files[4], 0.5)
         check(expected)
+
+        nn.init.normal_(model.block["last"].weight, std=0.2)
+        expected, trained = adapted(model, files[4], ["last"], torch.float), model.block["last"].weight.data
+        tensors = safetensors.torch.load_file(files[4]) | {"block.last.base_layer.weight": trained}
+        safetensors.torch.save_file(tensors, files[0])
+        engine.load_lora(files[0], 0.5)
+        check(expected)

@@ -185,3 +185,10 @@ def test_a_decoder_generates_with_an_adapter_as_peft_does(tmp_path):
         assert engine.generate("Once upon a time", 16) == expected != base
         engine.unload_lora()
         assert engine.generate("Once upon a time", 16) == base
+
+        saved = safetensors.torch.load_file(tmp_path / "adapter/adapter_model.safetensors")
+        plain = {key.removeprefix("base_model.model."): tensor for key, tensor in saved.items()}
+        head = {"lm_head.lora_A.weight": torch.ones(2, 32), "lm_head.lora_B.weight": torch.ones(262, 2)}
+        safetensors.torch.save_file(plain | head, tmp_path / "with a head")
+        with pytest.raises(InvalidInputsError, match="changes lm_head, which is no refittable layer"):
+            engine.load_lora(tmp_path / "with a head")

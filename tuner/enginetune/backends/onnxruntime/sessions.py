@@ -161,6 +161,8 @@ class CudaSession(_Session):
     reads_weights_in_place = True
 
     def __init__(self, request: LoadRequest, stream: int) -> None:
+        from enginetune.device.cuda import CAPTURE_LOCK
+
         _find_cuda_libraries()
         candidate = request.candidate
         options = session_options(candidate.options)
@@ -169,7 +171,8 @@ class CudaSession(_Session):
             "user_compute_stream": str(stream),
             "use_tf32": "0" if candidate.precision is Precision.FP32 else "1",
         }
-        super().__init__(request, options, [(CUDA, provider), CPU])
+        with CAPTURE_LOCK:  # A new session waits for the whole device, and the original is loaded beside running calls.
+            super().__init__(request, options, [(CUDA, provider), CPU])
         self.notes, self._stream = self._check_placement(), stream
         self._read_on_host = self._inputs_read_on_host(request.folder / MODEL_FILE)
         if self._read_on_host and CUDA_GRAPH.is_set_in(candidate.options):

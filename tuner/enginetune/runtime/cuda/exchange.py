@@ -11,7 +11,7 @@ from enginetune.api.errors import BackendUnavailableError, InvalidInputsError
 from enginetune.api.signature import Signature
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.registry import BASELINE, backend
-from enginetune.device.cuda import Stream
+from enginetune.device.cuda import CAPTURE_LOCK, Stream
 from enginetune.device.discover import describe
 from enginetune.device.tensor import DeviceTensor, is_on_gpu
 from enginetune.model.prepared import Array, Arrays
@@ -134,11 +134,20 @@ def _cast_on_device(source: DeviceTensor, target: DeviceTensor) -> None:
 
 @functools.cache
 def _cast_session(source: int, target: int) -> Any:
-    import onnxruntime
     from onnx import helper
 
     x, y = (helper.make_tensor_value_info(name, kind, ["count"]) for name, kind in (("x", source), ("y", target)))
-    graph = helper.make_graph([helper.make_node("Cast", ["x"], ["y"], to=target)], "cast", [x], [y])
+    return small_session(helper.make_graph([helper.make_node("Cast", ["x"], ["y"], to=target)], "cast", [x], [y]))
+
+
+def small_session(graph: Any) -> Any:
+    """Returns a session of ONNX Runtime on the GPU, for a few nodes that work on weights."""
+    import onnxruntime
+    from onnx import helper
+
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     onnxruntime.preload_dlls()
-    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CUDAExecutionProvider"])
+    with CAPTURE_LOCK:  # A new session waits for the whole device.
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), providers=[("CUDAExecutionProvider", {"use_tf32": 0})]
+        )

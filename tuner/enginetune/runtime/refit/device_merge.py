@@ -6,13 +6,13 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper
 
 from enginetune.device.cuda import Buffer, Stream
 from enginetune.device.tensor import DeviceTensor
 from enginetune.model.prepared import Array
 from enginetune.runtime.cuda.array import GpuArray
+from enginetune.runtime.cuda.exchange import small_session
 from enginetune.runtime.cuda.packing import ALIGNMENT
 from enginetune.runtime.refit.lora import BaseWeights, Change
 from enginetune.runtime.refit.weight_map import Weight, WeightMap
@@ -104,9 +104,4 @@ def _session(base: int, up: int, down: int, is_transposed: bool) -> Any:
     ]
     *inputs, merged = (helper.make_tensor_value_info(n, t, [None, None]) for n, t in (*types.items(), ("merged", base)))
     inputs.append(helper.make_tensor_value_info("scale", TensorProto.FLOAT, [1]))
-    graph = helper.make_graph(nodes, "merge", inputs, [merged])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    onnxruntime.preload_dlls()
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), providers=[("CUDAExecutionProvider", {"use_tf32": 0})]
-    )
+    return small_session(helper.make_graph(nodes, "merge", inputs, [merged]))

@@ -62,6 +62,10 @@ class BaseWeights:
         """Takes note of a refit, after which the engine holds these tensors."""
         self._refitted |= {name: next((slots.get(s.name) for s in self._weights[name].slots), None) for name in names}
 
+    def restore(self, names: Collection[str]) -> None:
+        """Takes note that these weights are the stored ones again."""
+        self._refitted = {name: own for name, own in self._refitted.items() if name not in names}
+
     def read(self, names: Collection[str]) -> Arrays:
         found = {name: self._on_host(name) for name in names if name in self._refitted}
         for path in filter(Path.is_file, (self._folder / WEIGHTS_FILE, self._folder / BASE_FILE)):
@@ -89,7 +93,7 @@ class BaseWeights:
         components, fitting, errors = read_lora(path), {}, []
         for name, component in sorted(components.items(), key=lambda pair: -len(pair[1].layers)):
             try:
-                fitting[name] = self._placed(component)
+                fitting |= {name: self._placed(component)} if component.layers else {}
             except InvalidInputsError as error:
                 errors.append(error)
         if len(fitting) != 1:

@@ -66,8 +66,12 @@ def read_lora(given: Path) -> dict[str, Component]:
 def _components(tensors: Arrays, config: Mapping[str, Any]) -> dict[str, Component]:
     components = defaultdict[str, Component](Component)
     parts, settings = defaultdict[tuple[str, str], Arrays](dict), dict[str, Mapping[str, Any]]()
+    # Beside a name such as lm_head, `transformer` is a module of the one model, and no part of a pipeline.
+    is_one_model = {key.startswith("transformer.") for key in tensors} == {False, True} and all(
+        key.startswith("transformer.") for key in filter(_COMPONENT.fullmatch, tensors)
+    )
     for key, tensor in tensors.items():
-        found = _COMPONENT.fullmatch(key)
+        found = None if is_one_model else _COMPONENT.fullmatch(key)
         owner, name = (found[1] or found[2], found[3]) if found else ("", key.removeprefix(_PEFT_PREFIX))
         if factor := _FACTOR.fullmatch(name) if not name.endswith(".bias") else None:
             parts[owner, factor[1]]["down" if factor[3] in ("A", "down") else "up"] = tensor

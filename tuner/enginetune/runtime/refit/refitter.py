@@ -40,7 +40,9 @@ class Refitter:
             self._adapted = set()
             if self._merger:
                 self._merger.forget(names)
-            if not (isinstance(weights, Path) and weights == self._stored):  # The base is read from that file.
+            if isinstance(weights, Path) and weights == self._stored:  # The base is read from that file.
+                self._base.restore(names)
+            else:
                 self._base.replace(names, slots)
 
     def load_lora(self, path: Path, scale: float, alone: Alone) -> None:
@@ -57,7 +59,8 @@ class Refitter:
             self._adapted = set()
 
     def _merged_on_device(self, adapter: Adapter) -> CheckedWeights | None:
-        if self._device is DeviceKind.CPU:
+        """Leaves it to the host if a weight has both a new value and factors, which add to that value."""
+        if self._device is DeviceKind.CPU or adapter.changes.keys() & adapter.replaced.keys():
             return None
         from enginetune.runtime.cuda.exchange import baseline_runs_on_gpu
         from enginetune.runtime.refit import device_merge

@@ -193,7 +193,7 @@ class Evaluator:
             if is_busy := bool(calmer) and (not timings or watch.is_busy()):
                 workloads |= {each.key: rival(builder.build(each)) for each in calmer}
                 timings = race()
-            rivals = {"baseline": {}} | {each.key: each.options for each in calmer}
+            rivals = {"baseline": dict[str, str]()} | {each.key: each.options for each in calmer}
             untuned = {key: timings[key] for key in rivals if key in timings}
             fastest = min(untuned, key=lambda key: timing.typical(untuned[key].costs).value, default="baseline")
             quickest = min(filter(None, (each.undisturbed_cost for each in untuned.values())), default=None)
