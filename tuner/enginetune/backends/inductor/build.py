@@ -42,6 +42,7 @@ from enginetune.backends.inductor.weights import Weights
 from enginetune.backends.options.shared import PACK_TOKENS, takes_any_rows
 from enginetune.device.host import cpu_flags
 from enginetune.graph.cache import StepCache
+from enginetune.model.decoding.tensors import TOKENS_AXIS, with_two_tokens
 from enginetune.model.inputs.ragged import (
     MOST_PACKED_ROWS,
     MOST_TOKENS,
@@ -128,17 +129,17 @@ class _Build:
         self._program = Program(model, request.candidate.options)
         self._weights = Weights(self._device)
         """The tensors of all programs. Those that arrange a weight alike share it."""
-        self._types = {str(v.name): np.dtype(v.dtype.numpy()) for v in self._program.inputs if v.dtype}
         self._ports: tuple[list[Port], list[Port]] | None = None
 
     def check(self) -> None:
         """Runs the program uncompiled, which shows any node that it lacks."""
-        self._program.run(self._scope(self._weights, Choices()), self._tensors(self._example(self._traced_point)))
+        self._program.run(self._scope(self._weights, Choices()), self._tensors(self._traced_call()))
 
     def time_layers(self) -> list[TimedLayers]:
-        times: dict[object, float] = {}
+        times, plan = dict[object, float](), self._program.cache_plan
+        call = self._blank_call(plan, self._candidate.rows_per_run, 1) if plan else self._example(ShapePoint.OPT)
         with gpu_settings(self._candidate.precision, fixed_shapes=not _ranges(self._request)):
-            self._timed_choices(self._tensors(self._example(self._traced_point)), times)
+            self._timed_choices(self._tensors(call), times)
         steps = ((step, time) for step, time in times.items() if isinstance(step, LayerStep))
         return [
             TimedLayers(tuple(str(each.nodes[0].name) for each in step.layers), time, step.layers[0].scales is not None)
@@ -152,7 +153,7 @@ class _Build:
             ranges = {axis: span for axis, span in ranges.items() if any(axis in own for own in plan.shapes.values())}
             frequent = ()
         try:
-            programs.append(self._compiled(folder / PROGRAM_FILE, self._example(self._traced_point), ranges))
+            programs.append(self._compiled(folder / PROGRAM_FILE, self._traced_call(), ranges))
         except Exception as error:
             is_needed = not ranges or request.refittable or self._is_packed or plan
             if is_needed or isinstance(error, LackingNodesError | torch.OutOfMemoryError):
@@ -247,18 +248,21 @@ class _Build:
     def _scope(self, weights: Weights, choices: Choices) -> Scope:
         return Scope(self._device, weights, choices, self._candidate.options, self._request.refittable)
 
-    @property
-    def _traced_point(self) -> ShapePoint:
-        """The tracer would take an axis of one element for fixed."""
-        dims = self._request.model.info.signature.dims.values()
-        return ShapePoint.MAX if any(dim.opt < 2 and not dim.is_fixed for dim in dims) else ShapePoint.OPT
+    def _traced_call(self) -> Arrays:
+        """Returns a call without a varying axis of one element, which the tracer would take for fixed."""
+        model, rows = self._request.model, self._candidate.rows_per_run
+        if plan := self._program.cache_plan:
+            return self._blank_call(plan, rows, max(_TIMED_TOKENS // rows, 2))
+        if model.decoder:  # Its only examples are steps.
+            call = self._example(ShapePoint.OPT)
+            return call if model.info.signature.dims[TOKENS_AXIS].is_fixed else with_two_tokens(call)
+        has_ones = any(dim.opt < 2 and not dim.is_fixed for dim in model.info.signature.dims.values())
+        return self._example(ShapePoint.MAX if has_ones and ShapePoint.MAX in model.info.points else ShapePoint.OPT)
 
     def _example(self, point: ShapePoint) -> Arrays:
         """Returns one batch of real inputs."""
         model = self._request.model
         rows = max(self._candidate.rows_per_run, _TIMED_PACKED_ROWS * self._is_packed)
-        if plan := self._program.cache_plan:
-            return self._blank_call(plan, rows, max(_TIMED_TOKENS // rows, 2))
         arrays, signature = model.examples(Purpose.SEARCH, point)[0].inputs, model.info.signature
         axes = {spec.name: spec.batch_axis for spec in signature.inputs if signature.batch_dim}
         call = {name: a if (axis := axes.get(name)) is None else np.repeat(a, rows, axis) for name, a in arrays.items()}
@@ -274,10 +278,11 @@ class _Build:
         if isinstance(plan.tokens, str):
             dim = signature.dims[plan.tokens]
             sizes[plan.tokens] = min(max(tokens, dim.min), dim.max)
-        return plan.blank_call(sizes, self._types)
+        return plan.blank_call(sizes, self._program.input_types)
 
     def _tensors(self, arrays: Arrays) -> list[Tensor]:
-        return [from_array(arrays[name]).to(self._device, torch_type(dtype)) for name, dtype in self._types.items()]
+        types = self._program.input_types
+        return [from_array(arrays[name]).to(self._device, torch_type(dtype)) for name, dtype in types.items()]
 
 
 def _ports(values: Sequence[ir.Value], tensors: Sequence[Tensor]) -> list[Port]:

@@ -71,6 +71,7 @@ class Program:
 
     def __init__(self, model: ir.Model, options: Mapping[str, str]) -> None:
         self.inputs, self.outputs = list(model.graph.inputs), list(model.graph.outputs)
+        self.input_types = {str(value.name): np.dtype(value.dtype.numpy()) for value in self.inputs if value.dtype}
         plan = model.metadata_props.get(PLAN_KEY)
         self.cache_plan = CachePlan.model_validate_json(plan) if plan else None
         self.steps: list[Step] = []
@@ -141,9 +142,7 @@ class Draft:
     def __init__(self, model: ir.Model, options: Mapping[str, str], device: torch.device) -> None:
         self._program, self._options, self._device = Program(model, options), options, device
         self._weights, self.cache_plan = Weights(device), self._program.cache_plan
-        self.input_types: Mapping[str, str] = {
-            str(value.name): np.dtype(value.dtype.numpy()).name for value in self._program.inputs if value.dtype
-        }
+        self.input_types: Mapping[str, str] = {name: dtype.name for name, dtype in self._program.input_types.items()}
         self.output_names: Sequence[str] = [str(value.name) for value in self._program.outputs]
 
     def program_for(self, _: Sequence[Tensor]) -> "Draft":

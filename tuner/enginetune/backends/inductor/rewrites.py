@@ -11,7 +11,7 @@ from onnx_ir.passes import common
 
 from enginetune.api.spec import Precision
 from enginetune.backends.inductor.caching.rewrite import fix_caches
-from enginetune.backends.inductor.fused.layers import CHANNEL_MULTIPLE
+from enginetune.backends.inductor.fused.layers import has_eight_bit_kernel
 from enginetune.backends.inductor.packing.rewrite import pack_tokens
 from enginetune.backends.options.conditions import GPU
 from enginetune.backends.options.shared import FIXED_CACHE_ON_GPU, NARROW_IO, PACK_TOKENS, RESHAPE_STEM
@@ -38,12 +38,7 @@ class _Quantizer(StaticQuantizer):
     """Leaves in fp16 the layers for which no 8-bit kernel pays: grouped ones, and those with few or odd channels."""
 
     def candidates(self, graph: ir.Model) -> list[ir.Node]:
-        return [
-            node
-            for node in super().candidates(graph)
-            if attribute(node, "group", 1) == 1
-            and all(isinstance(n, int) and n % CHANNEL_MULTIPLE == 0 for n in (operands(node)[1].shape or ())[:2])
-        ]
+        return list(filter(has_eight_bit_kernel, super().candidates(graph)))
 
 
 def _fp16(given: PassInput) -> Half:

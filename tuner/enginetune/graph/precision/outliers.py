@@ -7,7 +7,7 @@ its neighbours, which also helps with values that no calibration has seen.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -24,6 +24,7 @@ _SHARE_MOVED = {4: 0.25, 8: 0.5}
 _CHANNELS_ROTATED = 32
 # Each step is a pass over the input, and is taken only if it narrows the input's range to this share.
 _NARROWED = 0.7
+_SMOOTHED = "enginetune.smoothed"
 
 
 def outlier_factors(peaks: Array, bits: int) -> Array:
@@ -46,10 +47,24 @@ def divided(editor: Editor, readers: Sequence[ir.Node], factors: Array) -> ir.Va
     is_theirs = not source.is_graph_output() and set(source.uses()) == {(node, 0) for node in readers}
     if not (norm and is_theirs and len(arrays) == len(set(weights)) == len(weights) > 0):
         inverse = editor.constant(1 / factors, f"{readers[0].name}/smoothing")
-        return typed(editor.add(readers[0], "Mul", source, inverse), source)
+        result = typed(editor.add(readers[0], "Mul", source, inverse), source)
+        result.metadata_props[_SMOOTHED] = "1"
+        return result
     for weight, array in zip(weights, arrays, strict=True):
         editor.set_constant(norm, norm.inputs.index(weight), array / factors)
     return source
+
+
+def unsmooth(graph: ir.Model, kept: Collection[ir.Node]) -> None:
+    """Takes the division out of the way of layers that are not quantized after all, as it is a pass of its own."""
+    editor = Editor(graph)
+    for source, nodes in by_source(kept).items():
+        pair = split_constant(source.producer()) if _SMOOTHED in source.metadata_props else None
+        if pair and set(source.uses()) == {(node, 0) for node in nodes}:
+            for node in nodes:
+                editor.set_constant(node, 1, as_weight(node, weight_columns(node) * np.c_[constant(pair[1])]))
+                node.replace_input_with(0, pair[0])
+    editor.finish()
 
 
 def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:

@@ -42,7 +42,8 @@ class WeightQuantizer(Quantizer):
         wide = self._rest.overflowing(graph) if self._rest else []
         self.quantize(graph, nodes)
         if self._rest:
-            self._rest.apply(graph, {*wide, *(f"{name}/{part}" for name in wide for part in ("MatMulNBits", "Add"))})
+            parts = (f"{name}/{part}" for name in wide for part in ("Mul", "MatMulNBits", "Add"))
+            self._rest.apply(graph, {*wide, *parts})
 
     def _product(
         self, editor: Editor, node: ir.Node, source: ir.Value, factors: Array, inputs: LayerInputs | None

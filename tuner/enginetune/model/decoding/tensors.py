@@ -33,7 +33,7 @@ class Joinable(Protocol):
     def joined(self, rows: Sequence[tuple[Any, int, int]]) -> Arrays:
         """Returns this cache and all of its length, for some rows: each with its tensor, its number and its length.
 
-        The padding that the result shows has to be masked. It is empty if the rows have padding of their own.
+        The padding that the result shows has to be masked.
         """
 
 
@@ -60,6 +60,12 @@ def step_inputs(tokens: Sequence[Sequence[int]], lengths: Sequence[int], *, with
     width = max(lengths)
     inputs = {IDS: ids, MASK: (np.arange(width + ids.shape[1]) >= width - seen).astype(np.int64)}
     return inputs | ({POSITIONS: seen + np.arange(ids.shape[1])} if with_positions else {})
+
+
+def with_two_tokens(step: Arrays) -> Arrays:
+    """Returns the inputs of a step with its token twice, at the same position."""
+    own = {name: step[name] for name in (IDS, MASK, POSITIONS) if name in step}
+    return step | {name: np.pad(array, [(0, 0), (0, 1)], "edge") for name, array in own.items()}
 
 
 def joined_state(rows: Sequence[CachedRow]) -> Arrays:

@@ -17,17 +17,11 @@ from enginetune.api.domain import Domain
 from enginetune.api.engine import Program
 from enginetune.api.errors import LackingNodesError
 from enginetune.api.figures import RefitFigures
-from enginetune.api.spec import DeviceKind, Precision, Refit
+from enginetune.api.spec import DeviceKind, Refit
 from enginetune.backends.base import BuildRequest, LoadRequest, TimedLayers
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
-from enginetune.backends.options.shared import (
-    EIGHT_BIT_LAYERS,
-    FIXED_CACHE,
-    FIXED_PROGRAMS,
-    PACK_TOKENS,
-    takes_any_rows,
-)
+from enginetune.backends.options.shared import FIXED_CACHE, FIXED_PROGRAMS, PACK_TOKENS, takes_any_rows
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.backends.rewriting.rewriter import Rewriter
 from enginetune.graph.recipe import MODEL_FILE, Graph, Recipe
@@ -43,7 +37,7 @@ from enginetune.runtime.shaper import has_fixed_rows
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.domain import DomainFinder
-from enginetune.tuning.measure.layer_precision import not_faster
+from enginetune.tuning.measure.layer_precision import in_fp16, slower_in_eight_bits
 from enginetune.tuning.measure.parts import build_in_parts, programs_of
 from enginetune.tuning.measure.variants import Use, frequent_sizes, rules_for
 from enginetune.tuning.measure.workloads import inputs_at, size_at
@@ -176,12 +170,6 @@ def request_for(context: TuningContext, graph: Graph, candidate: Candidate) -> B
     )
 
 
-def _in_fp16(candidate: Candidate) -> Candidate:
-    known = backend(candidate.backend).options
-    unfit = [name for name in candidate.options if Precision.FP16 not in (known[name].precisions or Precision)]
-    return candidate.without(unfit).replace(precision=Precision.FP16, keep=())
-
-
 def rewriter_for(context: TuningContext, candidate: Candidate) -> Rewriter:
     return Rewriter(context.model, backend(candidate.backend).rewrites, context.folder / "graphs")
 
@@ -192,7 +180,6 @@ class Builder:
     def __init__(self, context: TuningContext) -> None:
         self._context = context
         self.refit = RefitTrial(context, context.spec.refit) if context.spec.refit else None
-        self._slower: dict[object, set[str]] = {}
         self._lacking: dict[tuple[str, Path], set[str]] = {}
         """The nodes that a back end has been found to lack, by that back end and the path of their graph."""
 
@@ -206,11 +193,11 @@ class Builder:
         context, weight_map = self._context, None
         rewriter = rewriter_for(context, candidate)
         recipe = recipe_of(context, candidate).replace(refittable=bool(self.refit) and refittable)
+        if slower := slower_in_eight_bits(context, candidate, self._timed_layers):
+            recipe = recipe.replace(keep=tuple(sorted({*recipe.keep, *slower})))
         graph = rewriter.rewrite(recipe)
-        if slower := self._slower_in_eight_bits(candidate, graph):
-            graph = rewriter.rewrite(recipe := recipe.replace(keep=tuple(sorted({*recipe.keep, *slower}))))
-            if graph.precision is not candidate.precision:
-                return self.build(_in_fp16(candidate), refittable=refittable, draft=draft, seconds=seconds)
+        if slower and graph.precision is not candidate.precision:
+            return self.build(in_fp16(candidate), refittable=refittable, draft=draft, seconds=seconds)
         built = candidate.without(graph.ineffective).replace(precision=graph.precision)
         if self.refit and refittable:
             weight_map = self.refit.weight_map(rewriter, recipe, graph)
@@ -239,23 +226,10 @@ class Builder:
             # New weights would move the range of floats that a precision holds.
             return self._serving(build, finder.narrowed(widest, with_floats=not build.weight_map))
 
-    def _slower_in_eight_bits(self, candidate: Candidate, graph: Graph) -> set[str]:
-        option, runtime = EIGHT_BIT_LAYERS, backend(candidate.backend)
-        is_asked = option.name in runtime.options and not option.is_set_in(candidate.options)
-        if not (is_asked and graph.precision is candidate.precision and graph.precision in (option.precisions or ())):
-            return set()
-
-        def timed(own: Candidate) -> list[TimedLayers]:
-            rewritten = self.rewrite(own)
-            return runtime.time_layers(request_for(self._context, rewritten, own.without(rewritten.ineffective)))
-
-        # Once for all options, since a repair has to meet the same layers in each of its graphs.
-        if (key := (candidate.backend, candidate.precision, candidate.rows_per_run)) not in self._slower:
-            try:
-                self._slower[key] = not_faster(timed(candidate.replace(keep=())), timed(_in_fp16(candidate)))
-            except LackingNodesError:  # The parts of a graph are not timed.
-                self._slower[key] = set()
-        return self._slower[key]
+    def _timed_layers(self, candidate: Candidate) -> list[TimedLayers]:
+        graph = self.rewrite(candidate)
+        request = request_for(self._context, graph, candidate.without(graph.ineffective))
+        return backend(candidate.backend).time_layers(request)
 
     def _is_original(self, build: Build) -> bool:
         return build.candidate.backend == BASELINE and build.folder == build.original

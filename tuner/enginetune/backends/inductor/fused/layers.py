@@ -114,6 +114,16 @@ def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) 
     return _with_shortcut(shapes, _with_gate(shapes, _with_rounding(_with_activation(layer))), taken)
 
 
+def has_eight_bit_kernel(node: ir.Node) -> bool:
+    """Returns whether a MatMul or a convolution would be a layer of 8 bits, once it is quantized."""
+    layer = _match_product(node)
+    return layer is not None and _has_even_channels(node, layer.width, layer.depth)
+
+
+def _has_even_channels(node: ir.Node, width: int, depth: int) -> bool:
+    return attribute(node, "group", 1) == 1 and width % CHANNEL_MULTIPLE == depth % CHANNEL_MULTIPLE == 0
+
+
 def _pieces_of(shapes: Shapes, value: ir.Value) -> list[Piece[ir.Value]]:
     """Follows an image back through what joins and splits channels. Returns none if their number is not known."""
     node, count = value.producer(), (shapes.of(value) or (0, None))[1]
@@ -238,8 +248,7 @@ def _runs_in_eight_bits(
         source[0].dtype == weight[0].dtype
         and source[1].size == 1
         and (weight[1].size == 1 or scaled_axis % len(shape) == order[0])
-        and attribute(node, "group", 1) == 1
-        and shape[order[0]] % CHANNEL_MULTIPLE == shape[order[-1]] % CHANNEL_MULTIPLE == 0
+        and _has_even_channels(node, shape[order[0]], shape[order[-1]])
     )
 
 

@@ -3,7 +3,8 @@
 In a step such a layer is over in less time than a launch takes, so one kernel computes all of that.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -82,11 +83,16 @@ class VectorStep:
         from enginetune.backends.inductor.fused.triton_rows import row_products
         from enginetune.backends.inductor.fused.triton_vectors import vector_product
 
+        def facts() -> str:
+            return described("rows", x, weight, around.gate, around.epsilon is None, around.is_centred)
+
+        best: Callable[[], Tensor]
         if _has_rows(x, 1):
-            return vector_product(x, weight, self._chain.layers.groups(scope), around)
-        facts = ("rows", x, weight, around.gate, around.epsilon is None, around.is_centred)
-        kernels = row_products(x, weight, around)
-        return scope.choices.pick(self, kernels, MEASURED, lambda: described(*facts), lambda run: (run, run()))()
+            best = functools.partial(vector_product, x, weight, self._chain.layers.groups(scope), around)
+        else:
+            best = scope.choices.pick(self, row_products(x, weight, around), MEASURED, facts, lambda run: (run, run()))
+        scope.choices.note_time(self._chain.layers, facts, lambda: best)
+        return best()
 
 
 def with_vector_steps(steps: Sequence["Step"], shapes: Shapes) -> list["Step"]:
