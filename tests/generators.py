@@ -24,6 +24,14 @@ FAMILIES = {
     ),
     "llama": ("LlamaForCausalLM", _LLAMA),
     "mistral": ("MistralForCausalLM", _LLAMA | {"sliding_window": 12}),
+    "gemma2": ("Gemma2ForCausalLM", _LLAMA | {"head_dim": 32, "sliding_window": 12, "attn_logit_softcapping": 0.5}),
+    "bloom": ("BloomForCausalLM", _SHARED | {"hidden_size": 80, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}),
+    "neo": (
+        "GPTNeoForCausalLM",
+        _SHARED
+        | {"hidden_size": 32, "num_layers": 2, "num_heads": 2, "max_position_embeddings": 96, "initializer_range": 0.2}
+        | {"attention_types": [[["global", "local"], 1]], "window_size": 8},
+    ),
     "t5": (
         "T5ForConditionalGeneration",
         _SHARED

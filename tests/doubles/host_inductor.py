@@ -32,7 +32,7 @@ def from_device(tensor):
     return tensor_at(tensor.pointer, tensor.shape, torch_type(tensor.dtype))
 
 
-def attend_cached(query, table, place, new, *, scale, shared, biased, alignment):
+def attend_cached(query, table, place, new, *, scale, cap, shared, biased, alignment):
     (_, heads, tokens, size), (*starts, width, group, column) = query.shape, place.tolist()
     assert not any(number % alignment for number in (*starts, width, size))
     result = torch.zeros_like(query)
@@ -46,6 +46,7 @@ def attend_cached(query, table, place, new, *, scale, shared, biased, alignment)
             part[count:] = fresh[row]
         keys, values = (part.transpose(0, 1).repeat_interleave(heads // shared, 0).float() for part in parts)
         scores = query[row].float() @ keys.mT * scale
+        scores = cap * (scores / cap).tanh() if cap else scores
         if biased and entry[column]:
             strides = (*entry[column + 1 : column + 3], 1)
             extent = 1 + int(np.dot(np.array(scores.shape) - 1, strides))

@@ -11,11 +11,13 @@ from huggingface_hub import hf_hub_download
 from benchmarks.transformer import Form, export
 from enginetune.api.errors import InvalidInputsError
 from enginetune.api.spec import TuningJobSpec
+from enginetune.backends.caches import CacheGroup
 from enginetune.backends.context import TuningContext
 from enginetune.backends.registry import backend
 from enginetune.model.decoding.batch import RunningBatch
 from enginetune.model.decoding.generation import Generation, Request
 from enginetune.model.examine import examine_model
+from enginetune.model.generator import sizes
 from enginetune.model.prepared import Purpose
 from enginetune.pipelines.loop import decoder_of
 from enginetune.runtime.cuda import caches, exchange, runner
@@ -44,6 +46,12 @@ RNG = np.random.default_rng(0)
 
 def error(got, expected):
     return np.linalg.norm(np.asarray(got) - expected) / np.linalg.norm(expected)
+
+
+def run_the_original_on_the_host(monkeypatch):
+    monkeypatch.setattr(type(backend("onnxruntime")), "load_device", lambda _, *given: HostSession(*given))
+    monkeypatch.setattr(type(backend("onnxruntime")), "version", lambda *_: "1")
+    monkeypatch.setattr(exchange, "baseline_runs_on_gpu", bool)
 
 
 class Follower:
@@ -75,7 +83,7 @@ class FixedCacheContract:
         ("pairs of odd heads", "int8-weights", 0.015),
         ("grouped, in a window", "int4-weights", 0.25),
     ]
-    families = ["mistral", "t5"]
+    families = ["mistral", "gemma2", "t5"]
 
     def pytest_generate_tests(self, metafunc):
         if "limit" in metafunc.fixturenames:
@@ -176,7 +184,7 @@ class FixedCacheContract:
 
 class TestOnAStandIn(FixedCacheContract):
     cases = [*((name, "fp32", 1e-4) for name in FORMS), *FixedCacheContract.cases[1:]]
-    families = ["gpt2", "mistral", "t5", "whisper"]
+    families = ["gpt2", "mistral", "gemma2", "t5", "whisper"]
 
     @pytest.fixture
     def device(self, monkeypatch):
@@ -213,6 +221,59 @@ class TestOnAStandIn(FixedCacheContract):
         builder = Builder(context_for(graph, tmp_path, device, dims=dims, state={"past.*": "present.*"}))
         assert builder.rewrite(candidate(backend="inductor", **FIXED)).ineffective == ("fixed_cache",)
 
+    def test_an_integer_that_only_some_lengths_change_is_worked_out_in_every_step(self, tmp_path, device):
+        export(form := Form(), path := tmp_path / "decoder.onnx")
+        graph = onnx.load(path)
+        for node in graph.graph.node:
+            node.output[:] = ["plain" if name == "logits" else name for name in node.output]
+        arrays = {"two": 2, "period": 16, "last": 15, "shifts": RNG.normal(size=(2, form.vocabulary)).astype("f4")}
+        graph.graph.initializer.extend(onnx.numpy_helper.from_array(np.array(a), n) for n, a in arrays.items())
+        nodes = """
+            sizes = Shape("past.0.key") length = Gather(sizes, two) place = Mod(length, period)
+            ends = Equal(place, last) index = Cast<to=7>(ends) shift = Gather(shifts, index)
+            logits = Add(plain, shift)"""
+        graph.graph.node.extend(onnx.parser.parse_graph(f"g () => () {{{nodes}}}").node)
+        dims = {"tokens": {"min": 1, "opt": 1, "max": 8}, "past": {"min": 0, "opt": 20, "max": 200}}
+        builder = Builder(context := context_for(graph, tmp_path, device, dims=dims, state={"past.*": "present.*"}))
+        build = builder.build(candidate(backend="inductor", **FIXED))
+        follower = Follower(form, context.model.path, 1, 1e-4)
+        assert build.candidate.options == FIXED
+        with builder.open(build, Use.SERVICE) as engine, engine.sequence() as steps:
+            for _ in range(18):
+                follower.step(steps)
+
+    def test_layers_share_their_position_bias_and_rows_shed_the_padding_of_a_call_to_the_original(
+        self, tmp_path, device, monkeypatch
+    ):
+        generators.save_generator("bloom", folder := tmp_path / "bloom", suppress_tokens=[generators.END])
+        (scratch := tmp_path / "scratch").mkdir()
+        monkeypatch.setattr(sizes, "_LONGEST_TUNED", 32)
+        spec = TuningJobSpec.model_validate({"model": {"uri": str(folder)}})
+        model = examine_model(spec, tmp_path / "prepared", scratch)
+        run_the_original_on_the_host(monkeypatch)
+        builder = Builder(TuningContext(model, spec, device, scratch))
+        with builder.open(builder.build(candidate("fp32", 4, 1, "inductor", **FIXED)), Use.SERVICE) as engine:
+            assert len(engine._lanes[0]._plan.biases) == 1
+            shapes = [(30, 6), *((3 + n % 5, 8 + n % 4) for n in range(12))]
+            requests = [Request(RNG.integers(0, 256, length).tolist(), new) for length, new in shapes]
+            together, alone = ([[] for _ in requests] for _ in "ab")
+            batch = RunningBatch(decoder := decoder_of(engine, model.decoder, None))
+            for each, own, other in zip(requests, together, alone, strict=True):
+                RunningBatch(decoder).finish([Generation(each, model.decoder, other.append)])
+                batch.add(Generation(each, model.decoder, own.append))
+            before = engine.original_calls
+            for _ in range(7):
+                batch.step()
+            assert engine.original_calls > before
+            monkeypatch.setattr(caches.Caches, "read", lambda *_: pytest.fail("a cache was copied"))
+            batch.finish([])
+        assert together == alone
+
+    def test_a_block_that_grows_uses_all_the_memory_that_it_takes(self, device, monkeypatch):
+        monkeypatch.setattr(caches, "_RESERVED_BYTES", 1 << 16)
+        layout = caches.Layout(CacheGroup(slots=[], width=56), None, np.dtype("f4"), {}, 5000)
+        assert [layout.block(count).capacity for count in (1, 292, 293, 586)] == [292, 292, 585, 1170]
+
     def test_an_old_merged_decoder_has_the_original_read_its_prompt_and_then_takes_usual_steps(
         self, tmp_path, device, monkeypatch
     ):
@@ -231,9 +292,7 @@ class TestOnAStandIn(FixedCacheContract):
         }
         fields = {"dims": dims, "values": {"use_cache_branch": True}, "state": {"past_key_values.*": "present.*"}}
         builder = Builder(context_for(graph, tmp_path, device, **fields))
-        monkeypatch.setattr(type(backend("onnxruntime")), "load_device", lambda _, *given: HostSession(*given))
-        monkeypatch.setattr(type(backend("onnxruntime")), "version", lambda *_: "1")
-        monkeypatch.setattr(exchange, "baseline_runs_on_gpu", bool)
+        run_the_original_on_the_host(monkeypatch)
 
         def scores(engine):
             with engine.sequence(heard) as steps:

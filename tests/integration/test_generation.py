@@ -297,3 +297,29 @@ def test_a_checkpoint_without_a_tokenizer_keeps_its_tensors_unless_generation_is
     model, _ = prepared(tmp_path / "unasked/gpt2", inputs={"dims": {"sequence_length": 8}})
     assert (model.pipeline, model.calls.rules.state) == (None, {})
     assert "The engine takes tensors only" in " ".join(model.info.notes)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "neo"])
+def test_capped_scores_and_a_mask_that_is_sliced_from_a_table_get_a_fixed_cache(tmp_path, family):
+    save_generator(family, tmp_path / family)
+    model, builder = prepared(tmp_path / family)
+    build = builder.build(
+        Candidate(backend="onnxruntime", precision="fp32", batch_size=4, options={"fixed_cache": "1"})
+    )
+    assert build.candidate.options == {"fixed_cache": "1"}
+    assert error_of_generations(model, builder, build) < 2e-4
+
+
+def test_inductor_compiles_a_refittable_decoder_for_every_length(tmp_path):
+    save_generator("gpt2", tmp_path / "gpt2")
+    model, builder = prepared(tmp_path / "gpt2", refit={"weights": ["*.c_attn.weight"]})
+    build = builder.build(Candidate(backend="inductor", precision="fp32", batch_size=1))
+    assert error_of_generations(model, builder, build) < 2e-4
+
+
+def error_of_generations(model, builder, build):
+    with builder.open(build) as engine:
+        single = AccuracyCheck(model, Purpose.HOLDOUT).check((engine.run, engine.batch_size))
+        [logits, *_] = GenerationCheck(model, Purpose.HOLDOUT).added_to(single, engine).outputs
+        assert (engine.original_calls, logits.problem) == (0, None)
+    return logits.relative_error

@@ -12,7 +12,8 @@ ATTENTION = f"{DOMAIN}::Attention"
 
 Inputs: query, key, value and any number of masks. Attributes: `scale` (absent: one over the root of the head size),
 `key_is_swapped` (its last two axes are already transposed), `masks` and `fills`, with a MaskKind and the score of a
-hidden key for each mask, and `guarded` (a row whose scores are all minus infinity gives zeros).
+hidden key for each mask, `guarded` (a row whose scores are all minus infinity gives zeros), and for a back end that
+asks for it `cap` (the scaled scores go through cap * tanh(score / cap)).
 """
 PACKED_ATTENTION = f"{DOMAIN}::PackedAttention"
 """The same within each row, on [1, heads, the tokens of all rows, head size].
@@ -25,8 +26,8 @@ CACHED_ATTENTION = f"{DOMAIN}::CachedAttention"
 
 Inputs: the query; the table of `backends.caches`; five integers, which are the offsets of keys and of values in a line,
 the line's width, and the table's columns for the group and for the bias; and optionally the new keys and values, as
-[batch, tokens, heads of the cache, head size]. Attributes: `scale`, `shared` (the cache's heads), `biased`, and
-`alignment` (a divisor of the offsets and of the width).
+[batch, tokens, heads of the cache, head size]. Attributes: `scale`, `cap` (or 0), `shared` (the cache's heads),
+`biased`, and `alignment` (a divisor of the offsets and of the width).
 """
 SHORTLIST = f"{DOMAIN}::Shortlist"
 """Sifts [batch, vocabulary] scores, which it puts into groups.

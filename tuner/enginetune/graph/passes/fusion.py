@@ -11,16 +11,19 @@ from enginetune.graph.patterns.attention import Attention, match_attention
 from enginetune.graph.patterns.formulas import Gelu, match_gelu, match_group_norm
 
 
-def fuse_attention(graph: ir.Model, shapes: Shapes, accepts: Callable[[Attention], bool] = lambda _: True) -> int:
+def fuse_attention(
+    graph: ir.Model, shapes: Shapes, accepts: Callable[[Attention], bool] = lambda _: True, *, takes_caps: bool = False
+) -> int:
     """Fuses each attention that the back end accepts, and returns their number. The others keep their nodes."""
     editor, count = Editor(graph), 0
     for node in editor.nodes("Softmax", "Attention"):
-        if (found := match_attention(shapes, node)) and accepts(found):
+        if (found := match_attention(shapes, node)) and (takes_caps or not found.cap) and accepts(found):
             inputs = (found.query, found.key, found.value, *(mask.value for mask in found.masks))
             kinds = ir.AttrInt64s("masks", [mask.kind for mask in found.masks])
             settings = {"scale": found.scale, "key_is_swapped": int(found.key_is_swapped), "masks": kinds}
             fills = ir.AttrFloat32s("fills", [mask.fill for mask in found.masks])
-            editor.fuse(found.last, neutral.ATTENTION, *inputs, fills=fills, guarded=int(found.guarded), **settings)
+            settings |= {"fills": fills, "guarded": int(found.guarded), "cap": found.cap}
+            editor.fuse(found.last, neutral.ATTENTION, *inputs, **settings)
             count += 1
     editor.finish()
     return count

@@ -37,6 +37,8 @@ class Attention:
     last: ir.Node
     guarded: bool = True
     """True if a row whose scores are all minus infinity gives zeros."""
+    cap: float | None = None
+    """The scaled scores go through cap * tanh(score / cap) before any mask, as in Gemma 2."""
 
 
 def match_attention(shapes: Shapes, node: ir.Node) -> Attention | None:
@@ -67,14 +69,14 @@ def _match_softmax(shapes: Shapes, softmax: ir.Node) -> Attention | None:
     scores = _match_scores(operands(softmax)[0])
     if last is None or last.inputs[0] is not weights or scores is None or attribute(softmax, "axis") not in (-1, 3):
         return None
-    matmul, scale, masks = scores
+    matmul, scale, cap, masks = scores
     (query, query_scale), (key, key_scale) = (_unscaled(value) for value in operands(matmul))
     scale *= query_scale * key_scale
     unswapped = _before_swap(shapes, key)
     if scale <= 0 or shapes.rank(weights) != 4:
         return None
     guarded = weights is not softmax.outputs[0]
-    return Attention(query, unswapped or key, operands(last)[1], unswapped is None, scale, masks, last, guarded)
+    return Attention(query, unswapped or key, operands(last)[1], unswapped is None, scale, masks, last, guarded, cap)
 
 
 def _past_nan_guard(weights: ir.Value) -> ir.Value:
@@ -87,8 +89,8 @@ def _past_nan_guard(weights: ir.Value) -> ir.Value:
     return readers["Where"].outputs[0] if is_guard else weights
 
 
-def _match_scores(value: ir.Value) -> tuple[ir.Node, float, tuple[MatchedMask, ...]] | None:
-    """Walks back over masks, then over scaling, to the MatMul of queries and keys."""
+def _match_scores(value: ir.Value) -> tuple[ir.Node, float, float | None, tuple[MatchedMask, ...]] | None:
+    """Walks back over masks, then over any cap and scaling, to the MatMul of queries and keys."""
     if not is_private(value):
         return None
     choices = []
@@ -99,10 +101,13 @@ def _match_scores(value: ir.Value) -> tuple[ir.Node, float, tuple[MatchedMask, .
         choices = _fillings(where)
     for scores, mask in choices:
         if found := _match_scores(scores):
-            return found[0], found[1], (*found[2], mask)
-    value, scale = _unscaled(value)
+            return *found[:3], (*found[3], mask)
+    (value, scale), cap = _unscaled(value), None
+    if (tanh := made_by(value, "Tanh")) and is_private(value) and scale > 0:
+        (value, inner), cap = _unscaled(operands(tanh)[0]), scale
+        scale *= inner
     matmul = made_by(value, "MatMul")
-    return (matmul, scale, ()) if matmul and is_private(value) else None
+    return (matmul, scale, cap, ()) if matmul and is_private(value) else None
 
 
 def _fillings(where: ir.Node) -> list[tuple[ir.Value, MatchedMask]]:

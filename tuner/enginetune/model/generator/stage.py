@@ -219,6 +219,7 @@ class GeneratorStage:
         model, digest = gather_weights(own, path.parent)
         tidy(model)
         rename_axes(model, dict.fromkeys(("seen", f"{tensors.TOKENS_AXIS} + {tensors.PAST_AXIS}"), tensors.SEEN_AXIS))
+        _declare_outputs(model)
         encode = None
         if generator.has_encoder:
             encoder = onnx.load(self._encoder_file, load_external_data=False)
@@ -288,6 +289,15 @@ class GeneratorStage:
         return self.examine(
             spec, self.folder / ENCODER_FOLDER, scratch, lambda step: self.begin(f"its encoder: {step}")
         )
+
+
+def _declare_outputs(model: onnx.ModelProto) -> None:
+    """Gives the outputs the axes of the call. After a slice of a table, as in GPT-Neo, the exporter has a formula."""
+    for output in model.graph.output:
+        axes = output.type.tensor_type.shape.dim
+        axes[0].dim_param = tensors.BATCH_AXIS
+        if output.name != tensors.LOGITS:
+            axes[2].dim_param = tensors.SEEN_AXIS
 
 
 def _signature(model: onnx.ModelProto, dims: dict[str, DimRange]) -> Signature:

@@ -101,8 +101,13 @@ class GpuArray:
 
     @classmethod
     def empty(cls, shape: Sequence[int], dtype: np.dtype[Any]) -> "GpuArray":
-        block = _pool(1 << max(math.prod(shape) * dtype.itemsize - 1, 255).bit_length()).take()
+        block = _pool(cls.allocated(math.prod(shape) * dtype.itemsize)).take()
         return cls.at(block.pointer, tuple(shape), dtype, block)
+
+    @staticmethod
+    def allocated(size: int) -> int:
+        """Returns the bytes that an array of so many takes: the next power of two."""
+        return 1 << max(size - 1, 255).bit_length()
 
     @classmethod
     def at(cls, pointer: int, shape: tuple[int, ...], dtype: np.dtype[Any], owner: object) -> "GpuArray":

@@ -72,9 +72,18 @@ class Layout:
     """The most tokens that the engine was tuned for, if calls append to these caches."""
 
     def block(self, count: int) -> Block:
-        reserved = min(self.longest or 0, _RESERVED_BYTES // (self.group.width * self.dtype.itemsize))
-        capacity = count if not self.longest else reserved if count <= reserved else 2 * count
-        return Block(capacity, self.group.width, self.dtype)
+        if self.longest:
+            line = self.group.width * self.dtype.itemsize
+            count = GpuArray.allocated(max(count, min(self.longest, _RESERVED_BYTES // line)) * line) // line
+        return Block(count, self.group.width, self.dtype)
+
+    def unpadded(self, claim: Claim, count: int) -> Claim:
+        """Returns a claim to the real tokens of a row. It has padding of its own after a call to the original."""
+        if claim.count == count:
+            return claim
+        own, start = Claim(self.block(count), count), claim.count - count if self.longest else 0
+        own.block.memory[(slice(count),)] = claim.block.memory[(slice(start, start + count),)]
+        return own
 
     def held(self, arrays: Mapping[str, Any]) -> "Caches":
         """Copies the model's tensors into blocks. Raises ValueError if their shapes do not agree."""
@@ -156,7 +165,5 @@ class CacheView:
 
     def joined(self, rows: Sequence[tuple[Self, int, int]]) -> dict[str, Any]:
         """Does what `model.decoding.tensors.Joinable` asks for."""
-        claims = [view.caches.rows[row] for view, row, _ in rows]
-        if any(claim.count != length for claim, (*_, length) in zip(claims, rows, strict=True)):
-            return {}
+        claims = [self.caches.layout.unpadded(view.caches.rows[row], length) for view, row, length in rows]
         return Caches(self.caches.layout, claims, max(claim.count for claim in claims)).views()

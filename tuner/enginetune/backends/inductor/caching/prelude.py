@@ -18,6 +18,7 @@ from enginetune.graph.precision.half import unrounded
 
 # These read a size from an operand, which a compiled program would have to know ahead.
 _SIZED_BY_OPERANDS = ("ConstantOfShape", "Expand", "Pad", "Range", "Reshape", "Slice", "Split", "Tile", "Trilu")
+_ARITHMETIC, _PICKING = ("Add", "Sub", "Mul"), ("Gather", "Slice")
 # Tables of positions and of masks stay below this. More is a part of the model itself, which the host is too slow for.
 _MOST_BYTES = 1 << 26
 
@@ -30,6 +31,7 @@ class Sizes:
         self._first = editor.model.graph[0]
         self.inputs: dict[str, ir.Value] = {}
         self._made: dict[object, ir.Value] = {}
+        self._terms: dict[ir.Value, Sequence[Term]] = {}
 
     def detach_from_tensors(self) -> None:
         """Has no node measure a tensor, and no size that is free of the caches' lengths be worked out from them."""
@@ -37,13 +39,19 @@ class Sizes:
         for node in list(graph):
             terms = self.samples.sizes_in(node.outputs[0]) if len(node.outputs) == 1 else None
             is_free = terms and not any(term.names & self.lengths for term in terms)
-            is_dependent = any(value in dependent or self.samples.has_length(value) for value in operands(node))
-            if terms and (kind(node) in ("Shape", "Size") or (is_dependent and is_free)):
+            sources = [value for value in operands(node) if value in dependent or self.samples.has_length(value)]
+            if terms and (kind(node) in ("Shape", "Size") or (sources and is_free and self._is_exact(node, sources))):
                 made = self.tensor(terms, is_scalar=self.samples.shapes[0].rank(node.outputs[0]) == 0)
                 self._editor.replace(node.outputs[0], made)
                 dependent |= set() if is_free else {made}
-            elif is_dependent:
+            elif sources:
                 dependent.update(node.outputs)
+
+    def _is_exact(self, node: ir.Node, sources: Sequence[ir.Value]) -> bool:
+        """Returns whether three samples tell a node's result at every length. They do not for `length % 16 == 15`."""
+        is_plain = kind(node) in _ARITHMETIC or (kind(node) in _PICKING and sources == operands(node)[:1])
+        known = ((self._terms.get(value) or self.samples.sizes_in(value) or ()) for value in sources)
+        return is_plain and all(any(term.names & self.lengths for term in terms) for terms in known)
 
     def tensor(self, terms: Sequence[Term], *, is_scalar: bool = False) -> ir.Value:
         if (key := (*terms, is_scalar)) not in self._made:
@@ -51,7 +59,7 @@ class Sizes:
             made = editor.add(self._first, "Concat", *parts, axis=0)
             made = editor.add(self._first, "Squeeze", made) if is_scalar else made
             made.dtype, made.shape = ir.DataType.INT64, ir.Shape([] if is_scalar else [len(terms)])
-            self._made[key] = made
+            self._made[key], self._terms[made] = made, terms
         return self._made[key]
 
     def _size(self, term: Term) -> ir.Value:

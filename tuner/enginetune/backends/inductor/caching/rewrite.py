@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from enginetune.backends.caches import (
     BIAS_COLUMNS,
@@ -33,6 +34,7 @@ from enginetune.model.prepared import Array
 # Lines begin at multiples of this many numbers, so that a kernel can read 16 bytes at a time.
 _VECTOR = 8
 _WIDEST_HEAD = 256
+_MOST_AXES = 8
 # Fewer scores than this are quicker to copy to the host than to sift.
 _LONG_VOCABULARY = 8192
 # Any prompt of up to 256 tokens is two of these. Launching a call without a graph takes longer than running both.
@@ -54,7 +56,10 @@ def fix_caches(graph: ir.Model, given: PassInput) -> int:
     draft = graph.clone()
     if any(node.op_type == "Softmax" for node in draft.graph):  # Symbolic sizes may have hidden an attention.
         fusion.split_heads(draft, Shapes(draft, sizes=axes.small_call()))
-        fusion.fuse_attention(draft, Shapes(draft, sizes=axes.small_call()))
+        fusion.fuse_attention(draft, Shapes(draft, sizes=axes.small_call()), takes_caps=True)
+    # Splitting the heads has given each layer its own view of a bias, which the host would compute for each.
+    common.DeduplicateInitializersPass(size_limit=_MOST_AXES)(draft)
+    common.CommonSubexpressionEliminationPass()(draft)
     try:
         plan, count = _Rewrite(draft, axes, given).run()
     except NoCacheError:
@@ -74,6 +79,8 @@ class _Rewrite:
     def run(self) -> tuple[CachePlan, int]:
         graph, editor = self._graph.graph, self._editor
         attentions = [found for node in editor.nodes(neutral.ATTENTION) if (found := self._matched(node))]
+        if any(attribute(node, "cap") for node in set(editor.nodes(neutral.ATTENTION)) - {a.node for a in attentions}):
+            raise NoCacheError  # Only the kernel for a cache has a cap.
         groups = self._groups(attentions)
         lengths = [axis for axis in groups if isinstance(axis, str)]
         samples = Samples(self._graph, self._axes, lengths, self._small)
@@ -213,6 +220,7 @@ class _Rewrite:
             neutral.CACHED_ATTENTION,
             *(asked, table, editor.integers([*starts, group.width, *columns]), *new),
             scale=attribute(node, "scale", found.size**-0.5),
+            cap=attribute(node, "cap", 0.0),
             shared=found.keys.cached.heads,
             biased=int(bool(node.inputs[3:])),
             alignment=math.gcd(_VECTOR, found.size, *starts),

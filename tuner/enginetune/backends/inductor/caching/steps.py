@@ -27,7 +27,7 @@ class CachedAttentionStep(_NeutralStep):
 
         query, table, place, *new = (x if x.stride(-1) == 1 else x.contiguous() for x in map(scope.tensor, self.reads))
         scope.shared[READS_CACHE] = True
-        settings = {name: attribute(self.node, name) for name in ("scale", "shared", "biased", "alignment")}
+        settings = {name: attribute(self.node, name) for name in ("scale", "cap", "shared", "biased", "alignment")}
         return [attend_cached(query, table, place, [x.to(query.dtype) for x in new], **settings)]
 
 

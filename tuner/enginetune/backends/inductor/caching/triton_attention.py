@@ -28,6 +28,7 @@ def attend_cached(
     new: Sequence[Tensor],
     *,
     scale: float,
+    cap: float,
     shared: int,
     biased: int,
     alignment: int,
@@ -47,7 +48,7 @@ def attend_cached(
     wrap_triton(attend_to_share)[(rows * shared * tiles * shares,)](
         *(query, key, value, table, place, parts, tokens, shares, *strides),
         *(scale, table.shape[1], heads, shared, size, alignment, bool(new), bool(biased), can_overlap(query.device)),
-        *(wide, _QUERIES, keys),
+        *(wide, _QUERIES, keys, cap),
         num_warps=4,
         num_stages=1,
     )
@@ -57,10 +58,12 @@ def attend_cached(
 
 
 @triton.jit
-def _with_keys(asked, keys, values, bias, is_key, top, total, sums, scale: tl.constexpr):
+def _with_keys(asked, keys, values, bias, is_key, top, total, sums, scale: tl.constexpr, cap: tl.constexpr):
     """Adds a tile of keys to a running softmax. A very low bias swallows its score, as it does in the original."""
-    scores = tl.dot(asked, tl.trans(keys), input_precision="tf32x3") * scale + bias
-    scores = tl.where(is_key[None, :], scores, float("-inf"))
+    scores = tl.dot(asked, tl.trans(keys), input_precision="tf32x3") * scale
+    if cap > 0:
+        scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)
+    scores = tl.where(is_key[None, :], scores + bias, float("-inf"))
     higher = tl.maximum(top, tl.max(scores, 1))
     weights, fading = tl.exp(scores - higher[:, None]), tl.exp(top - higher)
     sums = tl.dot(weights.to(values.dtype), values, sums * fading[:, None], input_precision="tf32x3")
@@ -73,7 +76,7 @@ def attend_to_share(
     query_row, query_token, query_head, key_row, key_token, key_head, value_row, value_token, value_head,
     scale: tl.constexpr, columns: tl.constexpr, heads: tl.constexpr, shared: tl.constexpr, size: tl.constexpr,
     alignment: tl.constexpr, appends: tl.constexpr, biased: tl.constexpr, overlaps: tl.constexpr,
-    wide: tl.constexpr, tile_queries: tl.constexpr, tile_keys: tl.constexpr,
+    wide: tl.constexpr, tile_queries: tl.constexpr, tile_keys: tl.constexpr, cap: tl.constexpr,
 ):  # fmt: skip
     if overlaps:
         tl.extra.cuda.gdc_launch_dependents()
@@ -120,22 +123,23 @@ def attend_to_share(
         next_keys = tl.load(cached_keys + ahead[:, None] * width, inside, 0.0)
         next_values = tl.load(cached_values + ahead[:, None] * width, inside, 0.0)
         next_added = tl.load(bias + ahead[None, :], (ahead < count)[None, :] & is_biased, 0.0)
-        top, total, sums = _with_keys(asked, keys, values, added, start + near < count, top, total, sums, scale)
+        top, total, sums = _with_keys(asked, keys, values, added, start + near < count, top, total, sums, scale, cap)
         keys, values, added = next_keys, next_values, next_added
     if appends:
         key += row * key_row + head * key_head + deep
         value += row * value_row + head * value_head + deep
+        tile_new: tl.constexpr = tile_keys if tile_keys < 2 * tile_queries else 2 * tile_queries
         # The last share takes the new tokens, as it has the fewest of the cache.
-        for start in range(0, tokens * (share == shares - 1).to(tl.int32), 2 * tile_queries):
-            new = (start + tl.arange(0, 2 * tile_queries)).to(tl.int64)
+        for start in range(0, tokens * (share == shares - 1).to(tl.int32), tile_new):
+            new = (start + tl.arange(0, tile_new)).to(tl.int64)
             is_new = (new < tokens)[:, None] & (deep < size)
             new_keys = tl.load(key + new[:, None] * key_token, is_new, 0.0)
             new_values = tl.load(value + new[:, None] * value_token, is_new, 0.0)
             own = tl.load(bias + count + new[None, :], (new < tokens)[None, :] & is_biased, 0.0)
-            is_new &= (tile == start // (2 * tile_queries) % tiles) & (address != 0)
+            is_new &= (tile == start // tile_new % tiles) & (address != 0)
             tl.store(cached_keys + (count + new)[:, None] * width, new_keys, is_new)
             tl.store(cached_values + (count + new)[:, None] * width, new_values, is_new)
-            top, total, sums = _with_keys(asked, new_keys, new_values, own, new < tokens, top, total, sums, scale)
+            top, total, sums = _with_keys(asked, new_keys, new_values, own, new < tokens, top, total, sums, scale, cap)
 
     is_query = slots < tokens * group
     part = result + (((row * tokens + token) * heads + own_head) * shares + share) * (size + 4)

@@ -40,7 +40,7 @@ def fuse_caches(graph: ir.Model, given: PassInput) -> int:
         matched[found.value] = keys, values
         return True
 
-    count = fusion.fuse_attention(draft, shapes, accepts)
+    count = fusion.fuse_attention(draft, shapes, accepts, takes_caps=True)
     caches = [cache for pair in matched.values() for cache in pair]
     lengths = {(shapes.of(cache.past) or ())[_TOKENS] for cache in caches}
     if 2 * count != len({cache.past for cache in caches}) or len(lengths) != 1:
@@ -168,6 +168,7 @@ def _lower(
         for tensor, count in ((query, heads), (keys.new, kept_heads), (values.new, kept_heads))
     ]
     settings = {"num_heads": heads, "kv_num_heads": kept_heads, "scale": attribute(node, "scale", size**-0.5)}
+    settings["softcap"] = attribute(node, "cap")
     others = [*counts, None, None, None, bias] if bias else counts
     fused = editor.add(node, _GROUPED, *rows, keys.past, values.past, *others, causal=0, **settings)
     maker = typed(fused, query).producer()
