@@ -22,6 +22,7 @@ from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.catalog.ownership import job_folders
 from enginetune.device.discover import describe
+from enginetune.model.decoding import tensors
 from enginetune.model.decoding.batch import RunningBatch
 from enginetune.model.decoding.generation import Generation
 from enginetune.model.examine import examine_model
@@ -83,7 +84,7 @@ def prepared(folder, **fields):
     return model, Builder(TuningContext(model, spec, describe(DeviceKind.CPU), scratch))
 
 
-def test_a_decoder_generates_streams_chats_and_is_served(tmp_path):
+def test_a_decoder_generates_streams_chats_and_is_served(tmp_path, monkeypatch):
     """One test, since tuning is most of its time."""
     rules = {"repetition_penalty": 1.3, "suppress_tokens": list(range(256, 262))}
     llama = tuned("llama", tmp_path, rules, samples=PROMPTS, batch_sizes=[3], **FIXED_CACHE)
@@ -92,6 +93,7 @@ def test_a_decoder_generates_streams_chats_and_is_served(tmp_path):
         assert (engine.record.format_version, engine.record.accuracy.task.metric) == (2, "agreement")
         check_in_python(engine, llama, expected)
         check_the_running_batch(engine)
+        check_rows_that_outgrow_their_room(engine, monkeypatch)
     with serving(llama.uri) as server, client_of(server) as client:
         check_the_server(server, client, expected)
     assert "has no decoding loop" in command("export", "triton", llama.uri, tmp_path / "triton").err
@@ -136,6 +138,29 @@ def check_the_running_batch(engine):
             batch.step()
         batch.finish([])
         assert ended == order
+
+
+def check_rows_that_outgrow_their_room(engine, monkeypatch):
+    """Rows start together although their longest caches would not fit, and later make way without another text."""
+    monkeypatch.setattr("enginetune.model.decoding.batch._HEADROOM", 8)
+    decoder, sizes = engine.loop._decoder, []
+    step_inputs, token_bytes = tensors.step_inputs, tensors.bytes_per_token(decoder.inputs, tensors.PAST)
+
+    def noting(tokens, lengths, **others):
+        sizes.append((len(tokens), max(lengths) + len(tokens[0])))
+        return step_inputs(tokens, lengths, **others)
+
+    def answers(most_tokens):
+        events, sizes[:] = ([], [], []), []
+        requests = (engine.pipeline.request(prompt, Options(60, seed=1))[0] for prompt in ("a", "Once", "The end"))
+        rows = (Generation(r, engine.pipeline.settings, own.append) for r, own in zip(requests, events, strict=True))
+        RunningBatch(decoder, most_tokens * token_bytes).finish(rows)
+        return events
+
+    monkeypatch.setattr(tensors, "step_inputs", noting)
+    assert answers(1000) == answers(90)
+    assert {rows for rows, _ in sizes} == {1, 2, 3}
+    assert max(rows * length for rows, length in sizes) <= 90
 
 
 def check_the_server(server, client, expected):

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +15,9 @@ from enginetune.api.signature import TensorSpec
 from enginetune.model.decoding import tensors
 from enginetune.model.decoding.choice import Scores
 from enginetune.model.prepared import Arrays
+
+# A row is admitted with room for this many further tokens. Most answers end long before their limit.
+_HEADROOM = 256
 
 
 class Steps(Protocol):
@@ -70,8 +73,12 @@ class _Member:
     row: Row
     pending: Sequence[int]
     """The tokens that the decoder has yet to read. A row without any has ended."""
-    source_length: int
-    length: int = 0
+    source_length: int = 0
+    read: list[int] = field(default_factory=list)
+    """The tokens in its cache."""
+
+    def length_after(self, new_tokens: int) -> int:
+        return min(self.row.longest, len(self.read) + len(self.pending) + new_tokens)
 
 
 class _Group:
@@ -84,11 +91,11 @@ class _Group:
 
     def run(self, count: int, meanwhile: Callable[[], object]) -> None:
         """Gives the decoder the next tokens of each row."""
-        tokens, lengths = [each.pending[:count] for each in self.members], [each.length for each in self.members]
+        tokens, lengths = [each.pending[:count] for each in self.members], [len(each.read) for each in self.members]
         try:
             inputs = tensors.step_inputs(tokens, lengths, with_positions=self._with_positions)
             for member, scores in zip(self.members, self._steps.scores(inputs, meanwhile), strict=True):
-                member.length += count
+                member.read += member.pending[:count]
                 member.pending = member.pending[count:] or member.row.advance(scores)
         except Exception as error:
             _fail(self.members, error)
@@ -98,20 +105,21 @@ class _Group:
         with self._closing:
             going = [(number, each) for number, each in enumerate(self.members) if each.pending]
             state = dict(self._steps.state)
-        return {each: tensors.CachedRow(state, number, each.length, each.source_length) for number, each in going}
+        return {each: tensors.CachedRow(state, number, len(each.read), each.source_length) for number, each in going}
 
 
 class RunningBatch:
     """Runs rows in the order in which they come. It is for one thread.
 
     Prompts are read alone, a piece between two steps of the others, so that a long one stalls nobody. A row waits
-    while the caches could outgrow `most_bytes` with it, unless it would be alone.
+    while the caches would soon outgrow `most_bytes` with it, unless it would be alone. If they outgrow that later, the
+    newest rows give theirs up, and read their tokens again when there is room.
     """
 
     def __init__(self, decoder: Decoder, most_bytes: float = math.inf, meanwhile: Callable[[], object] = bool) -> None:
         """`meanwhile` is called whenever a model is about to run, or on a GPU while it does."""
         self._decoder, self._most_bytes, self._meanwhile = decoder, most_bytes, meanwhile
-        self._waiting: deque[Row] = deque()
+        self._waiting: deque[_Member] = deque()
         self._reading: deque[_Group] = deque()
         self._groups: list[_Group] = []
         self._token_bytes = tensors.bytes_per_token(decoder.inputs, tensors.PAST)
@@ -123,24 +131,28 @@ class RunningBatch:
         return bool(self._waiting or self._reading or self._groups)
 
     def add(self, row: Row) -> None:
-        self._waiting.append(row)
+        self._waiting.append(_Member(row, row.prompt))
 
     def drop(self, is_unwanted: Callable[[Row], bool]) -> None:
-        self._waiting = deque(row for row in self._waiting if not is_unwanted(row))
+        self._waiting = deque(member for member in self._waiting if not is_unwanted(member.row))
         for member in self._members():
             if is_unwanted(member.row):
                 member.pending = ()
 
     def finish(self, rows: Iterable[Row]) -> None:
         """Runs these rows to their ends."""
-        self._waiting += rows
+        for row in rows:
+            self.add(row)
         while self:
             self.step()
 
     def step(self) -> None:
         """Admits what has room, reads one piece of the prompts, and gives each running row its next token."""
-        if self._waiting:
-            self._admit()
+        running = [member for member in self._members() if member.pending]
+        if not self._has_room(running, 0):
+            self._preempt(running)
+        elif self._waiting:
+            self._admit(running)
         ready = self._read_prompts()
         if ready or not all(member.pending for group in self._groups for member in group.members):
             self._regroup(ready)
@@ -150,31 +162,40 @@ class RunningBatch:
     def _members(self) -> list[_Member]:
         return [member for group in (*self._groups, *self._reading) for member in group.members]
 
-    def _admit(self) -> None:
-        running, admitted = [member.row for member in self._members() if member.pending], list[Row]()
-        while self._waiting and self._has_room([*running, *admitted, self._waiting[0]]):
+    def _preempt(self, running: list[_Member]) -> None:
+        while not self._has_room(running, 0):
+            member = running.pop()
+            self._waiting.appendleft(_Member(member.row, [*member.read, *member.pending]))
+            member.pending = ()
+
+    def _admit(self, running: Sequence[_Member]) -> None:
+        admitted: list[_Member] = []
+        while self._waiting and self._has_room([*running, *admitted, self._waiting[0]], _HEADROOM):
             admitted.append(self._waiting.popleft())
-        for _, alike in itertools.groupby(admitted, lambda row: [array.shape for array in row.source.values()]):
+        for _, alike in itertools.groupby(admitted, lambda each: [array.shape for array in each.row.source.values()]):
             self._begin(list(alike))
 
-    def _has_room(self, rows: Sequence[Row]) -> bool:
-        sources = (self._fixed_source or array.shape[-1] for row in rows for array in row.source.values())
-        row_bytes = max(row.longest for row in rows) * self._token_bytes + max(sources, default=0) * self._source_bytes
-        return len(rows) == 1 or (len(rows) <= self._decoder.most_rows and len(rows) * row_bytes <= self._most_bytes)
+    def _has_room(self, members: Sequence[_Member], new_tokens: int) -> bool:
+        if len(members) < 2:
+            return True
+        sources = (self._fixed_source or array.shape[-1] for each in members for array in each.row.source.values())
+        longest = max(each.length_after(new_tokens) for each in members)
+        row_bytes = longest * self._token_bytes + max(sources, default=0) * self._source_bytes
+        return len(members) <= self._decoder.most_rows and len(members) * row_bytes <= self._most_bytes
 
-    def _begin(self, rows: Sequence[Row]) -> None:
+    def _begin(self, members: Sequence[_Member]) -> None:
         """Runs the encoder on rows whose sources have one shape, and puts them in line for their prompts."""
-        decoder, groups = self._decoder, []
+        decoder, groups, rows = self._decoder, [], [member.row for member in members]
         self._meanwhile()
         try:
             sources = {name: np.concatenate([row.source[name] for row in rows]) for name in rows[0].source}
             encoded = decoder.encode(sources) if decoder.encode else {}
-            for number, row in enumerate(rows):
+            for number, member in enumerate(members):
                 state = tensors.first_state(decoder.inputs, {n: a[number : number + 1] for n, a in encoded.items()})
-                groups.append(_Group(decoder, [_Member(row, row.prompt, tensors.source_length(encoded))], state))
+                member.source_length = tensors.source_length(encoded)
+                groups.append(_Group(decoder, [member], state))
         except Exception as error:
-            for row in rows:
-                row.fail(error)
+            _fail(members, error)
         else:
             self._reading += groups
 
@@ -193,7 +214,7 @@ class RunningBatch:
         groups, self._groups = [*self._groups, *ready], []
         sharing: defaultdict[int, list[_Group]] = defaultdict(list)
         for group in groups:
-            sharing[0 if self._decoder.joins else max(member.length for member in group.members)].append(group)
+            sharing[0 if self._decoder.joins else max(len(member.read) for member in group.members)].append(group)
         for alike in sharing.values():
             members = [member for group in alike for member in group.members]
             if len(alike) == 1 and all(member.pending for member in members):
