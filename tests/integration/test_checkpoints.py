@@ -250,3 +250,31 @@ def test_dicts_and_a_callable_from_python_admit_an_engine_that_the_default_limit
     assert narrow["outcome"] == "completed"
     assert narrow["evaluation"]["accuracy"]["outputs"][0]["relativeError"] > 0.01
     assert (status.best.accuracy.task.metric, status.best.accuracy.task.original) == ("hits", 1)
+
+
+@pytest.mark.parametrize(("dims", "side"), [({}, 40), ({"height": 33, "width": 33}, 33)])
+def test_a_checkpoint_whose_path_depends_on_the_image_is_exported_for_the_size_that_it_gets(tmp_path, dims, side):
+    torch.manual_seed(0)
+    config = transformers.FocalNetConfig(embed_dim=8, depths=[1], hidden_sizes=[8], focal_levels=[1], focal_windows=[3])
+    (model := transformers.FocalNetForImageClassification(config).eval()).save_pretrained(folder := tmp_path / "focal")
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 40, "width": 40}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    prepared = (prepare := Preparer(tmp_path))(str(folder), dims=dims)
+    assert prepared.info.signature.inputs[0].shape == ["batch_size", 3, side, side]
+    got = original(prepared.path, {"pixel_values": (pixels := torch.randn(3, 3, side, side)).numpy()})["logits"]
+    np.testing.assert_allclose(got, model(pixels).logits.detach(), atol=1e-5)
+    if not dims:
+        with pytest.raises(InvalidModelError, match="holds only the path"):
+            prepare(str(folder), dims={"height": {"min": 32, "opt": 40, "max": 48}, "width": 40})
+
+
+def test_a_reranker_that_finds_a_texts_end_by_its_ids_can_drop_its_padding(tmp_path):
+    sizes = {"num_key_value_heads": 1, "head_dim": 16, "max_position_embeddings": 64}
+    folder = checkpoints.tiny(tmp_path, "Qwen3ForSequenceClassification", **sizes, num_labels=1)
+    transformers.AutoTokenizer.from_pretrained(checkpoints.text_classifier(tmp_path / "bert")).save_pretrained(folder)
+    prepared = Preparer(tmp_path)(str(folder), dims={"sequence_length": {"min": 1, "opt": 12, "max": 40}})
+    assert prepared.calls.rules.ragged
+    assert prepared.calls.rules.index_limits == {"input_ids": 64}
+    expected = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([[5, 9, 7]]))
+    padded = {"input_ids": np.array([[5, 9, 7, 0, 3]]), "attention_mask": np.array([[1, 1, 1, 0, 0]])}
+    np.testing.assert_allclose(original(prepared.path, padded)["logits"], expected.logits.detach(), 1e-4)

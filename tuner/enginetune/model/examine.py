@@ -8,6 +8,7 @@ import onnx
 
 from enginetune.api.accuracy import Task
 from enginetune.api.errors import BadInputError
+from enginetune.api.pipeline import PipelineKind
 from enginetune.api.signature import CallRules, Signature
 from enginetune.api.spec import TuningJobSpec
 from enginetune.model import notes
@@ -76,7 +77,17 @@ def examine_model(
             without_loop.append(intent.given_up(error))
             shutil.rmtree(folder)
             path.parent.mkdir(parents=True)
-    file = as_onnx(file, scratch, spec.inputs.dims, features=intent.wants_features, for_refit=bool(spec.refit))
+    file = as_onnx(
+        file,
+        scratch,
+        spec.inputs.dims,
+        features=intent.wants_features,
+        for_pipeline=intent.asked is not PipelineKind.NONE,
+        for_refit=bool(spec.refit),
+        image_size=intent.image_size,
+    )
+    dims = {axis: dim for axis, dim in spec.inputs.dims.items() if axis not in file.fixed_axes}
+    spec = spec.replace(inputs=spec.inputs.replace(dims=dims))
     begin("loading it")
     model, digest = gather_weights(file, path.parent)
     file = file.with_limits_of(model)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from enginetune.api.errors import InvalidModelError
 from enginetune.model.loading.classes import Loaded, lacks_weights, load_checkpoint
 from enginetune.model.loading.export_check import BATCH, EXPORT_YOURSELF, Exportable, Shapes
 
+SIDES = ("height", "width")
 _TOKENS = "sequence_length"
 _STATES = "last_hidden_state"
 _TRACED_TOKENS = 16
@@ -22,6 +24,8 @@ _ALWAYS_CHECKED_TOKENS = 1024
 _USUAL_IMAGE = 224
 # These take no inputs for their decoder.
 _WHOLE = ("Classification", "Detection", "Segmentation", "QuestionAnswering")
+
+Sides = Sequence[int | None]
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,29 @@ class _Inputs:
 class _Tensors(torch.nn.Module):
     """A wrapper that makes a model take and give tuples, as an ONNX graph does."""
 
-    def __init__(self, model: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def __init__(self, model: Any, inputs: Sequence[str], outputs: Sequence[str], pad_id: int | None) -> None:
+        """With `pad_id`, every token that the mask hides becomes that one."""
         super().__init__()
-        self.model, self._inputs, self._outputs = model, inputs, outputs
+        self.model, self._inputs, self._outputs, self._pad_id = model, inputs, outputs, pad_id
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        result = self.model(**dict(zip(self._inputs, tensors, strict=True)))
+        named = dict(zip(self._inputs, tensors, strict=True))
+        with ExitStack() as hooks:
+            if self._pad_id is not None:
+                named["input_ids"] = (ids := named["input_ids"]).masked_fill(named["attention_mask"] == 0, self._pad_id)
+                # The lookup gets the ids as they came, which shows the engine their limit.
+                hooks.enter_context(self.model.get_input_embeddings().register_forward_pre_hook(lambda *_: ids))
+            result = self.model(**named)
         return tuple(result[name] for name in self._outputs)
 
 
-def from_checkpoint(folder: Path, shown: str, *, features: bool = False) -> Exportable:
-    """With `features`, the model is taken without its head, and gives the hidden states."""
+def from_checkpoint(
+    folder: Path, shown: str, *, features: bool = False, for_pipeline: bool = False, sides: Sides | None = None
+) -> Exportable:
+    """With `features`, the model is taken without its head, and gives the hidden states.
+
+    With `sides`, it takes images of only one size. A side that is None is the one in its config.
+    """
     loaded = load_checkpoint(folder, shown)
     model, notes = loaded.model, [f"{loaded.name} was exported to ONNX, and gave PyTorch's outputs."]
     if heads := [key for key in loaded.unused if "pooler" not in key]:
@@ -70,6 +86,11 @@ def from_checkpoint(folder: Path, shown: str, *, features: bool = False) -> Expo
     elif features:
         model = _without_head(model)
     inputs = _inputs_of(model, shown)
+    if sides:
+        inputs = _of_one_size(inputs, sides, getattr(model.config, "image_size", None))
+        notes.append(
+            f"It takes only images of {inputs.row[1]} by {inputs.row[2]}, as no one export is right at every size."
+        )
     torch.manual_seed(0)
     example, axes = inputs.draw([(2, *inputs.row)]), {0: BATCH, **inputs.axes}
     try:
@@ -83,7 +104,10 @@ def from_checkpoint(folder: Path, shown: str, *, features: bool = False) -> Expo
     outputs = _outputs(result, loaded, shown)
     if features and inputs.vocabulary and _STATES in outputs:
         outputs = [_STATES]
-    module = _Tensors(model, inputs.names, outputs).eval()
+    # A decoder's classifier finds a text's end by its ids. If the mask decides, an engine can drop the padding.
+    ends_by_ids = for_pipeline and inputs.vocabulary and hasattr(model, "score")
+    pad_id = getattr(model.config, "pad_token_id", None) if ends_by_ids else None
+    module = _Tensors(model, inputs.names, outputs, pad_id).eval()
     arguments = {"args": tuple(example), "input_names": list(inputs.names), "output_names": outputs}
     return Exportable(
         _fresh(module),
@@ -95,7 +119,14 @@ def from_checkpoint(folder: Path, shown: str, *, features: bool = False) -> Expo
         always_checked={_TOKENS: _ALWAYS_CHECKED_TOKENS},
         architecture=loaded.name,
         owner=loaded.model,
+        fixable=[axis for axis in inputs.axes.values() if axis in SIDES],
     )
+
+
+def _of_one_size(inputs: _Inputs, sides: Sides, stated: int | Sequence[int] | None) -> _Inputs:
+    usual = stated if isinstance(stated, Sequence) else (stated, stated)
+    row = (given or own or traced for given, own, traced in zip(sides, usual, inputs.row[1:], strict=True))
+    return _Inputs(inputs.names, (inputs.row[0], *row), {})
 
 
 def _without_head(model: Any) -> Any:
@@ -128,6 +159,8 @@ def _outputs(result: Any, loaded: Loaded, shown: str) -> list[str]:
     names = [name for name, value in result.items() if isinstance(value, Tensor)]
     names = [name for name in names if any(word in name for word in ("logits", "boxes", "pred_masks"))] or names
     noise = [name for name in names if loaded.missing and result[name].isnan().any()]
+    if not names:
+        raise InvalidModelError(f"{shown} gives no tensor as an output, only lists of them. {EXPORT_YOURSELF}.")
     # A checkpoint for embeddings often has no weights for the pooler, and does without its output.
     if set(noise) - {"pooler_output"} or noise == names:
         raise lacks_weights(shown, loaded.missing)
@@ -145,7 +178,7 @@ def _inputs_of(model: Any, shown: str) -> _Inputs:
     if "input_features" in takes and hasattr(config, "max_source_positions"):
         return _Inputs(["input_features"], (config.num_mel_bins, 2 * config.max_source_positions), {})
     if "pixel_values" in takes and "input_ids" not in takes:
-        free = {2: "height", 3: "width"}
+        free = dict(enumerate(SIDES, 2))
         if timm := getattr(config, "pretrained_cfg", None):
             return _Inputs(["pixel_values"], tuple(timm["input_size"]), {} if timm.get("fixed_input_size") else free)
         # Patches of a transformer have a position each. A convolutional network takes any size.

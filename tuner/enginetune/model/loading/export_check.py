@@ -5,7 +5,7 @@ An export holds only the path that the traced call took, and a model may take an
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -64,6 +64,12 @@ class Exportable:
     """The name of a checkpoint's class."""
     owner: Any = None
     """The module whose names for the weights its checkpoints and adapters use."""
+    fixable: Collection[str] = ()
+    """The axes of an image, which the model can also be exported without."""
+
+
+class OneSizeError(Exception):
+    """The export is wrong at some size of a fixable axis, and the job asks for no range of any."""
 
 
 class _Verdict(Enum):
@@ -83,6 +89,8 @@ class ExportCheck:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # PyTorch runs in between.
         self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self._exportable, self._dims = exportable, dims
+        has_range = any(not dim.is_fixed for axis, dim in dims.items() if axis in exportable.fixable)
+        self._fixable = () if has_range else exportable.fixable
         self._shapes = [list(value.shape) for value in program.model.graph.inputs]
         self._traced = {
             str(axis): size
@@ -108,7 +116,7 @@ class ExportCheck:
         checked = {axis: self._check_axis(axis, shown) for axis in self._traced}
         for sizes in self._combinations(checked):
             if self._is_wrong(sizes):
-                raise self._wrong_at(self._traced | sizes, shown)
+                raise OneSizeError if self._fixable else self._wrong_at(self._traced | sizes, shown)
         return {
             axis: high
             for axis, (_, high) in self._bounds.items()
@@ -140,9 +148,12 @@ class ExportCheck:
         sizes = sorted({low, high} | needed | self._spread(axis, low, high))
         # Outwards from the traced size, so that all that lies between the first two faults has been seen.
         above = next((size for size in sizes if size > traced and not is_right(size)), None)
-        below = next((size for size in reversed(sizes) if size < traced and not is_right(size)), None)
+        faults_below = (size for size in reversed(sizes) if size < traced and not is_right(size))
+        below = None if above and axis in self._fixable else next(faults_below, None)
         if not (wrong := above or below):
             return [size for size in sizes if size <= high and agrees(size)]
+        if axis in self._fixable:
+            raise OneSizeError
         is_refused = self._verdict({axis: wrong}) is _Verdict.PYTORCH_FAILS
         holds = agrees if is_refused else is_right
         least = last_true(holds, traced, below) if below else min(low, traced)
@@ -228,9 +239,11 @@ class ExportCheck:
         torch.manual_seed(hash((seed, *shapes)) % 2**32)
         call = self._exportable.draw(shapes)
         feed = {port.name: tensor.numpy() for port, tensor in zip(self._session.get_inputs(), call, strict=True)}
-        got = _attempt(lambda: self._session.run(None, feed))
         with torch.no_grad():
             expected = _attempt(lambda: pytree.tree_leaves(self._exportable.run(*call)))
+        # An input that is too small for the model can crash ONNX Runtime, as it does in Col2Im.
+        is_small = math.prod(shapes[0]) < self._exportable.example[0].numel() and self._exportable.fixable
+        got = None if expected is None and is_small else _attempt(lambda: self._session.run(None, feed))
         if got is None:
             return _Verdict.BOTH_FAIL if expected is None else _Verdict.EXPORT_FAILS
         if expected is None:

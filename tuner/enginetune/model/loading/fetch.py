@@ -1,8 +1,9 @@
 """Finds the model file in its source, and reads it."""
 
+import functools
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
@@ -44,6 +45,8 @@ class ModelFile:
     is_exported: bool = False
     """True if the model was exported here. `path` is then what it was exported from."""
     export_notes: Sequence[str] = ()
+    fixed_axes: Sequence[str] = ()
+    """The axes that its export has fixed, at the job's size for them if it gave one."""
     longest: Mapping[str, int] = field(default_factory=dict)
     """The largest size of each axis for which an export holds. Its file may answer beyond that, but not rightly."""
 
@@ -125,11 +128,19 @@ def fetch_model(source: Source, pin: str | None, *, prefers_weights: bool = Fals
 
 
 def as_onnx(
-    file: ModelFile, scratch: Path, dims: Mapping[str, DimRange], *, features: bool = False, for_refit: bool = False
+    file: ModelFile,
+    scratch: Path,
+    dims: Mapping[str, DimRange],
+    *,
+    features: bool = False,
+    for_pipeline: bool = False,
+    for_refit: bool = False,
+    image_size: Callable[[], tuple[int, int] | None] = lambda: None,
 ) -> ModelFile:
     """Exports a checkpoint or a torch.export archive to `scratch`, and checks it over `dims`.
 
-    With `features`, a checkpoint is exported without its head. `for_refit` notes the weights' names in the file.
+    With `features`, a checkpoint is exported without its head. `for_refit` notes the weights' names in the file. A
+    model whose path depends on the size of an image is exported for one: that of `dims`, or else `image_size`.
     """
     if not ((weights := file.weights) or is_exported_program(file.local)):
         return file
@@ -137,16 +148,21 @@ def as_onnx(
         import onnxscript  # noqa: F401
 
         from enginetune.model.loading.export import export, from_archive
+        from enginetune.model.loading.export_check import OneSizeError
 
         if weights:
-            from enginetune.model.loading.checkpoint import from_checkpoint
+            from enginetune.model.loading.checkpoint import SIDES, from_checkpoint
     if weights:
-        exportable = from_checkpoint(
-            checkpoint_folder(file, scratch), file.source.show(file.path.parent), features=features
-        )
-    else:
-        exportable = from_archive(file.local, file.shown)
-    longest = export(exportable, local := scratch / "exported" / "model.onnx", file.shown, dims, for_refit=for_refit)
+        folder, shown = checkpoint_folder(file, scratch), file.source.show(file.path.parent)
+        load = functools.partial(from_checkpoint, folder, shown, features=features, for_pipeline=for_pipeline)
+    exportable, local = load() if weights else from_archive(file.local, file.shown), scratch / "exported" / "model.onnx"
+    try:
+        longest = export(exportable, local, file.shown, dims, for_refit=for_refit)
+    except OneSizeError:
+        usual = zip(SIDES, image_size() or (None, None), strict=True)
+        file = replace(file, fixed_axes=SIDES)
+        exportable = load(sides=[dims[axis].opt if axis in dims else size for axis, size in usual])
+        longest = export(exportable, local, file.shown, dims, for_refit=for_refit)
     return replace(
         file,
         local=local,

@@ -81,6 +81,13 @@ class Intent:
             return PipelineKind.TRANSCRIPTION if config.get("model_type") == "whisper" else PipelineKind.GENERATION
         return PipelineKind.GENERATION if architecture.endswith(_DECODERS) else None
 
+    def image_size(self) -> tuple[int, int] | None:
+        """Returns the height and the width that the model's settings give every image, if they do."""
+        try:
+            return image_settings(self.preprocessor, TensorSpec(name="", dtype="float32", shape=[1, 3, "h", "w"])).size
+        except (NoPipelineError, InvalidSamplesError, MissingDependencyError):
+            return None
+
     def given_up(self, error: EnginetuneError) -> str:
         """Returns a note if nobody asked for the pipeline, and no module of the checkpoint needs it. Else raises."""
         if self.asked or self.modules:
