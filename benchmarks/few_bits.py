@@ -4,7 +4,6 @@
 
 It needs onnxruntime-genai, whose builder quantizes the same checkpoint. All continue one text greedily. The agreement
 is the share of next tokens that are the original's, on the original's own answers to prompts that no tuner has seen.
-Each side has other prompts for that: enginetune's figure is that of its job's last check.
 """
 
 import argparse
@@ -18,6 +17,19 @@ import onnxruntime_genai as genai
 import transformers
 
 from benchmarks.generation import CASES, FOLDER, NEW_TOKENS, PROMPTS, SENTENCES, race, tuned
+from enginetune.model.decoding import tensors
+
+
+def choices(engine, prompt: list[int], answer: list[int]) -> list[int]:
+    """Returns the likeliest token before each of an answer's tokens."""
+    found, length = [], 0
+    with_positions = any(spec.name == tensors.POSITIONS for spec in engine.signature.inputs)
+    with engine.sequence() as steps:
+        for piece in (prompt, *([token] for token in answer[:-1])):
+            logits = steps.run(tensors.step_inputs([piece], [length], with_positions=with_positions))[tensors.LOGITS]
+            found.append(logits.argmax())
+            length += len(piece)
+    return found
 
 
 def main() -> None:
@@ -54,13 +66,18 @@ def main() -> None:
             running.generate_next_token()
         return tokenizer.decode(running.get_sequence(0)[len(tokens) :])
 
-    agreed = []
+    agreed: dict[str, list[bool]] = {"enginetune": [], "onnxruntime-genai": []}
     for prompt in SENTENCES[-20:]:
-        running = generator(tokenizer.encode(prompt))
-        for token in tokenizer.encode(exact.generate(prompt, NEW_TOKENS))[: NEW_TOKENS - 1]:
-            agreed.append(running.get_logits().argmax() == token)
+        answer = tokenizer.encode(exact.generate(prompt, NEW_TOKENS))[: NEW_TOKENS - 1]
+        running = generator(tokens := tokenizer.encode(prompt))
+        for token, wanted, own in zip(
+            answer, choices(exact, tokens, answer), choices(ours, tokens, answer), strict=False
+        ):
+            agreed["enginetune"].append(own == wanted)
+            agreed["onnxruntime-genai"].append(running.get_logits().argmax() == wanted)
             running.append_tokens([token])
-    print(f"  onnxruntime-genai agrees on {np.mean(agreed):.1%} of {len(agreed)} next tokens")
+    for name, own in agreed.items():
+        print(f"  {name} agrees on {np.mean(own):.1%} of {len(own)} next tokens")
     prompt = PROMPTS[0] + " Once upon a time,"
     calls = {
         f"enginetune in {ours.record.precision}": lambda: ours.generate(prompt, NEW_TOKENS),
