@@ -109,7 +109,11 @@ def test_a_refitted_engine_enters_the_catalog_and_is_not_mistaken_for_its_jobs(t
             "refit", "fraud", tmp_path / f"{name}.safetensors", "--output", tmp_path / name, "--store", store
         )
     catalog = enginetune.Catalog(store)
-    with mock.patch("enginetune.cli.python.catalog._CHECK_SECONDS", 0.2):
+    with (
+        mock.patch("enginetune.cli.python.catalog._CHECK_SECONDS", 0.2),
+        # Two loads of so small a model can differ in speed by more than the tolerance.
+        mock.patch("enginetune.catalog.rules.regression.SIDE_BY_SIDE_TOLERANCE", 10),
+    ):
         zero, doubled = (catalog.import_engine(*(tmp_path / name).iterdir()) for name in ("zero", "doubled"))
     assert zero.spec.comparison.problems == ["its output logits is the same for every input"]
     assert (doubled.spec.comparison.problems, doubled.spec.comparison.method) == ([], "side-by-side")

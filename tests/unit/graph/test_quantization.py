@@ -5,7 +5,7 @@ import pytest
 from enginetune.graph.precision.quantize import cpu_scale
 from enginetune.graph.precision.rounding import Levels, compensated
 from tests.models import Net, tensor
-from tests.unit.graph.networks import CPU, error, layers, operators, recipe, rewrite, run, spiky
+from tests.unit.graph.networks import CPU, error, layers, operators, recipe, rewrite, rewriter, run, spiky
 
 
 def correlated(*shape, seed=0):
@@ -21,11 +21,12 @@ def correlated(*shape, seed=0):
 def test_evening_out_changes_no_answer_in_fp32(prepare, cache, backend, width, shape):
     model = prepare(layers(width, shape), samples={"x": spiky(200, *shape[1:], width)})
     every = [node.name for node in onnx.load(model.path).graph.node]
-    path = rewrite(model, recipe("int8", device=CPU, keep=every, outliers="rotate"), cache, backend).path
+    wanted = recipe("int8", device=CPU, keep=every, outliers="rotate")
+    evened, kept = rewriter(model, cache, backend).lowering(wanted).stage.path(), rewrite(model, wanted, cache, backend)
     inputs = {"x": spiky(3, *shape[1:], width, seed=1)}
 
-    assert operators(path)["Mul"] == 2
-    assert error(run(path, inputs), run(model.path, inputs)) < 1e-5
+    assert operators(kept.path)["Mul"] < operators(evened)["Mul"] == 2
+    assert all(error(run(path, inputs), run(model.path, inputs)) < 1e-5 for path in (evened, kept.path))
 
 
 @pytest.mark.parametrize("quantization", ["dynamic", "static"])
