@@ -17,19 +17,14 @@ import onnxruntime_genai as genai
 import transformers
 
 from benchmarks.generation import CASES, FOLDER, NEW_TOKENS, PROMPTS, SENTENCES, race, tuned
-from enginetune.model.decoding import tensors
+from enginetune.model.decoding.traces import Script, record
+from enginetune.pipelines.loop import decoder_of
 
 
 def choices(engine, prompt: list[int], answer: list[int]) -> list[int]:
     """Returns the likeliest token before each of an answer's tokens."""
-    found, length = [], 0
-    with_positions = any(spec.name == tensors.POSITIONS for spec in engine.signature.inputs)
-    with engine.sequence() as steps:
-        for piece in (prompt, *([token] for token in answer[:-1])):
-            logits = steps.run(tensors.step_inputs([piece], [length], with_positions=with_positions))[tensors.LOGITS]
-            found.append(logits.argmax())
-            length += len(piece)
-    return found
+    pieces = [prompt, *([token] for token in answer[:-1])]
+    return list(record(decoder_of(engine, engine.pipeline.settings, None), [Script({}, pieces)])[0].likeliest)
 
 
 def main() -> None:

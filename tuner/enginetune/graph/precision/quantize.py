@@ -108,11 +108,10 @@ def _quantize_weight(
         cpu_scale(columns) if on_cpu else np.abs(columns).max(axis=0, initial=peak or 0) / _LARGEST[dtype], value
     )
     if on_cpu:
-        levels = as_weight(node, cpu_levels(columns, scale, inputs))
+        steps = cpu_levels(columns, scale, inputs)
     else:
-        levels = as_weight(
-            node, inputs.rounded(columns, Levels(scale.astype(np.float32))) if inputs else columns / scale
-        )
+        steps = inputs.rounded(columns, Levels(scale.astype(np.float32))) if inputs else columns / scale
+    levels = as_weight(node, steps)
     levels = np.clip(np.rint(levels) if dtype == ir.DataType.INT8 else levels, -_LARGEST[dtype], _LARGEST[dtype])
     parts = {"quantized": levels.astype(dtype.numpy()), "scale": scale, "zero": np.zeros(len(scale), dtype.numpy())}
     stored = [editor.constant(array, f"{value.name}/{role}") for role, array in parts.items()]

@@ -70,9 +70,7 @@ class DeviceMerger:
 def _uploaded(weight: Weight, array: Array) -> tuple[DeviceTensor, float]:
     types = {slot.dtype for slot in weight.slots}
     room = min((float(ml_dtypes.finfo(dtype).max) for dtype in types), default=np.inf) - _peak(array)
-    base = GpuArray.empty(array.shape, np.dtype(types.pop() if len(types) == 1 else np.float32))
-    base[()] = array
-    return base.tensor(), room
+    return GpuArray.holding(np.asarray(array, types.pop() if len(types) == 1 else np.float32)).tensor(), room
 
 
 def _peak(array: Array) -> float:

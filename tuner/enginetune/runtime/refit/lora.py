@@ -82,9 +82,8 @@ class BaseWeights:
             from enginetune.runtime.cuda.array import GpuArray
 
             own = self._refitted[name] = np.asarray(GpuArray.of(own))
-        return (
-            np.zeros(self._weights[name].shape, np.float32) if own is None else own
-        )  # None is one that nothing reads.
+        # None is a weight that nothing reads.
+        return np.zeros(self._weights[name].shape, np.float32) if own is None else own
 
     def placed(self, path: Path, scale: float) -> Adapter:
         """Reads an adapter, and finds the weights that it changes. Raises unless it wholly fits."""

@@ -35,13 +35,14 @@ def slower_in_eight_bits(
     narrow = wide.replace(precision=candidate.precision, options=options | {ROUNDING.name: "nearest"})
     folder = context.shared(candidate.backend)
     key = "layers-" + fingerprint(context.model.info, narrow.precision, narrow.batch_size, options)
-    if not shared_cache.read(folder, key, ".json"):
+    if not (known := shared_cache.read(folder, key, ".json")):
         try:
             slower = _not_faster(timed(narrow), timed(wide))
         except LackingNodesError:  # The parts of a graph are not timed.
             slower = set()
         shared_cache.write(folder, key, ".json", json.dumps(sorted(slower)).encode())
-    return set(json.loads(next(iter(shared_cache.read(folder, key, ".json").values()))))
+        known = shared_cache.read(folder, key, ".json")  # Of two that were written at once, all take the first.
+    return set(json.loads(next(iter(known.values()))))
 
 
 def in_fp16(candidate: Candidate) -> Candidate:

@@ -34,7 +34,6 @@ from enginetune.model.prepared import Array
 # Lines begin at multiples of this many numbers, so that a kernel can read 16 bytes at a time.
 _VECTOR = 8
 _WIDEST_HEAD = 256
-_MOST_AXES = 8
 # Fewer scores than this are quicker to copy to the host than to sift.
 _LONG_VOCABULARY = 8192
 # Any prompt of up to 256 tokens is two of these. Launching a call without a graph takes longer than running both.
@@ -58,7 +57,7 @@ def fix_caches(graph: ir.Model, given: PassInput) -> int:
         fusion.split_heads(draft, Shapes(draft, sizes=axes.small_call()))
         fusion.fuse_attention(draft, Shapes(draft, sizes=axes.small_call()), takes_caps=True)
     # Splitting the heads has given each layer its own view of a bias, which the host would compute for each.
-    common.DeduplicateInitializersPass(size_limit=_MOST_AXES)(draft)
+    fusion.merge_equal_scalars(draft)
     common.CommonSubexpressionEliminationPass()(draft)
     try:
         plan, count = _Rewrite(draft, axes, given).run()

@@ -91,8 +91,19 @@ class Surroundings:
     """Which half of the outputs goes through a SiLU, to be multiplied with the other half."""
     shortcut: Tensor | None = None
 
+    def pointers(self, stand_in: Tensor) -> list[Tensor]:
+        """Returns a kernel's tensors, with `stand_in` for each that is absent."""
+        return [stand_in if each is None else each for each in self._tensors]
+
     @property
-    def tensors(self) -> tuple[Tensor | None, ...]:
+    def constants(self) -> tuple[bool | int | float, ...]:
+        """A kernel's arguments from `has_scale` to `gate`."""
+        epsilon, gate = -1.0 if self.epsilon is None else self.epsilon, -1 if self.gate is None else self.gate
+        activation = list(ACTIVATIONS).index(self.epilogue.activation)
+        return *(each is not None for each in self._tensors), epsilon, self.is_centred, activation, gate
+
+    @property
+    def _tensors(self) -> tuple[Tensor | None, ...]:
         return self.scale, self.shift, self.epilogue.bias, self.shortcut
 
 

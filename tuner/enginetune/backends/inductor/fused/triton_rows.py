@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Surroundings
+from enginetune.backends.inductor.fused.epilogue import Surroundings
 from enginetune.backends.inductor.fused.triton_vectors import finished
 from enginetune.backends.inductor.library import can_overlap
 
@@ -23,28 +23,13 @@ def row_products(x: Tensor, weight: Tensor, around: Surroundings) -> dict[str, C
     """Returns a kernel for each size of tile. `weight` has a line for each output."""
     depth, epilogue = x.shape[-1], around.epilogue
     width, deep = len(weight) // (1 if around.gate is None else 2), triton.next_power_of_2(depth)
+    precision = "tf32x3" if weight.dtype == torch.float32 else "tf32"
 
     def run(lines: int, splits: int, step_bytes: int, warps: int, stages: int) -> Tensor:
         result = x.new_empty(*x.shape[:-1], width, dtype=epilogue.dtype)
         wrap_triton(multiply_rows)[(triton.cdiv(width, lines) * ((x.shape[0] + _ROWS - 1) // _ROWS),)](
-            *(x.contiguous(), weight, *(weight if each is None else each for each in around.tensors), result),
-            *(
-                x.shape[0],
-                *(each is not None for each in around.tensors),
-                -1.0 if around.epsilon is None else around.epsilon,
-            ),
-            *(
-                around.is_centred,
-                list(ACTIVATIONS).index(epilogue.activation),
-                -1 if around.gate is None else around.gate,
-            ),
-            *(
-                width,
-                depth,
-                weight.stride(0),
-                can_overlap(x.device),
-                "tf32x3" if weight.dtype == torch.float32 else "tf32",
-            ),
+            *(x.contiguous(), weight, *around.pointers(weight), result, x.shape[0], *around.constants),
+            *(width, depth, weight.stride(0), can_overlap(x.device), precision),
             *(_ROWS, lines, splits, step_bytes // weight.itemsize, deep, min(deep, _LONGEST_NORM_STEP)),
             num_warps=warps,
             num_stages=stages,

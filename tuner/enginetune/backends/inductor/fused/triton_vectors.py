@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Surroundings
+from enginetune.backends.inductor.fused.epilogue import Surroundings
 from enginetune.backends.inductor.fused.layers import Groups
 from enginetune.backends.inductor.fused.triton_products import activated
 from enginetune.backends.inductor.library import can_overlap
@@ -24,9 +24,7 @@ def vector_product(x: Tensor, weight: Tensor, groups: Groups[Tensor] | None, aro
     result = x.new_empty(*x.shape[:-1], width, dtype=epilogue.dtype)
     wrap_triton(multiply_vector)[(triton.cdiv(width, lines),)](
         *(x.contiguous(), weight, *((groups.scales, groups.zeros) if groups else (weight, weight))),
-        *(*(weight if each is None else each for each in around.tensors), result),
-        *(*(each is not None for each in around.tensors), -1.0 if around.epsilon is None else around.epsilon),
-        *(around.is_centred, list(ACTIVATIONS).index(epilogue.activation), -1 if around.gate is None else around.gate),
+        *(*around.pointers(weight), result, *around.constants),
         *(width, depth, weight.stride(0), bits, size, can_overlap(x.device), lines, deep),
         num_warps=min(max(lines * halves * deep // _WEIGHTS_PER_WARP, 4), 16),
     )
