@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.fused.convolution import FIRST, LAST, convolution
 from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Epilogue
 from enginetune.backends.inductor.fused.layers import Piece
@@ -17,11 +18,8 @@ from enginetune.backends.inductor.scope import Scope
 HALF, INT8, FP8 = torch.float16, torch.int8, torch.float8_e4m3fn
 
 
-class EveryKernel:
-    """Takes the place of Choices, and keeps each kernel's result."""
-
-    def __init__(self):
-        self.results = {}
+class EveryKernel(Choices):
+    """Keeps each kernel's result."""
 
     def pick(self, layer, kernels, family, describe, trial):
         self.results = {name: trial(kernel)[1] for name, kernel in kernels.items()}

@@ -83,7 +83,7 @@ class FixedCacheContract:
         ("pairs of odd heads", "int8-weights", 0.015),
         ("grouped, in a window", "int4-weights", 0.25),
     ]
-    families = ["mistral", "gemma2", "t5"]
+    families = ["mistral", "gemma2", "t5", "whisper"]
 
     def pytest_generate_tests(self, metafunc):
         if "limit" in metafunc.fixturenames:
@@ -184,7 +184,7 @@ class FixedCacheContract:
 
 class TestOnAStandIn(FixedCacheContract):
     cases = [*((name, "fp32", 1e-4) for name in FORMS), *FixedCacheContract.cases[1:]]
-    families = ["gpt2", "mistral", "gemma2", "t5", "whisper"]
+    families = ["gpt2", *FixedCacheContract.families]
 
     @pytest.fixture
     def device(self, monkeypatch):
