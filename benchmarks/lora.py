@@ -1,75 +1,73 @@
-"""Times swaps between LoRA adapters of rank 32, on the 128 attention projections of Stable Diffusion 1.5's UNet.
+"""Swaps LoRA adapters of rank 32 in Stable Diffusion 1.5's UNet on a GPU, and races that against fixed weights.
 
-    python -m benchmarks.lora [cpu]
+    python -m benchmarks.lora
 
-The model has just those layers, with random weights. A swap touches no others.
+The weights are random. An adapter changes the 128 projections of attention. Needs what benchmarks.eight_bits needs.
 """
 
 import statistics
-import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
 
-import enginetune
+from benchmarks import builds, eight_bits
+from enginetune.api.spec import Refit
+from enginetune.backends.context import TuningContext
+from enginetune.tuning.measure.builder import Build, Builder
+from enginetune.tuning.measure.variants import Use
 
-WIDTHS, TEXT, RANK, SWAPS = [320] * 5 + [640] * 5 + [1280] * 6, 768, 32, 100
-
-
-class Projections(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.blocks = nn.ModuleList(
-            nn.ModuleList(nn.Linear(depth, width, bias=False) for depth in (*[width] * 6, TEXT, TEXT))
-            for width in WIDTHS
-        )
-
-    def forward(self, x):
-        results = []
-        for block in self.blocks:
-            y = x[..., : block[0].in_features]
-            for layer in block[:6]:
-                y = y + layer(y)
-            results.append(y + block[6](x[..., :TEXT]) + block[7](x[..., :TEXT]))
-        return {"y": torch.cat(results, -1)}
+NAME, BATCH, RANK, SWAPS = "stable-diffusion", 2, 32, 100
+LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
 
 
-def tune(folder, target, **settings):
-    samples = list(torch.randn(4, 2, 256, max(WIDTHS)))
-    model = Projections().eval()
-    for number in range(2):
-        factors = {}
-        for name, layer in model.named_modules():
-            if isinstance(layer, nn.Linear):
-                factors[f"unet.{name}.lora_A.weight"] = (torch.randn(RANK, layer.in_features) / 50).half()
-                factors[f"unet.{name}.lora_B.weight"] = (torch.randn(layer.out_features, RANK) / 50).half()
-        safetensors.torch.save_file(factors, folder / f"{number}.safetensors")
-    return enginetune.tune(
-        model, samples=samples, refit=["blocks.*"], target=target, output=folder, **settings
-    ).best.uri
+def with_refit(context: TuningContext) -> TuningContext:
+    return replace(context, spec=context.spec.replace(refit=Refit(weights=[f"*.{each}.weight" for each in LAYERS])))
 
 
-def swap(folder, uri):
-    call, times = {"x": torch.randn(1, 256, max(WIDTHS)).numpy()}, []
-    with enginetune.load(uri) as engine:
-        base = engine.run(call)["y"]
+def write_adapter(path: Path) -> None:
+    """Names the factors as diffusers does."""
+    with torch.device("meta"):
+        unet, factors = eight_bits.CASES[NAME][0].module("eager").inner, {}
+    for name, layer in unet.named_modules(prefix="unet"):
+        if name.endswith(LAYERS):
+            factors[f"{name}.lora_A.weight"] = (torch.randn(RANK, layer.in_features) / 20).half()
+            factors[f"{name}.lora_B.weight"] = (torch.randn(layer.out_features, RANK) / 20).half()
+    safetensors.torch.save_file(factors, path)
+
+
+def report(context: TuningContext, fixed: Build, refittable: Build) -> None:
+    builder, call, times = Builder(context), eight_bits.arrays(eight_bits.CASES[NAME][0], BATCH), []
+    for file in (files := [context.folder / f"{number}.safetensors" for number in range(2)]):
+        write_adapter(file)
+    refittable.copy_to(folder := context.folder / "engine")
+    with builder.open(Build(folder, refittable.candidate), Use.RACE) as engine, builder.open(fixed, Use.RACE) as rival:
+        base = engine.run(call)["output"]
         for number in range(1 + SWAPS):
             start = time.perf_counter()
-            engine.load_lora(folder / f"{number % 2}.safetensors")
+            engine.load_lora(files[number % 2])
             times.append(1e3 * (time.perf_counter() - start))
-        change = np.linalg.norm(engine.run(call)["y"] - base) / np.linalg.norm(base)
+        change = np.linalg.norm(engine.run(call)["output"] - base) / np.linalg.norm(base)
+        ms = builds.race({"adapted": engine, "fixed": rival}, call)
         engine.unload_lora()
-        is_exact = np.array_equal(engine.run(call)["y"], base)
-        print(f"{engine.record.backend} {engine.record.precision}: the first adapter takes {times[0]:.0f} ms.")
-    print(f"A swap takes {statistics.median(times[1:]):.1f} ms, and {max(times[1:]):.1f} at most.")
+        is_exact = np.array_equal(engine.run(call)["output"], base)
+    first, *swaps = times
+    print(f"A swap takes {statistics.median(swaps):.1f} ms, and {max(swaps):.1f} at most. The first took {first:.0f}.")
+    print(f"A call takes {ms['adapted']:.3f} ms with an adapter, and {ms['fixed']:.3f} with fixed weights.")
     print(f"An adapter changes the output by {change:.2f}. After unloading it equals the base's: {is_exact}.")
 
 
-if __name__ == "__main__":
+def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        swap(Path(temporary), tune(Path(temporary), sys.argv[1] if sys.argv[1:] else "gpu", time="240s"))
+        context = eight_bits.prepare(NAME, Path(temporary))
+        with builds.side_by_side(2) as pool:
+            built = [pool.submit(builds.first_guess, each, "fp16", BATCH) for each in (context, with_refit(context))]
+        report(context, *(each.result() for each in built))
+
+
+if __name__ == "__main__":
+    main()

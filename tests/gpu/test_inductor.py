@@ -52,12 +52,12 @@ def test_a_dynamic_batch_takes_any_rows_unpadded(tmp_path, gpu, graph):
     test_inductor.check_dynamic_batch(graph(), tmp_path, gpu, "fp16", 0.005, **CAPTURED)
 
 
+@pytest.mark.parametrize(("scales", "tokens"), [("tensor", 16), ("row", {"min": 1, "opt": 16, "max": 24})])
 @pytest.mark.parametrize(("precision", "limit"), [("int8", 0.08), ("fp8", 0.15)])
-def test_an_encoder_runs_in_eight_bits(tmp_path, gpu, precision, limit):
-    context = context_for(Encoder("causal").model(), tmp_path, gpu, sentences(64, 16), dims={"tokens": 16})
-    result = Evaluator(context).evaluate(
-        messages.Evaluate(candidate=candidate(precision, 4, 1, "inductor", eight_bit_layers="all"), seconds=0.1)
-    )
+def test_an_encoder_runs_in_eight_bits(tmp_path, gpu, precision, limit, scales, tokens):
+    context = context_for(Encoder("causal").model(), tmp_path, gpu, sentences(64, 16), dims={"tokens": tokens})
+    own = candidate(precision, 4, 1, "inductor", eight_bit_layers="all", scales=scales)
+    result = Evaluator(context).evaluate(messages.Evaluate(candidate=own, seconds=0.1))
     assert result.precision == precision
     assert 0.005 < result.accuracy.outputs[0].relative_error < limit
 

@@ -65,6 +65,15 @@ def test_matmuls(scope, dtype, activation, has_residual):
     assert_all_close(scope, expected.flatten(0, 1), 0.02 if dtype == FP8 else 0.005, "triton")
 
 
+@pytest.mark.parametrize("dtype", [INT8, FP8], ids=str)
+def test_matmuls_with_a_scale_for_each_row(scope, dtype):
+    x, weight, peaks = random(3, 67, 192, dtype=dtype), random(80, 192, dtype=dtype), random(3, 67, 1).exp()
+    scales, bias = (torch.rand(80 + 2, device="cuda") + 0.5) / 9000, random(80)
+    expected = functional.gelu(x.float() @ weight.float().T * peaks * scales[:-2] + bias)
+    linear(scope, None, x, weight, Epilogue(HALF, scales, False, bias, None, "gelu", row_scales=peaks), one_scale=False)
+    assert_all_close(scope, expected.flatten(0, 1), 0.005, "triton", "cublaslt" if dtype == FP8 else "cublas")
+
+
 @pytest.mark.parametrize(
     ("dtype", "kernel", "stride", "pad", "groups", "activation", "families"),
     [

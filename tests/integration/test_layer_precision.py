@@ -107,6 +107,30 @@ def test_a_layer_that_stays_in_fp16_is_not_smoothed(built, tmp_path):
     assert error_of(graph, context, x[:4]) < 0.03
 
 
+@pytest.mark.parametrize(("precision", "limit"), [("int8", 0.03), ("fp8", 0.09)])
+def test_a_scale_for_each_row_suits_rows_of_any_size(built, tmp_path, precision, limit):
+    model = network(
+        """(float[b,64] x) => (float[b,32] y, float[b,16] z) {
+            a = MatMul(x, up) r = Relu(a) y = Gemm<transB=1>(r, down, bias) z = MatMul(x, side)}""",
+        up=normal(64, 128) / 8,
+        down=normal(32, 128) / 11,
+        bias=normal(32) / 1000,
+        side=normal(64, 16),
+    )
+    context = context_for(model, tmp_path, H100, samples={"x": normal(16, 64)})
+    x = normal(4, 64) * np.c_[[1e-3, 1, 300, 0]].astype("f4")
+    errors, expected = {}, original(context.model.path, {"x": x})["y"]
+    for scales in ("row", "tensor"):
+        draft = Draft(
+            built(context, None, precision, eight_bit_layers="all", scales=scales)[1], {}, torch.device("cpu")
+        )
+        got = draft.run([torch.from_numpy(x)])[0].float().numpy()
+        errors[scales] = max(np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1))
+        layers = [layer for step in draft._program.steps for layer in getattr(step, "layers", ())]
+        assert [bool(layer.row_scales) for layer in layers] == [scales == "row"] * 3
+    assert errors["row"] < limit < 0.5 < errors["tensor"]
+
+
 def test_a_layer_without_a_kernel_of_8_bits_is_not_quantized(built, tmp_path):
     model = network(
         "(float[b,16,2,2,2] x) => (float[b,32] y) {c = Conv(x, cube) f = Flatten(c) y = MatMul(f, last)}",

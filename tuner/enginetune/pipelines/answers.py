@@ -9,6 +9,9 @@ from enginetune.model.decoding.generation import Event, Request
 from enginetune.model.encoding.prompts import TextStream
 from enginetune.pipelines.loop import DecodingLoop
 
+# A thread that wakes for each token holds the loop up, as both need the interpreter.
+_TOKENS_TOGETHER = 32
+
 
 def streamed(loop: DecodingLoop, request: Request, text: TextStream) -> Iterator[str]:
     """Yields the pieces of one answer. The generation ends when its reader does."""
@@ -28,7 +31,7 @@ def streamed(loop: DecodingLoop, request: Request, text: TextStream) -> Iterator
 
 def answered(loop: DecodingLoop, requests: Iterable[tuple[Request, TextStream | None]]) -> list[tuple[list[int], str]]:
     """Returns the tokens of each answer, and its text if it has a stream. Only two batches are in memory at a time."""
-    events = queue.SimpleQueue[tuple[int, Event]]()
+    events = queue.SimpleQueue[tuple[int, list[Event]]]()
     tokens, pieces, waiting = list[list[int]](), list[list[str]](), enumerate(requests)
     running: dict[int, tuple[TextStream | None, Callable[[], None]]] = {}
     try:
@@ -37,20 +40,20 @@ def answered(loop: DecodingLoop, requests: Iterable[tuple[Request, TextStream | 
             for number, (request, text) in list(itertools.islice(waiting, 2 * loop.rows - len(running))):
                 tokens.append([])
                 pieces.append([])
-                running[number] = text, loop.submit(request, functools.partial(_numbered, events, number))
+                together = 1 if text and text.stops else _TOKENS_TOGETHER
+                running[number] = text, loop.submit(request, functools.partial(_pass_on, events, number, [], together))
             if not running:
                 return [(own, "".join(texts)) for own, texts in zip(tokens, pieces, strict=True)]
-            number, event = events.get()
-            if isinstance(event, Exception):
-                raise event
+            number, arrived = events.get()
+            if isinstance(last := arrived[-1], Exception):
+                raise last
             if number not in running:
                 continue
             text, withdraw = running[number]
-            if isinstance(event, int):
-                tokens[number].append(event)
+            tokens[number] += (new := [event for event in arrived if isinstance(event, int)])
             if text:
-                pieces[number].append(text.add(event) if isinstance(event, int) else text.end())
-            if not isinstance(event, int) or (text and text.has_stopped):
+                pieces[number] += [*map(text.add, new), "" if isinstance(last, int) else text.end()]
+            if not isinstance(last, int) or (text and text.has_stopped):
                 del running[number]
                 withdraw()
     finally:
@@ -58,5 +61,10 @@ def answered(loop: DecodingLoop, requests: Iterable[tuple[Request, TextStream | 
             withdraw()
 
 
-def _numbered(events: queue.SimpleQueue[tuple[int, Event]], number: int, event: Event) -> None:
-    events.put((number, event))
+def _pass_on(
+    events: queue.SimpleQueue[tuple[int, list[Event]]], number: int, held: list[Event], together: int, event: Event
+) -> None:
+    held.append(event)
+    if len(held) == together or not isinstance(event, int):
+        events.put((number, held.copy()))
+        held.clear()

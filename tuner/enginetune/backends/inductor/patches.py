@@ -15,12 +15,15 @@ from torch import Tensor
 from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config, cpp_builder
 from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.choices import InductorChoices
 from torch._inductor.codecache import CodeCacheFuture
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.dependencies import ReadWrites, StarDep
 from torch._inductor.ir import AssertScalar, TensorBox
 from torch._inductor.runtime.benchmarking import InductorBenchmarker
+from torch._inductor.runtime.hints import ReductionHint
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
@@ -33,6 +36,7 @@ from enginetune.backends.inductor.program import STEP
 from enginetune.device.host import usable_cores
 
 _TIMED_LAUNCHES = 20
+_LONGEST_HELD_ROW = 8192
 # The one tensor that each of our Triton kernels writes. To find that out, a kernel would be half compiled many times.
 _RESULT = "result"
 _OPENING = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
@@ -45,7 +49,20 @@ def patched(*, on_gpu: bool) -> Iterator[None]:
         for owner, name, replacement in patches_for(on_gpu=on_gpu):
             if usual := getattr(owner, name, None):
                 stack.enter_context(mock.patch.object(owner, name, _in_place_of(usual, replacement)))
+        stack.enter_context(V.set_choices_handler(_Choices()))
         yield
+
+
+class _Choices(InductorChoices):
+    @staticmethod
+    def should_use_persistent_reduction(features: SIMDKernelFeatures, cooperative_reduction: bool) -> bool:
+        """Holds a long row in registers while it is rounded to 8 bits. A loop would write it out and read it again."""
+        types = (each.node.get_dtype() for node in features.scheduler_nodes() for each in node.get_outputs())
+        return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction) or (
+            any(dtype in (torch.int8, torch.float8_e4m3fn) for dtype in types)
+            and features.get_reduction_hint() == ReductionHint.INNER
+            and V.graph.sizevars.statically_known_leq(features.reduction_numel, _LONGEST_HELD_ROW)
+        )
 
 
 def patches_for(*, on_gpu: bool) -> list[tuple[object, str, Callable[..., object]]]:

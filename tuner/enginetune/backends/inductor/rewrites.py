@@ -16,7 +16,7 @@ from enginetune.backends.inductor.packing.rewrite import pack_tokens
 from enginetune.backends.options.conditions import GPU
 from enginetune.backends.options.shared import FIXED_CACHE_ON_GPU, NARROW_IO, PACK_TOKENS, RESHAPE_STEM
 from enginetune.backends.rewriting.declarations import BF16, FP8, FP16, FP32, INT8, TF32, Pass, PassPhase, Rewrites
-from enginetune.backends.rewriting.quantization import EVEN_OUT, ROUNDING, few_bits, wants_gptq
+from enginetune.backends.rewriting.quantization import EVEN_OUT, ROUNDING, SCALES, few_bits, wants_gptq, wants_rows
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import Editor, attribute, is_private, made_by, operands, scalar, split_constant
 from enginetune.graph.passes import fusion
@@ -50,12 +50,12 @@ def _bf16(given: PassInput) -> Lowering:
 
 
 def _int8(given: PassInput) -> Lowering:
-    return _Quantizer(given, ir.DataType.INT8, rest=_fp16(given), gptq=wants_gptq(given))
+    return _Quantizer(given, ir.DataType.INT8, rest=_fp16(given), per_row=wants_rows(given), gptq=wants_gptq(given))
 
 
 def _fp8(given: PassInput) -> Lowering:
     # cuBLASLt is fastest with one scale, and a float loses nothing by that.
-    return _Quantizer(given, ir.DataType.FLOAT8E4M3FN, rest=_fp16(given), per_channel=False)
+    return _Quantizer(given, ir.DataType.FLOAT8E4M3FN, rest=_fp16(given), per_channel=False, per_row=wants_rows(given))
 
 
 def _fuse_layers(graph: ir.Model, given: PassInput) -> int:
@@ -107,8 +107,8 @@ REWRITES = Rewrites(
         TF32,
         replace(FP16, lowering=_fp16),
         replace(BF16, lowering=_bf16),
-        replace(INT8, lowering=_int8, options=(ROUNDING,)),
-        replace(FP8, lowering=_fp8),
+        replace(INT8, lowering=_int8, options=(SCALES, ROUNDING)),
+        replace(FP8, lowering=_fp8, options=(SCALES,)),
         few_bits(Precision.INT8_WEIGHTS, GPU, _fp16),
         few_bits(Precision.INT4_WEIGHTS, GPU, _fp16),
     ),

@@ -24,6 +24,7 @@ from enginetune.graph.stages import PassInput
 
 _SAMPLES = condition("samples", has_samples)
 _MATMUL = condition("a MatMul", lambda context: has_operator(context, *MATMULS))
+_MOSTLY_MATMULS = condition("mostly MatMuls", lambda context: not is_convolutional(context))
 # Smaller groups are slower, and at 8 bits hardly more accurate.
 _GROUP_OF_8_BITS = 128
 OUTLIERS = Option(
@@ -34,11 +35,23 @@ OUTLIERS = Option(
     takes=one_of("keep", "smooth", "rotate"),
     default="keep",
     requires=(_MATMUL,),
-    searched_with=(_SAMPLES, condition("mostly MatMuls", lambda context: not is_convolutional(context))),
+    searched_with=(_SAMPLES, _MOSTLY_MATMULS),
     # On a GPU a rotation is a kernel of its own, and smoothing is a part of the norm or the activation before it.
     first_guess=lambda context: "smooth" if is_on_gpu(context) else "rotate",
     precisions=frozenset({Precision.INT8}),
     computes_weights=True,
+)
+SCALES = Option(
+    "scales",
+    OptionStage.GRAPH,
+    "What shares a scale in the input of a MatMul: the whole tensor, with a calibrated one, or each row, with its own "
+    "largest magnitude",
+    takes=one_of("tensor", "row"),
+    default="tensor",
+    requires=(_MATMUL,),
+    searched_with=(_MOSTLY_MATMULS,),
+    first_guess=lambda _: "row",
+    precisions=frozenset({Precision.INT8, Precision.FP8}),
 )
 ROUNDING = Option(
     "rounding",
@@ -65,6 +78,10 @@ GROUP_SIZE = Option(
 
 def wants_gptq(given: PassInput) -> bool:
     return given.values[ROUNDING.name] == "gptq" and given.model.info.data != "synthetic"
+
+
+def wants_rows(given: PassInput) -> bool:
+    return given.values[SCALES.name] == "row"
 
 
 def few_bits(

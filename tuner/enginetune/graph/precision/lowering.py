@@ -89,7 +89,7 @@ class Quantizer(Lowering):
 
 
 class StaticQuantizer(Quantizer):
-    """Adds Q/DQ nodes with calibrated scales: for a CPU in int8, or for a GPU in `dtype` with the rest in `rest`."""
+    """Adds Q/DQ nodes: for a CPU in int8, or for a GPU in `dtype` with the rest in `rest`."""
 
     def __init__(
         self,
@@ -98,10 +98,11 @@ class StaticQuantizer(Quantizer):
         rest: Half | None = None,
         *,
         per_channel: bool = True,
+        per_row: bool = False,
         gptq: bool = False,
     ) -> None:
         super().__init__(given, gptq=gptq)
-        self._per_channel = per_channel
+        self._scales = {"per_channel": per_channel, "per_row": per_row}
         self._dtype, self._rest, self._on_cpu = dtype, rest, given.device is DeviceKind.CPU
 
     def candidates(self, graph: ir.Model) -> list[ir.Node]:
@@ -114,7 +115,7 @@ class StaticQuantizer(Quantizer):
         inputs, cpu_ranges = self.inputs(models), seen if self._on_cpu else None
         if rest:
             rest.apply(graph, rest.overflowing(graph))
-        quantize_static(graph, input_ranges, self._dtype, cpu_ranges, inputs, per_channel=self._per_channel)
+        quantize_static(graph, input_ranges, self._dtype, cpu_ranges, inputs, **self._scales)
 
     def _lower(self, graph: ir.Model, nodes: dict[ir.Node, ir.Node]) -> None:
         self.quantize(graph, nodes, self._rest)

@@ -15,6 +15,7 @@ from enginetune.model.prepared import Array, PreparedModel
 _PER_CHANNEL_OPSET = 13
 _LARGEST = {ir.DataType.INT8: 127, ir.DataType.FLOAT8E4M3FN: 448}
 TINY = 1e-20
+_LEAST_PEAK = 2**-24  # The smallest number of fp16. A row of zeros is divided by it.
 
 
 def quantizable(model: ir.Model, *, static: bool) -> list[ir.Node]:
@@ -54,22 +55,29 @@ def quantize_static(
     inputs: Mapping[ir.Node, LayerInputs],
     *,
     per_channel: bool = True,
+    per_row: bool = False,
 ) -> None:
     """Puts Q/DQ nodes before these nodes, whose inputs have these ranges.
 
     A GPU wants symmetric scales, and no more than that. Runtimes on a CPU, for which `cpu_ranges` has the range of
     every tensor, want unsigned activations and fuse a convolution only if its output is quantized too. Without
     `per_channel`, all weights that one tensor is multiplied by have one scale, so that they can be packed. The
-    weights of the nodes in `inputs` are rounded for those rows.
+    weights of the nodes in `inputs` are rounded for those rows. With `per_row`, a MatMul's input needs no range.
     """
     editor, on_cpu = Editor(model), cpu_ranges is not None
     rounded: dict[ir.Value, ir.Value] = {}
+    rounded_rows: dict[ir.Value, tuple[ir.Value, ir.Value]] = {}
     sources, peaks = {node: operands(node)[0] for node in nodes}, dict[ir.Value, float]()
     for node, source in () if per_channel else sources.items():
         peaks[source] = max(peaks.get(source, 0), float(np.abs(weight_columns(node)).max()))
     for node, seen in nodes.items():
         _quantize_weight(editor, node, dtype, on_cpu, peaks.get(sources[node]), inputs.get(node))
         source = operands(node)[0]
+        if per_row and node.op_type != "Conv":
+            if source not in rounded_rows:
+                rounded_rows[source] = _round_rows(editor, node, source, dtype)
+            _read_rows(editor, node, *rounded_rows[source])
+            continue
         if source not in rounded:
             rounded[source] = _round_trip(editor, node, source, seen, ir.DataType.UINT8 if on_cpu else dtype)
         for reader, index in tuple(source.uses()):
@@ -97,6 +105,29 @@ def _round_trip(editor: Editor, near: ir.Node, value: ir.Value, seen: Range, dty
     levels = editor.add(near, "QuantizeLinear", value, scale, zero_point)
     result = editor.add(near, "DequantizeLinear", levels, scale, zero_point)
     return typed(result, value)
+
+
+def _round_rows(editor: Editor, near: ir.Node, value: ir.Value, dtype: ir.DataType) -> tuple[ir.Value, ir.Value]:
+    """Returns each row over its own largest magnitude in 8 bits, and those magnitudes.
+
+    Nothing is clipped then, and the outlier that most rows of a transformer have is kept exactly.
+    """
+    peaks = editor.add(near, "ReduceMax", editor.add(near, "Abs", value), editor.integers([-1]))
+    least = editor.constant(np.array(_LEAST_PEAK, (value.dtype or ir.DataType.FLOAT).numpy()), "least_peak")
+    peaks = typed(editor.add(near, "Max", peaks, least), value)
+    shares = typed(editor.add(near, "Div", value, peaks), value)
+    return _round_trip(editor, near, shares, Range(-1, 1), dtype), peaks
+
+
+def _read_rows(editor: Editor, node: ir.Node, shares: ir.Value, peaks: ir.Value) -> None:
+    """Has a MatMul read rounded rows, and multiplies its sums by their peaks before a Gemm's bias is added."""
+    sums, bias = node.outputs[0], operands(node)[2:]
+    node.resize_inputs(2)
+    node.replace_input_with(0, shares)
+    result = scaled = typed(editor.add(node, "Mul", sums, peaks), peaks)
+    if bias:
+        result = typed(editor.add(node, "Add", scaled, *bias), peaks)
+    editor.replace(sums, result, but=scaled.producer())
 
 
 def _quantize_weight(

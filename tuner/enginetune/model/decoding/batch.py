@@ -176,12 +176,12 @@ class RunningBatch:
             self._begin(list(alike))
 
     def _has_room(self, members: Sequence[_Member], new_tokens: int) -> bool:
-        if len(members) < 2:
-            return True
+        if not 1 < len(members) <= self._decoder.most_rows:
+            return len(members) < 2
         sources = (self._fixed_source or array.shape[-1] for each in members for array in each.row.source.values())
         longest = max(each.length_after(new_tokens) for each in members)
         row_bytes = longest * self._token_bytes + max(sources, default=0) * self._source_bytes
-        return len(members) <= self._decoder.most_rows and len(members) * row_bytes <= self._most_bytes
+        return len(members) * row_bytes <= self._most_bytes
 
     def _begin(self, members: Sequence[_Member]) -> None:
         """Runs the encoder on rows whose sources have one shape, and puts them in line for their prompts."""

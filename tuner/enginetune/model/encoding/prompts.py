@@ -105,7 +105,7 @@ class TextStream:
         *,
         cleans_spaces: bool = False,
     ) -> None:
-        self._tokenizer, self._stops, self._cleans_spaces = tokenizer, stops, cleans_spaces
+        self._tokenizer, self.stops, self._cleans_spaces = tokenizer, stops, cleans_spaces
         self._context, self._new, self._held = list(before[-_CONTEXT:]), list[int](), ""
         self.has_stopped = False
 
@@ -128,10 +128,10 @@ class TextStream:
         text = self._held + text
         if self._cleans_spaces:
             text = _LOOSE_SPACES.sub(lambda found: found[1] or found[2], text)
-        if ends := [text.index(stop) for stop in self._stops if stop in text]:
+        if ends := [text.index(stop) for stop in self.stops if stop in text]:
             self.has_stopped = True
             return text[: min(ends)]
-        begun = (size for stop in self._stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        begun = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
         kept = 0 if is_last else max([_LONGEST_LOOSE * self._cleans_spaces, *begun])
         free = max(len(text) - kept, 0)
         self._held = text[free:]

@@ -12,7 +12,7 @@ from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import EIGHT_BIT_LAYERS, FIXED_CACHE, PACK_TOKENS
 from enginetune.backends.registry import backend
-from enginetune.backends.rewriting.quantization import ROUNDING
+from enginetune.backends.rewriting.quantization import ROUNDING, SCALES
 
 # A layer has to gain this much, to pay for rounding its input too.
 _LEAST_GAIN = 1.1
@@ -30,14 +30,14 @@ def slower_in_eight_bits(
     if not (is_asked and candidate.precision in (option.precisions or ())):
         return set()
     # Only these options change what the layers multiply. The others might take a fast kernel from the first to ask.
-    options = {name: value for name, value in candidate.options.items() if name in (FIXED_CACHE.name, PACK_TOKENS.name)}
-    wide = candidate.replace(precision=Precision.FP16, options=options, keep=(), batch_size=candidate.rows_per_run)
-    narrow = wide.replace(precision=candidate.precision, options=options | {ROUNDING.name: "nearest"})
+    deciding = (FIXED_CACHE.name, PACK_TOKENS.name, SCALES.name)
+    options = {name: value for name, value in candidate.options.items() if name in deciding}
+    narrow = candidate.replace(options=options | {ROUNDING.name: "nearest"}, keep=(), batch_size=candidate.rows_per_run)
     folder = context.shared(candidate.backend)
     key = "layers-" + fingerprint(context.model.info, narrow.precision, narrow.batch_size, options)
     if not (known := shared_cache.read(folder, key, ".json")):
         try:
-            slower = _not_faster(timed(narrow), timed(wide))
+            slower = _not_faster(timed(narrow), timed(in_fp16(narrow)))
         except LackingNodesError:  # The parts of a graph are not timed.
             slower = set()
         shared_cache.write(folder, key, ".json", json.dumps(sorted(slower)).encode())

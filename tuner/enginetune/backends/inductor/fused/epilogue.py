@@ -42,6 +42,10 @@ class Epilogue:
     """Whether the first half of the channels is last multiplied by the second."""
     shortcut: Piece[Tensor] | None = None
     """What is added last."""
+    row_scales: Tensor | None = None
+    """A column of further scales, which go with those of the channels."""
+    meets_a_pass: bool = False
+    """Whether a pass over the result follows anyway, so that the steps which a kernel leaves cost nothing."""
 
     def done(self) -> Self:
         """Returns what remains after a kernel that includes all but a gate and a shortcut."""
@@ -50,7 +54,7 @@ class Epilogue:
     @property
     def outline(self) -> tuple[object, ...]:
         residual = None if self.residual is None else self.residual.dtype
-        last = self.is_gated, self.shortcut is not None
+        last = self.is_gated, self.shortcut is not None, self.row_scales is not None, self.meets_a_pass
         return self.is_scaled, self.bias is not None, residual, self.activation, self.levels, *last
 
     def applied(self, sums: Tensor) -> Tensor:
@@ -64,15 +68,17 @@ class Epilogue:
             return sums
         result = sums.float()
         if self.scales is not None and not self.is_scaled:
-            result = result * self.scales[:-2]
+            result = result * self.scales[:-2] * (1 if self.row_scales is None else self.row_scales)
         if self.bias is not None:
             result = result + self.bias
         if self.residual is not None:
             result = result + self.residual.float() * (1 if self.scales is None else self.scales[-2])
-        if self.scales is None or self.levels is None:
+        if self.scales is None:
             return ACTIVATIONS[self.activation](result).to(self.dtype)
         # The error function would take longer than the pass over memory, for digits that 8 bits do not keep.
         result = _quick_gelu(result) if self.activation.startswith("gelu") else ACTIVATIONS[self.activation](result)
+        if self.levels is None:
+            return result.to(self.dtype)
         result = result * self.scales[-1]
         return saturated(result if self.levels.is_floating_point else result.round(), self.levels)
 
@@ -131,7 +137,7 @@ def _trial(kernel: Kernel) -> tuple[Callable[[], object], Tensor]:
         sums, rest = kernel()
         if rest.is_gated:
             return torch.mul(*sums.view(2, -1)) if sums.is_contiguous() else torch.mul(*sums.chunk(2, -1))
-        if rest.outline == rest.done().outline and rest.shortcut is None:
+        if rest.meets_a_pass or (rest.outline == rest.done().outline and rest.shortcut is None):
             return sums
         return sums.neg() if rest.residual is None or rest.residual.dtype != sums.dtype else sums + rest.residual
 

@@ -57,6 +57,8 @@ class Layer:
     scales: Array | None = None
     """The factor for the sum of each output channel, in an 8-bit layer."""
     bias: ir.Value | None = None
+    row_scales: ir.Value | None = None
+    """A further factor for the sums of each row, which the program computes."""
     residual: ir.Value | None = None
     residual_scale: float = 1
     activation: str = ""
@@ -88,6 +90,11 @@ class Layer:
     def is_convolution(self) -> bool:
         return self.nodes[0].op_type == "Conv"
 
+    @property
+    def is_rounded_by_rows(self) -> bool:
+        """Whether the next layer looks for the peak of each row of the result, and then rounds it."""
+        return sorted(map(kind, self.result.consumers())) == ["Abs", "Div"]
+
     def then(self, *nodes: ir.Node) -> "Layer":
         return replace(self, nodes=(*self.nodes, *nodes))
 
@@ -101,6 +108,7 @@ def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) 
         is_aligned = all(not (each.start | each.count) % CHANNEL_MULTIPLE for each in pieces)
         if is_aligned and 0 < len(pieces) <= MOST_PIECES and pieces[0].whole is not layer.source:
             layer = replace(layer, pieces=tuple(pieces))
+    layer = _with_row_scales(shapes, layer)
     add = None if layer.bias or layer.is_convolution else sole_reader(layer.result, "Add")
     if add and (pair := split_constant(add)) and _shape(pair[1]) == (layer.width,):
         layer = replace(layer.then(add), bias=pair[1])
@@ -145,6 +153,17 @@ def _pieces_of(shapes: Shapes, value: ir.Value) -> list[Piece[ir.Value]]:
         if given[2:] in ([[1]], [[1], [1]]) and given[0] and given[0][0] >= 0:
             return [Piece(operands(node)[0], given[0][0], count)]
     return [Piece(value, 0, count)]
+
+
+def _with_row_scales(shapes: Shapes, layer: Layer) -> Layer:
+    """Includes the product with what each row was divided by before it was rounded."""
+    rounding, product = made_by(layer.source, "QuantizeLinear"), sole_reader(layer.result, "Mul")
+    division = made_by(operands(rounding)[0], "Div") if rounding else None
+    if layer.is_convolution or layer.bias or not (division and product):
+        return layer
+    peaks = operands(division)[1]
+    is_by_row = peaks in operands(product) and (shapes.of(peaks) or ())[-1:] == (1,)
+    return replace(layer.then(product), row_scales=peaks) if is_by_row else layer
 
 
 def _with_rounding(layer: Layer) -> Layer:

@@ -24,6 +24,8 @@ def linear(scope: Scope, layer: object, x: Tensor, weight: Tensor, epilogue: Epi
     rows, family = x.reshape(math.prod(x.shape[:-1]), weight.shape[1]), MATMUL_KERNEL.value_in(scope.options)
     if epilogue.residual is not None:
         epilogue = replace(epilogue, residual=epilogue.residual.reshape(-1, len(weight)))
+    if epilogue.row_scales is not None:
+        epilogue = replace(epilogue, row_scales=epilogue.row_scales.float().expand(*x.shape[:-1], 1).reshape(-1, 1))
     is_one_row = isinstance(rows.shape[0], int) and rows.shape[0] == 1
     if is_one_row and x.is_cuda and epilogue.scales is None and family == MEASURED:
         # As a reduction, the compiler fuses it with the steps before and after it.
@@ -50,7 +52,7 @@ def product_kernels(rows: Tensor, weight: Tensor, epilogue: Epilogue, *, one_sca
         and epilogue.residual is None
     ):
         kernels["cublaslt"] = functools.partial(_with_activation, rows, weight, epilogue)
-    if rows.dtype == torch.float8_e4m3fn and one_scale:
+    if rows.dtype == torch.float8_e4m3fn and (one_scale or epilogue.row_scales is not None):
         kernels["cublaslt"] = functools.partial(_in_fp8, rows, weight, epilogue)
     if rows.dtype == torch.int8 and isinstance(rows.shape[0], int) and rows.shape[0] >= _FEWEST_INT8_ROWS:
         kernels["cublas"] = lambda: (torch._int_mm(rows.contiguous(), weight.T), epilogue)
@@ -74,11 +76,14 @@ def _with_activation(rows: Tensor, weight: Tensor, epilogue: Epilogue) -> tuple[
 
 def _in_fp8(rows: Tensor, weight: Tensor, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
     assert epilogue.scales is not None
-    scale = epilogue.scales[None, :1]
-    # Both scales are read from the weights, so that no kernel has to make one. The residual's is 1 without a residual.
-    one = epilogue.scales[None, -2:-1] if epilogue.residual is None else torch.ones_like(scale)
+    if epilogue.row_scales is not None:
+        scales = epilogue.row_scales.contiguous(), epilogue.scales[None, :-2]
+    else:
+        # Both are read from the weights, so that no kernel has to make one. The residual's is 1 without a residual.
+        scale = epilogue.scales[None, :1]
+        scales = scale, epilogue.scales[None, -2:-1] if epilogue.residual is None else torch.ones_like(scale)
     sums = torch._scaled_mm(
-        rows.contiguous(), weight.T, scale, one, epilogue.bias, out_dtype=epilogue.dtype, use_fast_accum=True
+        rows.contiguous(), weight.T, *scales, epilogue.bias, out_dtype=epilogue.dtype, use_fast_accum=True
     )
     return sums, replace(epilogue, is_scaled=True, bias=None)
 

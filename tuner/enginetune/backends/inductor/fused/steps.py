@@ -24,6 +24,7 @@ def packing_key(layer: Layer) -> object:
         return layer.result
     return (
         layer.source,
+        layer.row_scales,
         layer.order,
         layer.dtype,
         layer.scales is None,
@@ -37,7 +38,7 @@ class LayerStep:
     def __init__(self, layers: Sequence[Layer], opset: int) -> None:
         self.layers, self._opset, first = layers, opset, layers[0]
         self.node = first.nodes[0]
-        self.reads = [value for value in (first.source, first.residual) if value]
+        self.reads = [value for value in (first.source, first.row_scales, first.residual) if value]
         self.reads += [piece.whole for piece in (*first.pieces, first.shortcut) if piece]
         self.writes = [layer.result for layer in layers]
         needs_bias = any(layer.bias or layer.activation for layer in layers)
@@ -65,12 +66,14 @@ class LayerStep:
         return Epilogue(
             torch_type(np.dtype(first.dtype.numpy())),
             scales=scope.tensor(self._scales) if self._scales else None,
+            row_scales=scope.tensor(first.row_scales) if first.row_scales else None,
             is_scaled=self._scales is None,
             bias=scope.arranged(self._biases, (0,)) if self._biases else None,
             residual=scope.tensor(first.residual) if first.residual else None,
             activation=first.activation,
             levels=x.dtype if first.result_scale else None,
             is_gated=first.is_gated,
+            meets_a_pass=first.is_rounded_by_rows,
         )
 
     def weight(self, scope: Scope) -> Tensor:

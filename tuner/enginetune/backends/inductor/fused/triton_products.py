@@ -1,10 +1,12 @@
 """A MatMul and a convolution in Triton that include the whole epilogue, in 16 or 8 bits."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,18 +22,31 @@ _NARROW_TILES = ((128, 32, 4, 3),)
 _LARGE_TILES = ((128, 256, 8, 3),)
 _MOST_GATED_SUMS = 128 * 64  # A gate doubles the registers that a tile takes.
 _STEP_BYTES, _LEAST_STEP_BYTES = 128, 32
+# Up to here an output has too few tiles to keep a large GPU evenly busy.
+_MOST_SHARED_OUTPUTS = 3 << 20
 
 
 def tiled_products(rows: Tensor, weight: Tensor, epilogue: Epilogue) -> dict[str, Kernel]:
     one = Window((1, 1), (1, 1), (1, 1), (0, 0), (0, 0))
-    return _windowed(Piece(rows, 0, rows.shape[1]), weight, one, epilogue, (1, 1, 1, 1), [rows.shape[0], len(weight)])
+    return _windowed(Piece(rows, 0, rows.shape[1]), weight, one, (1, 1, 1, 1), [rows.shape[0], len(weight)], epilogue)
 
 
 def tiled_convolutions(source: Piece[Tensor], weight: Tensor, window: Window, epilogue: Epilogue) -> dict[str, Kernel]:
     """Returns a convolution kernel for each tile size. The input and the weight have their channels last."""
     batch, *before, _ = source.whole.shape
     after = window.output_sizes(before)
-    return _windowed(source, weight, window, epilogue, (*before, *after), [batch, *after, len(weight)])
+    kernels = functools.partial(_windowed, source, weight, window, (*before, *after), [batch, *after, len(weight)])
+    found, outputs = kernels(epilogue), math.prod([batch, *after, len(weight)])
+    if epilogue.scales is not None and isinstance(outputs, int) and outputs <= _MOST_SHARED_OUTPUTS:
+        for shares in sorted({window.kernel[0], math.prod(window.kernel)} - {1}):
+            partial = kernels(Epilogue(torch.float32), shares)
+            found |= {f"{n}/{shares}": functools.partial(_summed, k, epilogue) for n, k in partial.items()}
+    return found
+
+
+def _summed(kernel: Kernel, epilogue: Epilogue) -> tuple[Tensor, Epilogue]:
+    """Adds up the sums over each share of a window. The compiler does that in the pass for the epilogue."""
+    return kernel()[0].sum(0), epilogue
 
 
 def joined_products(pieces: Sequence[Piece[Tensor]], weight: Tensor, epilogue: Epilogue) -> dict[str, Kernel]:
@@ -47,14 +62,21 @@ def joined_products(pieces: Sequence[Piece[Tensor]], weight: Tensor, epilogue: E
 
 
 def _windowed(
-    source: Piece[Tensor], weight: Tensor, window: Window, epilogue: Epilogue, sizes: Sequence[int], shape: list[int]
+    source: Piece[Tensor],
+    weight: Tensor,
+    window: Window,
+    sizes: Sequence[int],
+    shape: list[int],
+    epilogue: Epilogue,
+    shares: int = 1,
 ) -> dict[str, Kernel]:
     def arguments(step: int) -> list[object]:
         place = source.whole.contiguous(), source.whole.shape[-1], source.start, source.count
         geometry = *window.kernel, *window.strides, *window.dilations, *window.before
-        return [*place, *sizes, *geometry, source.count % step == 0, epilogue.is_gated]
+        by_row = (weight, False) if epilogue.row_scales is None else (epilogue.row_scales.contiguous(), True)
+        return [*place, *sizes, *by_row, *geometry, source.count % step == 0, epilogue.is_gated, shares]
 
-    return _variants(product, arguments, weight, epilogue, shape, source.count)
+    return _variants(product, arguments, weight, epilogue, shape, source.count, shares)
 
 
 def _variants(
@@ -64,19 +86,27 @@ def _variants(
     epilogue: Epilogue,
     shape: list[int],
     channels: int,
+    shares: int = 1,
 ) -> dict[str, Kernel]:
-    """`arguments` gives those of the kernel that describe its input, for a step through the channels."""
+    """`arguments` gives those of the kernel that describe its input, for a step through the channels.
+
+    With several `shares`, the result has a first axis for the sums over each share of the window.
+    """
     gates = epilogue.is_gated and kernel is product
     width, size = len(weight) // (1 + gates), weight.element_size()
     step = min(_STEP_BYTES // size, max(_LEAST_STEP_BYTES // size, triton.next_power_of_2(channels)))
+    if size == 1 and channels % step == _STEP_BYTES // 2:
+        step //= 2
 
     added = epilogue.shortcut if epilogue.residual is None else Piece(epilogue.residual, 0, width)
     place = (added.whole.shape[-1], added.start) if added else (width, 0)
 
     def run(rows: int, columns: int, warps: int, stages: int) -> tuple[Tensor, Epilogue]:
-        result = weight.new_empty([*shape[:-1], width], dtype=epilogue.levels or epilogue.dtype)
-        count, parts = result.numel() // width, (epilogue.scales, epilogue.bias, added.whole if added else None)
-        grid = (triton.cdiv(count, rows) * triton.cdiv(width, columns),)
+        result = weight.new_empty(
+            [*[shares] * (shares > 1), *shape[:-1], width], dtype=epilogue.levels or epilogue.dtype
+        )
+        count, parts = math.prod(shape[:-1]), (epilogue.scales, epilogue.bias, added.whole if added else None)
+        grid = (triton.cdiv(count, rows) * triton.cdiv(width, columns), shares)
         wrap_triton(kernel)[grid](
             *(weight, *(weight if each is None else each.contiguous() for each in parts), result, count, width, *place),
             *arguments(step),
@@ -112,10 +142,11 @@ def activated(x, activation: tl.constexpr):
 @triton.jit
 def product(
     weight, scales, bias, residual, result, count, width, residual_pitch, residual_start,
-    x, pitch, first_channel, channels, in_height, in_width, out_height, out_width,
+    x, pitch, first_channel, channels, in_height, in_width, out_height, out_width, row_scales,
+    has_row_scales: tl.constexpr,
     high: tl.constexpr, wide: tl.constexpr, down: tl.constexpr, across: tl.constexpr,
     gap_down: tl.constexpr, gap_across: tl.constexpr, top: tl.constexpr, left: tl.constexpr, whole_steps: tl.constexpr,
-    is_gated: tl.constexpr,
+    is_gated: tl.constexpr, shares: tl.constexpr,
     has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, has_shortcut: tl.constexpr,
     activation: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
 ):  # fmt: skip
@@ -135,7 +166,9 @@ def product(
     weights = weight + safe_columns.to(tl.int64)[None, :] * (high * wide * channels) + inner[:, None]
     sums = tl.zeros((tile_rows, tile_columns), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     gates, steps = tl.zeros((tile_rows, tile_columns), tl.float32), tl.cdiv(channels, step)
-    for index in range(high * wide * steps):
+    share = high * wide // shares * steps
+    for turn in range(share):
+        index = turn + tl.program_id(1) * share if shares > 1 else turn
         if high * wide * down * across + top + left > 1:
             tap, start = index // steps, index % steps * step
             dy, dz = tap // wide * gap_down, tap % wide * gap_across
@@ -164,6 +197,10 @@ def product(
             sums += tl.load(bias + safe_columns).to(tl.float32)[None, :]
             gates += tl.load(bias + width + safe_columns).to(tl.float32)[None, :]
         sums *= gates
+    if has_row_scales:
+        sums = sums.to(tl.float32) * tl.load(row_scales + safe_rows)[:, None]
+    if shares > 1:
+        result += tl.program_id(1) * count * width
     finish(
         sums, scales, bias, residual, result, rows, columns, count, width, residual_pitch, residual_start,
         has_scales, has_bias and not is_gated, has_residual, has_shortcut, activation,
