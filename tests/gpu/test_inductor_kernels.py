@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.fused.convolution import FIRST, LAST, convolution
-from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Epilogue
+from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Epilogue, Surroundings
 from enginetune.backends.inductor.fused.layers import Piece
 from enginetune.backends.inductor.fused.linear import linear
 from enginetune.backends.inductor.operators.attention import attend, row_states
 from enginetune.backends.inductor.operators.windows import Window
 from enginetune.backends.inductor.scope import Scope
+from tests.doubles import host_inductor
 
 HALF, INT8, FP8 = torch.float16, torch.int8, torch.float8_e4m3fn
 
@@ -72,6 +73,45 @@ def test_matmuls_with_a_scale_for_each_row(scope, dtype):
     expected = functional.gelu(x.float() @ weight.float().T * peaks * scales[:-2] + bias)
     linear(scope, None, x, weight, Epilogue(HALF, scales, False, bias, None, "gelu", row_scales=peaks), one_scale=False)
     assert_all_close(scope, expected.flatten(0, 1), 0.005, "triton", "cublaslt" if dtype == FP8 else "cublas")
+
+
+@pytest.mark.parametrize(("depth", "activation"), [(320, ""), (3072, "gelu"), (5136, "relu")])
+@pytest.mark.parametrize("dtype", [INT8, FP8], ids=str)
+def test_rows_are_rounded_by_their_own_peaks(dtype, depth, activation):
+    from enginetune.backends.inductor.fused.triton_rounding import rounded_rows
+
+    x, factors, top = random(3, 11, depth) * random(3, 11, 1).exp(), random(depth), 127 if dtype == INT8 else 448
+    x[0, 0], x[0, 1, 5] = 0, torch.nan
+    levels, peaks = rounded_rows(x, activation, factors, 2**-24, 1 / top, dtype)
+    got, expected = levels.float() * peaks / top, ACTIVATIONS[activation](x.float()) * factors
+    assert not got[0, 0].any()
+    assert got[0, 1].isnan().all()
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()[2:].max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "gate", "norm", "dtype"),
+    [
+        (200, 72, None, "centred", HALF),
+        (896, 1152, None, "plain", torch.float32),
+        (200, 3100, 1, "plain", HALF),
+        (328, 3100, None, None, HALF),
+        (2100, 72, 0, "centred", torch.float32),
+        (4864, 72, None, None, HALF),
+    ],
+    ids=str,
+)
+def test_a_steps_products_with_a_few_rows(depth, width, gate, norm, dtype):
+    from enginetune.backends.inductor.fused.triton_rows import row_products
+
+    x, lines = random(19, 1, depth, dtype=dtype) + 1, width * (1 if gate is None else 2)
+    weight, epilogue = random(lines, depth, dtype=dtype, scale=0.05), Epilogue(dtype, bias=random(lines, dtype=dtype))
+    scale, shift = (random(depth, dtype=dtype) if is_given else None for is_given in (norm, norm == "centred"))
+    shortcut = random(19, 1, width, dtype=dtype) if gate is None else None
+    around = Surroundings(epilogue, scale, shift, 1e-5 if norm else None, norm == "centred", gate, shortcut)
+    expected = host_inductor.vector_product(x, weight, None, around).float()
+    for name, kernel in row_products(x, weight, around).items():
+        assert (kernel() - expected).norm() < (2e-3 if dtype == HALF else 1e-5) * expected.norm(), name
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from enginetune.api.spec import DeviceKind
 from enginetune.backends.inductor import build, choices
 from enginetune.backends.inductor.backend import Inductor
 from enginetune.backends.inductor.fused import epilogue
+from enginetune.backends.inductor.fused.rounding import RoundingStep
 from enginetune.backends.inductor.program import Draft
 from enginetune.device.discover import describe
 from enginetune.graph.ir.edit import made_by
@@ -127,6 +128,7 @@ def test_a_scale_for_each_row_suits_rows_of_any_size(built, tmp_path, precision,
         got = draft.run([torch.from_numpy(x)])[0].float().numpy()
         errors[scales] = max(np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1))
         layers = [layer for step in draft._program.steps for layer in getattr(step, "layers", ())]
+        assert any(isinstance(step, RoundingStep) for step in draft._program.steps) == (scales == "row")
         assert [bool(layer.row_scales) for layer in layers] == [scales == "row"] * 3
     assert errors["row"] < limit < 0.5 < errors["tensor"]
 

@@ -21,6 +21,7 @@ from enginetune.backends.base import BuildRequest, Span, TimedLayers
 from enginetune.backends.caches import CachePlan
 from enginetune.backends.inductor import compiler
 from enginetune.backends.inductor.choices import Choices
+from enginetune.backends.inductor.fused.rounding import RoundingStep
 from enginetune.backends.inductor.fused.steps import LayerStep
 from enginetune.backends.inductor.fused.vectors import MOST_ROWS
 from enginetune.backends.inductor.library import gpu_settings
@@ -140,10 +141,14 @@ class _Build:
         call = self._blank_call(plan, self._candidate.rows_per_run, 1) if plan else self._example(ShapePoint.OPT)
         with gpu_settings(self._candidate.precision, fixed_shapes=not _ranges(self._request)):
             self._timed_choices(self._tensors(call), times)
-        steps = ((step, time) for step, time in times.items() if isinstance(step, LayerStep))
+        layers = {step: time for step, time in times.items() if isinstance(step, LayerStep)}
+        for step, time in times.items():
+            if isinstance(step, RoundingStep):  # It also does the activation of the layer before it, which pays half.
+                users = [own for own in layers if step.writes[0] in own.reads or step.source in own.writes]
+                layers |= {own: layers[own] + time / len(users) for own in users}
         return [
             TimedLayers(tuple(str(each.nodes[0].name) for each in step.layers), time, step.layers[0].scales is not None)
-            for step, time in steps
+            for step, time in layers.items()
         ]
 
     def write(self, folder: Path) -> None:

@@ -37,7 +37,7 @@ from enginetune.device.host import usable_cores
 
 _TIMED_LAUNCHES = 20
 _LONGEST_HELD_ROW = 8192
-# The one tensor that each of our Triton kernels writes. To find that out, a kernel would be half compiled many times.
+# How the tensors that our Triton kernels write are named. To find them, a kernel would be half compiled many times.
 _RESULT = "result"
 _OPENING = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
 
@@ -81,7 +81,7 @@ def patches_for(*, on_gpu: bool) -> list[tuple[object, str, Callable[..., object
             (PythonWrapperCodegen, "define_kernel", _add_wait),
             (triton_kernel_wrap, "identify_accessed_tensors", _accesses)
             if hasattr(triton_kernel_wrap, "TensorAccesses")
-            else (triton_kernel_wrap, "identify_mutated_tensors", lambda *_: [_RESULT]),
+            else (triton_kernel_wrap, "identify_mutated_tensors", _results),
         ]
     return patches
 
@@ -142,10 +142,14 @@ def _load_side_by_side(_: Any, __: AsyncCompile, scope: dict[str, Any]) -> None:
     scope.update({name: future.result() for name, future in loading.items()})
 
 
+def _results(_: Any, __: Any, arguments: dict[str, Any], *___: Any) -> list[str]:
+    return [name for name in arguments if name.startswith(_RESULT)]
+
+
 def _accesses(_: Any, __: Any, arguments: dict[str, Any], *___: Any) -> Any:
     tensors = [name for name, value in arguments.items() if isinstance(value, Tensor | TensorBox)]
-    reads = OrderedSet[Any](StarDep(name) for name in tensors if name != _RESULT)
-    accesses = ReadWrites(reads, OrderedSet([StarDep(_RESULT)]), OrderedSet())
+    reads = OrderedSet[Any](StarDep(name) for name in tensors if not name.startswith(_RESULT))
+    accesses = ReadWrites(reads, OrderedSet(map(StarDep, _results(_, __, arguments))), OrderedSet())
     return triton_kernel_wrap.TensorAccesses(read_writes=accesses, can_fuse_epilogue=False)
 
 

@@ -16,6 +16,7 @@ from enginetune.backends.inductor.caching.steps import CachedAttentionStep, Shor
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.executable import copied_into
 from enginetune.backends.inductor.fused.layers import Layer, match_layer
+from enginetune.backends.inductor.fused.rounding import RoundingStep
 from enginetune.backends.inductor.fused.steps import LayerStep, packing_key
 from enginetune.backends.inductor.fused.tables import TablesStep
 from enginetune.backends.inductor.fused.vectors import with_vector_steps
@@ -109,14 +110,21 @@ class Program:
 def _steps(model: ir.Model, *, packs: bool) -> list[Step]:
     shapes, opset = Shapes(model), model.opset_imports.get("", 0)
     groups: dict[object, list[Layer]] = defaultdict(list)
-    covered: set[ir.Node] = set()
+    matches = (RoundingStep.match(shapes, node) for node in model.graph if kind(node) == "QuantizeLinear")
+    roundings = {step.node: step for step in matches if step}
+    activations = {step.activation for step in roundings.values() if step.activation}
+    covered = set(activations)
     # From the end, so that of two layers which meet in a residual sum the later one includes it.
     for node in reversed(model.graph):
         if layer := match_layer(shapes, node, covered):
             groups[packing_key(layer) if packs else node].insert(0, layer)
             covered.update(layer.nodes)
     # A residual is ready only at a layer's last node. Packed layers have none, and run when the first is needed.
-    by_node = {group[0].nodes[-1 if len(group) == 1 else 0]: LayerStep(group, opset) for group in groups.values()}
+    by_node: dict[ir.Node, Step] = {g[0].nodes[-1 if len(g) == 1 else 0]: LayerStep(g, opset) for g in groups.values()}
+    # Only layers take the peaks in fp32. An activation keeps a step of its own for any other reader.
+    fitting = [step for step in roundings.values() if covered.issuperset(step.readers_of_peaks)]
+    by_node |= {step.node: step for step in fitting}
+    covered = covered - activations | {step.peaks for step in fitting}
     steps: list[Step] = []
     for node in model.graph:
         if node in by_node:

@@ -22,6 +22,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 """The activations that a kernel can include. Our Triton kernels know each by its index here."""
+OVERLAPPED = "overlapped"
+"""A step's kernel that is preferred wherever it runs. It gains from overlapping launches, which no timing shows."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,6 @@ class Epilogue:
     """What is added last."""
     row_scales: Tensor | None = None
     """A column of further scales, which go with those of the channels."""
-    meets_a_pass: bool = False
-    """Whether a pass over the result follows anyway, so that the steps which a kernel leaves cost nothing."""
 
     def done(self) -> Self:
         """Returns what remains after a kernel that includes all but a gate and a shortcut."""
@@ -54,7 +54,7 @@ class Epilogue:
     @property
     def outline(self) -> tuple[object, ...]:
         residual = None if self.residual is None else self.residual.dtype
-        last = self.is_gated, self.shortcut is not None, self.row_scales is not None, self.meets_a_pass
+        last = self.is_gated, self.shortcut is not None, self.row_scales is not None
         return self.is_scaled, self.bias is not None, residual, self.activation, self.levels, *last
 
     def applied(self, sums: Tensor) -> Tensor:
@@ -97,6 +97,14 @@ class Surroundings:
     """Which half of the outputs goes through a SiLU, to be multiplied with the other half."""
     shortcut: Tensor | None = None
 
+    def normalized(self, x: Tensor) -> Tensor:
+        """Returns the product's input, for a kernel that leaves the norm to the compiler."""
+        if self.epsilon is not None:
+            x = x.float() - x.float().mean(-1, keepdim=True) if self.is_centred else x.float()
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.epsilon)
+        x = x if self.scale is None else x * self.scale
+        return x if self.shift is None else x + self.shift
+
     def pointers(self, stand_in: Tensor) -> list[Tensor]:
         """Returns a kernel's tensors, with `stand_in` for each that is absent."""
         return [stand_in if each is None else each for each in self._tensors]
@@ -137,7 +145,7 @@ def _trial(kernel: Kernel) -> tuple[Callable[[], object], Tensor]:
         sums, rest = kernel()
         if rest.is_gated:
             return torch.mul(*sums.view(2, -1)) if sums.is_contiguous() else torch.mul(*sums.chunk(2, -1))
-        if rest.meets_a_pass or (rest.outline == rest.done().outline and rest.shortcut is None):
+        if rest.outline == rest.done().outline and rest.shortcut is None:
             return sums
         return sums.neg() if rest.residual is None or rest.residual.dtype != sums.dtype else sums + rest.residual
 

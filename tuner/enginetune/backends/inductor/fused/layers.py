@@ -90,17 +90,12 @@ class Layer:
     def is_convolution(self) -> bool:
         return self.nodes[0].op_type == "Conv"
 
-    @property
-    def is_rounded_by_rows(self) -> bool:
-        """Whether the next layer looks for the peak of each row of the result, and then rounds it."""
-        return sorted(map(kind, self.result.consumers())) == ["Abs", "Div"]
-
     def then(self, *nodes: ir.Node) -> "Layer":
         return replace(self, nodes=(*self.nodes, *nodes))
 
 
 def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) -> Layer | None:
-    """Returns the layer that begins at a node, if any. It leaves out the nodes in `taken`, which other layers have."""
+    """Returns the layer that begins at a node, if any. It leaves out the nodes in `taken`, which other steps have."""
     if (layer := _match_product(node)) is None:
         return None
     if layer.is_convolution and layer.scales is None and shapes.rank(layer.source) == 4:
@@ -119,7 +114,7 @@ def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) 
             levels = _levels(others[0]) if layer.scales is not None else None
             residual, scale = (levels[0], levels[1].item()) if levels and levels[1].size == 1 else (others[0], 1)
             layer = replace(layer.then(add), residual=residual, residual_scale=scale)
-    return _with_shortcut(shapes, _with_gate(shapes, _with_rounding(_with_activation(layer))), taken)
+    return _with_shortcut(shapes, _with_gate(shapes, _with_rounding(_with_activation(layer, taken))), taken)
 
 
 def has_eight_bit_kernel(node: ir.Node) -> bool:
@@ -168,19 +163,24 @@ def _with_row_scales(shapes: Shapes, layer: Layer) -> Layer:
 
 def _with_rounding(layer: Layer) -> Layer:
     rounding = None if layer.scales is None else sole_reader(layer.result, "QuantizeLinear")
-    if rounding is None or rounding.outputs[0].dtype != layer.source.dtype or not _is_symmetric(rounding):
+    if rounding is None or rounding.outputs[0].dtype != layer.source.dtype or not is_symmetric(rounding):
         return layer
     scale = scalar(rounding.inputs[1])
     return layer if scale is None else replace(layer.then(rounding), result_scale=scale)
 
 
-def _with_activation(layer: Layer) -> Layer:
-    if relu := sole_reader(layer.result, "Relu"):
-        return replace(layer.then(relu), activation="relu")
-    if gelu := sole_reader(layer.result, neutral.GELU):
-        return replace(layer.then(gelu), activation="gelu_tanh" if attribute(gelu, "approximate") == "tanh" else "gelu")
-    if (clip := sole_reader(layer.result, "Clip")) and [scalar(bound) for bound in clip.inputs[1:]] == [0, 6]:
-        return replace(layer.then(clip), activation="relu6")
+def activation_of(node: ir.Node | None) -> str:
+    """Returns the activation that a node is, if a kernel can include it."""
+    if node and kind(node) == neutral.GELU:
+        return "gelu_tanh" if attribute(node, "approximate") == "tanh" else "gelu"
+    if node and kind(node) == "Clip" and [scalar(bound) for bound in node.inputs[1:]] == [0, 6]:
+        return "relu6"
+    return "relu" if kind(node) == "Relu" else ""
+
+
+def _with_activation(layer: Layer, taken: Collection[ir.Node]) -> Layer:
+    if (node := sole_reader(layer.result, "Relu", "Clip", neutral.GELU)) and node not in taken and activation_of(node):
+        return replace(layer.then(node), activation=activation_of(node))
     # After a MatMul, SiLU is usually a gate, and packing that with the MatMul which it gates saves more.
     if layer.is_convolution and (nodes := silu_after(layer.result)):
         return replace(layer.then(*nodes), activation="silu")
@@ -274,12 +274,12 @@ def _runs_in_eight_bits(
 def _levels(value: ir.Value) -> tuple[ir.Value, Array] | None:
     """The 8-bit tensor and the scale of a value that is dequantized."""
     node = made_by(value, "DequantizeLinear")
-    if node is None or operands(node)[0].dtype not in EIGHT_BITS or not _is_symmetric(node):
+    if node is None or operands(node)[0].dtype not in EIGHT_BITS or not is_symmetric(node):
         return None
     return None if (scale := constant(node.inputs[1])) is None else (operands(node)[0], scale.astype(np.float32))
 
 
-def _is_symmetric(node: ir.Node) -> bool:
+def is_symmetric(node: ir.Node) -> bool:
     zeros = [constant(value) for value in operands(node)[2:]]
     is_plain = not attribute(node, "block_size", 0) and attribute(node, "saturate", 1)
     return bool(is_plain) and all(zero is not None and not zero.astype(np.float32).any() for zero in zeros)

@@ -73,7 +73,6 @@ class LayerStep:
             activation=first.activation,
             levels=x.dtype if first.result_scale else None,
             is_gated=first.is_gated,
-            meets_a_pass=first.is_rounded_by_rows,
         )
 
     def weight(self, scope: Scope) -> Tensor:

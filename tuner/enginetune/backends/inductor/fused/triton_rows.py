@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -9,34 +10,60 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from enginetune.backends.inductor.fused.epilogue import Surroundings
+from enginetune.backends.inductor.fused.epilogue import OVERLAPPED, Surroundings
 from enginetune.backends.inductor.fused.triton_vectors import finished
 from enginetune.backends.inductor.library import can_overlap
 
 _ROWS = 16
-# Lines of the weight, warps that share its depth out, bytes of a line in one step of each, all warps, and stages.
-_TILES = ((16, 1, 256, 2, 3), (16, 4, 128, 4, 3), (16, 8, 128, 8, 3), (32, 1, 256, 4, 4), (64, 1, 256, 4, 3))
+# Lines of the weight, warps that share its depth out, bytes of a line in one step of each, and stages.
+_TILES = ((16, 4, 128, 3), (16, 8, 256, 3), (8, 8, 256, 4), (32, 4, 128, 3))
 _LONGEST_NORM_STEP = 1024
+# A wide layer has enough tiles of 64 lines for a GPU. A small one's tiles are held in shared memory.
+_FEWEST_WIDE_LINES, _LONGEST_HELD_BYTES = 3072, 4096
+# About the cache of a GPU that overlaps launches.
+_MOST_PREFETCHED_BYTES = 48 << 20
 
 
 def row_products(x: Tensor, weight: Tensor, around: Surroundings) -> dict[str, Callable[[], Tensor]]:
-    """Returns a kernel for each size of tile. `weight` has a line for each output."""
-    depth, epilogue = x.shape[-1], around.epilogue
+    """Returns the kernels that suit a layer. `weight` has a line for each output."""
+    depth, count, overlaps = x.shape[-1], x.shape[0], can_overlap(x.device)
     width, deep = len(weight) // (1 if around.gate is None else 2), triton.next_power_of_2(depth)
+    sizes = width, depth, weight.stride(0), overlaps
     precision = "tf32x3" if weight.dtype == torch.float32 else "tf32"
 
-    def run(lines: int, splits: int, step_bytes: int, warps: int, stages: int) -> Tensor:
-        result = x.new_empty(*x.shape[:-1], width, dtype=epilogue.dtype)
-        wrap_triton(multiply_rows)[(triton.cdiv(width, lines) * ((x.shape[0] + _ROWS - 1) // _ROWS),)](
-            *(x.contiguous(), weight, *around.pointers(weight), result, x.shape[0], *around.constants),
-            *(width, depth, weight.stride(0), can_overlap(x.device), precision),
-            *(_ROWS, lines, splits, step_bytes // weight.itemsize, deep, min(deep, _LONGEST_NORM_STEP)),
+    def run(kernel: Any, lines: int, warps: int, stages: int, *rest: object, plain: bool = False) -> Tensor:
+        result = x.new_empty(*x.shape[:-1], width, dtype=around.epilogue.dtype)
+        source = around.normalized(x).to(weight.dtype) if plain else x
+        wrap_triton(kernel)[(triton.cdiv(width, lines) * ((count + _ROWS - 1) // _ROWS),)](
+            *(source.contiguous(), weight, *around.pointers(weight), result, count, *around.constants),
+            *(*sizes, precision, _ROWS, lines, *rest),
             num_warps=warps,
             num_stages=stages,
         )
         return result
 
-    return {"triton:{}x{}".format(*tile): functools.partial(run, *tile) for tile in _TILES}
+    kernels: dict[str, Callable[[], Tensor]] = {}
+    for lines, splits, step_bytes, stages in _TILES:
+        steps = splits, step_bytes // weight.itemsize, deep, min(deep, _LONGEST_NORM_STEP)
+        kernels[f"triton:{lines}x{splits}"] = functools.partial(run, multiply_rows, lines, splits, stages, *steps)
+    if overlaps and weight.itemsize == 2 and width >= max(_FEWEST_WIDE_LINES, depth):
+        prefetches = weight.numel() * weight.itemsize <= _MOST_PREFETCHED_BYTES
+        kernels[OVERLAPPED] = functools.partial(run, multiply_wide, 64, 4, 4, 128, deep, prefetches, plain=True)
+    elif overlaps and width < _FEWEST_WIDE_LINES and depth * weight.itemsize <= _LONGEST_HELD_BYTES and around.epsilon:
+        kernels[OVERLAPPED] = functools.partial(
+            run, multiply_held, 32 // weight.itemsize, 4, 1, 4, 128 // weight.itemsize
+        )
+    return kernels
+
+
+@triton.jit
+def _tile(count, width: tl.constexpr, gate: tl.constexpr, tile_rows: tl.constexpr, tile_lines: tl.constexpr):
+    """Returns a block's rows and outputs, and the lines of the weight for those and for their gates."""
+    tiles = tl.cdiv(count, tile_rows)
+    rows = tl.program_id(0) % tiles * tile_rows + tl.arange(0, tile_rows)
+    lines = tl.program_id(0) // tiles * tile_lines + tl.arange(0, tile_lines)
+    safe = tl.minimum(lines, width - 1).to(tl.int64)
+    return rows, lines, safe + width * (gate == 0), safe + width * (gate == 1)
 
 
 @triton.jit
@@ -57,11 +84,7 @@ def multiply_rows(
     tile_rows: tl.constexpr, tile_lines: tl.constexpr, splits: tl.constexpr, step: tl.constexpr,
     deep: tl.constexpr, norm_step: tl.constexpr,
 ):  # fmt: skip
-    tiles = tl.cdiv(count, tile_rows)
-    rows = tl.program_id(0) % tiles * tile_rows + tl.arange(0, tile_rows)
-    lines = tl.program_id(0) // tiles * tile_lines + tl.arange(0, tile_lines)
-    safe = tl.minimum(lines, width - 1).to(tl.int64)
-    own, gating = safe + width * (gate == 0), safe + width * (gate == 1)
+    rows, lines, own, gating = _tile(count, width, gate, tile_rows, tile_lines)
     if overlaps:  # No kernel writes weights, so they are on their way while the kernel before this one still runs.
         tl.extra.cuda.gdc_launch_dependents()
         _prefetch(weight, own, stride, deep)
@@ -115,6 +138,128 @@ def multiply_rows(
     if has_bias:
         sums += tl.load(bias + own)[None, :].to(tl.float32)
         openings += tl.load(bias + gating)[None, :].to(tl.float32)
+    sums = finished(sums, openings, activation, gate)
+    if has_shortcut:
+        sums += added.to(tl.float32)
+    tl.store(result + places, sums.to(result.dtype.element_ty), is_stored)
+
+
+@triton.jit
+def _chunks(start, at, depth: tl.constexpr, chunk: tl.constexpr):
+    parts = ()
+    for index in tl.static_range((depth + chunk - 1) // chunk):
+        parts += (tl.load(start + index * chunk + at, index * chunk + at < depth, 0.0),)
+    return parts
+
+
+@triton.jit
+def _row_sums(x):
+    return tl.sum(tl.sum(x, 2, keep_dims=True), 0, keep_dims=True)
+
+
+@triton.jit
+def multiply_held(
+    x, weight, scale, shift, bias, shortcut, result, count,
+    has_scale: tl.constexpr, has_shift: tl.constexpr, has_bias: tl.constexpr, has_shortcut: tl.constexpr,
+    epsilon: tl.constexpr, is_centred: tl.constexpr, activation: tl.constexpr, gate: tl.constexpr,
+    width: tl.constexpr, depth: tl.constexpr, stride: tl.constexpr, overlaps: tl.constexpr, precision: tl.constexpr,
+    tile_rows: tl.constexpr, tile_lines: tl.constexpr, splits: tl.constexpr, step: tl.constexpr,
+):  # fmt: skip
+    """Reads all its weights while the kernel before it still runs, and then its rows just once."""
+    chunk: tl.constexpr = splits * step
+    chunks: tl.constexpr = (depth + chunk - 1) // chunk
+    rows, lines, own, gating = _tile(count, width, gate, tile_rows, tile_lines)
+    first = tl.arange(0, splits)[:, None, None] * step
+    across, down = first + tl.arange(0, step)[None, None, :], first + tl.arange(0, step)[None, :, None]
+    if overlaps:
+        tl.extra.cuda.gdc_launch_dependents()
+    weights = _chunks(weight + own[None, None, :] * stride, down, depth, chunk)
+    if gate >= 0:
+        gates = _chunks(weight + gating[None, None, :] * stride, down, depth, chunk)
+    if has_scale:
+        scales = _chunks(scale, across, depth, chunk)
+    if has_shift:
+        shifts = _chunks(shift, across, depth, chunk)
+    if has_bias:
+        biases, gate_biases = tl.load(bias + own[None, :]), tl.load(bias + gating[None, :])
+    if overlaps:
+        tl.extra.cuda.gdc_wait()
+
+    x += tl.minimum(rows, count - 1)[None, :, None] * depth
+    inputs = _chunks(x, across, depth, chunk)
+    places, is_stored = rows[:, None] * width + lines[None, :], (rows < count)[:, None] & (lines < width)[None, :]
+    if has_shortcut:
+        added = tl.load(shortcut + places, is_stored, 0.0)
+    mean = 0.0
+    if is_centred:
+        total = tl.zeros((splits, tile_rows, step), tl.float32)
+        for index in tl.static_range(chunks):
+            total += inputs[index].to(tl.float32)
+        mean = _row_sums(total) / depth
+    if epsilon >= 0:
+        total = tl.zeros((splits, tile_rows, step), tl.float32)
+        for index in tl.static_range(chunks):
+            offsets = tl.where(index * chunk + across < depth, inputs[index].to(tl.float32) - mean, 0.0)
+            total += offsets * offsets
+        factor = tl.rsqrt(_row_sums(total) / depth + epsilon)
+    sums = tl.zeros((splits, tile_rows, tile_lines), tl.float32)
+    openings = sums
+    for index in tl.static_range(chunks):
+        part = inputs[index]
+        if epsilon >= 0:
+            part = (part.to(tl.float32) - mean) * factor
+        if has_scale:
+            part *= scales[index]
+        if has_shift:
+            part += shifts[index]
+        part = part.to(weight.dtype.element_ty)
+        sums = tl.dot(part, weights[index], sums, input_precision=precision)
+        if gate >= 0:
+            openings = tl.dot(part, gates[index], openings, input_precision=precision)
+    sums, openings = tl.sum(sums, 0), tl.sum(openings, 0)
+    if has_bias:
+        sums += biases.to(tl.float32)
+        openings += gate_biases.to(tl.float32)
+    sums = finished(sums, openings, activation, gate)
+    if has_shortcut:
+        sums += added.to(tl.float32)
+    tl.store(result + places, sums.to(result.dtype.element_ty), is_stored)
+
+
+@triton.jit
+def multiply_wide(
+    x, weight, scale, shift, bias, shortcut, result, count,
+    has_scale: tl.constexpr, has_shift: tl.constexpr, has_bias: tl.constexpr, has_shortcut: tl.constexpr,
+    epsilon: tl.constexpr, is_centred: tl.constexpr, activation: tl.constexpr, gate: tl.constexpr,
+    width: tl.constexpr, depth: tl.constexpr, stride: tl.constexpr, overlaps: tl.constexpr, precision: tl.constexpr,
+    tile_rows: tl.constexpr, tile_lines: tl.constexpr, step: tl.constexpr, deep: tl.constexpr, prefetches: tl.constexpr,
+):  # fmt: skip
+    """Takes rows after their norm, which so many blocks would each repeat. The weight is the product's left side."""
+    rows, lines, own, gating = _tile(count, width, gate, tile_rows, tile_lines)
+    if overlaps:
+        tl.extra.cuda.gdc_launch_dependents()
+        if prefetches:
+            _prefetch(weight, own, stride, deep)
+            if gate >= 0:
+                _prefetch(weight, gating, stride, deep)
+        tl.extra.cuda.gdc_wait()
+
+    x += tl.minimum(rows, count - 1)[None, :] * depth
+    places, is_stored = rows[None, :] * width + lines[:, None], (rows < count)[None, :] & (lines < width)[:, None]
+    if has_shortcut:
+        added = tl.load(shortcut + places, is_stored, 0.0)
+    down, across = tl.arange(0, step)[:, None], tl.arange(0, step)[None, :]
+    sums = tl.zeros((tile_lines, tile_rows), tl.float32)
+    openings = sums
+    for begin in range(0, depth, step):
+        inputs, is_inside = tl.load(x + begin + down, begin + down < depth, 0.0), begin + across < depth
+        sums = tl.dot(tl.load(weight + own[:, None] * stride + begin + across, is_inside, 0.0), inputs, sums)
+        if gate >= 0:
+            gates = tl.load(weight + gating[:, None] * stride + begin + across, is_inside, 0.0)
+            openings = tl.dot(gates, inputs, openings)
+    if has_bias:
+        sums += tl.load(bias + own)[:, None].to(tl.float32)
+        openings += tl.load(bias + gating)[:, None].to(tl.float32)
     sums = finished(sums, openings, activation, gate)
     if has_shortcut:
         sums += added.to(tl.float32)

@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from enginetune.backends.inductor.choices import described
-from enginetune.backends.inductor.fused.epilogue import Surroundings
+from enginetune.backends.inductor.fused.epilogue import OVERLAPPED, Surroundings
 from enginetune.backends.inductor.fused.steps import LayerStep
-from enginetune.backends.inductor.options import MEASURED
 from enginetune.backends.inductor.scope import Result, Scope
 from enginetune.graph.ir.edit import attribute, constant, kind, made_by, operands, scalar, sole_reader, split_constant
 from enginetune.graph.ir.shapes import Shapes
@@ -90,7 +89,9 @@ class VectorStep:
         if _has_rows(x, 1):
             best = functools.partial(vector_product, x, weight, self._chain.layers.groups(scope), around)
         else:
-            best = scope.choices.pick(self, row_products(x, weight, around), MEASURED, facts, lambda run: (run, run()))
+            best = scope.choices.pick(
+                self, row_products(x, weight, around), OVERLAPPED, facts, lambda run: (run, run())
+            )
         scope.choices.note_time(self._chain.layers, facts, lambda: best)
         return best()
 
