@@ -75,15 +75,17 @@ def test_matmuls_with_a_scale_for_each_row(scope, dtype):
     assert_all_close(scope, expected.flatten(0, 1), 0.005, "triton", "cublaslt" if dtype == FP8 else "cublas")
 
 
-@pytest.mark.parametrize(("depth", "activation"), [(320, ""), (3072, "gelu"), (5136, "relu")])
+@pytest.mark.parametrize(("depth", "activation"), [(320, ""), (3072, "gelu"), (5136, "relu"), (1280, "silu")])
 @pytest.mark.parametrize("dtype", [INT8, FP8], ids=str)
 def test_rows_are_rounded_by_their_own_peaks(dtype, depth, activation):
     from enginetune.backends.inductor.fused.triton_rounding import rounded_rows
 
     x, factors, top = random(3, 11, depth) * random(3, 11, 1).exp(), random(depth), 127 if dtype == INT8 else 448
     x[0, 0], x[0, 1, 5] = 0, torch.nan
-    levels, peaks = rounded_rows(x, activation, factors, 2**-24, 1 / top, dtype)
+    x, gated = torch.cat([x, random(*x.shape)], -1).chunk(2, -1) if activation == "silu" else (x, None)
+    levels, peaks = rounded_rows(x, activation, gated, factors, 2**-24, 1 / top, dtype)
     got, expected = levels.float() * peaks / top, ACTIVATIONS[activation](x.float()) * factors
+    expected *= 1 if gated is None else gated
     assert not got[0, 0].any()
     assert got[0, 1].isnan().all()
     assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()[2:].max() < 0.05

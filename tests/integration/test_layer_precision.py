@@ -133,6 +133,28 @@ def test_a_scale_for_each_row_suits_rows_of_any_size(built, tmp_path, precision,
     assert errors["row"] < limit < 0.5 < errors["tensor"]
 
 
+@pytest.mark.parametrize(
+    ("middle", "activation"),
+    [
+        ("s = Sigmoid(a) g = Mul(s, a) h = Mul(b, g)", "silu"),
+        ("g = Relu(b) h = Mul(g, a)", "relu"),
+        ("g = Relu(a) m = ReduceMean<axes=[-1]>(b) h = Mul(g, m)", None),
+    ],
+)
+def test_a_gate_is_computed_while_its_rows_are_rounded(built, tmp_path, middle, activation):
+    model = network(
+        f"(float[n,4,32] x) => (float[n,4,16] y) {{a = MatMul(x, up) b = MatMul(x, by) {middle} y = MatMul(h, down)}}",
+        up=normal(32, 64) / 6,
+        by=normal(32, 64) / 6,
+        down=normal(64, 16),
+    )
+    context = context_for(model, tmp_path, H100, samples={"x": (x := normal(16, 4, 32))})
+    graph = built(context, None, eight_bit_layers="all", scales="row")[1]
+    steps = [step for step in Draft(graph, {}, torch.device("cpu"))._program.steps if isinstance(step, RoundingStep)]
+    assert [step.rows.activation for step in steps if step.rows.gated] == [activation] * bool(activation)
+    assert error_of(graph, context, x[:4]) < 0.03
+
+
 def test_a_layer_without_a_kernel_of_8_bits_is_not_quantized(built, tmp_path):
     model = network(
         "(float[b,16,2,2,2] x) => (float[b,32] y) {c = Conv(x, cube) f = Flatten(c) y = MatMul(f, last)}",

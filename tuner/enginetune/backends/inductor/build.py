@@ -144,7 +144,7 @@ class _Build:
         layers = {step: time for step, time in times.items() if isinstance(step, LayerStep)}
         for step, time in times.items():
             if isinstance(step, RoundingStep):  # It also does the activation of the layer before it, which pays half.
-                users = [own for own in layers if step.writes[0] in own.reads or step.source in own.writes]
+                users = [own for own in layers if step.writes[0] in own.reads or set(step.reads) & set(own.writes)]
                 layers |= {own: layers[own] + time / len(users) for own in users}
         return [
             TimedLayers(tuple(str(each.nodes[0].name) for each in step.layers), time, step.layers[0].scales is not None)

@@ -112,7 +112,7 @@ def _steps(model: ir.Model, *, packs: bool) -> list[Step]:
     groups: dict[object, list[Layer]] = defaultdict(list)
     matches = (RoundingStep.match(shapes, node) for node in model.graph if kind(node) == "QuantizeLinear")
     roundings = {step.node: step for step in matches if step}
-    activations = {step.activation for step in roundings.values() if step.activation}
+    activations = {step.rows.node for step in roundings.values() if step.rows.node}
     covered = set(activations)
     # From the end, so that of two layers which meet in a residual sum the later one includes it.
     for node in reversed(model.graph):

@@ -16,7 +16,13 @@ _CHUNK, _HELD = 1024, 4096
 
 
 def rounded_rows(
-    x: Tensor, activation: str, factors: Tensor | None, least: float, scale: float, levels: torch.dtype
+    x: Tensor,
+    activation: str,
+    gated: Tensor | None,
+    factors: Tensor | None,
+    least: float,
+    scale: float,
+    levels: torch.dtype,
 ) -> list[Tensor]:
     """Returns the levels and the peaks. A row is read in chunks, as few depths are a power of two."""
     depth, count = int(x.shape[-1]), math.prod(x.shape[:-1])
@@ -24,24 +30,36 @@ def rounded_rows(
     chunk = min(max(depth & -depth, triton.next_power_of_2(depth) // 8), _CHUNK * warps // 4)
     rows = max(_CHUNK // chunk, 1)
     result, peaks = x.new_empty(x.shape, dtype=levels), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+    sources = [x.contiguous()] * 2 if gated is None else [_as_rows(each, depth) for each in (x, gated)]
+    pitches = [depth if gated is None else int(each.stride(0)) for each in sources]
     wrap_triton(round_rows)[((count + rows - 1) // rows,)](
-        *(x.contiguous(), x if factors is None else factors, result, peaks, count, factors is not None),
-        *(list(ACTIVATIONS).index(activation), least, 1 / scale, depth, rows, chunk),
+        *(*sources, sources[0] if factors is None else factors, result, peaks, count, *pitches),
+        *(gated is not None, factors is not None, list(ACTIVATIONS).index(activation), least, 1 / scale),
+        *(depth, rows, chunk),
         num_warps=warps,
     )
     return [result, peaks]
 
 
+def _as_rows(x: Tensor, depth: int) -> Tensor:
+    """A gate and what it gates are usually the halves of one tensor, and are read where they lie."""
+    rows = x.reshape(-1, depth)
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
 @triton.jit
 def round_rows(
-    x, factors, result, result_peaks, count, has_factors: tl.constexpr, activation: tl.constexpr,
+    x, gated, factors, result, result_peaks, count, pitch: tl.constexpr, gated_pitch: tl.constexpr,
+    is_gated: tl.constexpr, has_factors: tl.constexpr, activation: tl.constexpr,
     least: tl.constexpr, top: tl.constexpr, depth: tl.constexpr, tile_rows: tl.constexpr, chunk: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)[:, None]
-    starts, at = tl.minimum(rows, count - 1).to(tl.int64) * depth, tl.arange(0, chunk)[None, :]
+    safe, at = tl.minimum(rows, count - 1).to(tl.int64), tl.arange(0, chunk)[None, :]
     parts, largest = (), tl.zeros((tile_rows, chunk), tl.int32)
     for begin in tl.static_range(0, depth, chunk):
-        part = activated(tl.load(x + starts + begin + at, begin + at < depth, 0.0).to(tl.float32), activation)
+        part = activated(tl.load(x + safe * pitch + begin + at, begin + at < depth, 0.0).to(tl.float32), activation)
+        if is_gated:
+            part *= tl.load(gated + safe * gated_pitch + begin + at, begin + at < depth, 0.0)
         if has_factors:
             part *= tl.load(factors + begin + at, begin + at < depth, 0.0)
         # Without their signs floats sort as integers, and NaN comes last. So its row's answers are NaN too.
@@ -56,5 +74,7 @@ def round_rows(
         if result.dtype.element_ty == tl.int8:
             levels = (tl.clamp(levels, -128.0, 127.0) + 12582912.0).to(tl.int32, bitcast=True)
         tl.store(
-            result + starts + begin + at, levels.to(result.dtype.element_ty), (rows < count) & (begin + at < depth)
+            result + safe * depth + begin + at,
+            levels.to(result.dtype.element_ty),
+            (rows < count) & (begin + at < depth),
         )

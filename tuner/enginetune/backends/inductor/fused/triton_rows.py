@@ -15,8 +15,10 @@ from enginetune.backends.inductor.fused.triton_vectors import finished
 from enginetune.backends.inductor.library import can_overlap
 
 _ROWS = 16
-# Lines of the weight, warps that share its depth out, bytes of a line in one step of each, and stages.
-_TILES = ((16, 4, 128, 3), (16, 8, 256, 3), (8, 8, 256, 4), (32, 4, 128, 3))
+# Lines of the weight, warps that share its depth out, bytes of a line in one step of each, all warps, and stages.
+_TILES = ((16, 4, 128, 4, 3), (32, 1, 256, 4, 4), (64, 1, 256, 4, 3))
+# These leave no shared memory for a norm or a gate.
+_DEEP_TILES = ((16, 8, 256, 8, 3), (8, 8, 256, 8, 4))
 _LONGEST_NORM_STEP = 1024
 # A wide layer has enough tiles of 64 lines for a GPU. A small one's tiles are held in shared memory.
 _FEWEST_WIDE_LINES, _LONGEST_HELD_BYTES = 3072, 4096
@@ -31,9 +33,9 @@ def row_products(x: Tensor, weight: Tensor, around: Surroundings) -> dict[str, C
     sizes = width, depth, weight.stride(0), overlaps
     precision = "tf32x3" if weight.dtype == torch.float32 else "tf32"
 
-    def run(kernel: Any, lines: int, warps: int, stages: int, *rest: object, plain: bool = False) -> Tensor:
+    def run(kernel: Any, lines: int, warps: int, stages: int, *rest: object, norms_first: bool = False) -> Tensor:
         result = x.new_empty(*x.shape[:-1], width, dtype=around.epilogue.dtype)
-        source = around.normalized(x).to(weight.dtype) if plain else x
+        source = around.normalized(x).to(weight.dtype) if norms_first else x
         wrap_triton(kernel)[(triton.cdiv(width, lines) * ((count + _ROWS - 1) // _ROWS),)](
             *(source.contiguous(), weight, *around.pointers(weight), result, count, *around.constants),
             *(*sizes, precision, _ROWS, lines, *rest),
@@ -43,12 +45,13 @@ def row_products(x: Tensor, weight: Tensor, around: Surroundings) -> dict[str, C
         return result
 
     kernels: dict[str, Callable[[], Tensor]] = {}
-    for lines, splits, step_bytes, stages in _TILES:
+    is_plain = around.gate is None and around.scale is None
+    for lines, splits, step_bytes, warps, stages in _TILES + _DEEP_TILES * is_plain:
         steps = splits, step_bytes // weight.itemsize, deep, min(deep, _LONGEST_NORM_STEP)
-        kernels[f"triton:{lines}x{splits}"] = functools.partial(run, multiply_rows, lines, splits, stages, *steps)
+        kernels[f"triton:{lines}x{splits}"] = functools.partial(run, multiply_rows, lines, warps, stages, *steps)
     if overlaps and weight.itemsize == 2 and width >= max(_FEWEST_WIDE_LINES, depth):
         prefetches = weight.numel() * weight.itemsize <= _MOST_PREFETCHED_BYTES
-        kernels[OVERLAPPED] = functools.partial(run, multiply_wide, 64, 4, 4, 128, deep, prefetches, plain=True)
+        kernels[OVERLAPPED] = functools.partial(run, multiply_wide, 64, 4, 4, 128, deep, prefetches, norms_first=True)
     elif overlaps and width < _FEWEST_WIDE_LINES and depth * weight.itemsize <= _LONGEST_HELD_BYTES and around.epsilon:
         kernels[OVERLAPPED] = functools.partial(
             run, multiply_held, 32 // weight.itemsize, 4, 1, 4, 128 // weight.itemsize
