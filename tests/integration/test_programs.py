@@ -72,6 +72,16 @@ class TestPrograms:
             assert all(is_tuned(pictures(1, *size)) for size in [(16, 16), (9, 39), (10, 8), (40, 23), (11, 11)])
         assert len(is_tuned.programs.summary) == 1
 
+    def test_a_picture_that_is_resized_to_one_size_and_mirrored_at_its_edges_compiles(self, built):
+        graph = onnx.parser.parse_model(
+            """<ir_version: 8, opset_import: ["" : 18]> mirrored (float[1,3,height,width] x) => (float[1,3,22,16] y)
+            <int64[4] sizes = {1,3,20,14}, int64[8] pads = {0,0,1,1,0,0,1,1}>
+            {resized = Resize<mode="linear">(x, "", "", sizes) y = Pad<mode="reflect">(resized, pads)}"""
+        )
+        with built(graph, dims=RANGED) as is_tuned:
+            assert all(is_tuned(pictures(1, *size)) for size in [(16, 16), (9, 39), (40, 23)])
+        assert len(is_tuned.programs.summary) <= 1
+
     def test_the_usual_size_is_compiled_even_if_the_general_program_fails(self, built, monkeypatch):
         def trace(function, arguments, axes, ranges, usual=compiler.trace):
             if ranges:

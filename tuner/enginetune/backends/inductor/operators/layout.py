@@ -153,7 +153,9 @@ def _folded(indices: Tensor, size: int, mode: str) -> Tensor:
         return indices.clamp(0, size - 1)
     if mode == "wrap":
         return indices % size
-    return size - 1 - (indices % (2 * size - 2) - size + 1).abs()
+    # With `abs`, the compiler takes the bounds of an index for floats, and fails.
+    turns = indices % (2 * size - 2)
+    return torch.minimum(turns, 2 * size - 2 - turns)
 
 
 @lowers("DepthToSpace")
