@@ -74,7 +74,8 @@ class HostInductorSession:
     copy_caches = staticmethod(blocks.copy_caches)
 
     def __init__(self, request, stream):
-        self._draft = Draft(ir.load(request.folder / MODEL_FILE), request.candidate.options, torch.device("cpu"))
+        self._model = ir.load(request.folder / MODEL_FILE)
+        self._draft = Draft(self._model, request.candidate.options, torch.device("cpu"))
         self._stream, self.cache_plan, self.notes = stream, self._draft.cache_plan, []
         self.input_types = {name: np.dtype(dtype) for name, dtype in self._draft.input_types.items()}
 
@@ -82,6 +83,12 @@ class HostInductorSession:
         cuda.runtime.cudaStreamSynchronize(self._stream)
         results = self._draft.run([from_device(inputs[name]) for name in self.input_types])
         return dict(zip(self._draft.output_names, map(to_device, results), strict=True))
+
+    def refit(self, weights):
+        for value in self._model.graph.initializers.values():
+            if value.name in weights:
+                value.const_value = ir.tensor(from_device(weights[value.name]).numpy().copy(), name=value.name)
+        self._draft._weights.tensors.clear()
 
     def bind(self, inputs, outputs):
         sources = [from_device(inputs[name]) for name in self.input_types]

@@ -1,6 +1,6 @@
 """Decoders whose caches stay where they are on a GPU. Here a stand-in runs them, and tests/gpu runs the same."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from benchmarks.transformer import Form, export
-from enginetune.api.errors import InvalidInputsError
+from enginetune.api.errors import CandidateError, InvalidInputsError
 from enginetune.api.spec import TuningJobSpec
 from enginetune.backends.caches import CacheGroup
 from enginetune.backends.context import TuningContext
@@ -92,12 +92,12 @@ class FixedCacheContract:
             metafunc.parametrize("family", self.families)
 
     @contextmanager
-    def opened(self, form, folder, device, precision="fp32", rows=3):
+    def opened(self, form, folder, device, precision="fp32", rows=3, **fields):
         export(form, path := folder / "decoder.onnx")
         dims = {"tokens": {"min": 1, "opt": 1, "max": 70}, "past": {"min": 0, "opt": 20, "max": 600}}
         dims |= {"source": {"min": 1, "opt": 6, "max": 30}} if form.has_source else {}
         builder = Builder(
-            context := context_for(onnx.load(path), folder, device, dims=dims, state={"past.*": "present.*"})
+            context := context_for(onnx.load(path), folder, device, dims=dims, state={"past.*": "present.*"}, **fields)
         )
         build = builder.build(candidate(precision, rows, 1, "inductor", **self.options))
         assert (build.candidate.precision, build.candidate.options) == (precision, self.options)
@@ -180,6 +180,23 @@ class FixedCacheContract:
                 RunningBatch(decoder).finish([Generation(each, model.decoder, own.append)])
         assert together == alone
         assert {events[-1] for events in together} <= {"stop", "length"}
+
+    def test_a_refit_reaches_every_step_and_leaves_it_its_graph(self, tmp_path, device, monkeypatch):
+        with self.opened(form := FORMS["grouped, in a window"], tmp_path, device, refit={}) as (engine, model):
+            graph = onnx.load(model.path)
+            for tensor in (each for each in graph.graph.initializer if len(each.dims) == 2 and each.data_type == 1):
+                changed = onnx.numpy_helper.to_array(tensor) * RNG.uniform(0.5, 1.5, tensor.dims).astype("f4")
+                tensor.CopyFrom(onnx.numpy_helper.from_array(changed, tensor.name))
+            onnx.save(graph, trained := tmp_path / "trained.onnx")
+            engine.refit(trained)
+            monkeypatch.setattr(Engine, "_run", lambda *_: pytest.fail("a step went the general way"))
+            for rows in (1, 3):
+                follower = Follower(form, trained, rows, 1e-4)
+                with engine.sequence(follower.state) as steps, monkeypatch.context() as patch:
+                    follower.step(steps, 7)
+                    patch.setattr(runner.CudaRunner, "place", lambda *_, **__: pytest.fail("a step had no graph"))
+                    for _ in range(4):
+                        follower.step(steps)
 
 
 class TestOnAStandIn(FixedCacheContract):
@@ -268,6 +285,21 @@ class TestOnAStandIn(FixedCacheContract):
             monkeypatch.setattr(caches.Caches, "read", lambda *_: pytest.fail("a cache was copied"))
             batch.finish([])
         assert together == alone
+
+    @pytest.mark.parametrize(
+        ("kind", "weights", "refused"), [("gpt2", "*.c_attn.weight", None), ("bloom", "*", "has the host compute")]
+    )
+    def test_a_checkpoint_takes_new_weights_unless_the_host_needs_them(self, tmp_path, device, kind, weights, refused):
+        generators.save_generator(kind, folder := tmp_path / kind)
+        (scratch := tmp_path / "scratch").mkdir()
+        spec = TuningJobSpec.model_validate({"model": {"uri": str(folder)}, "refit": {"weights": [weights]}})
+        builder = Builder(TuningContext(examine_model(spec, tmp_path / "prepared", scratch), spec, device, scratch))
+        with pytest.raises(CandidateError, match=refused) if refused else nullcontext():
+            build = builder.build(candidate("fp16", 2, 1, "inductor", **FIXED))
+            assert build.candidate.options == FIXED
+            with builder.open(build) as engine:
+                report, _ = builder.refit.prove(engine, Purpose.HOLDOUT, lambda check: check.check((engine.run, 2)))
+            assert 0 < report.outputs[0].relative_error < 0.01
 
     def test_a_block_that_grows_uses_all_the_memory_that_it_takes(self, device, monkeypatch):
         monkeypatch.setattr(caches, "_RESERVED_BYTES", 1 << 16)

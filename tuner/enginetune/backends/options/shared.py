@@ -145,10 +145,9 @@ def unless_any_size(option: Option) -> Option:
     """Returns an option as a back end has it that packs tokens and fixes caches, as it has no effect with either."""
 
     def needs(context: TuningContext) -> Mapping[Option, str]:
-        possible = (
-            each for each in (PACK_TOKENS, FIXED_CACHE_ON_GPU) if not first_unmet((*each.requires, GPU), context)
-        )
-        return {**resolve(option.needs, context), **({} if context.spec.refit else dict.fromkeys(possible, "0"))}
+        allowed = (o for o in (PACK_TOKENS, FIXED_CACHE_ON_GPU) if not (o.computes_weights and context.spec.refit))
+        possible = (each for each in allowed if not first_unmet((*each.requires, GPU), context))
+        return {**resolve(option.needs, context), **dict.fromkeys(possible, "0")}
 
     return replace(option, needs=needs)
 
@@ -251,5 +250,5 @@ FIXED_CACHE = Option(
     first_guess="1",
     fragile=True,
 )
-FIXED_CACHE_ON_GPU = replace(FIXED_CACHE, requires=(GPU, STATE, HOST_ARRAYS, _ATTENTION), computes_weights=True)
-"""The same, for a back end that follows `backends.caches`. Its prelude keeps copies of weights."""
+FIXED_CACHE_ON_GPU = replace(FIXED_CACHE, requires=(GPU, STATE, HOST_ARRAYS, _ATTENTION))
+"""The same, for a back end that follows `backends.caches`."""

@@ -166,7 +166,7 @@ class CudaRunner:
         assert isinstance(self.session, Refitting)
         self.session.refit(weights)
         self.stream.wait()
-        if moved or not getattr(self.session, "reads_weights_in_place", False):
+        if not self._keeps_graphs and (moved or not getattr(self.session, "reads_weights_in_place", False)):
             self._bindings.clear()
 
     def _fill(self, binding: Binding, inputs: Arrays) -> None:

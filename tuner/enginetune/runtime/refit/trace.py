@@ -15,10 +15,12 @@ import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError, InvalidSpecError
 from enginetune.api.messages import spec_field
+from enginetune.api.pipeline import SETTINGS_FILE
 from enginetune.api.signature import CallRules
 from enginetune.api.spec import Precision, Refit
 from enginetune.api.validation import suggestion
 from enginetune.backends.base import LoadRequest
+from enginetune.backends.caches import PLAN_KEY
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.graph.stages import save
@@ -31,6 +33,7 @@ from enginetune.model.prepared import (
     Arrays,
     CallFacts,
     Example,
+    ExampleKind,
     PreparedModel,
     Purpose,
     write_examples,
@@ -75,6 +78,9 @@ def make_perturbed(model: PreparedModel, names: Collection[str], folder: Path) -
         _write_examples(model, folder)
         calls = CallFacts(served=model.served, rules=CallRules(state=model.calls.rules.state))  # Rewrites read these.
         (folder / CALLS_FILE).write_text(calls.to_json())
+        if model.pipeline:
+            (folder / SETTINGS_FILE).parent.mkdir()
+            (folder / SETTINGS_FILE).write_text(model.pipeline.to_json())
         (folder / INFO_FILE).write_text(model.info.to_json())
     return PreparedModel.open(folder)
 
@@ -100,12 +106,18 @@ def _write_examples(model: PreparedModel, folder: Path) -> None:
         for point in model.info.points:
             inputs = [example.inputs for example in model.examples(purpose, point)[:_EXAMPLES]]
             write_examples(folder, model.info.signature, purpose, point, [Example(i, session.run(i)) for i in inputs])
+        # A decoder's rewrite reads from these how its caches grow.
+        if model.calls.rules.state and (usual := model.examples_of(purpose, ExampleKind.TRAFFIC)):
+            examples = [Example(each.inputs, session.run(each.inputs)) for each in usual]
+            write_examples(folder, model.info.signature, purpose, ExampleKind.TRAFFIC, examples)
 
 
 def trace(perturbed_weights: Arrays, graph: Path, perturbed_graph: Path) -> WeightMap:
     ours, theirs = onnx_weights(graph), onnx_weights(perturbed_graph)
     if _nodes(graph) != _nodes(perturbed_graph) or ours.keys() != theirs.keys():
         raise CandidateError("the rewritten graph depends on the values of a refittable weight, " + _ADVICE)
+    if ir.load(graph).metadata_props.get(PLAN_KEY) != ir.load(perturbed_graph).metadata_props.get(PLAN_KEY):
+        raise CandidateError("a fixed cache has the host compute with a refittable weight, " + _ADVICE)
     slots: dict[str, list[WeightSlot]] = {name: [] for name in perturbed_weights}
     for name, changed in theirs.items():
         if changed.tobytes() == ours[name].tobytes():
