@@ -9,6 +9,8 @@ import onnx
 from enginetune.api.base import fingerprint
 from enginetune.api.spec import TuningJobSpec
 from enginetune.backends.context import TuningContext
+from enginetune.backends.onnxruntime.passes.dynamic_int8 import fuse_products
+from enginetune.backends.onnxruntime.rewrites import REWRITES
 from enginetune.backends.registry import backend
 from enginetune.catalog.rules.admission import reuse_key
 from enginetune.tuning.jobfile import read_jobs
@@ -22,6 +24,8 @@ from tests.preparing import Preparer
 from tests.tensorrt_releases import RTX_GPU
 from tests.unit.graph.networks import CPU, GPU, Encoder, images, residual_network
 
+# Format 1 has no fused int8 products. They are fused after the nodes that a repair names have been lowered.
+STORED_REWRITES = replace(REWRITES, passes=tuple(each for each in REWRITES.passes if each.run is not fuse_products))
 RANGED = {"min": 2, "opt": 8, "max": 20}
 MODELS = {
     "encoder": lambda prepare: prepare(Encoder("sdpa").model(), dims={"tokens": 8}),
@@ -64,8 +68,7 @@ def search_keys(model_name: str, place: str, folder: Path) -> dict:
         builder = Builder(replace(context, spec=context.spec.replace(refit=None)))
         for precision in space.branches[name].precisions:
             guess = guesses.first_guess(backend(name).name, precision, max(space.batch_sizes), 1)
-            # Format 1 has the Add of a bias beside its int8 product. No repair names that node.
-            with mock.patch("enginetune.backends.onnxruntime.passes.dynamic_int8.sole_reader", return_value=None):
+            with mock.patch.object(type(backend("onnxruntime")), "rewrites", STORED_REWRITES):
                 keys = [guess.key, Repairs(context).family(guess), _nodes(builder.rewrite(guess).path)]
             found[job][precision.value] = " ".join([*keys, str(guess)])
     return found

@@ -2,9 +2,12 @@ import numpy as np
 import onnx
 import pytest
 
+from enginetune.backends.rewriting.rewriter import Rewriter
 from enginetune.graph.precision.quantize import cpu_scale
 from enginetune.graph.precision.rounding import Levels, compensated
+from tests.builders import assert_close, original
 from tests.models import Net, tensor
+from tests.stored_keys import STORED_REWRITES
 from tests.unit.graph.networks import CPU, error, layers, operators, recipe, rewrite, rewriter, run, spiky
 
 
@@ -45,6 +48,22 @@ def test_smoothing_and_then_a_rotation_each_lower_the_error(prepare, cache, quan
         return error(run(path, inputs), run(model.path, inputs))
 
     assert 1.3 * error_with("rotate") < error_with("smooth") < error_with("keep") / 1.3
+
+
+def test_the_products_of_one_input_become_one_and_give_the_same_numbers(prepare, cache):
+    n, widths = Net("forked"), {"biased": 7, "bare": 64, "returned": 1}
+    for name, width in widths.items():
+        n.op("MatMul", ["x", n.weight(f"{name}_weight", (48, width), 1)], name)
+    n.op("Add", [n.weight("bias", (7,), 5), "biased"], "shifted")
+    n.op("Concat", ["shifted", "bare", "returned"], "all", axis=-1)
+    n.op("MatMul", ["all", n.weight("last", (72, 5), 1)], "y")
+    outputs = [tensor("y", ["batch", 9, 5]), tensor("returned", ["batch", 9, 1])]
+    model, inputs = prepare(n.build([tensor("x", ["batch", 9, 48])], outputs)), {"x": spiky(1, 9, 48)}
+    wanted = recipe("int8", device=CPU, batch_size=1)
+    joined, apart = rewrite(model, wanted, cache).path, Rewriter(model, STORED_REWRITES, cache).rewrite(wanted).path
+
+    assert (operators(apart)["DynamicQuantizeMatMul"], operators(joined)["DynamicQuantizeMatMul"]) == (4, 2)
+    assert_close(original(joined, inputs), original(apart, inputs), 1e-6)
 
 
 @pytest.mark.parametrize("is_shared", [False, True])

@@ -9,7 +9,7 @@ from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.caches import CACHES_KEY
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention
 from enginetune.backends.onnxruntime.passes.cache import fuse_caches, give_caches_room
-from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, fuse_biases, separate_rows
+from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, fuse_products, separate_rows
 from enginetune.backends.onnxruntime.passes.rotary import fuse_rotary
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
 from enginetune.backends.onnxruntime.passes.transformer import (
@@ -127,7 +127,7 @@ REWRITES = Rewrites(
         EVEN_OUT,
         Pass(narrow_io, PassPhase.PRECISION, (NARROW_IO,)),
         Pass(separate_rows, PassPhase.SHAPES, precision=Precision.INT8),
-        Pass(fuse_biases, PassPhase.SHAPES, precision=Precision.INT8),
+        Pass(fuse_products, PassPhase.SHAPES, precision=Precision.INT8),
         Pass(_pin_unless_cached, PassPhase.SHAPES, (PIN,)),
         Pass(make_sizes_on_device, PassPhase.SHAPES, (PIN,), device=DeviceKind.CUDA),
         Pass(fuse_constant_embeddings, PassPhase.SHAPES, (FUSE_TRANSFORMER,), needs=(PIN,), device=DeviceKind.CUDA),

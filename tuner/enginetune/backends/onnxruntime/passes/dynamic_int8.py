@@ -1,11 +1,11 @@
 """Quantizes MatMuls to int8 with scales for the activations that are found in each run."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from enginetune.graph.ir.edit import CONTRIB, Editor, constant, operands, sole_reader, split_constant, typed
+from enginetune.graph.ir.edit import CONTRIB, Editor, constant, kind, operands, sole_reader, split_constant, typed
 from enginetune.graph.precision.lowering import Quantizer
 from enginetune.graph.precision.probe import reduce
 from enginetune.graph.precision.quantize import (
@@ -22,6 +22,7 @@ from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
 _ONE_SCALE = f"{CONTRIB}::DynamicQuantizeMatMul"
+_BIAS_GELU = f"{CONTRIB}::BiasGelu"
 # An outlying channel peaks at this multiple of the median channel, or more.
 _OUTLYING = 1.5
 _MOST_OUTLIERS = 32
@@ -102,19 +103,55 @@ def separate_rows(graph: ir.Model, given: PassInput) -> int:
     return len(results)
 
 
-def fuse_biases(graph: ir.Model, _: PassInput) -> int:
-    """Adds each bias inside the kernel of its product, which saves a pass over the result."""
-    editor, results = Editor(graph), dict[ir.Value, ir.Value]()
-    for node in editor.nodes(_ONE_SCALE):
-        adding = sole_reader(node.outputs[0], "Add") if len(node.inputs) == 3 else None
-        parts, weight = split_constant(adding), constant(node.inputs[1])
-        if adding and parts and weight is not None and parts[1].shape == weight.shape[1:]:
-            node.resize_inputs(5)
-            node.replace_input_with(3, editor.constant(np.zeros((), weight.dtype), "zero"))
-            node.replace_input_with(4, parts[1])
-            results[adding.outputs[0]] = node.outputs[0]
-    editor.replace_all(results)
-    return len(results)
+def fuse_products(graph: ir.Model, _: PassInput) -> int:
+    """Adds each bias inside its product's kernel, and joins the products of one input, which is then rounded once."""
+    editor = Editor(graph)
+    nodes = list(filter(_is_plain, editor.nodes(_ONE_SCALE)))
+    count = sum(_take_bias(editor, node) for node in nodes)
+    groups = [group for group in by_source(nodes).values() if len(group) > 1]
+    for group in groups:
+        _join(editor, group)
+    editor.finish()
+    return count + len(groups)
+
+
+def _is_plain(node: ir.Node) -> bool:
+    """Whether the node is as `quantize_dynamic` makes it. A model may bring its own, with other scales and zeros."""
+    levels, scales, *others = map(constant, node.inputs[1:])
+    if levels is None or scales is None or others:
+        return False
+    return levels.dtype == np.int8 and levels.ndim == 2 and scales.shape == levels.shape[1:]
+
+
+def _take_bias(editor: Editor, node: ir.Node) -> bool:
+    parts = split_constant(reader := sole_reader(node.outputs[0], "Add", _BIAS_GELU))
+    if not (reader and parts and parts[1].shape == operands(node)[2].shape):
+        return False
+    node.resize_inputs(5)
+    node.replace_input_with(3, editor.constant(np.zeros((), np.int8), "zero"))
+    node.replace_input_with(4, parts[1])
+    if kind(reader) == _BIAS_GELU:
+        editor.fuse(reader, f"{CONTRIB}::Gelu", node.outputs[0])
+    else:
+        editor.replace(reader.outputs[0], node.outputs[0])
+    return True
+
+
+def _join(editor: Editor, nodes: Sequence[ir.Node]) -> None:
+    """Each column has its own scale, so the results are the same."""
+    first, weights = nodes[0], [[np.asarray(constant(value)) for value in operands(node)[1:]] for node in nodes]
+    levels, scales = ([own[index] for own in weights] for index in (0, 1))
+    biases = [own[3] if own[2:] else np.zeros_like(own[1]) for own in weights]
+    joined = {"quantized": np.hstack(levels), "scale": np.hstack(scales), "zero": np.zeros((), np.int8)}
+    stored = (editor.constant(array, f"{first.name}/{role}") for role, array in joined.items())
+    bias = editor.constant(np.hstack(biases), f"{first.name}/bias")
+    product = editor.add(first, _ONE_SCALE, first.inputs[0], *stored, bias)
+    split = editor.add(first, "Split", product, editor.integers([len(each) for each in scales]), axis=-1).producer()
+    assert split is not None
+    split.resize_outputs(len(nodes))
+    for node, part in zip(nodes, split.outputs, strict=True):
+        part.name = editor.value(f"{node.name}/part").name
+        editor.replace(node.outputs[0], typed(part, node.outputs[0]))
 
 
 class _Rows:
