@@ -287,7 +287,8 @@ class TestOnAStandIn(FixedCacheContract):
         assert together == alone
 
     @pytest.mark.parametrize(
-        ("kind", "weights", "refused"), [("gpt2", "*.c_attn.weight", None), ("bloom", "*", "has the host compute")]
+        ("kind", "weights", "refused"),
+        [("gpt2", "*", None), ("gemma2", "*", None), ("bloom", "*", "has the host compute")],
     )
     def test_a_checkpoint_takes_new_weights_unless_the_host_needs_them(self, tmp_path, device, kind, weights, refused):
         generators.save_generator(kind, folder := tmp_path / kind)

@@ -20,10 +20,11 @@ from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
 from tests.backend_contract import images
-from tests.builders import assert_close, candidate, original, quick_job, tuning_context
+from tests.builders import assert_close, candidate, context_for, original, quick_job, tuning_context
 from tests.doubles.foreign_tensor import ForeignTensor
-from tests.models import write_model
+from tests.models import Net, tensor, write_model
 from tests.refit_contract import RefitContract, new_weights, with_weights
+from tests.unit.graph.networks import CPU
 
 
 class TestExact(RefitContract):
@@ -63,6 +64,18 @@ def test_a_rewrite_that_computes_with_a_refittable_weight_is_noticed(tmp_path):
     context = tuning_context("control_cnn", tmp_path, refit={"weights": ["y_w"]})
     with pytest.raises(CandidateError, match="could not be refitted"):
         Builder(context).build(candidate("int8"))
+
+
+def test_what_the_graph_computes_from_a_refittable_weight_follows_a_refit(tmp_path):
+    n = Net("tied")
+    table, one = n.weight("table", (6, 6), 1), n.const("one", np.ones(1))
+    n.op("Mul", [n.op("MatMul", ["x", table], "embedded"), n.op("Add", [n.weight("gain", (6,), 1), one], "more")], "h")
+    n.op("MatMul", ["h", n.op("Transpose", [table], "head")], "y")
+    graph = n.build([tensor("x", ["batch", 6])], [tensor("y", ["batch", 6])])
+    builder = Builder(context_for(graph, tmp_path, CPU, refit={"weights": ["table", "gain"]}))
+    with builder.open(builder.build(candidate(pin_dimensions="1"))) as engine:
+        engine.refit({"table": (new := np.arange(36, dtype="f4").reshape(6, 6)), "gain": np.full(6, 2, "f4")})
+        assert_close(engine.run({"x": np.ones((1, 6), "f4")}), {"y": 3 * new.sum(0, keepdims=True) @ new.T})
 
 
 def test_a_pattern_that_matches_nothing_is_refused(tmp_path):

@@ -138,12 +138,13 @@ def test_a_long_recording_is_cut_at_its_pauses_and_loses_no_sample(audio):
         (b"RIFF", "cannot be read"),
         (saved(np.random.default_rng(0).normal(0, 0.1, 5 * RATE), RATE, format="FLAC")[:40000], "cannot be read"),
         (saved(tones(2), RATE, format="WAV")[:40000], "is cut off: it has 40,000 of its 64,044 bytes"),
+        (saved(tones(2), RATE, format="RF64")[:40000], "is cut off: it has 40,000 of its 64,104 bytes"),
         (saved(np.zeros(0), RATE, format="WAV"), "is empty"),
         ("nowhere.wav", "does not exist"),
         (np.array([0, np.nan]), "holds NaN"),
         ({"raw": 1}, "is no recording"),
     ],
-    ids=["header", "cut FLAC", "cut WAV", "empty", "path", "nan", "dict"],
+    ids=["header", "cut FLAC", "cut WAV", "cut RF64", "empty", "path", "nan", "dict"],
 )
 def test_a_broken_recording_is_refused(audio, given, message):
     with pytest.raises(InvalidInputsError, match=f"Talk {message}"):

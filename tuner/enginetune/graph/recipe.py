@@ -24,8 +24,8 @@ class Recipe(Record):
     """The options that are set. The others have their default, and those that no pass declares are ignored."""
     keep: tuple[str, ...] = ()
     """The nodes to keep in higher precision."""
-    refittable: bool = False
-    """True if weights have to stay apart, so that a refit can replace each."""
+    refittable: tuple[str, ...] = ()
+    """The weights that have to stay apart, so that a refit can replace each."""
 
 
 @dataclass(frozen=True)

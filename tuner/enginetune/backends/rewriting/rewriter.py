@@ -104,7 +104,7 @@ class Rewriter:
         first = _Step(
             "normalize",
             PassPhase.STRUCTURE,
-            lambda g, given: normalize(g, support.opset, given.ranges, merges_weights=not recipe.refittable),
+            lambda g, given: normalize(g, support.opset, given.ranges, recipe.refittable),
             settings=(support.opset, recipe.refittable),
         )
         return [first, *steps] if steps else []

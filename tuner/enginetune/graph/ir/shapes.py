@@ -5,6 +5,7 @@ a shape is computed in the graph, which exporters do before nearly every Reshape
 """
 
 import functools
+import json
 import math
 import operator
 from collections.abc import Callable, Mapping
@@ -27,6 +28,10 @@ Shape: TypeAlias = tuple[Size, ...]
 Ranges: TypeAlias = Mapping[str, tuple[int, int]]
 """The smallest and the largest size of named axes."""
 
+REFITTABLE_KEY = "enginetune.refittable"
+"""Where a graph's metadata lists the weights that a refit replaces. Nothing is computed from them ahead of a run."""
+
+_COPYING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 # Computing a constant pays unless it is much larger than what it is made from.
 _LARGEST_NEW_CONSTANT = 2**20
 _LARGEST_SHAPE = 64
@@ -57,6 +62,7 @@ class Shapes:
         """
         self._model = model
         self._ranges = ranges or {}
+        self._refittable = set(json.loads(model.metadata_props.get(REFITTABLE_KEY, "[]")))
         self._sizes: dict[str, Size] = dict(sizes or {})
         self._shapes: dict[ir.Value, Shape] = {}
         self._contents: dict[ir.Value, Array] = {}
@@ -118,9 +124,15 @@ class Shapes:
         if node.op_type in ("Shape", "Size") and (shape := self.of(node.inputs[0])) is not None:
             part = shape[attribute(node, "start", 0) : attribute(node, "end")]
             self._record(node.outputs[0], np.array(part if node.op_type == "Shape" else math.prod(shape), object))
-        elif all(value in self._contents or value.const_value is not None for value in operands(node)):
+        elif self._is_constant(node):
             self._evaluate(node)
         return None
+
+    def _is_constant(self, node: ir.Node) -> bool:
+        changing = () if node.op_type in _COPYING else self._refittable  # A refit finds the copies of a weight.
+        return all(
+            v in self._contents or (v.const_value is not None and v.name not in changing) for v in operands(node)
+        )
 
     def _keep_unsliced(self, node: ir.Node) -> None:
         """ONNX forgets every size of a Slice whose bounds it does not know."""

@@ -1,5 +1,8 @@
 """Gives one spelling to what exporters write in many ways, pins axes, and folds what is then constant."""
 
+import json
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -7,7 +10,7 @@ from onnx_ir.passes import common as passes
 
 from enginetune.graph.ir.edit import Editor, attribute, constant, kind, made_by, operands, sole_reader, typed
 from enginetune.graph.ir.fold import fold, fold_branches, pin
-from enginetune.graph.ir.shapes import Ranges, Shapes
+from enginetune.graph.ir.shapes import REFITTABLE_KEY, Ranges, Shapes
 from enginetune.graph.patterns.formulas import match_layer_norm
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Purpose
@@ -16,8 +19,11 @@ _LAYER_NORM_OPSET = 17
 _LARGEST_INLINE_BYTES = 1024
 
 
-def normalize(model: ir.Model, opset: int, ranges: Ranges, *, merges_weights: bool = True) -> int:
+def normalize(model: ir.Model, opset: int, ranges: Ranges, refittable: Sequence[str] = ()) -> int:
     """Inlines, folds, and raises the operator set to `opset` if ONNX knows how. That only prepares for other passes."""
+    model.metadata_props.pop(REFITTABLE_KEY, None)
+    if refittable:
+        model.metadata_props[REFITTABLE_KEY] = json.dumps(refittable)
     if model.functions:
         passes.InlinePass()(model)
     model.ir_version = max(model.ir_version, 8)
@@ -29,7 +35,7 @@ def normalize(model: ir.Model, opset: int, ranges: Ranges, *, merges_weights: bo
         _upgrade(model, opset, shapes)
         shapes = fold(model, ranges)
     editor = Editor(model)
-    for node in editor.nodes("BatchNormalization") if merges_weights else ():
+    for node in () if refittable else editor.nodes("BatchNormalization"):
         _fold_batch_norm(editor, node)
     if editor.opset >= _LAYER_NORM_OPSET:
         for node in editor.nodes("Sqrt"):

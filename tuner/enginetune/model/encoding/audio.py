@@ -21,7 +21,7 @@ _SHORTEST_SHARE, _PAUSE_SECONDS = 2 / 3, 0.4
 _INAUDIBLE = 2**-14
 _BLOCK = 2**16
 _LOWEST_RATE = 1000
-_HEADER = 8
+_HEADER = 28
 # A program that writes to a pipe cannot go back to the header, and states about 2 or 4 GiB. Others miscount a little.
 _UNKNOWN_SIZE, _MISCOUNT = 0x7FF00000, 256
 # Whisper was trained on the 8 powers of ten below a window's loudest value, scaled to about -1 to 1.
@@ -30,8 +30,10 @@ _DECADES, _SILENCE = 8, 1e-10
 
 def _refuse_if_cut(header: bytes, size: int, shown: str) -> None:
     """libsndfile reads a WAV file as far as it goes, which would give half a transcript as if it were whole."""
-    stated = _HEADER + int.from_bytes(header[4:], "little")
-    if header.startswith(b"RIFF") and size + _MISCOUNT < stated < _UNKNOWN_SIZE:
+    is_large = header.startswith(b"RF64")
+    stated = 8 + int.from_bytes(header[20:28] if is_large else header[4:8], "little")
+    is_known = stated < 2**62 if is_large else header.startswith(b"RIFF") and stated < _UNKNOWN_SIZE
+    if is_known and size + _MISCOUNT < stated:
         raise InvalidInputsError(f"{shown} is cut off: it has {size:,} of its {stated:,} bytes. Give the whole file.")
 
 

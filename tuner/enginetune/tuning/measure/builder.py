@@ -154,8 +154,14 @@ def recipe_of(context: TuningContext, candidate: Candidate) -> Recipe:
         batch_size=None if takes_any_rows(candidate.options) else candidate.rows_per_run,
         options=candidate.options,
         keep=candidate.keep,
-        refittable=bool(context.spec.refit),
+        refittable=_refittable(tuple(refit.weights), context.model.path) if (refit := context.spec.refit) else (),
     )
+
+
+@functools.cache
+def _refittable(patterns: tuple[str, ...], model: Path) -> tuple[str, ...]:
+    """A search makes a recipe for every trial that it looks at, and this reads the whole graph."""
+    return tuple(chosen_weights(Refit(weights=list(patterns)), model))
 
 
 def request_for(context: TuningContext, graph: Graph, candidate: Candidate) -> BuildRequest:
@@ -192,7 +198,8 @@ class Builder:
         """Builds a candidate. The result is refittable if the job asks for that, unless `refittable` is false."""
         context, weight_map = self._context, None
         rewriter = rewriter_for(context, candidate)
-        recipe = recipe_of(context, candidate).replace(refittable=bool(self.refit) and refittable)
+        recipe = recipe_of(context, candidate)
+        recipe = recipe if refittable else recipe.replace(refittable=())
         if slower := slower_in_eight_bits(context, candidate, self._timed_layers):
             recipe = recipe.replace(keep=tuple(sorted({*recipe.keep, *slower})))
         graph = rewriter.rewrite(recipe)
