@@ -225,14 +225,18 @@ def test_bounds_at_which_the_check_merely_ended_are_named_and_no_reason_to_refus
     assert "keep input_ids within what was checked: -900 to 900" in warnings
 
 
-def test_openvinos_ties_are_not_left_to_triton(tmp_path):
+@pytest.mark.parametrize("cause", ["TopK", "attention"])
+def test_what_openvino_gets_wrong_is_not_left_to_triton(tmp_path, cause):
     g = GraphWriter()
-    g.add("TopK", "x", g.constant([1]), out=["best", "place"])
+    if cause == "TopK":
+        g.add("TopK", "x", g.constant([1]), out=["best", "place"])
+    else:
+        g.add("Softmax", g.add("MatMul", "x", g.add("Transpose", "x")), out="best")
     graph = g.model([("x", onnx.TensorProto.FLOAT, [1, 4])], [("best", onnx.TensorProto.FLOAT, [1, 1])])
     files = {"model.onnx": graph.SerializeToString()}
     folder = write_engine(tmp_path / "engine", backend="openvino", precision="bf16", files=files)
     answer = enginetune("export", "triton", folder, tmp_path / "models")
-    assert (answer.status, "TopK" in answer.err) == (2, True)
+    assert (answer.status, cause in answer.err) == (2, True)
 
 
 def test_a_plan_needs_no_guard_on_its_sizes(export):

@@ -25,6 +25,7 @@ from tests.engines import write_engine
 from tests.models import Net, tensor
 
 SIXTEEN_BITS = [Precision.BF16, Precision.FP16]
+RANGE = {"min": 1, "opt": 4, "max": 32}
 needs_bf16 = pytest.mark.skipif(not library.has_instructions_for(Precision.BF16), reason="needs a CPU with bf16")
 
 
@@ -48,6 +49,31 @@ def test_every_option_reaches_the_compiled_model(tmp_path):
     with builder.open(builder.build(ours(**asked))) as engine:
         got = {name: str(Inspector(engine).session._compiled.get_property(name.upper())) for name in asked}
     assert got == asked | {"enable_hyper_threading": "False", "enable_cpu_pinning": "False"}
+
+
+@needs_bf16
+def test_an_attention_is_right_at_a_length_at_which_another_has_run(tmp_path):
+    n = Net("two attentions")
+
+    def attend(queries, keys, name):
+        scores = n.op(
+            "MatMul", [queries, n.op("Transpose", [keys], f"{name}_keys", perm=[0, 1, 3, 2])], f"{name}_scores"
+        )
+        return n.op("MatMul", [n.op("Softmax", [scores], f"{name}_weights", axis=-1), keys], name)
+
+    queries, own = (n.op("MatMul", [x, n.weight(f"{x}_w", (64, 64), 0.05)], f"{x}_projected") for x in ("x", "past"))
+    attend(n.op("MatMul", [attend(queries, own, "own"), n.weight("w", (64, 64), 0.1)], "between"), "source", "y")
+    lengths = {"x": "tokens", "past": "past_length", "source": "source_length"}
+    ports = [tensor(name, ["batch", 4, axis, 64]) for name, axis in lengths.items()]
+    graph = n.build(ports, [tensor("y", ["batch", 4, "tokens", 64])])
+    context = context_for(graph, tmp_path, describe(DeviceKind.CPU), dims=dict.fromkeys(lengths.values(), RANGE))
+    builder, rng = Builder(context), np.random.default_rng(0)
+    with builder.open(builder.build(ours("bf16"))) as engine:
+        for sizes in ((2, 18, 5), (2, 7, 18), (2, 9, 9)):
+            call = {
+                name: rng.standard_normal((1, 4, size, 64), "f4") for name, size in zip(lengths, sizes, strict=True)
+            }
+            assert_close(engine.run(call), original(context.model.path, call), 0.02)
 
 
 def test_short_texts_run_at_few_lengths_and_get_their_own_answers(tmp_path, monkeypatch):

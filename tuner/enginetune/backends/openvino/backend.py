@@ -18,6 +18,7 @@ from enginetune.backends.options.shared import TOKEN_BUDGET
 from enginetune.graph.recipe import MODEL_FILE
 
 _IN_TRITON = (options.HINT, options.STREAMS, options.THREADS)
+_LAYOUTS = ("Expand", "Identity", "Reshape", "Transpose", "Unsqueeze")
 
 
 class OpenVino(Backend):
@@ -60,8 +61,16 @@ class OpenVino(Backend):
 
         from enginetune.model.loading.tidy import all_nodes
 
-        if any(node.op_type == "TopK" for node in all_nodes(onnx.load(folder / MODEL_FILE, load_external_data=False))):
+        model = onnx.load(folder / MODEL_FILE, load_external_data=False)
+        operators = {node.op_type for node in all_nodes(model)}
+        if "TopK" in operators:
             raise other_answers_in_triton("its TopK breaks ties in another order than ONNX says")
+        given = {value.name for value in model.graph.input} - {weight.name for weight in model.graph.initializer}
+        for node in model.graph.node:
+            if node.op_type in _LAYOUTS and node.input[0] in given:
+                given.update(node.output)
+            elif node.op_type == "MatMul" and node.input[1] in given and "Softmax" in operators:
+                raise other_answers_in_triton("its attention to given keys can run with the kernel of another")
 
     def for_triton(self, engine: EngineDescription) -> Translation:
         if engine.precision is not Precision.BF16 or engine.kept_nodes:

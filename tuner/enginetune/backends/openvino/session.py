@@ -10,6 +10,7 @@ import numpy as np
 
 from enginetune.api.errors import CandidateError
 from enginetune.api.figures import LayerTime
+from enginetune.api.spec import Precision
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.openvino import options
 from enginetune.backends.openvino.library import DEVICE, TYPES, core, ov
@@ -31,7 +32,10 @@ class OpenVinoSession:
         for node in model.get_ops():
             if node.get_type_name() == "TopK" and node.get_attributes().get("sort") == "value":
                 node.set_attribute("stable", True)  # ONNX gives a tie to the lower index.
-        self._compiled = core().compile_model(model, DEVICE, settings | _properties(candidate))
+        settings |= _properties(candidate)
+        self._compiled = core().compile_model(model, DEVICE, settings)
+        if candidate.precision is not Precision.FP32 and _confuses_kernels(self._compiled):
+            self._compiled = core().compile_model(model, DEVICE, settings | {"SNIPPETS_MODE": "DISABLE"})
         if (used := self._compiled.get_property("INFERENCE_PRECISION_HINT")) != arithmetic:
             raise CandidateError(f"OpenVINO would compute in {used.get_type_name()}, not in {candidate.precision}")
         self.input_types: Mapping[str, np.dtype[Any]] = {
@@ -66,6 +70,21 @@ class OpenVinoSession:
         for layer in request.profiling_info:
             if layer.status == ov.ProfilingInfo.Status.EXECUTED:
                 self._times[layer.node_name, layer.node_type].append(1000 * layer.real_time.total_seconds())
+
+
+def _confuses_kernels(compiled: ov.CompiledModel) -> bool:
+    """True if two fused attentions of varying sizes read different types, as a decoder's own and its encoder's keys.
+
+    OpenVINO finds such a kernel by its shapes alone. So once one of them has run at some length, the other gives
+    garbage at that length, which no check of single calls can see.
+    """
+    kinds = {
+        tuple(port.get_element_type().get_type_name() for port in node.inputs())
+        for node in compiled.get_runtime_model().get_ops()
+        if node.get_rt_info()["layerType"].astype(str) == "Subgraph"
+        and any(port.get_partial_shape().is_dynamic for port in node.inputs())
+    }
+    return len(kinds) > len(set(map(len, kinds)))
 
 
 def _properties(candidate: Candidate) -> dict[str, object]:
