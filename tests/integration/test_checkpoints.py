@@ -11,12 +11,15 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.torch
+import soundfile
 import torch
 import transformers
+from PIL import Image
 
 import enginetune
 from enginetune.api.errors import InvalidModelError
-from enginetune.api.spec import DimRange
+from enginetune.api.spec import DimRange, TuningJobSpec
+from enginetune.model.examine import examine_model
 from enginetune.model.loading.checkpoint import from_checkpoint
 from enginetune.model.loading.export import export, from_archive
 from enginetune.model.loading.export_check import Exportable
@@ -266,6 +269,41 @@ def test_a_checkpoint_whose_path_depends_on_the_image_is_exported_for_the_size_t
     if not dims:
         with pytest.raises(InvalidModelError, match="holds only the path"):
             prepare(str(folder), dims={"height": {"min": 32, "opt": 40, "max": 48}, "width": 40})
+
+
+def examined(tmp_path, folder, **inputs):
+    spec = TuningJobSpec.model_validate({"model": {"uri": str(folder)}, "inputs": inputs})
+    (scratch := tmp_path / "scratch").mkdir()
+    return examine_model(spec, tmp_path / "prepared", scratch)
+
+
+def test_a_checkpoint_whose_settings_make_smaller_images_than_its_config_names_takes_them(tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 70, "patch_size": 7}
+    (dino := transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).eval()).save_pretrained(tmp_path / "dino")
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 28, "width": 28}}
+    (tmp_path / "dino/preprocessor_config.json").write_text(json.dumps(settings))
+    (photos := tmp_path / "photos").mkdir()
+    for shade in range(4):
+        Image.new("RGB", (40, 30), (60 * shade, 20, 200)).save(photos / f"{shade}.png")
+    model = examined(tmp_path, tmp_path / "dino", samples={"uri": str(photos)})
+    for side in (28, 70):
+        want = dino(pixels := torch.randn(1, 3, side, side)).last_hidden_state.detach().numpy()
+        got = original(model.path, {"pixel_values": pixels.numpy()})["last_hidden_state"]
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+def test_recordings_of_any_rate_are_samples_for_a_model_of_waveforms(tmp_path):
+    layers = {"conv_dim": (16, 16), "conv_kernel": (40, 20), "conv_stride": (20, 16), "num_conv_pos_embeddings": 16}
+    config = transformers.Wav2Vec2Config(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, **layers)
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(tmp_path / "listener")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path / "listener")
+    (talks := tmp_path / "talks").mkdir()
+    for name, rate, seconds, channels in (("a.wav", 44100, 0.5, 2), ("b.FLAC", 8000, 1, 1), ("c.wav", 16000, 5, 1)):
+        soundfile.write(talks / name, np.random.default_rng(0).normal(0, 0.1, (int(rate * seconds), channels)), rate)
+    dims = {"samples": {"min": 4000, "opt": 16000, "max": 32000}}
+    model = examined(tmp_path, tmp_path / "listener", samples={"uri": str(talks)}, dims=dims)
+    assert model.info.data == "samples"
+    assert "1 of the recordings were cut to 2 s." in model.info.notes
 
 
 def test_a_reranker_that_finds_a_texts_end_by_its_ids_can_drop_its_padding(tmp_path):

@@ -16,6 +16,7 @@ from enginetune.model.pipeline.parts import NoPipelineError
 from enginetune.model.prepared import Array
 from enginetune.model.sample_formats import records
 from enginetune.model.sample_formats.arrays import shuffled, visible_files
+from enginetune.model.sample_formats.recordings import recording_paths
 from enginetune.model.sources import Source
 
 MOST_USED = 32
@@ -75,12 +76,12 @@ def read_windows(source: Source | None, settings: AudioSettings, encoder: audio.
     """Returns windows from all over the recordings: the first of each, and then further ones."""
     if not source:
         return [Window(encoder.features(_hum(settings, seed))) for seed in range(_MADE_UP_RECORDINGS)]
-    files = [source.path] if source.path.suffix.lower() in audio.SUFFIXES else visible_files(source)
-    if not (paths := [path for path in files if path.suffix.lower() in audio.SUFFIXES]):
+    if not (paths := recording_paths(source)):
         raise NoPipelineError(
             f"Samples for transcription are WAV or FLAC files, and {source.show(source.path)} has none."
         )
-    readers = [_windows(source, paths[n], set(files), encoder) for n in shuffled(len(paths))[:MOST_USED]]
+    files = set() if paths == [source.path] else set(visible_files(source))
+    readers = [_windows(source, paths[n], files, encoder) for n in shuffled(len(paths))[:MOST_USED]]
     try:
         in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*readers)))
         windows = list(itertools.islice(in_turns, MOST_USED))

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,11 +67,18 @@ class _Tensors(torch.nn.Module):
 
 
 def from_checkpoint(
-    folder: Path, shown: str, *, features: bool = False, for_pipeline: bool = False, sides: Sides | None = None
+    folder: Path,
+    shown: str,
+    *,
+    image_size: Callable[[], tuple[int, int] | None] = lambda: None,
+    features: bool = False,
+    for_pipeline: bool = False,
+    sides: Sides | None = None,
 ) -> Exportable:
     """With `features`, the model is taken without its head, and gives the hidden states.
 
-    With `sides`, it takes images of only one size. A side that is None is the one in its config.
+    `image_size` gives the size to which its settings bring an image. With `sides`, it takes images of only one
+    size. A side that is None is the one in its config.
     """
     loaded = load_checkpoint(folder, shown)
     model, notes = loaded.model, [f"{loaded.name} was exported to ONNX, and gave PyTorch's outputs."]
@@ -86,6 +93,8 @@ def from_checkpoint(
     elif features:
         model = _without_head(model)
     inputs = _inputs_of(model, shown)
+    if inputs.names == ["pixel_values"] and not inputs.axes and (size := image_size()) and size != inputs.row[1:]:
+        inputs = _of_any_size(model, inputs, size, shown)
     if sides:
         inputs = _of_one_size(inputs, sides, getattr(model.config, "image_size", None))
         notes.append(
@@ -121,6 +130,16 @@ def from_checkpoint(
         owner=loaded.model,
         fixable=[axis for axis in inputs.axes.values() if axis in SIDES],
     )
+
+
+def _of_any_size(model: Any, inputs: _Inputs, size: tuple[int, int], shown: str) -> _Inputs:
+    """Frees an image's sides if the model runs at this other size, as DINOv2 does by interpolating its positions."""
+    free = _Inputs(inputs.names, (inputs.row[0], *size), dict(enumerate(SIDES, 2)))
+    try:
+        _result(model, free, free.draw([(1, *free.row)]), shown)
+    except InvalidModelError:
+        return inputs
+    return free
 
 
 def _of_one_size(inputs: _Inputs, sides: Sides, stated: int | Sequence[int] | None) -> _Inputs:

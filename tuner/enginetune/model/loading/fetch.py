@@ -154,7 +154,9 @@ def as_onnx(
             from enginetune.model.loading.checkpoint import SIDES, from_checkpoint
     if weights:
         folder, shown = checkpoint_folder(file, scratch), file.source.show(file.path.parent)
-        load = functools.partial(from_checkpoint, folder, shown, features=features, for_pipeline=for_pipeline)
+        load = functools.partial(
+            from_checkpoint, folder, shown, image_size=image_size, features=features, for_pipeline=for_pipeline
+        )
     exportable, local = load() if weights else from_archive(file.local, file.shown), scratch / "exported" / "model.onnx"
     try:
         longest = export(exportable, local, file.shown, dims, for_refit=for_refit)

@@ -28,8 +28,8 @@ from enginetune.model.sources import Source
 T = TypeVar("T")
 
 _FORMATS = (
-    "Samples are a .txt, .jsonl, .csv, .npz, .npy or .safetensors file, or a folder of images, of .npz files or of "
-    "test_data_set_N/input_N.pb files"
+    "Samples are a .txt, .jsonl, .csv, .npz, .npy or .safetensors file, or a folder of images, of WAV or FLAC "
+    "files, of .npz files or of test_data_set_N/input_N.pb files"
 )
 _PICKLED = "pickled data, which can run code and is never loaded. Save plain arrays of one shape with numpy.savez"
 _SUFFIXES = (".npz", ".npy", ".safetensors")

@@ -15,9 +15,10 @@ from enginetune.api.validation import suggestion
 from enginetune.model.inputs.samples import LABEL
 from enginetune.model.prepared import Array, Arrays
 from enginetune.model.sample_formats import records
-from enginetune.model.sample_formats.arrays import read_sample_files
+from enginetune.model.sample_formats.arrays import read_sample_files, visible_files
 from enginetune.model.sample_formats.images import image_calls, image_paths
 from enginetune.model.sample_formats.preprocessor import Preprocessor, class_numbers
+from enginetune.model.sample_formats.recordings import recording_calls, recording_paths
 from enginetune.model.sample_formats.texts import PipelineTexts, text_calls
 from enginetune.model.sources import Source
 
@@ -57,6 +58,12 @@ class SampleReader:
             return self._from_records(records.read_records(file, source.path.suffix.lower(), source.show(source.path)))
         if paths := image_paths(source):
             return self._from_images(source, paths)
+        has_arrays = any(
+            path.suffix.lower() in (".npz", ".npy", ".safetensors", ".pb") for path in visible_files(source)
+        )
+        if not has_arrays and (paths := recording_paths(source)):
+            calls, notes = recording_calls(source, paths, self.inputs, self.dims, self.preprocessor)
+            return self._labelled(calls, None, notes)
         found = read_sample_files(source, [spec.name for spec in self.inputs])
         calls = found if isinstance(found, list) else [found]
         if self.wants_labels and (key := self._label_key(list(calls[0]))):
