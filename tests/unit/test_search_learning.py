@@ -7,6 +7,7 @@ import pytest
 
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import BackendName, Precision
+from enginetune.api.status import brief
 from enginetune.backends.options.option import LayerKind, OptionStage
 from enginetune.child import ChildFailure
 from enginetune.tuning.measure.messages import BUILDING, OperationCount
@@ -232,6 +233,12 @@ def test_a_rejected_trial_is_mentioned_if_it_is_much_faster_and_nearly_right(ms,
     sentence = advice.looser_limit(trials, trials[0], spec())
     assert bool(sentence) == is_said
     assert not is_said or all(part in sentence for part in ("2.4x", "int8", "0.03", "accuracy.maxRelativeError"))
+
+
+def test_a_status_keeps_the_limit_that_would_admit_a_trial_with_a_long_reason():
+    kept, missed = judged({candidate(): evaluation(2.4), candidate("int8"): evaluation(1, 0.03)})
+    missed = missed.replace(reason=f"output '{'encoder/' * 30}' is too far off")
+    assert "accuracy.maxRelativeError at 0.04" in brief([advice.looser_limit([kept, missed], kept, spec())])[0]
 
 
 def test_a_quantized_model_that_is_wrong_as_it_comes_is_tried_with_exact_sums(rig, tmp_path):

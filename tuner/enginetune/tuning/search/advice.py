@@ -66,11 +66,10 @@ def looser_limit(trials: list[Trial], winner: Trial | None, spec: TuningJobSpec)
     if (gain := min(map(cost_of, [winner, *ranked(trials)])) / cost_of(fastest)) < _NOTABLY:
         return None
     what = f"{fastest.candidate.backend} in {fastest.candidate.precision}"
-    sentence = f"A looser limit would buy about {gain:.1f}x, with {what} (trial {fastest.number}): " + str(
-        fastest.reason
-    )
+    # The remedy comes first, because a status cuts the end off a long reason.
     needs = admitting(fastest.evaluation.accuracy, spec.accuracy)
-    return sentence + ". It would be accurate enough with " + needs if needs else sentence
+    limit = "A looser limit (" + needs + ")" if needs else "A looser limit"
+    return limit + f" would buy about {gain:.1f}x, with {what} (trial {fastest.number}): " + str(fastest.reason)
 
 
 def few_bits(trials: list[Trial], spec: TuningJobSpec) -> str | None:
