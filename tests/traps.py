@@ -181,3 +181,12 @@ def scales_by_channel(path):
     price = net.Add(net.Mul(net.ReduceMean("x", axes=[1]), 1e5), 1e5)
     net.Concat(price, net.Mul(net.dense(net.Relu(net.dense(x, 256, 256)), 256, 8), 0.1), axis=1, out="y")
     net.save(path, [tensor("x", ["batch", 256])], [tensor("y", ["batch", 9])])
+
+
+def phase_of_last_bit(path):
+    """A phase so large that folding the norm into the convolution moves it. Right: the answers as it is written."""
+    net = Chain()
+    x = net.Conv("x", net.noise(8, 4, 3), pads=[1, 1])
+    x = net.BatchNormalization(x, net.noise(8), net.noise(8), net.noise(8), 1 + net.noise(8) ** 2)
+    net.Sin(net.Mul(x, 1e6), out="y")
+    net.save(path, [tensor("x", [1, 4, "time"])], [tensor("y", [1, 8, "time"])])

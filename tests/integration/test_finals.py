@@ -257,3 +257,21 @@ def test_a_leader_that_loses_by_spinning_on_a_busy_machine_is_confirmed_with_cal
     assert (winner.built, winner.trial, winner.speedup.value) == (
         (calm, trials[1], 2) if wins else (candidate(), trials[0], 1)
     )
+
+
+def test_a_baseline_that_missed_the_accuracy_limit_does_not_win_by_passing_on_other_samples(tmp_path):
+    right = candidate(graph_optimization_level="disabled")
+    claims = {candidate(): evaluation(1, error=0.5), right: evaluation(2)}
+    context, exports = tuning_context("control_cnn", tmp_path), []
+    trials = [judge(n, 0, c, Attempt(evaluation=e), context.spec) for n, (c, e) in enumerate(claims.items())]
+
+    class Child(ScriptedChild):
+        def ask(self, request, answer, timeout):
+            exports.extend([request] * isinstance(request, messages.Export))
+            return super().ask(request, answer, timeout)
+
+    times = {each: timing(ms, costs=[ms] * 7) for each, ms in ((candidate(), 1), (right, 2))}
+    child = Child(lambda request: evaluation(1).replace(timing=times[request.built]), baseline=times[candidate()])
+    winner = Finals(context, build_space(context), trials, child, Clock(Budget()), Observer()).run()
+    assert (winner.built, winner.speedup.value) == (right, pytest.approx(0.5))
+    assert [each.original_as_written for each in exports] == [True]

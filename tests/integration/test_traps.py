@@ -3,20 +3,25 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import enginetune
 from enginetune.api.errors import CandidateError, InvalidInputsError, InvalidSpecError
 from enginetune.api.spec import DeviceKind
+from enginetune.backends.base import LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.option import OptionStage
 from enginetune.device.discover import describe
 from enginetune.model.prepared import Purpose
+from enginetune.runtime.engine import Engine
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.measure.messages import Export
 from enginetune.tuning.search.space_builder import build_space
 from tests import traps
-from tests.builders import candidate, original
+from tests.builders import assert_close, candidate, context_for, original
 from tests.preparing import Preparer
 
 RNG = np.random.default_rng(0)
@@ -165,6 +170,34 @@ def test_axes_of_one_name_are_set_apart_by_the_samples_or_by_the_job(tmp_path):
 def test_axes_that_must_be_equal_stay_tied(tmp_path):
     model = Preparer(tmp_path)("token_ids", dims={"seq": {"min": 2, "opt": 16, "max": 64}})
     assert list(model.info.signature.dims) == ["seq"]
+
+
+def as_written(path, call):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return {"y": onnxruntime.InferenceSession(path, options).run(None, call)[0]}
+
+
+def test_a_model_that_the_runtimes_rewrites_spoil_is_published_as_written_even_without_time(tmp_path):
+    path = written("phase_of_last_bit", tmp_path)
+    samples = [{"x": floats(1, 4, length)} for length in range(20, 60)]
+    status = enginetune.tune(path, output=tmp_path, target="cpu", samples=samples, time="1s", progress=False)
+    assert status.best.options == {"graph_optimization_level": "disabled"}
+    assert "The baseline could not win" in " ".join(status.targets[0].notes)
+    with enginetune.load(status.best.uri) as engine:
+        for call in ({"x": floats(1, 4, 33)}, {"x": floats(1, 4, 500)}):
+            assert_close(engine.run(call), as_written(path, call))
+
+
+def test_the_original_inside_an_engine_can_run_as_written(tmp_path):
+    path = written("phase_of_last_bit", tmp_path)
+    context = context_for(path, tmp_path, describe(DeviceKind.CPU), samples={"x": floats(40, 4, 30)})
+    folder = tmp_path / "engine"
+    request = Export(candidate=candidate(backend="openvino"), folder=folder, original_as_written=True)
+    built, call = Evaluator(context).export(request).built, {"x": floats(1, 4, 500)}
+    with Engine(LoadRequest(folder, built), context.model.info.signature, DeviceKind.CPU) as engine:
+        assert_close(engine.run(call), as_written(path, call))
+        assert engine.original_calls == 1
 
 
 def test_an_input_with_a_default_is_frozen_with_a_note(tmp_path):

@@ -33,6 +33,11 @@ def exact_options() -> dict[str, str]:
     return {option.name: "1" for option in backend(BASELINE).runtime_options if option.mends_quantized_models}
 
 
+def as_written_options() -> dict[str, str]:
+    """Returns the options with which the baseline's runtime applies none of its own rewrites."""
+    return {option.name: option.as_written for option in backend(BASELINE).runtime_options if option.as_written}
+
+
 def backend(name: str) -> Backend:
     if not (place := _BUILT_IN.get(name) or _plugins().get(name)):
         raise BackendUnavailableError(f"This release of enginetune has no {name} back end. Upgrade it.")

@@ -65,7 +65,9 @@ class Engine:
         self._original = None
         if programs.has_original:
             original = original or (folder if programs.graph_is_original else folder / ORIGINAL_FOLDER)
-            self._original = Original(original, signature, device, candidate.concurrency)
+            self._original = Original(
+                original, signature, device, candidate.concurrency, as_written=programs.original_as_written
+            )
         self.domain = domain = programs.domain or Domain.of(signature.dims)
         self._guard = Guard(domain.values, signature) if domain.values else None
         self.rules = rules = rules or CallRules()

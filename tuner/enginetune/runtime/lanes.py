@@ -13,7 +13,7 @@ from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, FIXED_CACHE, OVERLAP, PREFETCH
-from enginetune.backends.registry import BASELINE, backend, exact_options
+from enginetune.backends.registry import BASELINE, as_written_options, backend, exact_options
 from enginetune.device.discover import describe
 from enginetune.runtime.guard import Bounds
 from enginetune.runtime.lane import HostLane, Lane, LanePool
@@ -100,9 +100,11 @@ def _runner(request: LoadRequest, programs: Programs, signature: Signature, rule
 class Original:
     """The original model on ONNX Runtime in fp32. It takes no memory until a call needs it."""
 
-    def __init__(self, folder: Path, signature: Signature, device: DeviceKind, concurrency: int) -> None:
+    def __init__(
+        self, folder: Path, signature: Signature, device: DeviceKind, concurrency: int, *, as_written: bool = False
+    ) -> None:
         candidate = Candidate(backend=BASELINE, precision=Precision.FP32, batch_size=1, concurrency=concurrency)
-        candidate = candidate.replace(options=exact_options())
+        candidate = candidate.replace(options=exact_options() | (as_written_options() if as_written else {}))
         self._open: Callable[[DeviceKind], list[Lane]] = lambda kind: open_lanes(
             LoadRequest(folder, candidate), Programs(), signature, kind, CallRules(variants=[])
         )

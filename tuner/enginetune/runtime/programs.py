@@ -59,6 +59,8 @@ class Programs(Record):
     """Whether the original model is there to answer the calls that no other program takes."""
     graph_is_original: bool = False
     """Whether the engine's own ONNX file is the original model, which then has no folder of its own."""
+    original_as_written: bool = False
+    """Whether the original runs without ONNX Runtime's rewrites, since those change its answers."""
     domain: Domain | None = None
     """The calls that the engine answers. Without it, those are the signature's sizes, with any values."""
     assumed: list[str] = []

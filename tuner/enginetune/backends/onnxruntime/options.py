@@ -55,6 +55,7 @@ LEVEL = Option(
     takes=one_of("all", "extended", "basic", "disabled"),
     default="all",
     searched_values=lambda context: ("all", "basic") if is_on_gpu(context) else ("all", "extended", "basic"),
+    as_written="disabled",
 )
 EXECUTION_MODE = _unsearched(
     "execution_mode", "Whether branches of the graph run side by side", "sequential", one_of("sequential", "parallel")

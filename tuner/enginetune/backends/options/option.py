@@ -136,6 +136,8 @@ class Option:
     """Whether the option derives new weights from the model's, which a refit could not follow."""
     mends_quantized_models: bool = False
     """Whether the option can correct the answers of a model that comes quantized, in any precision."""
+    as_written: str | None = None
+    """The value with which the runtime leaves the graph as it is, if the default lets it rewrite the graph."""
     limited_by: Requirement | None = None
     """The condition without which `searched_values` leaves some values out. A job cannot name those either."""
 

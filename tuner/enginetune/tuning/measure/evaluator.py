@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 from enginetune.api.errors import BackendMissingError, BackendUnavailableError, UnsupportedGpuError
 from enginetune.api.figures import Latency, RefitFigures
@@ -157,6 +158,8 @@ class Evaluator:
 
     def export(self, request: messages.Export) -> messages.ExportResult:
         build = self._builder.checked(self._builder.build(request.candidate), self._search_check)
+        if build.programs and request.original_as_written:
+            build = replace(build, programs=build.programs.replace(original_as_written=True))
         build.copy_to(request.folder)
         return messages.ExportResult(built=build.candidate)
 

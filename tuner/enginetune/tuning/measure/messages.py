@@ -107,6 +107,7 @@ class Export(EvaluatorRequest):
 
     candidate: Candidate
     folder: Path
+    original_as_written: bool = False
 
 
 class ExportResult(Record):

@@ -36,6 +36,7 @@ from enginetune.tuning.search.trial import (
     Trial,
     Violation,
     cost_of,
+    misses_accuracy,
     ranked,
     resource_violation,
     trade_off,
@@ -97,6 +98,9 @@ class Finals:
                 continue
             if winner.figures.was_busy and _BUSY not in self.notes:
                 self.notes.append(_BUSY)
+            if wrong := self._wrong_baseline():
+                self.notes.append(f"The baseline could not win, since its answers are off: {wrong.reason}")
+                return winner
             # Each further timing is another chance for luck, so it has to show more.
             if not (reason := self._why_no_gain(candidate, winner, _NOTABLY if without_gain else TIE)):
                 self._mention_better_baseline(winner)
@@ -110,6 +114,17 @@ class Finals:
         if without_gain:
             return self._confirm(self._baseline(without_gain[0].built)) or without_gain[0]
         raise self._failure()
+
+    def _wrong_baseline(self) -> Trial | None:
+        """Returns a baseline's trial that missed the accuracy limits, unless the baseline met them at another size."""
+        if best_baseline(self.trials, self.space):
+            return None
+        return next((t for t in self.trials if self.space.is_baseline(t.candidate) and misses_accuracy(t)), None)
+
+    def _rewrites_do_harm(self) -> bool:
+        """True if the baseline is off and the model as written is not."""
+        wrong = self._wrong_baseline()
+        return bool(wrong and self.space.as_written(wrong.candidate) in {t.candidate for t in ranked(self.trials)})
 
     def _why_no_gain(self, candidate: Candidate, winner: Winner, least: float) -> str | None:
         """Judges by the second timing, which played no part in the choice, so that luck cannot pass as a gain."""
@@ -225,7 +240,7 @@ class Finals:
         shutil.rmtree(folder, ignore_errors=True)
         is_baseline = self.space.is_baseline(candidate)
         try:
-            request = Export(candidate=candidate, folder=folder)
+            request = Export(candidate=candidate, folder=folder, original_as_written=self._rewrites_do_harm())
             built = self.child.ask(request, ExportResult, self._timeout(candidate)).built
             figures = self._measure(built, folder, None if is_baseline else self._baseline(candidate))
         except ChildFailure as failure:

@@ -109,6 +109,10 @@ class SearchLoop:
             return Stop(StopReason.OUT_OF_TRIALS, left_out)
         if len(trials) >= _FAILURE_LIMIT and not any(trial.evaluation for trial in trials):
             return Stop(StopReason.NOTHING_RUNS)
+        # Like the baseline, these run whatever the time, so that there is something to publish.
+        for candidate in () if ranked(trials) else proposer.stand_ins(trials, taken, apply_repair):
+            if claim := self.study.claim(candidate, self.spec.budget.trials):
+                return self._evaluate(claim, snapshot, costs.after_build(candidate), left_out)
         left = self._seconds_left(snapshot) if trials else math.inf
         if left <= 0:
             return Stop(StopReason.OUT_OF_TIME, left_out)

@@ -9,7 +9,7 @@ from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.repairs import Bisection
 from enginetune.tuning.search.space import BATCH, Space
-from enginetune.tuning.search.trial import Outcome, Trial, cost_of, ranked
+from enginetune.tuning.search.trial import Outcome, Trial, cost_of, misses_accuracy, ranked
 
 _LIKELIEST_FIRST = (
     Precision.FP16,
@@ -53,12 +53,18 @@ class Opening:
     def essentials(self) -> Iterator[Candidate | None]:
         """Yields what every sampler needs: the baseline, and what failed the accuracy check, once there is a cure."""
         yield self.baseline
+        yield from self.stand_ins()
+        yield from (trial.candidate for trial in self.trials if trial.outcome is Outcome.REJECTED)
+
+    def stand_ins(self) -> Iterator[Candidate | None]:
+        """Yields what may give the original's answers where the baseline does not."""
         for trial in self.trials:
-            if trial.outcome is Outcome.REJECTED:
-                yield trial.candidate
-                for axis in self.space.axes_of(trial.candidate) if self.space.is_baseline(trial.candidate) else ():
+            if self.space.is_baseline(trial.candidate) and misses_accuracy(trial):
+                for axis in self.space.axes_of(trial.candidate):
                     if axis.mends_baseline:
                         yield self.space.changed(trial.candidate, {axis.name: axis.values[-1]})
+                if not ranked(self.trials):
+                    yield self.space.as_written(trial.candidate)
 
     def before_repairs(self) -> Iterator[Candidate | None]:
         """Yields what shows who leads. A repair can take half of the time, and is wasted on a back end that loses."""

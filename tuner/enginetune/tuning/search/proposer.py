@@ -21,7 +21,7 @@ from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.repairs import Bisection
 from enginetune.tuning.search.sampler import MAX_ENUMERATED, GuidedSampler
 from enginetune.tuning.search.space import BACKEND, Space
-from enginetune.tuning.search.trial import ACCURACY, Trial, is_safe, ranked
+from enginetune.tuning.search.trial import Trial, is_safe, misses_accuracy, ranked
 
 PROPOSALS = 2
 """A worker gets its first choice, and one to fall back on if another worker claims that first."""
@@ -64,6 +64,11 @@ class Proposer:
         """Lists the start of the opening, for which a repair has to wait."""
         opening = Opening(self._space, self._goal, trials, apply_repair, self._hints)
         candidates = opening.before_repairs() if self.is_guided else opening.essentials()
+        return list(_usable(candidates, self._judge(trials, taken, apply_repair)))
+
+    def stand_ins(self, trials: list[Trial], taken: set[Candidate], apply_repair: ApplyRepair) -> list[Candidate]:
+        """Lists what is left to try in place of a baseline whose answers are wrong."""
+        candidates = Opening(self._space, self._goal, trials, apply_repair).stand_ins()
         return list(_usable(candidates, self._judge(trials, taken, apply_repair)))
 
     def lost(self, trials: list[Trial], apply_repair: ApplyRepair) -> Lost:
@@ -158,7 +163,7 @@ class Proposer:
             (trial.candidate.backend, Precision.BF16)
             for trial in trials
             if trial.candidate.precision is Precision.BF16
-            and trial.limits.get(ACCURACY, 0) > 1
+            and misses_accuracy(trial)
             and (trial.candidate.backend, Precision.FP16) in passed
             and Precision.BF16 not in self._space.named_precisions
         }

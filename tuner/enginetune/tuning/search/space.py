@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enginetune.api.spec import BackendName, Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.option import Option, OptionStage
-from enginetune.backends.registry import BASELINE
+from enginetune.backends.registry import BASELINE, as_written_options
 
 # A value for each axis. Axes without effect for the rest of the point are left out.
 Point = Mapping[str, str]
@@ -99,6 +99,12 @@ class Space:
     def is_baseline(self, candidate: Candidate) -> bool:
         return candidate == self.baseline(candidate.batch_size, candidate.concurrency)
 
+    def as_written(self, baseline: Candidate) -> Candidate | None:
+        """Returns the baseline in fp32 and with no rewrites, which stands in for it where its answers are wrong."""
+        if self.baseline_backend != BASELINE:
+            return None
+        return baseline.replace(precision=Precision.FP32, options=as_written_options())
+
     def is_default_build(self, candidate: Candidate) -> bool:
         """True if the candidate is what a user of another back end than the baseline's would build by hand."""
         return candidate.backend != BASELINE and not candidate.options and not self.is_baseline(candidate)
@@ -151,7 +157,8 @@ class Space:
 
         A default build always races, but cannot win against options that the job asked for, such as portability.
         """
-        if self.is_baseline(candidate):
+        baseline = self.baseline(candidate.batch_size, candidate.concurrency)
+        if candidate in (baseline, self.as_written(baseline)):
             return candidate.batch_size in self.batch_sizes and candidate.concurrency in self.concurrency
         return self.candidate(self.point(candidate)) == self.respelled(candidate)
 

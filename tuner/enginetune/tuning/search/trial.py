@@ -130,6 +130,10 @@ def is_accurate(trial: Trial, spec: TuningJobSpec) -> bool:
     return trial.evaluation is not None and trial.evaluation.accuracy.worst(spec.accuracy)[0] <= 1
 
 
+def misses_accuracy(trial: Trial) -> bool:
+    return trial.limits.get(ACCURACY, 0) > 1
+
+
 def cost_of(trial: Trial) -> float:
     return trial.cost or math.inf
 
