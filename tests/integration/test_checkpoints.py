@@ -79,6 +79,17 @@ def test_no_code_of_a_repository_is_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_package_that_a_family_cannot_import_is_named(tmp_path, monkeypatch):
+    transformers.CvtConfig(architectures=["CvtModel"]).save_pretrained(tmp_path / "cvt")
+    (tmp_path / "cvt" / "model.safetensors").write_bytes(safetensors.torch.save({}))
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken" / "modeling_cvt.py").write_text("import its_missing_helper")
+    family = sys.modules["transformers.models.cvt"]
+    monkeypatch.setattr(family, "__path__", [str(tmp_path / "broken"), *family.__path__])
+    with pytest.raises(InvalidModelError, match="No module named 'its_missing_helper'"):
+        Preparer(tmp_path)(str(tmp_path / "cvt"))
+
+
 @pytest.fixture
 def archive(tmp_path):
     torch.manual_seed(0)

@@ -114,10 +114,13 @@ def _explained(folder: Path, shown: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Its errors have no common base.
+        # Its modules load lazily, and their own error says only that an import failed.
+        while isinstance(error, ImportError) and isinstance(error.__cause__, Exception):
+            error = error.__cause__
         if isinstance(error, ImportError) and "timm" in str(error):
             with installed(f"Loading {shown}", "enginetune[timm]"):
                 importlib.import_module("timm")
-        cause = " ".join(str(error).replace(str(folder), shown).split())[:300]
+        cause = " ".join(str(error).replace(str(folder), shown).split())[:300].rstrip(".?")
         raise InvalidModelError(
             f"transformers {transformers.__version__} cannot load {shown}, and no code of a repository is run: "
             f"{cause}. {EXPORT_YOURSELF}."
