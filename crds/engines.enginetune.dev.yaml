@@ -222,8 +222,9 @@ spec:
                 description: Absent for an engine that was refitted with weights alone, which no original was there to check.
                 properties:
                   relativeError:
-                    description: The L2 norm of the difference over that of the reference.
                     type: number
+                    description: The L2 norm of the difference over that of the reference. Absent if every output differs
+                      from run to run.
                   cosine:
                     type: number
                     description: The lowest cosine similarity.
@@ -286,7 +287,6 @@ spec:
                     - high
                     type: object
                 required:
-                - relativeError
                 - data
                 type: object
               refit:

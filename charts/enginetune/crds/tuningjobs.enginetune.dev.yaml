@@ -1113,8 +1113,9 @@ spec:
                             to check.
                           properties:
                             relativeError:
-                              description: The L2 norm of the difference over that of the reference.
                               type: number
+                              description: The L2 norm of the difference over that of the reference. Absent if every output
+                                differs from run to run.
                             cosine:
                               type: number
                               description: The lowest cosine similarity.
@@ -1179,7 +1180,6 @@ spec:
                               - high
                               type: object
                           required:
-                          - relativeError
                           - data
                           type: object
                         refit:

@@ -151,7 +151,7 @@ def _current_series(current: dict[Slot, Entry]) -> Iterator[Metric]:
         latency.add_metric([*slot, "50"], spec.latency_ms.p50 / 1000)
         latency.add_metric([*slot, "99"], spec.latency_ms.p99 / 1000)
         throughput.add_metric(slot, spec.throughput)
-        if spec.accuracy:
+        if spec.accuracy and spec.accuracy.relative_error is not None:
             error.add_metric(slot, spec.accuracy.relative_error)
         if spec.speedup:
             speedup.add_metric(slot, spec.speedup.value)

@@ -63,6 +63,8 @@ class OutputAccuracy(Record):
     top1_agreement: float | None = None
     problem: str | None = None
     """What is wrong beyond any figure, such as a NaN or another shape."""
+    uncompared: bool | None = None
+    """True if only its rank, type and finiteness were checked, as for an output that differs from run to run."""
 
 
 class TaskAccuracy(Record):
@@ -109,8 +111,8 @@ class TaskAccuracy(Record):
 class Accuracy(Record):
     """The distance from the original model in true fp32, for the worst output and sample."""
 
-    relative_error: float
-    """The L2 norm of the difference over that of the reference."""
+    relative_error: float | None = None
+    """The L2 norm of the difference over that of the reference. Absent if every output differs from run to run."""
     cosine: float | None = None
     """The lowest cosine similarity."""
     top1_agreement: float | None = None
@@ -120,6 +122,11 @@ class Accuracy(Record):
     resized: bool | None = None
     """True if no sample had a tuned size, so that only cropped or repeated copies were checked."""
     task: TaskAccuracy | None = None
+
+    def __str__(self) -> str:
+        if self.relative_error is None:
+            return "no error measured, since the answers differ from run to run"
+        return f"relative error {self.relative_error:.2g}, on {self.checked_on}"
 
     @property
     def checked_on(self) -> str:

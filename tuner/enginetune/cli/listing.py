@@ -80,7 +80,7 @@ def described(engine: EngineDescription) -> dict[str, str]:
         "Throughput": f"{engine.throughput:,.6g} samples/s",
         "Speed-up": f"{speedup.value:.2f}x (95%: {speedup.low:.2f} to {speedup.high:.2f})" if speedup else "-",
         "Error": f"{accuracy.relative_error:.2g} (data: {accuracy.data})"
-        if (accuracy := engine.accuracy)
+        if (accuracy := engine.accuracy) and accuracy.relative_error is not None
         else "not checked",
         "Memory": format_bytes(engine.peak_memory_bytes),
     }

@@ -48,7 +48,7 @@ def refit(
         limits=AccuracyLimits(max_relative_error=max_relative_error),
     )
     if record.accuracy:
-        out.print(f"Checked against {weights}: relative error {record.accuracy.relative_error:.2g}", soft_wrap=True)
+        out.print(f"Checked against {weights}: {record.accuracy}", soft_wrap=True)
     for note in record.notes:
         out.print(f"Note: {note}", style="dim", soft_wrap=True)
     out.print(f"engine = enginetune.load({str(folder)!r})", soft_wrap=True)

@@ -107,7 +107,7 @@ class Proof:
         return [answers[number] for number in range(len(batch.calls))], time.monotonic() - started
 
     def _differs(self, outcomes: Sequence[_Outcome]) -> str | None:
-        errors = sum(each.accuracy.relative_error for each in (self._old, self._engine.record) if each.accuracy)
+        errors = sum(each.accuracy.relative_error or 0 for each in (self._old, self._engine.record) if each.accuracy)
         tolerance = max(_ERRORS_OF_TOLERANCE * errors, _LEAST_TOLERANCE)
         differences = [each for outcome in outcomes for each in outcome.differences]
         large = [each for each in differences if each > tolerance]

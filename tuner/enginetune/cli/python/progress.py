@@ -145,7 +145,7 @@ def _print_result(target: TargetStatus, best: Best, console: Console) -> None:
         more = best.kept_node_count - len(best.kept_nodes)
         details.add_row("Kept exact", ", ".join(best.kept_nodes) + (f" and {more} more" if more else ""))
     if accuracy:
-        details.add_row("Accuracy", f"relative error {accuracy.relative_error:.2g}, on {accuracy.checked_on}")
+        details.add_row("Accuracy", str(accuracy))
     if accuracy and accuracy.task:
         details.add_row("Task", Text(str(accuracy.task)))
     if best.host_latency_ms and best.device_latency_ms:

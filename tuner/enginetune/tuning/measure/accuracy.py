@@ -48,7 +48,7 @@ class AccuracyReport(Record):
     def summary(self, data: DataKind, limits: AccuracyLimits | None = None) -> Accuracy:
         outputs = [output for output in self.outputs if not limits or limits.for_output(output.name).check]
         return Accuracy(
-            relative_error=max(output.relative_error for output in outputs),
+            relative_error=max((o.relative_error for o in outputs if not o.uncompared), default=None),
             cosine=min((o.cosine for o in outputs if o.cosine is not None), default=None),
             top1_agreement=min((o.top1_agreement for o in outputs if o.top1_agreement is not None), default=None),
             data=data,
@@ -206,6 +206,7 @@ class OutputTally:
             cosine=min(self._cosines, default=None),
             top1_agreement=self._agreed / self._predictions if self._predictions else None,
             problem=self._problem,
+            uncompared=not self._repeatable or None,
         )
 
     def _add_floats(self, got: Array, expected: Array) -> None:
