@@ -50,11 +50,16 @@ JOBS = {
 }
 
 
+def jobs_of(model_name: str) -> dict:
+    """Weights inside branches and loops cannot be refitted. No release has prepared such a job, so none has keys."""
+    return {job: fields for job, fields in JOBS.items() if (model_name, job) != ("control flow", "refit")}
+
+
 def search_keys(model_name: str, place: str, folder: Path) -> dict:
     """For each job: the axes of its space, and the first guess at each precision with its keys."""
     model, (device, name) = MODELS[model_name](Preparer(folder)), PLACES[place]
     found = {}
-    for job, fields in JOBS.items():
+    for job, fields in jobs_of(model_name).items():
         search = fields.get("search", {}) | {"backends": [name]}
         context = TuningContext(model, TuningJobSpec(model={"uri": "m"}, **fields | {"search": search}), device, folder)
         # The runtime for the CPU cannot say that it runs on a GPU.

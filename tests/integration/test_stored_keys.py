@@ -35,6 +35,7 @@ def words(model, jobs):
             if i != NODES or not (has_further_nodes(model, text) or has_fewer_nodes(model, text))
         )
         for job, keys in jobs.items()
+        if job in stored_keys.jobs_of(model)
         for name, text in keys.items()
     }
 
