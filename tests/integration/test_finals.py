@@ -259,10 +259,11 @@ def test_a_leader_that_loses_by_spinning_on_a_busy_machine_is_confirmed_with_cal
     )
 
 
-def test_a_baseline_that_missed_the_accuracy_limit_does_not_win_by_passing_on_other_samples(tmp_path):
-    right = candidate(graph_optimization_level="disabled")
-    claims = {candidate(): evaluation(1, error=0.5), right: evaluation(2)}
-    context, exports = tuning_context("control_cnn", tmp_path), []
+@pytest.mark.parametrize("level", ["disabled", "basic"], ids=["as written", "too slow as written"])
+def test_a_baseline_that_missed_the_accuracy_limit_does_not_win_by_passing_on_other_samples(tmp_path, level):
+    right, as_written = (candidate(graph_optimization_level=each) for each in (level, "disabled"))
+    claims = {candidate(): evaluation(1, error=0.5), as_written: evaluation(50)} | {right: evaluation(2)}
+    context, exports = tuning_context("control_cnn", tmp_path, objective={"maxLatency": "10ms"}), []
     trials = [judge(n, 0, c, Attempt(evaluation=e), context.spec) for n, (c, e) in enumerate(claims.items())]
 
     class Child(ScriptedChild):

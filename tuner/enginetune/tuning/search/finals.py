@@ -36,6 +36,7 @@ from enginetune.tuning.search.trial import (
     Trial,
     Violation,
     cost_of,
+    is_accurate,
     misses_accuracy,
     ranked,
     resource_violation,
@@ -122,9 +123,10 @@ class Finals:
         return next((t for t in self.trials if self.space.is_baseline(t.candidate) and misses_accuracy(t)), None)
 
     def _rewrites_do_harm(self) -> bool:
-        """True if the baseline is off and the model as written is not."""
+        """True if the baseline is off and the model as written is not, even if that is too slow to win."""
+        accurate = {trial.candidate for trial in self.trials if is_accurate(trial, self.context.spec)}
         wrong = self._wrong_baseline()
-        return bool(wrong and self.space.as_written(wrong.candidate) in {t.candidate for t in ranked(self.trials)})
+        return bool(wrong and self.space.as_written(wrong.candidate) in accurate)
 
     def _why_no_gain(self, candidate: Candidate, winner: Winner, least: float) -> str | None:
         """Judges by the second timing, which played no part in the choice, so that luck cannot pass as a gain."""
