@@ -58,6 +58,33 @@ def test_a_large_call_borrows_a_free_lane_until_somebody_asks_for_one():
     assert (asking[0].result(), used.count("spare")) == ("spare", 1)
 
 
+def test_a_lone_lane_runs_one_batch_while_the_next_is_made_ready_and_each_learns_of_its_own_values():
+    class Lane:
+        notes, sessions, running, saw = [], [], 0, False
+
+        def run(self, batch, *_):
+            self.running += 1
+            eventually(lambda: len(ready) > min(batch + 1, 7))
+            assert self.running == 1
+            self.running, self.saw = 0, batch % 3 == 0
+
+        def saw_outside(self):
+            saw, self.saw = self.saw, False
+            return saw
+
+    def run(lane, batch):
+        ready.append(batch)
+        eventually(lambda: batch == 0 or own.running or len(done) == batch)
+        lane.run(batch, ())
+        done.append(batch)
+        eventually(lambda: batch == 7 or own.running or len(done) > batch + 1)
+        return lane.saw_outside()
+
+    pool, ready, done = LanePool([own := Lane()]), [], []
+    assert pool.share(pool.take(), run, range(8), overlaps=True) == [n % 3 == 0 for n in range(8)]
+    assert not pool._free
+
+
 def test_a_borrowed_lane_comes_back_when_a_batch_fails():
     pool = LanePool(["own", "spare"])
     with pytest.raises(ZeroDivisionError):

@@ -35,7 +35,8 @@ def test_regrouping_drops_only_padding_and_keeps_to_its_limits(rows, batch, toke
     regrouper = Regrouper(RaggedRows(RAGGED, SPECS, 0), sizes, batch, PaddedRun(batch, tokens, most_padding).count)
     runs, order = regrouper.split(call)
     kept = [row.tolist() for run in runs for row in run["mask"]]
-    assert [(kept[place] + [0, 0])[:4] for place in (range(len(rows)) if order is None else order)] == rows
+    assert [[*row, 0, 0][:4] for row in kept] == (rows if order is None else [rows[place] for place in order])
+    assert order is None or sorted(order) == list(range(len(rows)))
     for count, width in (run["mask"].shape for run in runs):
         assert count <= batch
         assert width == 4 or count == 1 or count * width <= tokens

@@ -52,7 +52,7 @@ def answered(loop: DecodingLoop, requests: Iterable[tuple[Request, TextStream | 
             text, withdraw = running[number]
             tokens[number] += (new := [event for event in arrived if isinstance(event, int)])
             if text:
-                pieces[number] += [*map(text.add, new), "" if isinstance(last, int) else text.end()]
+                pieces[number] += [text.add(*new), "" if isinstance(last, int) else text.end()]
             if not isinstance(last, int) or (text and text.has_stopped):
                 del running[number]
                 withdraw()

@@ -28,7 +28,7 @@ from enginetune.runtime.lane import Lane, LanePool
 from enginetune.runtime.lanes import Original, open_lanes
 from enginetune.runtime.programs import ORIGINAL_FOLDER, Programs
 from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
-from enginetune.runtime.rows import join_rows, take_rows
+from enginetune.runtime.rows import join_rows, scatter_rows, take_rows
 from enginetune.runtime.sequence import Steps
 from enginetune.runtime.shaper import Shaper
 
@@ -323,9 +323,10 @@ class Engine:
         if on_gpu:  # A caller's GPU tensors are ready only on its own thread's stream.
             parts = [self._run_batch(lane, batch, names, kept) for batch in batches]
         else:
-            parts = self._pool.share(lane, functools.partial(self._run_batch, names=names, on_gpu=()), batches)
+            run = functools.partial(self._run_batch, names=names, on_gpu=())
+            parts = self._pool.share(lane, run, batches, overlaps=self._exchange is not None)
         if order is not None:
-            return self._placed(take_rows(join_rows(parts, specs), specs, order), on_gpu)
+            return self._placed(scatter_rows(parts, specs, order), on_gpu)
         if self._exchange and self._original:  # The original's outputs have other types than a tuned program's.
             parts = self._exchange.alike(parts, on_gpu)
         return join_rows(parts, specs)
@@ -362,9 +363,8 @@ class Engine:
         lane.saw_outside()
         if not outside.any():
             return answer
-        exact, outputs = self._run_original(take_rows(arrays, specs, groups[1]), names, ()), self._specs(names)
-        answer = take_rows(join_rows([answer, exact], outputs), outputs, np.argsort(np.concatenate(groups)))
-        return self._placed(answer, on_gpu)
+        exact = self._run_original(take_rows(arrays, specs, groups[1]), names, ())
+        return self._placed(scatter_rows([answer, exact], self._specs(names), np.concatenate(groups)), on_gpu)
 
     def _run_original(self, arrays: Arrays, names: Collection[str], on_gpu: Collection[str]) -> Arrays:
         assert self._original

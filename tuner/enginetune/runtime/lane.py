@@ -18,6 +18,8 @@ from enginetune.model.prepared import Arrays
 Cuts = Mapping[str, tuple[int | None, ...]]
 """The length to which each axis of a padded call's output is cut back. None leaves an axis whole."""
 WHOLE: Cuts = MappingProxyType({})
+# For fewer batches, starting a thread takes longer than it saves.
+_FEWEST_OVERLAPPED = 4
 
 
 class Lane(Protocol):
@@ -73,6 +75,33 @@ class HostLane:
         return {name: results[name].astype(self._output_types[name], copy=False) for name in outputs}
 
 
+class _SharedLane:
+    """One thread's view of a lane on which several take turns. It tells only of what its own runs saw."""
+
+    def __init__(self, lane: Lane, turns: threading.Lock) -> None:
+        self._lane, self._turns, self._saw_outside = lane, turns, False
+        self.notes, self.sessions = lane.notes, lane.sessions
+
+    def run(self, inputs: Arrays, outputs: Collection[str], on_gpu: Collection[str] = (), cuts: Cuts = WHOLE) -> Arrays:
+        with self._turns:
+            try:
+                return self._lane.run(inputs, outputs, on_gpu, cuts)
+            finally:
+                self._saw_outside |= self._lane.saw_outside()
+
+    def saw_outside(self) -> bool:
+        saw, self._saw_outside = self._saw_outside, False
+        return saw
+
+    def prepare(self, inputs: Arrays) -> None:
+        with self._turns:
+            self._lane.prepare(inputs)
+
+    def keep(self, inputs: Arrays) -> Arrays:
+        with self._turns:
+            return self._lane.keep(inputs)
+
+
 class LanePool:
     """Hands an engine's lanes out in the order in which they are asked for.
 
@@ -108,11 +137,20 @@ class LanePool:
             raise EngineClosedError(self._why_closed)
         return lane
 
-    def share(self, own: Lane, run: Callable[[Lane, Arrays], Arrays], batches: Sequence[Arrays]) -> list[Arrays]:
-        """Runs batches on the caller's own lane, and on each free one until somebody else asks for a lane."""
+    def share(
+        self, own: Lane, run: Callable[[Lane, Arrays], Arrays], batches: Sequence[Arrays], *, overlaps: bool = False
+    ) -> list[Arrays]:
+        """Runs batches on the caller's own lane, and on each free one until somebody else asks for a lane.
+
+        With `overlaps`, a lane that is alone gets two threads, so that one makes a batch ready while the other waits.
+        """
         with self._lock:
             spare = [self._free.popleft() for _ in range(min(len(self._free), len(batches) - 1))]
-        if not spare:
+        helpers = spare
+        if overlaps and not spare and len(batches) >= _FEWEST_OVERLAPPED:
+            turns = threading.Lock()
+            own, *helpers = _SharedLane(own, turns), _SharedLane(own, turns)
+        if not helpers:
             return [run(own, batch) for batch in batches]
         numbers, answers, stop = iter(range(len(batches))), dict[int, Arrays](), threading.Event()
 
@@ -127,8 +165,8 @@ class LanePool:
                 if is_lent:
                     self.give_back(lane)
 
-        with ThreadPoolExecutor(len(spare)) as threads:
-            helping = [threads.submit(work, lane, is_lent=True) for lane in spare]
+        with ThreadPoolExecutor(len(helpers)) as threads:
+            helping = [threads.submit(work, lane, is_lent=bool(spare)) for lane in helpers]
             work(own, is_lent=False)
         for each in helping:
             each.result()

@@ -1,12 +1,13 @@
 """Splits a padded call into runs of rows of like length, each without the padding that none of its rows needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from enginetune.api.domain import ServedSizes
+from enginetune.api.signature import TensorSpec
 from enginetune.api.spec import DeviceKind
 from enginetune.model.inputs.ragged import RaggedRows
 from enginetune.model.prepared import Array, Arrays
@@ -41,8 +42,8 @@ class Regrouper:
     count: Callable[[Array], int]
     """Says how many rows go into the next run, as `PaddedRun.count` does."""
 
-    def split(self, call: Arrays) -> tuple[list[Arrays], Array | None]:
-        """Returns the runs, and the order that puts their joined rows back, unless they are in order."""
+    def split(self, call: Arrays) -> tuple[Sequence[Arrays], Array | None]:
+        """Returns the runs, and the place in the call of each of their rows, unless those are in order."""
         ragged = self.rows
         if ragged.ragged.may_shift:
             call = ragged.moved_left(call)
@@ -55,9 +56,23 @@ class Regrouper:
         runs, start = [], 0
         while start < len(plain):
             stop = start + self.count(plain[start:])
-            runs.append(take_rows(ragged.trimmed(call, plain[start]), ragged.specs, order[start:stop]))
+            runs.append((ragged.trimmed(call, plain[start]), order[start:stop]))
             start = stop
         # A row that is empty, has gaps or is longer than any tuned one stays as it came.
-        for first in range(start, len(order), self.batch_size):
-            runs.append(take_rows(call, ragged.specs, order[first : first + self.batch_size]))
-        return runs, np.argsort(order)
+        runs += [(call, order[first : first + self.batch_size]) for first in range(start, len(order), self.batch_size)]
+        return _Runs(ragged.specs, runs), order
+
+
+@dataclass(frozen=True)
+class _Runs(Sequence[Arrays]):
+    """Copies the rows of a run when it is asked for, which a GPU's engine does while the run before it computes."""
+
+    specs: Sequence[TensorSpec]
+    sources: Sequence[tuple[Arrays, Array]]
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def __getitem__(self, number: int) -> Arrays:  # type: ignore[override]
+        call, rows = self.sources[number]
+        return take_rows(call, self.specs, rows)

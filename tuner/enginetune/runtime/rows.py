@@ -33,6 +33,20 @@ def join_rows(parts: Sequence[Arrays], specs: Sequence[TensorSpec]) -> Arrays:
     }
 
 
+def scatter_rows(parts: Sequence[Arrays], specs: Sequence[TensorSpec], places: Array) -> Arrays:
+    """Joins host arrays with a single copy. `places` says where each of their rows goes."""
+    joined = {spec.name: parts[0][spec.name] for spec in specs}
+    for name, axis in ((spec.name, spec.batch_axis) for spec in specs if spec.batch_axis is not None):
+        shape, start = joined[name].shape, 0
+        joined[name] = np.empty((*shape[:axis], len(places), *shape[axis + 1 :]), joined[name].dtype)
+        for part in (each[name] for each in parts):
+            if part.shape[:axis] + part.shape[axis + 1 :] != shape[:axis] + shape[axis + 1 :]:
+                raise ValueError(f"the rows of {name!r} come in the shapes {list(shape)} and {list(part.shape)}")
+            joined[name].swapaxes(0, axis)[places[start : start + part.shape[axis]]] = part.swapaxes(0, axis)
+            start += part.shape[axis]
+    return joined
+
+
 def run_joined(run: Callable[[Arrays], Arrays], signature: Signature, calls: Sequence[Arrays]) -> list[Arrays]:
     """Run several calls as one batch, and give each its own rows of the outputs."""
     if len(calls) == 1:

@@ -70,8 +70,8 @@ class Shaper:
         is_baseline = candidate.backend == BASELINE and candidate.precision in (Precision.FP32, Precision.TF32)
         self.drops_padding = bool(ragged and (options or not is_baseline))
 
-    def split(self, call: Arrays, rows: int | None) -> tuple[list[Arrays], Array | None]:
-        """Returns the batches of a call, and the order that puts their joined rows back, unless they are in order."""
+    def split(self, call: Arrays, rows: int | None) -> tuple[Sequence[Arrays], Array | None]:
+        """Returns the batches of a call, and the place in it of each of their rows, unless those are in order."""
         if rows is None or (rows <= self._batch_size and not self.drops_padding):
             return [call], None
         if regrouper := self._regrouper:

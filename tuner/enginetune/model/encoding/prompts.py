@@ -109,8 +109,8 @@ class TextStream:
         self._context, self._new, self._held = list(before[-_CONTEXT:]), list[int](), ""
         self.has_stopped = False
 
-    def add(self, token: int) -> str:
-        self._new.append(token)
+    def add(self, *tokens: int) -> str:
+        self._new += tokens
         if not (text := self._decoded()) or text.endswith(_INCOMPLETE):
             return ""
         self._context, self._new = self._new, []
