@@ -29,12 +29,12 @@ def prepared(model: Path, samples: Arrays, batches: list[int]) -> TuningContext:
     return TuningContext(prepare_model(spec, folder), spec, describe(DeviceKind.CUDA), model.parent, print)
 
 
-def first_guess(context: TuningContext, precision: str, batch: int) -> Build:
-    """The rivals take no other batch, so neither does this."""
+def first_guess(context: TuningContext, precision: str, batch: int, **options: str) -> Build:
+    """The rivals take no other batch, so neither does this. `options` change the guess."""
     space = build_space(context)
     guess = space.quick_to_build(space.first_guess(BackendName("inductor"), Precision(precision), batch, 1))
     try:
-        return Builder(context).build(guess.without(["dynamic_batch"]))
+        return Builder(context).build(space.changed(guess, options).without(["dynamic_batch"]))
     finally:
         shutdown_compile_workers()
 

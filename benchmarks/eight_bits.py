@@ -52,6 +52,7 @@ CASES = {
     "wide-encoder": (zoo.Case(zoo.hub_model("BertModel", "BertConfig", **WIDE), zoo.tokens(256), 32, True), [32], 8),
     "stable-diffusion": (families.CASES["stable-diffusion"], [2, 8], 4),
 }
+CONTENDERS = {"fp8": ("fp8", {}), "fp8-tensor": ("fp8", {"scales": "tensor"}), "int8": ("int8", {})}
 
 
 def arrays(case: zoo.Case, rows: int) -> dict:
@@ -65,6 +66,11 @@ def prepare(name: str, folder: Path) -> TuningContext:
     return builds.prepared(model, arrays(case, samples), batches)
 
 
+def build(context: TuningContext, label: str, batch: int) -> Build:
+    precision, options = CONTENDERS.get(label, (label, {}))
+    return builds.first_guess(context, precision, batch, **options)
+
+
 def report(name: str, context: TuningContext, batch: int, built: dict[str, Build]) -> None:
     """The error and the cosine are those of the worst sample that calibration has not seen."""
     check = AccuracyCheck(context.model, Purpose.HOLDOUT)
@@ -75,21 +81,21 @@ def report(name: str, context: TuningContext, batch: int, built: dict[str, Build
             [output] = check.check((engine.run, batch)).outputs
             speed = f"{times[label]:.3f} ms, {times['fp16'] / times[label]:.2f}x fp16"
             accuracy = f"error {output.relative_error:.4f}, cosine {output.cosine:.4f}"
-            print(f"{name} at batch {batch} in {built[label].candidate.precision}: {speed}, {accuracy}", flush=True)
+            print(f"{name} at batch {batch} in {label}: {speed}, {accuracy}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=CASES)
-    parser.add_argument("--precisions", nargs="+", default=["fp8", "int8"])
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["fp8", "fp8-tensor", "int8"])
     arguments = parser.parse_args()
-    batches, precisions = CASES[arguments.case][1], ["fp16", *arguments.precisions]
+    batches, labels = CASES[arguments.case][1], ["fp16", *arguments.contenders]
     with tempfile.TemporaryDirectory() as temporary:
-        context, wanted = prepare(arguments.case, Path(temporary)), list(itertools.product(precisions, batches))
+        context, wanted = prepare(arguments.case, Path(temporary)), list(itertools.product(labels, batches))
         with builds.side_by_side(len(wanted)) as pool:
-            built = {each: pool.submit(builds.first_guess, context, *each) for each in wanted}
+            built = {each: pool.submit(build, context, *each) for each in wanted}
         for batch in batches:
-            report(arguments.case, context, batch, {each: built[each, batch].result() for each in precisions})
+            report(arguments.case, context, batch, {each: built[each, batch].result() for each in labels})
 
 
 if __name__ == "__main__":

@@ -75,6 +75,32 @@ def test_matmuls_with_a_scale_for_each_row(scope, dtype):
     assert_all_close(scope, expected.flatten(0, 1), 0.005, "triton", "cublaslt" if dtype == FP8 else "cublas")
 
 
+@pytest.mark.parametrize("dtype", [HALF, INT8, FP8], ids=str)
+def test_matmuls_whose_second_half_gates_the_first(scope, dtype):
+    x, weight = random(3, 67, 176, dtype=dtype), random(160, 176, dtype=dtype, scale=0.1)
+    sums, bias, scales = x.float() @ weight.float().T, random(160), (torch.rand(162, device=x.device) + 0.5) / 12000
+    scales[-1], is_narrow = 10, dtype != HALF
+    gated, gates = (sums * (scales[:-2] if is_narrow else 1) + bias).flatten(0, 1).chunk(2, -1)
+    expected = gated * functional.gelu(gates)
+    epilogue = Epilogue(HALF, bias=bias, activation="gelu", is_gated=True)
+    if is_narrow:
+        epilogue = dataclasses.replace(epilogue, scales=scales, is_scaled=False, levels=dtype)
+        expected = ((10 * expected).round().clamp(-128, 127) if dtype == INT8 else 10 * expected).to(dtype).float()
+    assert linear(scope, None, x, weight, epilogue, one_scale=False).shape == (3, 67, 80)
+    assert_all_close(scope, expected, 0.02 if is_narrow else 0.005, "triton")
+
+
+@pytest.mark.parametrize("dtype", [INT8, FP8], ids=str)
+def test_tiles_of_two_parts(scope, dtype):
+    x, weight = random(2, 9, 11, 48, dtype=dtype).permute(FIRST), random(480, 48, 3, 3, dtype=dtype)
+    sums = functional.conv2d(x.float(), weight.float(), None, 1, 1).permute(LAST)
+    epilogue, expected = epilogue_for(sums, dtype, "relu", has_residual=True)
+    window, arranged = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)), weight.permute(LAST).contiguous()
+    convolution(scope, None, x, lambda *_: arranged, 480, window, 1, epilogue, one_scale=True)
+    assert any("x160" in name for name in scope.choices.results)
+    assert_all_close(scope, expected, 0.02 if dtype == FP8 else 0.005, "triton")
+
+
 @pytest.mark.parametrize(("depth", "activation"), [(320, ""), (3072, "gelu"), (5136, "relu"), (1280, "silu")])
 @pytest.mark.parametrize("dtype", [INT8, FP8], ids=str)
 def test_rows_are_rounded_by_their_own_peaks(dtype, depth, activation):

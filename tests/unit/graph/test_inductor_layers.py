@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
+from onnx import helper
 
 from enginetune.backends.inductor.program import Draft, Program
 from enginetune.backends.inductor.tensors import from_array, to_array
@@ -55,3 +56,37 @@ def test_a_group_norm_keeps_its_digits_far_from_zero(side):
     groups = x.astype(np.float64).reshape(2, 2, -1)
     expected = (groups - groups.mean(-1, keepdims=True)) / groups.std(-1, keepdims=True)
     assert error(answer(graph, {"x": x}), expected.reshape(shape)) < 1e-3
+
+
+@pytest.mark.parametrize(("shape", "is_fused"), [((8, 1, 1), True), ((1, 8, 1, 1), True), ((8,), False)])
+def test_a_group_norm_includes_the_scale_and_the_bias_of_each_channel(prepare, tmp_path, shape, is_fused):
+    n, random = Net("norm"), np.random.default_rng(0)
+    n.op("Reshape", ["x", n.const("grouped", [0, 2, -1], np.int64)], "groups")
+    n.op("InstanceNormalization", ["groups", n.const("scale", [2, 3]), n.const("bias", [1, -1])], "normal")
+    n.op("Reshape", ["normal", n.const("whole", [0, 8, 8, 8], np.int64)], "image")
+    n.op("Mul", ["image", n.const("gamma", random.normal(size=shape))], "scaled")
+    n.op("Add", ["scaled", n.const("beta", random.normal(size=shape))], "y")
+    model = prepare(n.build([tensor("x", ["batch", 8, 8, 8])], [tensor("y", ["batch", 8, 8, 8])]))
+    graph, inputs = lowered(model, tmp_path), {"x": random.normal(size=(4, 8, 8, 8)).astype(np.float32)}
+    assert (steps(graph)["GroupNorm"], steps(graph)["Mul"]) == (1, not is_fused)
+    assert error(answer(graph, inputs), run(model.path, inputs)) < 1e-5
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-5), ("int8", 0.06)])
+@pytest.mark.parametrize(("cut", "gate"), [("Split", 1), ("Slice", 1), ("Slice", 0)])
+def test_a_matmul_includes_the_gate_that_its_second_half_is(prepare, tmp_path, cut, gate, precision, limit):
+    n, random, halves = Net("geglu"), np.random.default_rng(0), ["first", "second"]
+    n.op("MatMul", ["x", n.const("up", random.normal(size=(16, 64)) / 4)], "sums")
+    n.op("Add", ["sums", n.const("bias", random.normal(size=64))], "both")
+    if cut == "Split":
+        n.nodes.append(helper.make_node("Split", ["both"], halves, axis=-1, num_outputs=2))
+    for place, name in enumerate(halves if cut == "Slice" else ()):
+        bounds = {"start": 32 * place, "end": 32 * place + 32, "axis": -1}
+        n.op("Slice", ["both", *(n.const(f"{name} {key}", [each], np.int64) for key, each in bounds.items())], name)
+    n.op("Mul", [halves[1 - gate], n.op("Gelu", [halves[gate]], "gates")], "gated")
+    n.op("MatMul", ["gated", n.const("down", random.normal(size=(32, 16)))], "y")
+    samples = {"x": random.normal(size=(64, 5, 16)).astype(np.float32)}
+    model = prepare(n.build([tensor("x", ["batch", 5, 16])], [tensor("y", ["batch", 5, 16])], 20), samples=samples)
+    graph, inputs = lowered(model, tmp_path, precision), {"x": samples["x"][:4]}
+    assert steps(graph)["Gelu"] == 1 - gate
+    assert error(answer(graph, inputs), run(model.path, inputs)) < limit

@@ -59,12 +59,19 @@ class Choices:
             self._by_layer[layer] = self.by_shape[shape]
         return next(kernels[name] for name in (*self._by_layer.get(layer, ()), *kernels) if name in kernels)
 
-    def note_time(self, layer: object, describe: Callable[[], str], call: Callable[[], Callable[[], object]]) -> None:
-        """Times a layer's best kernel, if times are wanted. `call` gives the call to time."""
+    def note_time(
+        self,
+        layer: object,
+        describe: Callable[[], str],
+        call: Callable[[], Callable[[], object]],
+        *,
+        adds: bool = False,
+    ) -> None:
+        """Times a layer's best kernel, or one that `adds` to that, if times are wanted. `call` gives the call."""
         if self._times is not None:
             if (shape := describe()) not in self._time_by_shape:
                 self._time_by_shape[shape] = microseconds(call())
-            self._times[layer] = self._time_by_shape[shape]
+            self._times[layer] = self._time_by_shape[shape] + adds * self._times.get(layer, 0)
 
 
 def described(*parts: object) -> str:

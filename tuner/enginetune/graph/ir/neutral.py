@@ -38,7 +38,8 @@ its score, and the highest score that the first output lacks.
 GELU = f"{DOMAIN}::Gelu"
 """A GELU, whose attribute `approximate` is "none" or "tanh"."""
 GROUP_NORM = f"{DOMAIN}::GroupNorm"
-"""A group norm of a source, with a scale and a bias for each group. Attributes: `num_groups` and `epsilon`."""
+"""A group norm of a source, with a scale and a bias for each group, and perhaps then another two for each channel.
+Attributes: `num_groups` and `epsilon`."""
 
 
 class MaskKind(IntEnum):

@@ -43,7 +43,7 @@ def fuse_group_norm(graph: ir.Model, shapes: Shapes) -> int:
     editor, count = Editor(graph), 0
     for node in editor.nodes("InstanceNormalization"):
         if found := match_group_norm(shapes, node):
-            inputs = (found.source, *node.inputs[1:])
+            inputs = (found.source, *node.inputs[1:], *found.affine)
             editor.fuse(found.last, neutral.GROUP_NORM, *inputs, num_groups=found.groups, **node.attributes)
             count += 1
     editor.finish()

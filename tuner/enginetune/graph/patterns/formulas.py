@@ -68,6 +68,8 @@ class GroupNorm:
     source: ir.Value
     groups: int
     last: ir.Node
+    affine: tuple[ir.Value, ...] = ()
+    """The scale and the bias of each channel that follow it, if both do."""
 
 
 def match_group_norm(shapes: Shapes, norm: ir.Node) -> GroupNorm | None:
@@ -78,7 +80,14 @@ def match_group_norm(shapes: Shapes, norm: ir.Node) -> GroupNorm | None:
     whole, grouped = shapes.of(source) or (), shapes.of(norm.inputs[0]) or ()
     if len(whole) < 3 or grouped[:1] != whole[:1] or not all(isinstance(n, int) for n in (whole[1], grouped[1])):
         return None
-    return GroupNorm(source, grouped[1], merge) if whole[1] % grouped[1] == 0 else None
+    if whole[1] % grouped[1]:
+        return None
+    scaled = split_constant(product := sole_reader(merge.outputs[0], "Mul"))
+    shifted = split_constant(add := sole_reader(product.outputs[0], "Add") if product else None)
+    by_channel = (whole[1], *[1] * (len(whole) - 2))
+    if add and scaled and shifted and {shapes.of(scaled[1]), shapes.of(shifted[1])} <= {by_channel, (1, *by_channel)}:
+        return GroupNorm(source, grouped[1], add, (scaled[1], shifted[1]))
+    return GroupNorm(source, grouped[1], merge)
 
 
 @dataclass(frozen=True)

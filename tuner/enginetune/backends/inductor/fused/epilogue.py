@@ -41,7 +41,7 @@ class Epilogue:
     levels: torch.dtype | None = None
     """The 8-bit type of the result, if it has one."""
     is_gated: bool = False
-    """Whether the first half of the channels is last multiplied by the second."""
+    """Whether the first half of the channels is multiplied by the second, which alone gets the activation."""
     shortcut: Piece[Tensor] | None = None
     """What is added last."""
     row_scales: Tensor | None = None
@@ -58,14 +58,14 @@ class Epilogue:
         return self.is_scaled, self.bias is not None, residual, self.activation, self.levels, *last
 
     def applied(self, sums: Tensor) -> Tensor:
-        result = self._before_gate(sums)
+        result = self._before_shortcut(sums)
         if self.shortcut is not None:
             return result + self.shortcut.whole.narrow(-1, self.shortcut.start, self.shortcut.count)
-        return torch.mul(*result.chunk(2, -1)) if self.is_gated else result
+        return result
 
-    def _before_gate(self, sums: Tensor) -> Tensor:
+    def _before_shortcut(self, sums: Tensor) -> Tensor:
         if self.outline == self.done().outline:
-            return sums
+            return torch.mul(*sums.chunk(2, -1)) if self.is_gated else sums
         result = sums.float()
         if self.scales is not None and not self.is_scaled:
             result = result * self.scales[:-2] * (1 if self.row_scales is None else self.row_scales)
@@ -73,11 +73,12 @@ class Epilogue:
             result = result + self.bias
         if self.residual is not None:
             result = result + self.residual.float() * (1 if self.scales is None else self.scales[-2])
-        if self.scales is None:
-            return ACTIVATIONS[self.activation](result).to(self.dtype)
         # The error function would take longer than the pass over memory, for digits that 8 bits do not keep.
-        result = _quick_gelu(result) if self.activation.startswith("gelu") else ACTIVATIONS[self.activation](result)
-        if self.levels is None:
+        is_quick = self.scales is not None and self.activation.startswith("gelu")
+        gated, result = result.chunk(2, -1) if self.is_gated else (None, result)
+        result = _quick_gelu(result) if is_quick else ACTIVATIONS[self.activation](result)
+        result = result if gated is None else gated * result
+        if self.scales is None or self.levels is None:
             return result.to(self.dtype)
         result = result * self.scales[-1]
         return saturated(result if self.levels.is_floating_point else result.round(), self.levels)

@@ -66,7 +66,7 @@ class Layer:
     """The scale of the result, if that has the source's 8-bit type."""
 
     is_gated: bool = False
-    """Whether the result is the first half of the channels times the second."""
+    """Whether the result is the first half of the channels times the second, which alone gets the activation."""
     pieces: tuple[Piece[ir.Value], ...] = ()
     """Where the source's channels already lie, if a Concat or a Split would only copy them."""
     shortcut: Piece[ir.Value] | None = None
@@ -114,7 +114,8 @@ def match_layer(shapes: Shapes, node: ir.Node, taken: Collection[ir.Node] = ()) 
             levels = _levels(others[0]) if layer.scales is not None else None
             residual, scale = (levels[0], levels[1].item()) if levels and levels[1].size == 1 else (others[0], 1)
             layer = replace(layer.then(add), residual=residual, residual_scale=scale)
-    return _with_shortcut(shapes, _with_gate(shapes, _with_rounding(_with_activation(layer, taken))), taken)
+    layer = _with_activated_gate(shapes, _with_activation(layer, taken), taken)
+    return _with_shortcut(shapes, _with_gate(shapes, _with_rounding(layer)), taken)
 
 
 def has_eight_bit_kernel(node: ir.Node) -> bool:
@@ -212,6 +213,39 @@ def _with_gate(shapes: Shapes, layer: Layer) -> Layer:
         found = [_pieces_of(shapes, part) for part in parts]
         return replace(layer.then(*cutters, product), is_gated=True) if found in (halves, halves[::-1]) else layer
     return layer
+
+
+def _with_activated_gate(shapes: Shapes, layer: Layer, taken: Collection[ir.Node]) -> Layer:
+    """Includes the product of a MatMul's first half with the activation of its second, as in GEGLU."""
+    cutters, half = layer.result.consumers(), layer.width // 2
+    if layer.is_convolution or layer.activation or layer.residual or layer.groups or layer.result.is_graph_output():
+        return layer
+    parts = {_place_in_row(shapes, output): output for node in cutters for output in node.outputs}
+    if layer.width % 2 or parts.keys() != {(0, half), (half, half)} or sum(len(n.outputs) for n in cutters) != 2:
+        return layer
+    node, product = sole_reader(parts[half, half], "Relu", "Clip", neutral.GELU), sole_reader(parts[0, half], "Mul")
+    if (
+        node
+        and node not in taken
+        and activation_of(node)
+        and product
+        and product is sole_reader(node.outputs[0], "Mul")
+    ):
+        return replace(layer.then(*cutters, node, product), activation=activation_of(node), is_gated=True)
+    return layer
+
+
+def _place_in_row(shapes: Shapes, value: ir.Value) -> tuple[int, int] | None:
+    """Returns the start and the size of a value that a Slice or a Split cuts from the last axis."""
+    node, shape = value.producer(), shapes.of(value) or (None,)
+    if not (node and isinstance(count := shape[-1], int)):
+        return None
+    if kind(node) == "Split" and attribute(node, "axis", 0) in (-1, len(shape) - 1):
+        earlier = [(shapes.of(each) or (None,))[-1] for each in node.outputs[: value.index()]]
+        return (sum(earlier), count) if all(isinstance(each, int) for each in earlier) else None
+    given = [None if (each := constant(operand)) is None else each.tolist() for operand in node.inputs[1:]]
+    is_of_row = given[2:3] in ([[-1]], [[len(shape) - 1]]) and given[3:] in ([], [[1]])
+    return (given[0][0], count) if kind(node) == "Slice" and is_of_row and given[0] else None
 
 
 def _match_few_bits(node: ir.Node) -> Layer | None:

@@ -33,7 +33,7 @@ def linear(scope: Scope, layer: object, x: Tensor, weight: Tensor, epilogue: Epi
     else:
         kernels = product_kernels(rows, weight, epilogue, one_scale=one_scale)
         result = run_fastest(scope, layer, kernels, family, ("matmul", rows, weight, epilogue.outline))
-    return result.reshape(*x.shape[:-1], len(weight))
+    return result.reshape(*x.shape[:-1], result.shape[-1])
 
 
 def product_kernels(rows: Tensor, weight: Tensor, epilogue: Epilogue, *, one_scale: bool) -> dict[str, Kernel]:
@@ -50,13 +50,15 @@ def product_kernels(rows: Tensor, weight: Tensor, epilogue: Epilogue, *, one_sca
         and epilogue.activation in _IN_CUBLASLT
         and epilogue.bias is not None
         and epilogue.residual is None
+        and not epilogue.is_gated
     ):
         kernels["cublaslt"] = functools.partial(_with_activation, rows, weight, epilogue)
     if rows.dtype == torch.float8_e4m3fn and (one_scale or epilogue.row_scales is not None):
         kernels["cublaslt"] = functools.partial(_in_fp8, rows, weight, epilogue)
     if rows.dtype == torch.int8 and isinstance(rows.shape[0], int) and rows.shape[0] >= _FEWEST_INT8_ROWS:
         kernels["cublas"] = lambda: (torch._int_mm(rows.contiguous(), weight.T), epilogue)
-    if epilogue.scales is not None or (weight.shape[1] <= _SHALLOW and weight.shape[1] % 8 == len(weight) % 8 == 0):
+    deepest = _SHALLOW * (1 + 2 * epilogue.is_gated)  # A gate saves two passes over a wide result.
+    if epilogue.scales is not None or (weight.shape[1] <= deepest and weight.shape[1] % 8 == len(weight) % 8 == 0):
         from enginetune.backends.inductor.fused.triton_products import tiled_products
 
         kernels |= tiled_products(rows, weight, epilogue)

@@ -101,6 +101,12 @@ def _gated(shapes: Shapes, value: ir.Value) -> _Rows | None:
     return None
 
 
+def is_rounded_apart(levels: ir.Value) -> bool:
+    """Returns whether some levels with one scale take a pass of their own, as no kernel before them can round."""
+    rounding = made_by(levels, "QuantizeLinear")
+    return bool(rounding and _attended(operands(rounding)[0]))
+
+
 def _attended(value: ir.Value) -> _Rows | None:
     origin = value
     while view := made_by(origin, "Reshape", "Transpose"):

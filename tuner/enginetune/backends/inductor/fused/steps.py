@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from enginetune.backends.inductor.choices import described
 from enginetune.backends.inductor.fused.convolution import LAST, convolution
 from enginetune.backends.inductor.fused.epilogue import Epilogue
 from enginetune.backends.inductor.fused.layers import Groups, Layer, Piece
 from enginetune.backends.inductor.fused.linear import linear
+from enginetune.backends.inductor.fused.rounding import is_rounded_apart
 from enginetune.backends.inductor.operators.windows import Window
 from enginetune.backends.inductor.scope import NodeCall, Scope
 from enginetune.backends.inductor.tensors import torch_type
@@ -43,7 +45,7 @@ class LayerStep:
         self.writes = [layer.result for layer in layers]
         needs_bias = any(layer.bias or layer.activation for layer in layers)
         self._biases = [layer.bias or _zeros(layer) for layer in layers if needs_bias]
-        self._scales, self._one_scale = None, False
+        self._scales, self._one_scale, self._is_rounded_apart = None, False, is_rounded_apart(first.source)
         if first.scales is not None:
             channels = np.concatenate([layer.scales for layer in layers if layer.scales is not None])
             scales = np.append(channels, [first.residual_scale, 1 / (first.result_scale or 1)]).astype(np.float32)
@@ -59,6 +61,8 @@ class LayerStep:
             weight = _dequantized(weight, groups)
         x = functional.pad(x, (0, padding)) if (padding := weight.shape[1] - first.depth) else x
         result = linear(scope, self, x, weight, epilogue, one_scale=self._one_scale)
+        if self._is_rounded_apart:  # A copy moves two of the three bytes that rounding does.
+            scope.choices.note_time(self, lambda: described("copy", x), lambda: x.clone, adds=True)
         return list(result.split([layer.width for layer in self.layers], -1)) if self.writes[1:] else [result]
 
     def epilogue(self, scope: Scope, x: Tensor) -> Epilogue:

@@ -20,7 +20,9 @@ from enginetune.backends.inductor.operators.windows import Window
 _TILES = ((128, 128, 8, 3), (64, 128, 4, 4), (128, 64, 4, 4))
 _NARROW_TILES = ((128, 32, 4, 3),)
 _LARGE_TILES = ((128, 256, 8, 3),)
-_MOST_GATED_SUMS = 128 * 64  # A gate doubles the registers that a tile takes.
+# These fit widths such as 320 without waste. Their columns are the sum of two powers of two.
+_UNEVEN_TILES = ((128, 320, 8, 3), (128, 160, 8, 3), (128, 160, 4, 3), (256, 160, 8, 3), (64, 160, 4, 4))
+_MOST_GATED_SUMS = 128 * 16  # For each warp. A gate doubles the registers that a tile takes.
 _STEP_BYTES, _LEAST_STEP_BYTES = 128, 32
 # Up to here an output has too few tiles to keep a large GPU evenly busy.
 _MOST_SHARED_OUTPUTS = 3 << 20
@@ -97,6 +99,7 @@ def _variants(
     step = min(_STEP_BYTES // size, max(_LEAST_STEP_BYTES // size, triton.next_power_of_2(channels)))
     if size == 1 and channels % step == _STEP_BYTES // 2:
         step //= 2
+    is_uneven = kernel is product and size == 1 and width % 160 == 0 and not gates
 
     added = epilogue.shortcut if epilogue.residual is None else Piece(epilogue.residual, 0, width)
     place = (added.whole.shape[-1], added.start) if added else (width, 0)
@@ -106,24 +109,25 @@ def _variants(
             [*[shares] * (shares > 1), *shape[:-1], width], dtype=epilogue.levels or epilogue.dtype
         )
         count, parts = math.prod(shape[:-1]), (epilogue.scales, epilogue.bias, added.whole if added else None)
-        grid = (triton.cdiv(count, rows) * triton.cdiv(width, columns), shares)
+        grid, first = (triton.cdiv(count, rows) * triton.cdiv(width, columns), shares), 1 << (columns.bit_length() - 1)
         wrap_triton(kernel)[grid](
             *(weight, *(weight if each is None else each.contiguous() for each in parts), result, count, width, *place),
             *arguments(step),
             *(each is not None for each in (*parts[:2], epilogue.residual, epilogue.shortcut)),
-            *(list(ACTIVATIONS).index(epilogue.activation), rows, columns, step),
+            *(list(ACTIVATIONS).index(epilogue.activation), rows, first, step),
+            *[first if gates else columns - first] * (kernel is product),
             num_warps=warps,
-            num_stages=max(2, min(stages, weight.numel() // (len(weight) * step))),
+            num_stages=max(2, min(stages + (step * size < _STEP_BYTES), weight.numel() // (len(weight) * step))),
         )
         return result, replace(epilogue.done(), is_gated=epilogue.is_gated and not gates, shortcut=None)
 
     is_large = size == 1 and width % 256 == 0
     tiles = [
         tile
-        for tile in _TILES + _NARROW_TILES * (width <= 32) + _LARGE_TILES * is_large
-        if tile[1] < 2 * max(width, 32) and not (gates and tile[0] * tile[1] > _MOST_GATED_SUMS)
+        for tile in _TILES + _NARROW_TILES * (width <= 32) + _LARGE_TILES * is_large + _UNEVEN_TILES * is_uneven
+        if tile[1] < 2 * max(width, 32) and not (gates and tile[0] * tile[1] > _MOST_GATED_SUMS * tile[2])
     ]
-    return {f"triton:{tile[0]}x{tile[1]}": functools.partial(run, *tile) for tile in tiles}
+    return {f"triton:{tile[0]}x{tile[1]}x{tile[2]}": functools.partial(run, *tile) for tile in tiles}
 
 
 @triton.jit
@@ -149,10 +153,13 @@ def product(
     is_gated: tl.constexpr, shares: tl.constexpr,
     has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, has_shortcut: tl.constexpr,
     activation: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr, step: tl.constexpr,
+    more_columns: tl.constexpr,
 ):  # fmt: skip
-    tiles_across = tl.cdiv(width, tile_columns)
+    """A block may have `more_columns` in sums of their own: the gates of its columns, or else those that follow."""
+    span: tl.constexpr = tile_columns if is_gated else tile_columns + more_columns
+    tiles_across = tl.cdiv(width, span)
     rows = tl.program_id(0) // tiles_across * tile_rows + tl.arange(0, tile_rows)
-    columns = tl.program_id(0) % tiles_across * tile_columns + tl.arange(0, tile_columns)
+    columns = tl.program_id(0) % tiles_across * span + tl.arange(0, tile_columns)
     # Rows and columns past the end compute the first ones again, and are not stored.
     safe_rows, safe_columns = rows % count, columns % width
     if high * wide * down * across + top + left > 1:
@@ -165,7 +172,12 @@ def product(
     sources = x + first.to(tl.int64)[:, None] * pitch + (first_channel + inner)[None, :]
     weights = weight + safe_columns.to(tl.int64)[None, :] * (high * wide * channels) + inner[:, None]
     sums = tl.zeros((tile_rows, tile_columns), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
-    gates, steps = tl.zeros((tile_rows, tile_columns), tl.float32), tl.cdiv(channels, step)
+    if more_columns:
+        others = tl.program_id(0) % tiles_across * span + (span - more_columns) + tl.arange(0, more_columns)
+        lines = others % width + width * is_gated
+        more_weights = weight + lines.to(tl.int64)[None, :] * (high * wide * channels) + inner[:, None]
+        more_sums = tl.zeros((tile_rows, more_columns), sums.dtype)
+    steps = tl.cdiv(channels, step)
     share = high * wide // shares * steps
     for turn in range(share):
         index = turn + tl.program_id(1) * share if shares > 1 else turn
@@ -184,27 +196,33 @@ def product(
                 left_tile = tl.load(sources + start)
             else:
                 left_tile = tl.load(sources + start, (start + inner < channels)[None, :], 0.0)
-        if whole_steps:
-            right_tile = tl.load(weights + offset)
-        else:
-            right_tile = tl.load(weights + offset, (start + inner < channels)[:, None], 0.0)
+        is_inside = (start + inner < channels)[:, None]
+        right_tile = tl.load(weights + offset) if whole_steps else tl.load(weights + offset, is_inside, 0.0)
         sums = tl.dot(left_tile, right_tile, sums, out_dtype=sums.dtype)
-        if is_gated:
-            second = weights + (offset + width * high * wide * channels)
-            gates = tl.dot(left_tile, tl.load(second, (start + inner < channels)[:, None], 0.0), gates)
-    if is_gated:
-        if has_bias:
-            sums += tl.load(bias + safe_columns).to(tl.float32)[None, :]
-            gates += tl.load(bias + width + safe_columns).to(tl.float32)[None, :]
-        sums *= gates
+        if more_columns:
+            more = tl.load(more_weights + offset) if whole_steps else tl.load(more_weights + offset, is_inside, 0.0)
+            more_sums = tl.dot(left_tile, more, more_sums, out_dtype=sums.dtype)
     if has_row_scales:
-        sums = sums.to(tl.float32) * tl.load(row_scales + safe_rows)[:, None]
+        by_row = tl.load(row_scales + safe_rows)[:, None]
+        sums = sums.to(tl.float32) * by_row
+        if more_columns:
+            more_sums = more_sums.to(tl.float32) * by_row
     if shares > 1:
         result += tl.program_id(1) * count * width
-    finish(
-        sums, scales, bias, residual, result, rows, columns, count, width, residual_pitch, residual_start,
-        has_scales, has_bias and not is_gated, has_residual, has_shortcut, activation,
-    )  # fmt: skip
+    if is_gated:
+        gates = activated(biased(more_sums, scales, bias, lines, has_scales, has_bias), activation)
+        values = biased(sums, scales, bias, safe_columns, has_scales, has_bias) * gates
+        store(values, scales + width, result, rows, columns, count, width)
+    else:
+        finish(
+            sums, scales, bias, residual, result, rows, columns, count, width, residual_pitch, residual_start,
+            has_scales, has_bias, has_residual, has_shortcut, activation,
+        )  # fmt: skip
+        if more_columns:
+            finish(
+                more_sums, scales, bias, residual, result, rows, others, count, width, residual_pitch, residual_start,
+                has_scales, has_bias, has_residual, has_shortcut, activation,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -259,17 +277,11 @@ def finish(
     has_scales: tl.constexpr, has_bias: tl.constexpr, has_residual: tl.constexpr, has_shortcut: tl.constexpr,
     activation: tl.constexpr,
 ):  # fmt: skip
-    values, safe_columns = sums.to(tl.float32), columns % width
-    offsets = rows.to(tl.int64)[:, None] * width + columns[None, :]
-    stored = (rows < count)[:, None] & (columns < width)[None, :]
-    if has_scales:
-        values *= tl.load(scales + safe_columns)[None, :]
-    if has_bias:
-        values += tl.load(bias + safe_columns).to(tl.float32)[None, :]
+    values = biased(sums, scales, bias, columns % width, has_scales, has_bias)
     # Conversions to and from int8 are slow. The last bits of 12582912.0 plus a small number are that number, rounded.
     if has_residual or has_shortcut:
         places = rows.to(tl.int64)[:, None] * residual_pitch + (residual_start + columns)[None, :]
-        added = tl.load(residual + places, stored, 0.0)
+        added = tl.load(residual + places, (rows < count)[:, None] & (columns < width)[None, :], 0.0)
     if has_residual:
         if added.dtype == tl.int8:
             added = (added.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
@@ -280,9 +292,25 @@ def finish(
     values = activated(values, activation)
     if has_shortcut:
         values += added.to(tl.float32)
+    store(values, scales, result, rows, columns, count, width)
+
+
+@triton.jit
+def biased(sums, scales, bias, lines, has_scales: tl.constexpr, has_bias: tl.constexpr):
+    values = sums.to(tl.float32)
+    if has_scales:
+        values *= tl.load(scales + lines)[None, :]
+    if has_bias:
+        values += tl.load(bias + lines).to(tl.float32)[None, :]
+    return values
+
+
+@triton.jit
+def store(values, scales, result, rows, columns, count, width):
     if result.dtype.element_ty == tl.int8:
         values = tl.clamp(values * tl.load(scales + width + 1), -128.0, 127.0) + 12582912.0
         values = values.to(tl.int32, bitcast=True)
     elif result.dtype.element_ty == tl.float8e4nv:
         values = tl.clamp(values * tl.load(scales + width + 1), -448.0, 448.0)
-    tl.store(result + offsets, values.to(result.dtype.element_ty), stored)
+    places = result + rows.to(tl.int64)[:, None] * width + columns[None, :]
+    tl.store(places, values.to(result.dtype.element_ty), (rows < count)[:, None] & (columns < width)[None, :])

@@ -114,7 +114,8 @@ def _has_rows(x: Tensor, most: int) -> bool:
 
 def _suits(step: LayerStep) -> bool:
     first = step.layers[0]
-    return not (first.is_convolution or first.residual) and first.scales is None and first.depth <= _DEEPEST
+    is_plain = not (first.is_convolution or first.residual or first.is_gated)
+    return is_plain and first.scales is None and first.depth <= _DEEPEST
 
 
 def _ending(chain: _Chain) -> tuple[ir.Node, _Chain]:

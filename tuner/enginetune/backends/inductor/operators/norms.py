@@ -4,15 +4,18 @@ import math
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from enginetune.backends.inductor.operators.table import lowers
 from enginetune.backends.inductor.scope import NodeCall
-from enginetune.backends.inductor.tensors import widened
+from enginetune.backends.inductor.tensors import HALVES, widened
 from enginetune.graph.ir import neutral
 
 # The most elements of a group that one block of threads sums sooner than two kernels would.
 _SMALL_GROUP = 4096
+# From this many numbers on, a quicker pass over an image is worth a further kernel.
+_LARGE_IMAGE = 1 << 20
 
 
 def _by_channel(values: Tensor, like: Tensor) -> Tensor:
@@ -51,14 +54,27 @@ def batch_norm(call: NodeCall) -> Tensor:
 
 @lowers("InstanceNormalization", "GroupNormalization", neutral.GROUP_NORM)
 def group_norm(call: NodeCall) -> Tensor:
-    """Normalizes groups of channels. The scale and the bias have a value for each channel, or for each group."""
+    """Normalizes groups of channels. Each scale and bias has a value for each channel, or for each group."""
     call.ignore("stash_type")
     groups = call.attribute("num_groups", call[0].shape[1])
     x = widened(call[0]).movedim(1, -1).unflatten(-1, (groups, -1))
     variance, mean = _group_statistics(x)
-    scale, bias = (widened(call[index]).reshape(groups, -1) for index in (1, 2))
-    result: Tensor = (x - mean) * (torch.rsqrt(variance + call.attribute("epsilon", 1e-5)) * scale) + bias
+    scale, bias, *affine = (widened(each).reshape(groups, -1) for each in call.every()[1:])
+    if affine:
+        scale, bias = scale * affine[0], bias * affine[0] + affine[1]
+    scale = scale * torch.rsqrt(variance + call.attribute("epsilon", 1e-5))
+    if x.is_cuda and call[0].dtype in HALVES and not statically_known_true(x.numel() < _LARGE_IMAGE):
+        # Otherwise each number would look up its own group and take that root again.
+        result: Tensor = x * _stored_by_channel(scale, x) + _stored_by_channel(bias - mean * scale, x)
+    else:
+        result = (x - mean) * scale + bias
     return result.to(call[0].dtype).flatten(-2).movedim(-1, 1)
+
+
+def _stored_by_channel(values: Tensor, like: Tensor) -> Tensor:
+    """Has the compiler write the values out, which it must for a view by strides."""
+    values = values.expand(*values.shape[:-1], like.shape[-1]).contiguous()
+    return values.as_strided(values.shape, values.stride())
 
 
 def _group_statistics(x: Tensor) -> tuple[Tensor, Tensor]:
