@@ -10,8 +10,8 @@ spec:
     dims:
       phonemes: {min: 8, opt: 32, max: 96}
     values:
-      # Noise, length, and noise in the durations. Without noise the audio repeats, so engines can be checked.
-      scales: [0, 1, 0]
+      # Noise, length, and noise in the durations. Engines are compared with that noise fixed.
+      scales: [0.667, 1, 0.8]
   budget:
     trials: 8
     time: 3m

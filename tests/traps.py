@@ -183,13 +183,6 @@ def scales_by_channel(path):
     net.save(path, [tensor("x", ["batch", 256])], [tensor("y", ["batch", 9])])
 
 
-def noise_in_the_answer(path):
-    """A voice that draws its own noise. Right: no error is stated for values that nobody compared."""
-    net = Chain()
-    net.Add(net.dense("x", 8, 8), net.RandomNormalLike("x"), out="y")
-    net.save(path, [tensor("x", ["batch", 8])], [tensor("y", ["batch", 8])])
-
-
 def phase_of_last_bit(path):
     """A phase so large that folding the norm into the convolution moves it. Right: the answers as it is written."""
     net = Chain()

@@ -200,15 +200,6 @@ def test_the_original_inside_an_engine_can_run_as_written(tmp_path):
         assert engine.original_calls == 1
 
 
-def test_no_error_is_stated_for_answers_that_differ_from_run_to_run(tmp_path):
-    status = enginetune.tune(written("noise_in_the_answer", tmp_path), output=tmp_path, target="cpu", trials=1)
-    assert "relativeError" not in status.best.accuracy.to_wire()
-    assert "no error measured" in repr(status)
-    report = next(tmp_path.rglob("report.html")).read_text()
-    assert "<b>unknown</b>" in report
-    assert "not compared" in report
-
-
 def test_an_input_with_a_default_is_frozen_with_a_note(tmp_path):
     status = enginetune.tune(written("input_with_default", tmp_path), output=tmp_path, target="cpu", trials=1)
     assert "The input temperature is frozen at its default" in " ".join(status.model.notes)

@@ -144,7 +144,7 @@ def test_random_outputs_are_named_and_rule_out_precision_risks(prepare):
     info = prepare(noisy()).info
     assert info.facts.unrepeatable_outputs == ["y"]
     assert "y differs between two runs" in info.facts.no_precision_risk
-    assert any("only rank, type and finiteness can be checked" in note for note in info.notes)
+    assert any("compared on a copy of each engine whose noise is fixed" in note for note in info.notes)
 
 
 def test_preparing_twice_gives_the_same_bytes_even_with_random_operators(prepare):

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.graph.ir import neutral
-from enginetune.graph.ir.edit import attribute, kind, operands, subgraphs
+from enginetune.graph.ir.edit import attribute, kind, made_by, operands, subgraphs
 from enginetune.graph.ir.shapes import Shapes
+from enginetune.model.inputs.flow import RANDOM_OPERATORS
 
 _HEAVY = ("Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
 # Without a heavy node, fewer than this gain less by being compiled than a further part costs.
@@ -65,7 +66,7 @@ class Cut:
         sizes: set[ir.Node | None] = set()
         for node in self.model.graph:
             is_settled = all(value.const_value is not None or value.producer() in sizes for value in _reads(node))
-            if node not in self._rest and (is_settled or kind(node) in ("Shape", "Size")):
+            if node not in self._rest and ((is_settled and not draws_noise(node)) or kind(node) in ("Shape", "Size")):
                 sizes.add(node)
             is_sequence = any(isinstance(value.type, ir.SequenceType | ir.OptionalType) for value in node.outputs)
             if (node in sizes or is_sequence) and not any(value.is_graph_output() for value in node.outputs):
@@ -125,6 +126,15 @@ class Cut:
         if any(node.op_type in _HEAVY or node.domain == neutral.DOMAIN for node in part.nodes):
             return False
         return len(part.nodes) < _FEWEST_NODES or bool(self.data_dependent.intersection(part.inputs))
+
+
+def draws_noise(node: ir.Node) -> bool:
+    """True for a random operator, a Dropout that may be training, and a branch or a loop with one of those."""
+    if kind(node) == "Dropout" and len(node.inputs) > 2 and (flag := node.inputs[2]) is not None:
+        while copy := made_by(flag, "Identity"):
+            flag = operands(copy)[0]
+        return (is_training := ir.convenience.get_const_tensor(flag)) is None or bool(is_training.numpy().any())
+    return kind(node) in RANDOM_OPERATORS or any(draws_noise(each) for body in subgraphs(node) for each in body)
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:

@@ -20,6 +20,7 @@ from enginetune.model.interface import largest_batch, settle_signature, settle_s
 from enginetune.model.loading.fetch import as_onnx, fetch_model
 from enginetune.model.loading.tidy import standard_opset, tidy
 from enginetune.model.loading.weights import gather_weights
+from enginetune.model.noise import guard_dropouts, with_fixed_noise
 from enginetune.model.opset import OLDEST_KEPT, OLDEST_RUN, converted, converted_if_faithful, is_older
 from enginetune.model.outputs import check_output_names
 from enginetune.model.pipeline.choice import Intent
@@ -27,6 +28,7 @@ from enginetune.model.pipeline.parts import NoPipelineError
 from enginetune.model.pipeline.stage import Attached, attach_pipeline
 from enginetune.model.prepared import (
     CALLS_FILE,
+    FIXED_NOISE_FILE,
     INFO_FILE,
     MODEL_FILE,
     CallFacts,
@@ -43,6 +45,7 @@ from enginetune.model.reference.call_setup import CallSetup, CallSetupFinder
 from enginetune.model.reference.examples import is_slow, make_examples, why_uninformative
 from enginetune.model.reference.extremes import Extremes, value_ranges
 from enginetune.model.reference.further_examples import FurtherExamples, other_branches
+from enginetune.model.reference.noise import fixed_reference, fresh_outputs
 from enginetune.model.reference.sample_probe import SampleProbe
 from enginetune.model.reference.served import served_domain, token_axes
 from enginetune.model.reference.session import Reference
@@ -92,6 +95,7 @@ def examine_model(
     model, digest = gather_weights(file, path.parent)
     file = file.with_limits_of(model)
     frozen = tidy(model, spec.inputs.values)
+    guard_dropouts(model)
     original_opset = standard_opset(model)
     if is_older(model, OLDEST_KEPT if intent.wants_features else OLDEST_RUN):
         model = converted(model)
@@ -109,6 +113,9 @@ def examine_model(
     usual = setup.sizes(ShapePoint.OPT)
     points = [point for point in ShapePoint if point is ShapePoint.OPT or setup.sizes(point) != usual]
     begin("computing the answers that engines are checked against")
+    fresh = fresh_outputs(reference, setup.first.inputs, setup.unrepeatable) if setup.unrepeatable else []
+    fixed = fixed_reference(reference, setup.first.inputs) if setup.unrepeatable else None
+    reference, has_fixed_noise = fixed or reference, fixed is not None
     examples = {
         point: make_examples(reference, setup.feed, Purpose.SEARCH, point, setup.sizes(point), setup.first)
         for point in points
@@ -116,6 +123,7 @@ def examine_model(
     varying = [*(value.name for value in model.graph.input), *flow.random_values()]
     branches = {each: list(other_branches(reference, setup, flow, each)) for each in (Purpose.SEARCH, Purpose.HOLDOUT)}
     seen = examples | {ShapePoint.OPT: examples[ShapePoint.OPT] + branches[Purpose.SEARCH]}
+    seen[ShapePoint.OPT] += [setup.first] * has_fixed_noise  # Other noise may give other shapes.
     signature = settle_signature(model, setup, seen, finder.shaping_node(varying) is not None)
     max_batch = largest_batch(signature, setup, examples[points[-1]][0], spec.asked_batch_sizes)
     checked = [example for point in points for example in examples[point]]
@@ -155,18 +163,22 @@ def examine_model(
     ):
         if made:
             write_examples(folder, signature, purpose, kind, made)
-    calls = calls.replace(served=served, sweep=sweep, values=dict(extremes.seen), rungs=rungs)
+    calls = calls.replace(
+        served=served, sweep=sweep, values=dict(extremes.seen), rungs=rungs, fresh_outputs=fresh or None
+    )
     (folder / CALLS_FILE).write_text(calls.to_json(), encoding="utf-8")
     pipeline_notes = pipeline.write(folder, signature, served, reference)
     begin("running the samples of the task")
     has_labels = bool(samples and samples.shows_labels and not pipeline.embeds)
     task, task_notes = _write_task(spec, has_labels, signature, further, folder)
-    del reference, finder, further, extremes
+    del reference, fixed, finder, further, extremes
 
     begin("saving it")
     if is_older(model, OLDEST_KEPT):
-        model = converted_if_faithful(model, quick, path, scratch) or model
+        model = converted_if_faithful(model, quick, path, scratch, has_fixed_noise=has_fixed_noise) or model
     path.write_bytes(model.SerializeToString())
+    if has_fixed_noise and (copy := with_fixed_noise(model)):
+        (folder / FIXED_NOISE_FILE).write_bytes(copy.SerializeToString())
 
     reached = flow.reach(name for name in varying if name not in spec.inputs.values)
     filled_elsewhere = {name for each in branches[Purpose.SEARCH] for name, out in each.outputs.items() if out.size}
@@ -197,7 +209,7 @@ def examine_model(
             *pipeline_notes,
             *notes.opset_notes(original_opset, facts.opset),
             *notes.batch_notes(spec, signature, setup),
-            *notes.graph_notes(facts, flow, reached),
+            *notes.graph_notes(facts, flow, reached, has_fixed_noise=has_fixed_noise),
             *notes.data_notes(setup),
             *notes.axis_notes(setup, frozen),
             *notes.limit_notes(spec.accuracy, signature),

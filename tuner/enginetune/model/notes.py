@@ -112,7 +112,7 @@ def limit_notes(limits: AccuracyLimits, signature: Signature) -> Iterator[str]:
         )
 
 
-def graph_notes(facts: ModelFacts, flow: Flow, varying: set[str]) -> Iterator[str]:
+def graph_notes(facts: ModelFacts, flow: Flow, varying: set[str], *, has_fixed_noise: bool) -> Iterator[str]:
     if foreign := [name for name in facts.operators if "::" in name]:
         yield f"The model uses operators outside the standard, which not every back end has: {', '.join(foreign[:8])}."
     if facts.precision != "fp32":
@@ -120,9 +120,10 @@ def graph_notes(facts: ModelFacts, flow: Flow, varying: set[str]) -> Iterator[st
     if node := next((node for node in flow.nodes if node.op_type == "If" and node.input[0] in varying), None):
         yield f"The data picks the branch of the node {node.name}. Only branches that the examples take are checked."
     if facts.unrepeatable_outputs:
-        yield (
-            f"Two runs on the same input differ in {', '.join(facts.unrepeatable_outputs[:8])}. There, only rank, "
-            "type and finiteness can be checked, so no reduced precision is tried."
+        yield f"Two runs on the same input differ in {', '.join(facts.unrepeatable_outputs[:8])}. " + (
+            "Those values are compared on a copy of each engine whose noise is fixed. No reduced precision is tried."
+            if has_fixed_noise
+            else "There, only rank, type and finiteness can be checked, so no reduced precision is tried."
         )
     elif facts.no_precision_risk:
         yield (

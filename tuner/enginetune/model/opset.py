@@ -7,6 +7,7 @@ import onnx.version_converter
 
 from enginetune.api.errors import InvalidModelError
 from enginetune.model.loading.tidy import name_nodes, standard_opset
+from enginetune.model.noise import with_fixed_noise
 from enginetune.model.prepared import Example
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.session import Reference, RunError
@@ -47,12 +48,12 @@ def converted(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def converted_if_faithful(
-    model: onnx.ModelProto, examples: list[Example], path: Path, scratch: Path
+    model: onnx.ModelProto, examples: list[Example], path: Path, scratch: Path, *, has_fixed_noise: bool = False
 ) -> onnx.ModelProto | None:
-    """Returns a converted copy if that gives the original's outputs. The converter gets some operators wrong."""
+    """Returns a converted copy if that gives the examples' outputs. The converter gets some operators wrong."""
     try:
         copy = converted(model)
-        reference = Reference(copy, path, scratch)
+        reference = Reference((has_fixed_noise and with_fixed_noise(copy)) or copy, path, scratch)
         answers = [(reference.run(example.inputs), example.outputs) for example in examples]
     except (InvalidModelError, RunError):
         return None

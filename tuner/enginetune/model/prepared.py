@@ -25,6 +25,8 @@ Arrays: TypeAlias = dict[str, Array]
 INFO_FILE = "prepared.json"
 CALLS_FILE = "calls.json"
 MODEL_FILE = "model/model.onnx"
+FIXED_NOISE_FILE = "fixed-noise.onnx"
+"""The graph of a model with random outputs once its noise is fixed. If it is there, the examples hold its answers."""
 
 
 class Purpose(StrEnum):
@@ -92,7 +94,7 @@ class ModelFacts(Record):
     control_flow_node: str | None = None
     """The name of an If, Loop or Scan node, if there is one."""
     unrepeatable_outputs: list[str] = []
-    """Outputs that differ between two runs on the same input. Only their shape, type and finiteness count."""
+    """Outputs that differ between two runs on the same input. Their values are compared with the noise fixed."""
     no_precision_risk: str | None = None
     """The reason why the examples cannot vouch for a reduced precision, if they cannot."""
 
@@ -173,6 +175,8 @@ class CallFacts(Record):
     values: dict[str, ValueRange] = {}
     """The range of each input in the examples that engines are checked on."""
     rungs: list[Rung] = []
+    fresh_outputs: list[str] | None = None
+    """The outputs that change in nearly every run of the search's first example at the usual shape."""
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,15 @@ from enginetune.api.base import fingerprint
 from enginetune.api.errors import LackingNodesError
 from enginetune.backends.base import BuildRequest
 from enginetune.graph.cache import StepCache
+from enginetune.graph.cut import draws_noise
 from enginetune.graph.ir.edit import Editor, attribute, constant, kind, made_by, operands, typed
 from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.stages import save
+from enginetune.model.inputs.flow import RANDOM_OPERATORS
 
 _DIVISIONS = ("Div", "Mod")
 _POOLS = ("AveragePool", "MaxPool")
+_SUSPECTS = {*_POOLS, *_DIVISIONS, *RANDOM_OPERATORS, "Dropout", "Resize"}
 # OpenVINO computes with integers as fp32 does, and cuts those of 64 bits to 32.
 _LARGEST_EXACT = 2**24
 _PADS_AS_INPUT_OPSET = 11
@@ -23,9 +26,12 @@ def build(request: BuildRequest) -> Path:
     model, path = request.model, request.graph.path
     ranged = {name for rung in model.calls.rungs for name in rung.low | rung.high}
     integers = {spec.name for spec in model.info.signature.inputs if spec.name in ranged and "int" in spec.dtype}
-    if not integers and not model.info.facts.operators.keys() & {*_POOLS, *_DIVISIONS, "Resize"}:
+    if not integers and not model.info.facts.operators.keys() & _SUSPECTS:
         return path.parent
     graph = ir.load(path)
+    # Its normal noise is biased and 5% too wide. At fixed sizes, it may also keep its first draw for every call.
+    if random := [str(node.name) for node in graph.graph if draws_noise(node)]:
+        raise LackingNodesError("OpenVINO draws other noise than ONNX says", random)
     if divisions := _integer_divisions(graph):
         raise LackingNodesError("OpenVINO answers a division by zero", [str(node.name) for node in divisions])
     if inexact := _inexact_nodes(graph, request, integers):

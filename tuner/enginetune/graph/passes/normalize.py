@@ -29,7 +29,7 @@ def normalize(model: ir.Model, opset: int, ranges: Ranges, refittable: Sequence[
     model.ir_version = max(model.ir_version, 8)
     lift_constants(model)
     passes.NameFixPass()(model)
-    _infer_types(model)
+    infer_types(model)
     shapes = fold(model, ranges)
     if model.opset_imports.get("", opset) < opset:
         _upgrade(model, opset, shapes)
@@ -68,7 +68,7 @@ def _outline(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def _infer_types(model: ir.Model) -> None:
+def infer_types(model: ir.Model) -> None:
     """Types the values that Shapes cannot: those in and after control flow. Drops stated shapes, which may be stale."""
     values = [output for node in model.graph.all_nodes() for output in node.outputs]
     for value in values:
@@ -101,7 +101,7 @@ def _upgrade(model: ir.Model, opset: int, shapes: Shapes) -> None:
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
     lift_constants(model)
     passes.NameFixPass()(model)
-    _infer_types(model)
+    infer_types(model)
 
 
 def _fold_batch_norm(editor: Editor, node: ir.Node) -> None:

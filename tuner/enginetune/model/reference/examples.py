@@ -22,6 +22,8 @@ _FILE_BYTES = 128 * 2**20
 _FILE_COST = 3 * 2**30
 _PROBE_COST = 2**28
 _LEAST_SPREAD = 1e-3
+SAME_ANSWER = 1e-5
+"""Two runs that differ by no more than this have only summed in another order."""
 
 
 def first_example(reference: Reference, feed: Feed, sizes: Mapping[str, int]) -> tuple[Feed, Example]:
@@ -111,7 +113,7 @@ def unrepeatable_outputs(reference: Reference, call: Arrays, random: Collection[
         name
         for name, output in outputs.items()
         # A small output can repeat by chance.
-        if (name in random and output.size < 64) or any(distance(again[name], output) > 1e-5 for again in repeats)
+        if (name in random and output.size < 64) or any(distance(each[name], output) > SAME_ANSWER for each in repeats)
     ]
 
 

@@ -95,7 +95,7 @@ def _end_of_tables(
     if not size:
         return None
     try:
-        lookups = reference.of_part(part)
+        lookups = reference.of_graph(part)
     except InvalidModelError:
         return None
     if not runs(lookups, setup.feed, at(known)):

@@ -57,11 +57,11 @@ class Reference:
         self.bytes_written = 0
         """The bytes that the nodes wrote in the first run: a measure of cost that, unlike time, never varies."""
 
-    def of_part(self, part: onnx.ModelProto) -> "Reference":
-        """Returns a session for some of the model's nodes, with the same weights."""
-        path = self._path.with_name("part.onnx")
+    def of_graph(self, other: onnx.ModelProto) -> "Reference":
+        """Returns a session for another graph that reads the same weights, such as some of the model's nodes."""
+        path = self._path.with_name("other.onnx")
         try:
-            return Reference(part, path, self._scratch)
+            return Reference(other, path, self._scratch)
         finally:
             path.unlink()
 

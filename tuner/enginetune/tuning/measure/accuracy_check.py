@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from enginetune.model.inputs.ragged import RaggedRows
 from enginetune.model.outputs import class_scores
 from enginetune.model.prepared import Array, Arrays, Example, ExampleKind, PreparedModel, Purpose, ShapePoint
 from enginetune.model.reference.distance import distance
+from enginetune.model.reference.examples import SAME_ANSWER
 from enginetune.model.reference.scales import Scales
 from enginetune.runtime.dispatch import shapes_of, size_of, volume
 from enginetune.runtime.engine import Engine
@@ -28,6 +29,8 @@ from enginetune.tuning.measure.sweep import SweepCheck
 Run = Callable[[Arrays], Arrays]
 
 _MOST_MIXED = 12
+# A few random choices may well come out the same several times.
+_MOST_REPEATS = 64
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,7 @@ class AccuracyCheck:
         if variants_of:
             self._check_variants(variants_of, tallies)
         self._check_neighbours(*runs[0], tallies)
+        self._check_fresh_noise(runs[0][0], threads, tallies)
         report = AccuracyReport(outputs=[tally.result() for tally in tallies.values()])
         return report.replace(task=self._scored(self._info.task, report, run, rows)) if self._info.task else report
 
@@ -252,6 +256,20 @@ class AccuracyCheck:
             for name, tally in tallies.items():
                 if _has_changed(after[name], before[name], tally):
                     tally.fail("changes with an extreme row elsewhere in its batch")
+
+    def _check_fresh_noise(self, run: Run, lanes: int, tallies: dict[str, OutputTally]) -> None:
+        """Checks that the noise is drawn anew in each call. Lanes take turns, and each might have kept its own."""
+        if not (same := set(self._model.calls.fresh_outputs or ()).intersection(self._info.facts.unrepeatable_outputs)):
+            return
+        call = self._model.examples(Purpose.SEARCH)[0].inputs
+        earlier = deque(run(call) for _ in range(lanes))
+        for _ in range(_MOST_REPEATS):
+            before, after = earlier.popleft(), run(call)
+            earlier.append(after)
+            if not (same := {name for name in same if distance(after[name], before[name]) <= SAME_ANSWER}):
+                return
+        for name in same:
+            tallies[name].fail("is the same in every call, where the original draws new noise")
 
     def _scored(self, task: Task, report: AccuracyReport, run: Run, rows: int) -> TaskAccuracy | None:
         outputs = [output for output in report.outputs if output.name in (task.output, task.scores)]

@@ -1,6 +1,7 @@
 """Builds a candidate into files, loads those as an engine, and proves its refit where the job asks for one."""
 
 import functools
+import logging
 import math
 import shutil
 import statistics
@@ -15,7 +16,7 @@ import safetensors.numpy
 
 from enginetune.api.domain import Domain
 from enginetune.api.engine import Program
-from enginetune.api.errors import LackingNodesError
+from enginetune.api.errors import CandidateError, LackingNodesError
 from enginetune.api.figures import RefitFigures
 from enginetune.api.spec import DeviceKind, Refit
 from enginetune.backends.base import BuildRequest, LoadRequest, TimedLayers
@@ -37,10 +38,13 @@ from enginetune.runtime.shaper import has_fixed_rows
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.domain import DomainFinder
+from enginetune.tuning.measure.fixed_noise import fixed_noise_context
 from enginetune.tuning.measure.layer_precision import in_fp16, slower_in_eight_bits
 from enginetune.tuning.measure.parts import build_in_parts, programs_of
 from enginetune.tuning.measure.variants import Use, frequent_sizes, rules_for
 from enginetune.tuning.measure.workloads import inputs_at, size_at
+
+logger = logging.getLogger(__name__)
 
 _REPEATS = 3
 
@@ -186,6 +190,7 @@ class Builder:
     def __init__(self, context: TuningContext) -> None:
         self._context = context
         self.refit = RefitTrial(context, context.spec.refit) if context.spec.refit else None
+        self._checks: dict[Purpose, AccuracyCheck] = {}
         self._lacking: dict[tuple[str, Path], set[str]] = {}
         """The nodes that a back end has been found to lack, by that back end and the path of their graph."""
 
@@ -222,16 +227,50 @@ class Builder:
         build = Build(folder, built, weight_map, draft, programs, context.model.path.parent)
         return self._serving(build, self._widest(build))
 
+    @functools.cached_property
+    def _of_fixed_noise(self) -> "Builder | None":
+        context = fixed_noise_context(self._context)
+        return Builder(context) if context else None
+
+    def with_fixed_noise(self, built: Candidate, seconds: float = math.inf) -> "tuple[Builder, Build] | None":
+        """Builds the same candidate from the model's copy with fixed noise. Returns the copy's builder, and the build.
+
+        There is none if the model has no such copy, or if the copy does not come out as that candidate.
+        """
+        if not (builder := self._of_fixed_noise):
+            return None
+        try:
+            build = builder.build(built, seconds=seconds)
+        except CandidateError as error:
+            logger.warning("%s cannot be built with fixed noise: %s", built, error)
+            return None
+        return (builder, build) if build.candidate == built else None
+
+    def check_for(self, purpose: Purpose) -> AccuracyCheck:
+        """Returns the check that this builder's engines have to pass."""
+        if purpose not in self._checks:
+            self._checks[purpose] = AccuracyCheck(self._context.model, purpose, self._context.spec.accuracy)
+        return self._checks[purpose]
+
     def checked(self, build: Build, check: AccuracyCheck) -> Build:
         """Returns the build with the domain for which it has been found right, as it is to be published."""
         model, widest = self._context.model, self._widest(build)
         is_wider = widest != self._tuned_only(widest)
         if self._is_original(build) or not (model.calls.rungs or is_wider):
             return build
+        domain = self._narrowed(build, check, widest)
+        if fixed := self.with_fixed_noise(build.candidate):
+            builder, copy = fixed
+            found = builder._narrowed(copy, builder.check_for(Purpose.SEARCH), domain)
+            domain = found.replace(values=domain.values | found.values)
+        return self._serving(build, domain)
+
+    def _narrowed(self, build: Build, check: AccuracyCheck, domain: Domain) -> Domain:
+        model = self._context.model
         with self.open(build) as engine:
             finder = DomainFinder(model, engine, build.candidate.precision, check, self._context.spec.accuracy)
             # New weights would move the range of floats that a precision holds.
-            return self._serving(build, finder.narrowed(widest, with_floats=not build.weight_map))
+            return finder.narrowed(domain, with_floats=not build.weight_map)
 
     def _timed_layers(self, candidate: Candidate) -> list[TimedLayers]:
         graph = self.rewrite(candidate)

@@ -25,12 +25,14 @@ from enginetune.graph.recipe import Recipe
 from enginetune.model.prepared import Purpose, ShapePoint
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.inspector import Inspector
+from enginetune.runtime.programs import Programs
 from enginetune.tuning.measure import messages, timing
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Build, Builder, recipe_of, rewriter_for
 from enginetune.tuning.measure.contention import CoreWatch
 from enginetune.tuning.measure.failures import BaselineError, describe_failure, kind_of
+from enginetune.tuning.measure.fixed_noise import with_values
 from enginetune.tuning.measure.floor import count_operations, peak_rates
 from enginetune.tuning.measure.generations import GenerationCheck
 from enginetune.tuning.measure.variants import Use
@@ -62,9 +64,9 @@ class Evaluator:
         self._on_gpu = context.device.kind is DeviceKind.CUDA
         self._io = self._objective.io if self._on_gpu else Io.HOST
 
-    @functools.cached_property
+    @property
     def _search_check(self) -> AccuracyCheck:
-        return AccuracyCheck(self._context.model, Purpose.SEARCH, self._context.spec.accuracy)
+        return self._builder.check_for(Purpose.SEARCH)
 
     def evaluate(self, request: messages.Evaluate) -> messages.Evaluation:
         marks = [time.monotonic()]
@@ -79,7 +81,7 @@ class Evaluator:
             engine, memory = self._open_and_meter(build, self._search_check)
         with engine:
             marks.append(time.monotonic())
-            accuracy, refit = self._check(engine, self._search_check, Purpose.SEARCH, build.candidate)
+            accuracy, refit = self._check(engine, self._builder, Purpose.SEARCH, build.candidate)
             accuracy = self._excused(accuracy, build.candidate)
             marks.append(time.monotonic())
             reference = self._loaded_reference(request.reference)
@@ -95,6 +97,10 @@ class Evaluator:
                 )
                 engine.close()  # Its threads would spin beside the reference.
                 reference_cost = timing.glance(reference, self._objective.goal) if reference else None
+        timed = time.monotonic()
+        # A second build is not worth its time for a clear loser. Should that win after all, the finals compare it.
+        if measured.cost(self._objective.goal) <= timing.CLEAR_LOSER * (request.to_beat or math.inf):
+            accuracy = self._with_random_outputs(accuracy, Purpose.SEARCH, build, seconds - (built - marks[1]))
         return messages.Evaluation(
             precision=build.candidate.precision,
             accuracy=accuracy,
@@ -104,8 +110,8 @@ class Evaluator:
             rewrite_seconds=marks[1] - marks[0],
             build_seconds=marks[2] - marks[1],
             load_seconds=marks[2] - built,
-            check_seconds=marks[3] - marks[2],
-            measure_seconds=time.monotonic() - timing_started,
+            check_seconds=marks[3] - marks[2] + time.monotonic() - timed,
+            measure_seconds=timed - timing_started,
             reference_cost=reference_cost,
             notes=notes,
         )
@@ -125,7 +131,7 @@ class Evaluator:
                 with self._builder.open(
                     self._builder.build(candidate.replace(keep=recipe.keep), draft=draft)
                 ) as engine:
-                    return self._excess(self._check(engine, self._search_check, Purpose.SEARCH, candidate)[0])
+                    return self._excess(self._check(engine, self._builder, Purpose.SEARCH, candidate)[0])
             except Exception as error:
                 if kind_of(error, self._context.device.kind).spoils_the_rest:
                     raise
@@ -165,12 +171,13 @@ class Evaluator:
 
     def confirm(self, request: messages.Confirm) -> messages.Confirmation:
         deadline = math.inf if request.seconds_left is None else time.monotonic() + request.seconds_left
-        check, builder = AccuracyCheck(self._context.model, Purpose.HOLDOUT, self._context.spec.accuracy), self._builder
-        engine, memory = self._open_and_meter(Build(request.folder, request.built), check, Use.SERVICE)
+        builder, winner = self._builder, Build(request.folder, request.built)
+        check = builder.check_for(Purpose.HOLDOUT)
+        engine, memory = self._open_and_meter(winner, check, Use.SERVICE)
         with ExitStack() as engines:
             engines.enter_context(engine)
-            accuracy, refit = self._check(engine, check, Purpose.HOLDOUT, request.built)
-            accuracy = self._excused(accuracy, request.built)
+            accuracy, refit = self._check(engine, builder, Purpose.HOLDOUT, request.built)
+            accuracy = self._with_random_outputs(self._excused(accuracy, request.built), Purpose.HOLDOUT, winner)
             if self._excess(accuracy) > 1:  # It is dropped, and the time is needed for the next.
                 rough = timing.measure(self._workload(engine, check, ShapePoint.OPT, self._io), self._objective.goal, 0)
                 return messages.Confirmation(accuracy=accuracy, timing=rough, memory_bytes=memory)
@@ -303,7 +310,7 @@ class Evaluator:
         return engine, meter.peak()
 
     def _check(
-        self, engine: Engine, check: AccuracyCheck, purpose: Purpose, built: Candidate
+        self, engine: Engine, builder: Builder, purpose: Purpose, built: Candidate
     ) -> tuple[AccuracyReport, RefitFigures | None]:
         is_exact = built.precision is Precision.FP32
         paths = [(timed_path(engine, self._io), engine.batch_size)]
@@ -317,13 +324,28 @@ class Evaluator:
                 *paths, threads=engine.concurrency, any_rows=engine.run, variants_of=variants_of, is_exact=is_exact
             )
 
-        accuracy = compare(check)
+        accuracy = compare(builder.check_for(purpose))
         if self._context.model.decoder:
             accuracy = self._generations(purpose).added_to(accuracy, engine)
-        if not self._builder.refit:
+        if not builder.refit:
             return accuracy, None
-        refitted, figures = self._builder.refit.prove(engine, purpose, compare)
+        refitted, figures = builder.refit.prove(engine, purpose, compare)
         return max(accuracy, refitted, key=self._excess), figures
+
+    def _with_random_outputs(
+        self, accuracy: AccuracyReport, purpose: Purpose, build: Build, seconds: float = math.inf
+    ) -> AccuracyReport:
+        """Adds the errors of the outputs that differ from run to run, from the same candidate with fixed noise."""
+        if self._excess(accuracy) > 1 or not (fixed := self._builder.with_fixed_noise(build.candidate, seconds)):
+            return accuracy
+        builder, copy = fixed
+        if copy.programs and (build.programs or Programs.read(build.folder)).original_as_written:
+            copy = replace(copy, programs=copy.programs.replace(original_as_written=True))
+        with self._quiet():
+            engine = builder.open(copy)
+        with engine:
+            values = self._check(engine, builder, purpose, build.candidate)[0]
+        return self._excused(with_values(accuracy, values), build.candidate)
 
     def _excused(self, accuracy: AccuracyReport, candidate: Candidate) -> AccuracyReport:
         """Lifts the limits from a quantized model that runs as it came, with exact sums.

@@ -20,6 +20,7 @@ from enginetune.backends.registry import BASELINE, backend
 from enginetune.graph.cache import StepCache
 from enginetune.graph.cut import Cut, GraphPart
 from enginetune.graph.ir.edit import subgraphs
+from enginetune.graph.passes.normalize import infer_types
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.graph.stages import save
 from enginetune.model.prepared import Arrays, Example, PreparedModel, Purpose, ShapePoint, write_examples
@@ -50,7 +51,10 @@ def build_in_parts(request: BuildRequest, calls: Sequence[Arrays], lacking: set[
 
     def write(folder: Path) -> None:
         while True:
-            cut = Cut(ir.load(request.graph.path), lacking)
+            graph = ir.load(request.graph.path)
+            if any(value.type is None for node in graph.graph if subgraphs(node) for value in node.outputs):
+                infer_types(graph)  # No pass has done that for a graph that is built as it came.
+            cut = Cut(graph, lacking)
             try:
                 return _Parts(request, cut, calls).write(folder)
             except LackingNodesError as error:

@@ -252,7 +252,7 @@ class BranchBuilder:
 def _why_no_reduction(context: TuningContext) -> str | None:
     facts = context.model.info.facts
     if facts.unrepeatable_outputs:
-        return f"output {facts.unrepeatable_outputs[0]!r} differs from run to run, so its error cannot be measured"
+        return f"output {facts.unrepeatable_outputs[0]!r} differs from run to run"
     if facts.precision != Precision.FP32:
         return f"the model already computes in {facts.precision}"
     return facts.no_precision_risk
