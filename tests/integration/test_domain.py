@@ -146,6 +146,17 @@ def test_the_guard_finds_one_value_in_an_array_of_any_size(dtype, count):
         assert not is_within(values[::-2], 2, 100)
 
 
+@pytest.mark.parametrize(("low", "high"), [(-3, 5), (0, 5), (-3, 0), (-np.inf, 5), (-3, np.inf)])
+@pytest.mark.parametrize("signs", [(-1, 1), (0, 1), (-1, -0.5)])
+def test_the_guard_is_exact_on_many_floats_around_zero(low, high, signs):
+    values = RNG.uniform(*signs, 40_000).astype(np.float32).clip(low, high)
+    ends = np.array([-3, -0.0, 0, 5], np.float32)
+    beside = [np.nextafter(ends, np.float32(side)) for side in (-9, 9)]
+    for odd in np.concatenate([ends, *beside, np.array([np.nan, -np.nan, np.inf, -np.inf], np.float32)]):
+        values[12_345] = odd
+        assert is_within(values, low, high) == is_within(values[::-1], low, high) == (low <= odd <= high), odd
+
+
 @pytest.mark.parametrize(("backend", "precision"), EXACT)
 def test_an_exact_program_gets_no_guard(publish, backend, precision):
     engine = publish(models.anomaly_scores(), backend, precision, samples={"x": models.normal_readings(24)})

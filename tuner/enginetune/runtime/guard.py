@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -14,6 +15,7 @@ from enginetune.model.prepared import Array, Arrays
 _FEW_VALUES = 2**15
 # A large array is read in blocks of this many values, which each further pass then finds in the cache.
 _BLOCK = 2**17
+_FLOAT, _SIGN_BIT = struct.Struct(">f"), 2**31
 
 Bounds = Mapping[str, tuple[float, float]]
 """The lowest and the highest value of each guarded input."""
@@ -28,9 +30,26 @@ def is_within(array: Array, low: float, high: float) -> bool:
         return all(is_within(values[start : start + _BLOCK], low, high) for start in range(0, size, _BLOCK))
     if array.itemsize == 2 and array.dtype.kind == "f":  # NumPy has no fast search among those.
         array = array.astype(np.float32)
-    if size > _FEW_VALUES:
-        return bool(low <= array.min() and array.max() <= high)
-    return bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
+    if size <= _FEW_VALUES:
+        return bool(low <= array.item(array.argmin()) and array.item(array.argmax()) <= high)
+    if array.dtype == np.float32 and low <= 0 <= high:
+        return _is_within_by_bits(array, low, high)
+    return bool(low <= array.min() and array.max() <= high)
+
+
+def _is_within_by_bits(array: Array, low: float, high: float) -> bool:
+    """Searches floats as integers, which is quicker. The bounds must have zero between them.
+
+    The highest unsigned integer is the negative float that is farthest from zero, and the highest signed one is the
+    positive float that is. NaN lies beyond infinity on both sides. Without a negative value, one pass is enough.
+    """
+    bits = int(np.maximum.reduce(array.view(np.uint32), None))
+    if not low <= _FLOAT.unpack(bits.to_bytes(4))[0] <= high:
+        return False
+    if bits < _SIGN_BIT:
+        return True
+    bits = int(np.maximum.reduce(array.view(np.int32), None))
+    return bool(_FLOAT.unpack(bits.to_bytes(4, signed=True))[0] <= high)
 
 
 def _squares(rows: Array, centre: float) -> Array:
@@ -106,9 +125,14 @@ def _are_usual(low: float, high: float, centre: float, square: float, axis: int 
         offsets = array - centre if centre else array
         return is_within(array, low, high) and float(np.vdot(offsets, offsets)) <= square * array.size
     rows = _as_rows(array, axis)
-    step = _BLOCK // (rows.shape[1] or 1) or 1
-    blocks = (rows[start : start + step] for start in range(0, len(rows), step))
-    return all(is_within(each, low, high) and _squares(each, centre).max() <= square * rows.shape[1] for each in blocks)
+    step, most = _BLOCK // (rows.shape[1] or 1) or 1, square * rows.shape[1]
+    for start in range(0, len(rows), step):
+        if not is_within(block := rows[start : start + step], low, high):
+            return False
+        sums = _squares(block, centre)
+        if not sums.item(sums.argmax()) <= most:
+            return False
+    return True
 
 
 def _as_rows(array: Array, axis: int | None) -> Array:
