@@ -144,6 +144,18 @@ def test_noise_is_fixed_in_a_function_and_in_an_old_opset(change, tmp_path):
     assert_compared_and_right(tried(context, candidate()), context)
 
 
+@pytest.mark.parametrize(("opset", "is_compared"), [(17, True), (13, False)])
+def test_noise_that_may_be_empty_is_no_reason_to_refuse_a_model(opset, is_compared, tmp_path):
+    net, shape = Chain(), [2, "frames"]
+    net.Add("x", net.RandomNormalLike("x"), out="y")
+    net.save(path := tmp_path / "noisy.onnx", [tensor("x", shape)], [tensor("y", shape)])
+    (model := onnx.load(path)).opset_import[0].version = opset
+    onnx.save(model, path)
+    context = context_of(path, dims={"frames": {"min": 0, "opt": 40, "max": 64}})
+    (output,) = tried(context, candidate()).outputs
+    assert (not output.uncompared, output.problem) == (is_compared, None)
+
+
 def spoil_rewrite(monkeypatch, operator, *constants):
     """Makes ONNX Runtime's pin_dimensions a rewrite that puts another node in place of the Relu."""
 

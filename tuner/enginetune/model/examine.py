@@ -114,7 +114,7 @@ def examine_model(
     points = [point for point in ShapePoint if point is ShapePoint.OPT or setup.sizes(point) != usual]
     begin("computing the answers that engines are checked against")
     fresh = fresh_outputs(reference, setup.first.inputs, setup.unrepeatable) if setup.unrepeatable else []
-    fixed = fixed_reference(reference, setup.first.inputs) if setup.unrepeatable else None
+    fixed = fixed_reference(reference, setup) if setup.unrepeatable else None
     reference, has_fixed_noise = fixed or reference, fixed is not None
     examples = {
         point: make_examples(reference, setup.feed, Purpose.SEARCH, point, setup.sizes(point), setup.first)

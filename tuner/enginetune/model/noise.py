@@ -18,7 +18,7 @@ from enginetune.model.prepared import Array
 
 # The fixed values repeat after this many. It is a prime, so that no two rows of a usual size get the same ones.
 _PERIOD = 4093
-_SLICE_BY_INPUTS_OPSET = 10
+_SLICE_BY_INPUTS_OPSET, _ALLOW_ZERO_OPSET = 10, 14
 
 
 def guard_dropouts(model: onnx.ModelProto) -> None:
@@ -114,6 +114,8 @@ class _FixedNode:
         else:
             ones = self._add("ConstantOfShape", size, value=numpy_helper.from_array(np.ones(1, np.float32)))
             enough = self._add("Gather", repeated, self._add("NonZero", ones))
+        if self._opset >= _ALLOW_ZERO_OPSET:
+            return self._add("Reshape", enough, self._add("Shape", tensor), allowzero=1)
         return self._add("Reshape", enough, self._add("Shape", tensor))
 
     def _add(self, operator: str, *inputs: str, output: str = "", **attributes: object) -> str:

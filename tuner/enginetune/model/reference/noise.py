@@ -7,7 +7,8 @@ import numpy as np
 
 from enginetune.api.errors import InvalidModelError
 from enginetune.model.noise import with_fixed_noise
-from enginetune.model.prepared import Arrays
+from enginetune.model.prepared import Arrays, Purpose, ShapePoint
+from enginetune.model.reference.call_setup import CallSetup
 from enginetune.model.reference.distance import distance
 from enginetune.model.reference.examples import SAME_ANSWER, unrepeatable_outputs
 from enginetune.model.reference.session import Reference, RunError
@@ -15,12 +16,14 @@ from enginetune.model.reference.session import Reference, RunError
 _RUNS = 6
 
 
-def fixed_reference(reference: Reference, call: Arrays) -> Reference | None:
-    """Returns a session for the model's copy with fixed noise, if there is one that repeats its answer to a call."""
+def fixed_reference(reference: Reference, setup: CallSetup) -> Reference | None:
+    """Returns a session for the model's copy with fixed noise, if there is one that runs and repeats its answers."""
     if not (copy := with_fixed_noise(reference.model)):
         return None
+    call = setup.first.inputs
     try:
         fixed = reference.of_graph(copy)
+        fixed.run(setup.feed.call(Purpose.SEARCH, 0, setup.sizes(ShapePoint.MIN)))  # Its noise may be empty there.
         if unrepeatable_outputs(fixed, call, ()) or any(np.isnan(each).any() for each in fixed.run(call).values()):
             return None
     except (InvalidModelError, RunError):
