@@ -37,6 +37,7 @@ from enginetune.device.host import usable_cores
 
 _TIMED_LAUNCHES = 20
 _LONGEST_HELD_ROW = 8192
+_FEWEST_LOOPED_COLUMNS = 16384
 # How the tensors that our Triton kernels write are named. To find them, a kernel would be half compiled many times.
 _RESULT = "result"
 _OPENING = "    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
@@ -57,12 +58,19 @@ class _Choices(InductorChoices):
     @staticmethod
     def should_use_persistent_reduction(features: SIMDKernelFeatures, cooperative_reduction: bool) -> bool:
         """Holds a long row in registers while it is rounded to 8 bits. A loop would write it out and read it again."""
+        # A block that holds a few whole columns reads too few neighbours, and takes five times as long as a loop.
+        if features.get_reduction_hint() != ReductionHint.INNER and _is_many(features.numel):
+            return False
         types = (each.node.get_dtype() for node in features.scheduler_nodes() for each in node.get_outputs())
         return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction) or (
             any(dtype in (torch.int8, torch.float8_e4m3fn) for dtype in types)
             and features.get_reduction_hint() == ReductionHint.INNER
             and V.graph.sizevars.statically_known_leq(features.reduction_numel, _LONGEST_HELD_ROW)
         )
+
+
+def _is_many(count: sympy.Expr) -> bool:
+    return not V.graph.sizevars.statically_known_lt(count, _FEWEST_LOOPED_COLUMNS)
 
 
 def patches_for(*, on_gpu: bool) -> list[tuple[object, str, Callable[..., object]]]:

@@ -21,8 +21,9 @@ _TILES = ((128, 128, 8, 3), (64, 128, 4, 4), (128, 64, 4, 4))
 _NARROW_TILES = ((128, 32, 4, 3),)
 _LARGE_TILES = ((128, 256, 8, 3),)
 # These fit widths such as 320 without waste. Their columns are the sum of two powers of two.
-_UNEVEN_TILES = ((128, 320, 8, 3), (128, 160, 8, 3), (128, 160, 4, 3), (256, 160, 8, 3), (64, 160, 4, 4))
-_MOST_GATED_SUMS = 128 * 16  # For each warp. A gate doubles the registers that a tile takes.
+_UNEVEN_TILES = ((128, 160, 4, 3), (64, 160, 4, 4))
+_GATED_TILES = ((128, 64, 8, 3), (128, 128, 8, 3), (64, 64, 4, 3))
+_MOST_GATED_SUMS = 128 * 64  # A gate doubles the registers that a tile takes.
 _STEP_BYTES, _LEAST_STEP_BYTES = 128, 32
 # Up to here an output has too few tiles to keep a large GPU evenly busy.
 _MOST_SHARED_OUTPUTS = 3 << 20
@@ -125,9 +126,10 @@ def _variants(
     tiles = [
         tile
         for tile in _TILES + _NARROW_TILES * (width <= 32) + _LARGE_TILES * is_large + _UNEVEN_TILES * is_uneven
-        if tile[1] < 2 * max(width, 32) and not (gates and tile[0] * tile[1] > _MOST_GATED_SUMS * tile[2])
+        if tile[1] < 2 * max(width, 32) and not (gates and tile[0] * tile[1] > _MOST_GATED_SUMS)
     ]
-    return {f"triton:{tile[0]}x{tile[1]}x{tile[2]}": functools.partial(run, *tile) for tile in tiles}
+    tiles = list(_GATED_TILES) if gates and epilogue.activation else tiles
+    return {f"triton:{tile[0]}x{tile[1]}": functools.partial(run, *tile) for tile in tiles}
 
 
 @triton.jit
