@@ -58,8 +58,7 @@ class _Choices(InductorChoices):
     @staticmethod
     def should_use_persistent_reduction(features: SIMDKernelFeatures, cooperative_reduction: bool) -> bool:
         """Holds a long row in registers while it is rounded to 8 bits. A loop would write it out and read it again."""
-        # A block that holds a few whole columns reads too few neighbours, and takes five times as long as a loop.
-        if features.get_reduction_hint() != ReductionHint.INNER and _is_many(features.numel):
+        if _only_sums_many_columns(features):  # Holding whole columns reads few neighbours, and is five times slower.
             return False
         types = (each.node.get_dtype() for node in features.scheduler_nodes() for each in node.get_outputs())
         return InductorChoices.should_use_persistent_reduction(features, cooperative_reduction) or (
@@ -69,8 +68,15 @@ class _Choices(InductorChoices):
         )
 
 
-def _is_many(count: sympy.Expr) -> bool:
-    return not V.graph.sizevars.statically_known_lt(count, _FEWEST_LOOPED_COLUMNS)
+def _only_sums_many_columns(features: SIMDKernelFeatures) -> bool:
+    """True for the first sums of a group norm, and false for a kernel that goes on to use its sums."""
+    nodes = list(features.scheduler_nodes())
+    sums = {name for node in nodes if node.is_reduction() for name in node.get_buffer_names()}
+    return (
+        features.get_reduction_hint() != ReductionHint.INNER
+        and not V.graph.sizevars.statically_known_lt(features.numel, _FEWEST_LOOPED_COLUMNS)
+        and sums.isdisjoint(read.name for node in nodes for read in node.read_writes.reads)
+    )
 
 
 def patches_for(*, on_gpu: bool) -> list[tuple[object, str, Callable[..., object]]]:
