@@ -12,8 +12,13 @@ import torch
 from torch import nn
 
 import enginetune
+from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.errors import InvalidInputsError
 from enginetune.model.loading.parameters import parameters_of
+from enginetune.pipelines.answers import answered
+from enginetune.pipelines.decoding import Options
+from enginetune.runtime.stored import fetch
+from enginetune.tuning.refit import refit_stored
 from tests.generators import save_generator
 
 BRIEF = {"target": "cpu", "backends": "onnxruntime", "trials": 1, "time": "60s", "progress": False}
@@ -192,3 +197,63 @@ def test_a_decoder_generates_with_an_adapter_as_peft_does(tmp_path):
         safetensors.torch.save_file(plain | head, tmp_path / "with a head")
         with pytest.raises(InvalidInputsError, match="changes lm_head, which is no refittable layer"):
             engine.load_lora(tmp_path / "with a head")
+
+
+def test_an_encoder_and_its_decoder_take_one_adapter_or_neither_does(tmp_path):
+    model, tokenizer = save_generator("t5", tmp_path / "t5")
+    both = adapted(model, tmp_path / "both", target_modules=["q", "v"])
+    encoders = adapted(model, tmp_path / "encoder's", 1, target_modules=r"encoder\..*\.v")
+    adapted(model, tmp_path / "wider", target_modules=r"decoder\..*\.q|encoder\..*\.k")
+    given = tokenizer("Once upon a time", return_tensors="pt")
+    texts = [m.generate(**given, max_new_tokens=16)[0, 1:].tolist() for m in (model, both, encoders)]
+    assert len(set(map(tuple, texts))) == 3
+    best = enginetune.tune(str(tmp_path / "t5"), refit=["*.[qv].weight"], output=tmp_path / "out", **BRIEF).best
+    merged = {n: w for n, w in both.merge_and_unload().state_dict().items() if n.endswith((".q.weight", ".v.weight"))}
+    assert best.refit.weights == len(merged)
+
+    def text():
+        return answered(engine.loop, [engine.pipeline.request("Once upon a time", Options(16))])[0][0]
+
+    with enginetune.load(best.uri) as engine:
+        engine.load_lora(tmp_path / "both")
+        assert text() == texts[1]
+        engine.load_lora(tmp_path / "encoder's")
+        assert text() == texts[2]
+        with pytest.raises(InvalidInputsError, match=r"changes encoder\..*\.k, which is no refittable"):
+            engine.load_lora(tmp_path / "wider")
+        with pytest.raises(InvalidInputsError, match=r"has shape \[1, 1\]"):
+            engine.refit(merged | {next(iter(merged)): torch.ones(1, 1)})
+        with pytest.raises(InvalidInputsError, match="Give its whole name"):
+            engine.refit({"block.0.layer.0.SelfAttention.q.weight": next(iter(merged.values()))})
+        assert text() == texts[2]
+        engine.unload_lora()
+        assert text() == texts[0]
+        engine.refit(merged)
+        assert text() == texts[1]
+
+    uri = best.uri
+    for part in ("encoder", "decoder"):
+        own = {name: weight for name, weight in merged.items() if name.startswith(part)}
+        safetensors.torch.save_file(own, file := tmp_path / f"{part}.safetensors")
+        uri, _ = refit_stored(fetch(str(uri), None), file, tmp_path / "new", samples=None, limits=AccuracyLimits())
+    with enginetune.load(uri) as engine:
+        assert text() == texts[1]
+
+
+def test_only_the_encoder_of_a_model_that_listens_may_be_refittable(tmp_path):
+    model, _ = save_generator("whisper", tmp_path / "whisper")
+    own = adapted(model, tmp_path / "adapter", target_modules=r"model\.encoder\..*\.(fc1|v_proj)", lora_alpha=40)
+    patterns = ["*.encoder.*.fc1.weight", "*.encoder.*.v_proj.weight"]
+    best = enginetune.tune(str(tmp_path / "whisper"), refit=patterns, output=tmp_path / "out", **BRIEF).best
+    sound = np.random.default_rng(0).normal(0, 0.1, 32000).astype(np.float32)
+    with enginetune.load(best.uri) as engine:
+        features = next(engine.pipeline.windows(sound, "en")).source
+        base = engine.transcribe(sound)
+        engine.load_lora(tmp_path / "adapter")
+        hidden = own.model.model.encoder(torch.from_numpy(features["features"]))[0]
+        keys = own.model.model.decoder.layers[0].encoder_attn.k_proj(hidden).detach()
+        got = engine._encoder.run(features)["cross.0.key"]
+        np.testing.assert_allclose(got.swapaxes(1, 2).reshape(keys.shape), keys, atol=2e-3)
+        assert engine.transcribe(sound) != base
+        engine.unload_lora()
+        assert engine.transcribe(sound) == base

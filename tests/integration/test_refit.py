@@ -15,7 +15,7 @@ import enginetune
 from enginetune.api.errors import CandidateError, InvalidInputsError, InvalidSpecError
 from enginetune.api.spec import Refit
 from enginetune.backends.onnxruntime.sessions import CpuSession
-from enginetune.runtime.refit.trace import chosen_weights
+from enginetune.runtime.refit.trace import chosen_weights, refit_of_parts
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
@@ -81,7 +81,7 @@ def test_what_the_graph_computes_from_a_refittable_weight_follows_a_refit(tmp_pa
 def test_a_pattern_that_matches_nothing_is_refused(tmp_path):
     context = tuning_context("control_cnn", tmp_path, refit={"weights": ["c1w"]})
     with pytest.raises(InvalidSpecError, match="no weight matches 'c1w'; did you mean c1_w"):
-        chosen_weights(context.spec.refit, context.model.path)
+        refit_of_parts(context.spec.refit, context.model)
 
 
 def test_a_pattern_that_names_no_weight_takes_those_of_the_nodes_that_it_names(tmp_path):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -23,6 +23,9 @@ from enginetune.pipelines.pipeline import Pipeline, open_pipeline
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import open_stored
 from enginetune.runtime.stored import LocalEngine, fetch
+
+if TYPE_CHECKING:
+    from enginetune.runtime.refit.parts import Parts
 
 # The engine regroups the rows of a call by their lengths, and wastes less the more it has to choose from.
 _TEXTS_OF_A_CALL = 512
@@ -137,6 +140,9 @@ class PipelineEngine(Engine):
         super().close()
         if self._encoder:
             self._encoder.close()
+
+    def _refittable_parts(self) -> "Parts":
+        return [*super()._refittable_parts(), *(self._encoder._refittable_parts() if self._encoder else ())]
 
     def _loop_for(self, kind: PipelineKind) -> tuple[DecodingPipeline, DecodingLoop]:
         if isinstance(self.pipeline, DecodingPipeline) and self.loop and self.pipeline.kind is kind:

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from enginetune.runtime.cuda.cached_steps import Stepper
     from enginetune.runtime.cuda.exchange import Exchange
     from enginetune.runtime.cuda.lane import Resident
+    from enginetune.runtime.refit.parts import Parts
     from enginetune.runtime.refit.refitter import Refitter
     from enginetune.runtime.refit.weights import Weights
 
@@ -200,19 +201,25 @@ class Engine:
         before any is applied. GPU tensors are read once the work on every stream has ended. A refit also waits for the
         calls in flight, so every call sees either the old weights or the new. It unloads any adapter.
         """
-        self._refittable().refit(weights, self._alone)
+        from enginetune.runtime.refit import parts
+
+        parts.refit(self._refittable(), weights)
 
     def load_lora(self, path: str | os.PathLike[str], scale: float = 1.0) -> None:
         """Merge a LoRA adapter into the weights, in place of any earlier one: a file of PEFT, diffusers or kohya.
 
         An adapter that does not wholly fit the refittable weights is refused, and changes nothing.
         """
-        self._refittable().load_lora(Path(path), scale, self._alone)
+        from enginetune.runtime.refit import parts
+
+        parts.load_lora(self._refittable(), Path(path), scale)
 
     def unload_lora(self) -> None:
         """Return to exactly the weights that the engine had before any adapter."""
-        if self._refitter:
-            self._refitter.unload_lora(self._alone)
+        if own := self._refittable_parts():
+            from enginetune.runtime.refit import parts
+
+            parts.unload_lora(own)
 
     def warm_up(self, inputs: Mapping[str, Any]) -> None:
         """Pay now for the first call with these shapes, which chooses kernels and captures graphs."""
@@ -254,13 +261,16 @@ class Engine:
         with self._exclusive, ExitStack() as taken:
             yield [taken.enter_context(self._lane()) for _ in range(self.concurrency)]
 
-    def _refittable(self) -> "Refitter":
-        if not self._refitter:
+    def _refittable_parts(self) -> "Parts":
+        return [(self._refitter, self._alone)] if self._refitter else []
+
+    def _refittable(self) -> "Parts":
+        if not (parts := self._refittable_parts()):
             with self._lane():  # A closed engine says so.
                 raise InvalidInputsError(
                     "This engine has fixed weights. Tune the model again with " + spec_field("refit") + "."
                 )
-        return self._refitter
+        return parts
 
     def _adapt_to_fork(self) -> None:
         """Closes the engine in a forked child, unless it can run there. A call in flight may have held any lock."""

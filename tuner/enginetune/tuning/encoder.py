@@ -8,7 +8,7 @@ from functools import partial
 from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import LimitsNotMetError
-from enginetune.api.figures import Speedup
+from enginetune.api.figures import RefitFigures, Speedup
 from enginetune.api.pipeline import ENCODER_FOLDER
 from enginetune.api.spec import Budget, Goal, Inputs, Objective, Precision, Target, TuningJobSpec
 from enginetune.backends.base import LoadRequest
@@ -18,6 +18,7 @@ from enginetune.model.decoding.tensors import PAST_AXIS
 from enginetune.model.prepared import PreparedModel, Purpose
 from enginetune.runtime.engine import Engine
 from enginetune.runtime.loading import open_stored
+from enginetune.runtime.refit.trace import refit_of_parts
 from enginetune.runtime.stored import LocalEngine
 from enginetune.tuning.measure.accuracy import AccuracyReport
 from enginetune.tuning.measure.generations import GenerationCheck
@@ -35,10 +36,11 @@ _ERROR_UNDER_A_TASK = 0.1
 _CHECK_SECONDS = 3600
 
 
-def decoder_share(spec: TuningJobSpec, clock: Clock) -> TuningJobSpec:
-    """Takes the encoder's share off the clock, and returns the job with the decoder's share of the trials."""
+def decoder_share(spec: TuningJobSpec, model: PreparedModel, clock: Clock) -> TuningJobSpec:
+    """Takes the encoder's share off the clock, and returns the job with the decoder's trials and refittable weights."""
     clock.total *= 1 - _SHARE
-    return spec.replace(budget=spec.budget.replace(trials=math.ceil((1 - _SHARE) * spec.budget.trials)))
+    budget = spec.budget.replace(trials=math.ceil((1 - _SHARE) * spec.budget.trials))
+    return spec.replace(budget=budget, refit=refit_of_parts(spec.refit, model)[0])
 
 
 class _Relay(Observer):
@@ -91,6 +93,7 @@ class EncoderStage:
         shutil.move(encoder.folder, findings.winner.folder / ENCODER_FOLDER)
         record, figures = encoder.record, findings.winner.figures
         figures = figures.replace(accuracy=accuracy, memory_bytes=figures.memory_bytes + record.peak_memory_bytes)
+        figures = figures.replace(refit=_refit_of_both(figures.refit, record.refit))
         gain = f", {record.speedup.value:.2f}x as fast as untuned" if record.speedup else ""
         notes.append(
             f"Its encoder runs on {record.backend} in {record.precision}: {record.latency_ms.p50:g} ms a call{gain}"
@@ -111,6 +114,7 @@ class EncoderStage:
             accuracy=AccuracyLimits(max_relative_error=error),
             search=job.search.replace(precisions=precisions, batch_sizes=None, concurrency=None),
             budget=budget,
+            refit=refit_of_parts(job.refit, self.decoder.model)[1],
         )
 
     def _stored(self, context: TuningContext, findings: Findings) -> LocalEngine:
@@ -139,6 +143,14 @@ def _check_both(
         open_stored(encoder, Engine) as own,
     ):
         return GenerationCheck(model, Purpose.HOLDOUT).added_to(alone, decoder, own)
+
+
+def _refit_of_both(decoder: RefitFigures | None, encoder: RefitFigures | None) -> RefitFigures | None:
+    """The slowdown stays the decoder's, whose steps take most of a generation."""
+    if not (decoder and encoder):
+        return decoder or encoder
+    time_ms = round(decoder.time_ms + encoder.time_ms, 3)
+    return decoder.replace(weights=decoder.weights + encoder.weights, time_ms=time_ms)
 
 
 def _speedup_of_both(decoder: Findings, encoder: StoredEngine) -> Speedup | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from enginetune.api.errors import DiskFullError
 from enginetune.api.status import ModelStatus, brief
 from enginetune.model.prepare import prepare_model
-from enginetune.runtime.refit.trace import chosen_weights
+from enginetune.runtime.refit.trace import refit_of_parts
 from enginetune.tuning.labels import check_task
 from enginetune.tuning.prepared_store import inputs_digest, keep_prepared
 from enginetune.tuning.reporting import failure_reported
@@ -31,8 +31,7 @@ def prepare(run: Run, report: Callable[[str], None] = lambda _: None) -> ModelSt
                 folder.mkdir()
                 model = prepare_model(run.job.spec, folder, report)
                 info, inputs = model.info, inputs_digest(model)
-                if run.job.spec.refit:
-                    chosen_weights(run.job.spec.refit, model.path)
+                refit_of_parts(run.job.spec.refit, model)
                 task = run.job.spec.accuracy.task
                 notes = [*check_task(model, task.max_drop if task else None), *info.notes]
                 keep_prepared(run, model)

@@ -11,13 +11,15 @@ from enginetune.api.accuracy import AccuracyLimits
 from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import BadInputError, InvalidInputsError, LimitsNotMetError
 from enginetune.api.messages import spec_field
+from enginetune.api.pipeline import ENCODER_FOLDER
 from enginetune.api.spec import Inputs, ModelSource, SamplesSource, TuningJobSpec
 from enginetune.api.units import timestamp
 from enginetune.model.prepare import prepare_model
-from enginetune.model.prepared import Purpose
-from enginetune.runtime.loading import load
+from enginetune.model.prepared import Arrays, Purpose
+from enginetune.pipelines.engine import load
+from enginetune.runtime.refit.parts import shares_of
 from enginetune.runtime.refit.weight_map import WEIGHTS_FILE, WeightMap
-from enginetune.runtime.refit.weights import checked
+from enginetune.runtime.refit.weights import Weights, checked
 from enginetune.runtime.stored import REPORT_FILE, TRIALS_FILE, LocalEngine
 from enginetune.store.objects import bytes_digest, file_digest, folder_digests
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
@@ -29,8 +31,8 @@ def refit_stored(
     engine: LocalEngine, weights: Path, parent: Path, *, samples: str | None, limits: AccuracyLimits
 ) -> tuple[Path, StoredEngine]:
     """The new engine is a folder in `parent`. It appears only once it has loaded and, if it can be, been checked."""
-    weight_map = WeightMap.read(engine.folder)
-    if weight_map is None:
+    maps = {part: own for part in ("", ENCODER_FOLDER) if (own := WeightMap.read(engine.folder / part))}
+    if not maps:
         raise InvalidInputsError(
             f"{engine.record.name} has fixed weights. Tune the model again with " + spec_field("refit") + "."
         )
@@ -38,12 +40,8 @@ def refit_stored(
         raise InvalidInputsError(
             f"{engine.record.name} was exported from a checkpoint. Give its weights as safetensors."
         )
-    earlier = engine.folder / WEIGHTS_FILE
-    arrays = {
-        weight.name: np.ascontiguousarray(value, weight.dtype)
-        for source in ([earlier] if earlier.is_file() else []) + [weights]
-        for weight, value in checked(source, weight_map)
-    }
+    shares = zip(maps.items(), shares_of(weights, list(maps.values())), strict=True)
+    arrays = {part: _newest(engine.folder / part, own, share) for (part, own), share in shares if share is not None}
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent, prefix=".refit-") as temporary:
         folder = Path(temporary) / "engine"
@@ -51,7 +49,12 @@ def refit_stored(
         for name in engine.record.files.keys() - {TRIALS_FILE, REPORT_FILE}:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(engine.folder / name, folder / name)
-        safetensors.numpy.save_file(arrays, folder / WEIGHTS_FILE)
+        for part, newest in arrays.items():
+            safetensors.numpy.save_file(newest, folder / part / WEIGHTS_FILE)
+        if ENCODER_FOLDER in arrays and (encoder := engine.encoder):
+            (folder / ENCODER_FOLDER / ENGINE_FILE).unlink()
+            inner = _renamed(encoder.record, folder / ENCODER_FOLDER)
+            (folder / ENCODER_FOLDER / ENGINE_FILE).write_text(inner.to_json(indent=1))
         record = _renamed(engine.record, folder)
         (folder / ENGINE_FILE).write_text(record.to_json(indent=1))
         if weights.suffix == ".onnx":
@@ -66,8 +69,16 @@ def refit_stored(
     return target, record
 
 
+def _newest(folder: Path, weight_map: WeightMap, weights: Weights) -> Arrays:
+    """Returns these weights, with those of an earlier refit that they do not replace."""
+    earlier = [folder / WEIGHTS_FILE] if (folder / WEIGHTS_FILE).is_file() else []
+    pairs = (pair for source in (*earlier, weights) for pair in checked(source, weight_map))
+    return {weight.name: np.ascontiguousarray(value, weight.dtype) for weight, value in pairs}
+
+
 def _renamed(record: StoredEngine, folder: Path) -> StoredEngine:
-    digest = bytes_digest(f"{record.model.digest} {file_digest(folder / WEIGHTS_FILE)}".encode())
+    new = filter(Path.is_file, (folder / WEIGHTS_FILE, folder / ENCODER_FOLDER / WEIGHTS_FILE))
+    digest = bytes_digest(" ".join([record.model.digest, *map(file_digest, new)]).encode())
     return record.replace(
         name=f"{record.name.rpartition('-')[0]}-{digest[-8:]}",
         created=timestamp(),

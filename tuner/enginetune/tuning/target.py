@@ -50,7 +50,7 @@ def tune_target(
             check_device(device, run.job.spec.search.backends)  # Before the model is fetched.
             folder = run.scratch / target.name
             model = fetch_prepared(run, identity)
-            spec = decoder_share(run.job.spec, clock) if model.encoder else run.job.spec
+            spec = decoder_share(run.job.spec, model, clock) if model.encoder else run.job.spec
             context = TuningContext(model, spec, device, folder, observer.stage)
             context.folder.mkdir(parents=True, exist_ok=True)
             with Supervisor(context) as child:

@@ -24,7 +24,7 @@ _LONG_STEPS = 0.1
 _MOST_ROWS, _BATCH_BYTES = 16, 2**28
 
 
-def check_job(spec: TuningJobSpec, *, has_encoder: bool, has_source: bool) -> None:
+def check_job(spec: TuningJobSpec, *, has_source: bool) -> None:
     """Refuses a job that was written for the model's plain tensors."""
     known = [TOKENS_AXIS, PAST_AXIS, *[SOURCE_AXIS] * has_source]
     for name in (*spec.inputs.dims, *(axis for call in spec.inputs.traffic or () for axis in call.dims)):
@@ -33,8 +33,6 @@ def check_job(spec: TuningJobSpec, *, has_encoder: bool, has_source: bool) -> No
     for field, value in (("inputs.state", spec.inputs.state), ("inputs.values", spec.inputs.values)):
         if value:
             raise NoPipelineError("A decoding loop does not go with " + spec_field(field) + ".")
-    if spec.refit and has_encoder:
-        raise NoPipelineError("A decoding loop with an encoder does not go with " + spec_field("refit") + ".")
 
 
 def settle_dims(

@@ -159,7 +159,7 @@ class GeneratorStage:
                 f"{self.kind.capitalize()} needs a checkpoint in safetensors, and {file.shown} is none."
             )
         has_encoder = bool(self.intent.own.config.get("is_encoder_decoder"))
-        sizes.check_job(self.spec, has_encoder=has_encoder, has_source=has_encoder and not listens)
+        sizes.check_job(self.spec, has_source=has_encoder and not listens)
         with installed(f"Exporting {file.shown} to ONNX", "enginetune[export]"):
             import onnxscript  # noqa: F401
 

@@ -158,6 +158,7 @@ def export_generator(generator: Generator, decoder: Path, encoder: Path, shown: 
             _Encoder(generator).eval(),
             encoder,
             shown,
+            generator.model if for_refit else None,
             args=tuple(source.values()),
             input_names=list(source),
             output_names=_names(tensors.CROSS, len(cross) // 2),

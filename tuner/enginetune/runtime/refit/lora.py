@@ -3,10 +3,10 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -23,6 +23,7 @@ from enginetune.runtime.refit.weight_map import BASE_FILE, WEIGHTS_FILE, Paramet
 from enginetune.runtime.refit.weights import by_onnx_names
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Change(NamedTuple):
@@ -52,7 +53,7 @@ class BaseWeights:
     def __init__(self, folder: Path, weight_map: WeightMap) -> None:
         self._folder, self._map = folder, weight_map
         self._weights = {weight.name: weight for weight in weight_map.weights}
-        self._index = ParameterIndex(weight_map.parameters)
+        self.index = ParameterIndex(weight_map.parameters)
         self._name_counts = Counter(
             weight for weight, _ in {(each.weight, each.name) for each in weight_map.parameters}
         )
@@ -85,25 +86,12 @@ class BaseWeights:
         # None is a weight that nothing reads.
         return np.zeros(self._weights[name].shape, np.float32) if own is None else own
 
-    def placed(self, path: Path, scale: float) -> Adapter:
-        """Reads an adapter, and finds the weights that it changes. Raises unless it wholly fits."""
+    def placed(self, component: Component, scale: float) -> Adapter:
+        """Finds the weights that an adapter changes. Raises unless it wholly fits."""
         if isinstance(scale, bool) or not isinstance(scale, Real) or not math.isfinite(scale):
             raise InvalidInputsError(f"scale is {scale!r:.40}. Give a number, such as 1.0.")
-        components, fitting, errors = read_lora(path), {}, []
-        for name, component in sorted(components.items(), key=lambda pair: -len(pair[1].layers)):
-            try:
-                fitting |= {name: self._placed(component)} if component.layers else {}
-            except InvalidInputsError as error:
-                errors.append(error)
-        if len(fitting) != 1:
-            both = f"The adapter's parts {' and '.join(fitting)} all fit this engine. Give a file with one of them."
-            raise InvalidInputsError(both) if fitting else errors[0]
-        [(chosen, (layers, replaced))] = fitting.items()
-        if others := components.keys() - {chosen}:
-            logger.warning(
-                "Only the adapter's %s is loaded. Its %s is for another engine.", chosen, " and ".join(others)
-            )
-        return Adapter({name: Change.of(*each, scale) for name, each in layers.items()}, replaced)
+        changes = {name: Change.of(*each, scale) for name, each in self._layers_of(component).items()}
+        return Adapter(changes, by_onnx_names(component.replaced, self._map) if component.replaced else {})
 
     def merged(self, adapter: Adapter) -> Arrays:
         """Returns the weights that an adapter changes, with it merged in."""
@@ -114,11 +102,11 @@ class BaseWeights:
             weights[name] = weights[name].astype(np.float32) + product.reshape(weights[name].shape)
         return weights
 
-    def _placed(self, component: Component) -> tuple[dict[str, tuple[Layer, Parameter]], Arrays]:
-        """Returns the adapter's layers and its whole weights, by the names of the weights that they change."""
+    def _layers_of(self, component: Component) -> dict[str, tuple[Layer, Parameter]]:
+        """Returns the adapter's layers, by the names of the weights that they change."""
         layers = {}
         for name, layer in component.layers.items():
-            if not (found := self._index.find(f"{name}.weight")):
+            if not (found := self.index.find(f"{name}.weight")):
                 raise InvalidInputsError(
                     f"The adapter changes {name}, which is no refittable layer of this engine. If it was made for this "
                     "model, tune that again with the layer in " + spec_field("refit.weights") + "."
@@ -135,7 +123,24 @@ class BaseWeights:
                     "It was made for another model."
                 )
             layers[parameter.weight] = layer, parameter
-        return layers, by_onnx_names(component.replaced, self._map) if component.replaced else {}
+        return layers
+
+
+def fitting_component(path: Path, place: Callable[[Component], T]) -> T:
+    """Reads an adapter, and returns what `place` makes of the one component that it does not refuse."""
+    components, fitting, errors = read_lora(path), dict[str, T](), []
+    for name, component in sorted(components.items(), key=lambda pair: -len(pair[1].layers)):
+        try:
+            fitting |= {name: place(component)} if component.layers else {}
+        except InvalidInputsError as error:
+            errors.append(error)
+    if len(fitting) != 1:
+        both = f"The adapter's parts {' and '.join(fitting)} all fit this engine. Give a file with one of them."
+        raise InvalidInputsError(both) if fitting else errors[0]
+    [(chosen, placed)] = fitting.items()
+    if others := components.keys() - {chosen}:
+        logger.warning("Only the adapter's %s is loaded. Its %s is for another engine.", chosen, " and ".join(others))
+    return placed
 
 
 def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:

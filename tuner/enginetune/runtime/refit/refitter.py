@@ -22,41 +22,42 @@ Alone = Callable[[], AbstractContextManager[Sequence[Lane]]]
 
 
 class Refitter:
-    """Checks all weights before it applies any."""
+    """Checks a change, and returns the call that applies it. The caller holds `lock` over both."""
 
     def __init__(self, folder: Path, weight_map: WeightMap, device: DeviceKind) -> None:
-        self._map, self._device, self._base = weight_map, device, BaseWeights(folder, weight_map)
-        self._stored = folder / WEIGHTS_FILE
+        self.map, self.base, self.lock = weight_map, BaseWeights(folder, weight_map), threading.Lock()
+        self._device, self._stored = device, folder / WEIGHTS_FILE
         self._adapted: set[str] = set()
         self._on_device: DeviceRefitter | None = None
         self._merger: DeviceMerger | None = None
-        self._lock = threading.Lock()
 
-    def refit(self, weights: Weights, alone: Alone) -> None:
-        fitting = checked(weights, self._map, self._device)
+    def refitting(self, weights: Weights | None) -> Callable[[Alone], None]:
+        """Any adapter is unloaded, also without new weights."""
+        fitting = [] if weights is None else checked(weights, self.map, self._device)
         names = [weight.name for weight, _ in fitting]
-        with self._lock:
+
+        def apply(alone: Alone) -> None:
             slots = self._apply(fitting, alone)
             self._adapted = set()
             if self._merger:
                 self._merger.forget(names)
             if isinstance(weights, Path) and weights == self._stored:  # The base is read from that file.
-                self._base.restore(names)
+                self.base.restore(names)
             else:
-                self._base.replace(names, slots)
+                self.base.replace(names, slots)
 
-    def load_lora(self, path: Path, scale: float, alone: Alone) -> None:
-        with self._lock:
-            adapter = self._base.placed(path, scale)
-            merged = self._merged_on_device(adapter) or checked(self._base.merged(adapter), self._map, self._device)
+        return apply
+
+    def adapting(self, adapter: Adapter) -> Callable[[Alone], None]:
+        if not (adapter.changes or adapter.replaced):
+            return self.refitting(None)
+        merged = self._merged_on_device(adapter) or checked(self.base.merged(adapter), self.map, self._device)
+
+        def apply(alone: Alone) -> None:
             self._apply(merged, alone)
             self._adapted = {weight.name for weight, _ in merged}
 
-    def unload_lora(self, alone: Alone) -> None:
-        with self._lock:
-            if self._adapted:
-                self._apply([], alone)
-            self._adapted = set()
+        return apply
 
     def _merged_on_device(self, adapter: Adapter) -> CheckedWeights | None:
         """Leaves it to the host if a weight has both a new value and factors, which add to that value."""
@@ -67,18 +68,18 @@ class Refitter:
 
         if not baseline_runs_on_gpu():
             return None
-        self._merger = self._merger or device_merge.DeviceMerger(self._base, self._map)
+        self._merger = self._merger or device_merge.DeviceMerger(self.base, self.map)
         self._merger.bases(adapter.replaced)  # Unloading needs them.
-        replaced = checked(adapter.replaced, self._map, self._device) if adapter.replaced else []
+        replaced = checked(adapter.replaced, self.map, self._device) if adapter.replaced else []
         return (merged := self._merger.merged(adapter.changes)) and [*replaced, *merged]
 
     def _apply(self, weights: CheckedWeights, alone: Alone) -> Mapping[str, Array | DeviceTensor]:
         """Also gives back their base to the weights of an adapter that are not among these."""
         if left := self._adapted - {weight.name for weight, _ in weights}:
-            bases = (
-                self._merger.bases(left) if self._merger else checked(self._base.read(left), self._map, self._device)
-            )
+            bases = self._merger.bases(left) if self._merger else checked(self.base.read(left), self.map, self._device)
             weights = [*bases, *weights]
+        if not weights:
+            return {}
         with alone() as lanes:
             if self._device is DeviceKind.CPU:
                 return refit_on_host(lanes[0].sessions, weights)  # The lanes on a CPU share one session.

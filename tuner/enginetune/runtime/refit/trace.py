@@ -49,22 +49,40 @@ _EXAMPLES = 3
 
 def chosen_weights(refit: Refit, model: Path) -> list[str]:
     """Returns the floating-point weights that match. Shapes, indices and a Resize's scales are never refittable."""
-    graph, parameters = (loaded := onnx.load(model, load_external_data=False)).graph, parameters_of(loaded)
-    scales = {name for node in graph.node if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
-    names = [t.name for t in graph.initializer if t.data_type in _FLOATS and t.dims and t.name not in scales]
-    chosen: set[str] = set()
-    for pattern in refit.weights:
+    weights = _Weights(model)
+    chosen = {name for pattern in refit.weights for name in weights.matching(pattern)}
+    return [name for name in weights.names if name in chosen]
+
+
+def refit_of_parts(refit: Refit | None, model: PreparedModel) -> tuple[Refit | None, Refit | None]:
+    """Returns what a job asks of a model, and of its encoder. Raises if a pattern matches no weight of either."""
+    if not refit:
+        return None, None
+    parts = [_Weights(each.path) for each in (model, model.encoder) if each]
+    shares = [[pattern for pattern in refit.weights if part.matching(pattern)] for part in parts]
+    for pattern in (each for each in refit.weights if not any(each in share for share in shares)):
+        known = [name for part in parts for name in (*(each.name for each in part.parameters), *part.names)]
+        hint = suggestion(pattern, known) if known else "those inside an If or a Loop cannot be refitted."
+        raise InvalidSpecError(spec_field("refit.weights") + f": no weight matches {pattern!r}; {hint}")
+    own, *others = (refit.replace(weights=share) if share else None for share in shares)
+    return own, others[0] if others else None
+
+
+class _Weights:
+    """The weights of an ONNX file that could be refitted."""
+
+    def __init__(self, model: Path) -> None:
+        self._graph = graph = (loaded := onnx.load(model, load_external_data=False)).graph
+        scales = {name for node in graph.node if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
+        self.names = [t.name for t in graph.initializer if t.data_type in _FLOATS and t.dims and t.name not in scales]
+        self.parameters = parameters_of(loaded)
+
+    def matching(self, pattern: str) -> set[str]:
         # Exporters often number the weights, and keep the layers' names on the nodes.
-        read = {name for node in graph.node if _matches(node.name, pattern) for name in node.input}
-        named = {each.weight for each in parameters if _matches(each.name, pattern)}
-        matches = {name for name in names if name in named or _matches(name, pattern)} or read.intersection(names)
-        if not matches:
-            known = [each.name for each in parameters] + names
-            raise InvalidSpecError(
-                spec_field("refit.weights") + f": no weight matches {pattern!r}; {suggestion(pattern, known)}"
-            )
-        chosen |= matches
-    return [name for name in names if name in chosen]
+        read = {name for node in self._graph.node if _matches(node.name, pattern) for name in node.input}
+        named = {each.weight for each in self.parameters if _matches(each.name, pattern)}
+        matches = {name for name in self.names if name in named or _matches(name, pattern)}
+        return matches or read.intersection(self.names)
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +38,7 @@ def onnx_weights(path: Path) -> Arrays:
 def checked(weights: Weights, weight_map: WeightMap, device: DeviceKind = DeviceKind.CPU) -> CheckedWeights:
     """Pairs each given weight with its new values. Raises InvalidInputsError unless all fit an engine on `device`."""
     known = {weight.name: weight for weight in weight_map.weights}
-    given = weights if isinstance(weights, Mapping) else _read(Path(weights), known)
+    given = weights if isinstance(weights, Mapping) else read_weights(Path(weights), known)
     if not given:
         raise InvalidInputsError(f"No refittable weight was given. This engine has {', '.join(list(known)[:5])}, ...")
     if given.keys() - known.keys():
@@ -70,7 +70,7 @@ def _transposed(value: Any) -> Any:
     return flipped.contiguous() if hasattr(flipped, "contiguous") else flipped
 
 
-def _read(path: Path, known: Mapping[str, Weight]) -> Arrays:
+def read_weights(path: Path, known: Collection[str]) -> Arrays:
     try:
         if path.suffix == ".onnx":  # A whole model has every weight, so only the refittable ones are meant.
             return {name: array for name, array in onnx_weights(path).items() if name in known}
