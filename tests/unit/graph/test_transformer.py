@@ -1,8 +1,9 @@
+import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
 
-from tests.unit.graph.networks import CPU, HEADS, Encoder, error, operators, recipe, rewrite, run, sentences
+from tests.unit.graph.networks import CPU, HEADS, Encoder, error, operators, recipe, rewrite, rewriter, run, sentences
 
 RANGED = {"tokens": {"min": 2, "opt": 8, "max": 20}}
 STYLES = ["eager", "sdpa", "operator", "bmm", "causal"]
@@ -47,6 +48,46 @@ def test_a_row_with_no_visible_key_gets_the_originals_answer(prepare, cache, sty
     got = run(rewrite(model, recipe(fuse_transformer=1, **options), cache).path, inputs)
 
     assert error(got, run(model.path, inputs)) < 1e-5
+
+
+def domains_of_attention(path):
+    return [node.domain for node in onnx.load(path).graph.node if "Attention" in node.op_type]
+
+
+@pytest.mark.parametrize("style", [*STYLES, "relative"])
+def test_int8_takes_the_standard_attention_which_honours_any_mask(prepare, cache, style):
+    model = prepare(Encoder(style).model(), dims=RANGED)
+    wanted = recipe("int8", device=CPU, fuse_transformer=1)
+    every = [node.name for node in rewriter(model, cache).lowering(wanted).stage.load().graph]
+    lowered, exact = (rewrite(model, each, cache).path for each in (wanted, wanted.replace(keep=tuple(every))))
+    hidden = sentences(2, 8)
+    hidden["mask"][1] = 0
+
+    assert domains_of_attention(lowered) == domains_of_attention(exact) == ["", ""]
+    for inputs in (sentences(3, 2), sentences(1, 13), hidden):
+        assert error(run(exact, inputs), run(model.path, inputs)) < 1e-5
+        assert error(run(lowered, inputs), run(model.path, inputs)) < 0.05
+
+
+@pytest.mark.parametrize(("longest", "domain"), [(512, ""), (513, "com.microsoft")])
+def test_long_attention_without_a_mask_keeps_its_tiled_kernel(prepare, cache, longest, domain):
+    graph = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        unmasked (float[batch, tokens, 16] x) => (float[batch, tokens, 16] y) <int64[4] heads = {0, 0, 2, 8},
+                                                                               int64[3] rows = {0, 0, 16}> {
+            a = MatMul(x, w) split = Reshape(a, heads) q = Transpose<perm = [0, 2, 1, 3]>(split)
+            k = Transpose<perm = [0, 2, 3, 1]>(split) scores = MatMul(q, k) shares = Softmax<axis = -1>(scores)
+            mixed = MatMul(shares, q) back = Transpose<perm = [0, 2, 1, 3]>(mixed) merged = Reshape(back, rows)
+            y = MatMul(merged, v)}""")
+    random = np.random.default_rng(0)
+    for name in "wv":  # Of 1,024 bytes, which is the least that is saved in a file of its own.
+        graph.graph.initializer.append(onnx.numpy_helper.from_array(random.normal(0, 0.2, (16, 16)).astype("f4"), name))
+    model = prepare(graph, dims={"tokens": {"min": 2, "opt": 8, "max": longest}})
+    kept = next(node.name for node in onnx.load(model.path).graph.node if node.output == ["y"])
+    path = rewrite(model, recipe("int8", device=CPU, keep=(kept,), fuse_transformer=1), cache).path
+    inputs = {"x": random.normal(size=(2, 9, 16)).astype("f4")}
+
+    assert domains_of_attention(path) == [domain]
+    assert error(run(path, inputs), run(model.path, inputs)) < 0.05
 
 
 def test_a_bias_that_is_added_while_the_heads_are_merged_is_kept(prepare, cache):

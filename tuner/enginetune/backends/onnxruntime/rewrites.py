@@ -7,7 +7,7 @@ import onnx_ir as ir
 from enginetune.api.spec import DeviceKind, Precision
 from enginetune.backends.context import TuningContext
 from enginetune.backends.onnxruntime.caches import CACHES_KEY
-from enginetune.backends.onnxruntime.passes.attention import fuse_attention
+from enginetune.backends.onnxruntime.passes.attention import fuse_attention, use_standard_attention
 from enginetune.backends.onnxruntime.passes.cache import fuse_caches, give_caches_room
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, fuse_products, separate_rows
 from enginetune.backends.onnxruntime.passes.rotary import fuse_rotary
@@ -132,6 +132,8 @@ REWRITES = Rewrites(
         Pass(make_sizes_on_device, PassPhase.SHAPES, (PIN,), device=DeviceKind.CUDA),
         Pass(fuse_constant_embeddings, PassPhase.SHAPES, (FUSE_TRANSFORMER,), needs=(PIN,), device=DeviceKind.CUDA),
         Pass(give_caches_room, PassPhase.SHAPES, (FIXED_CACHE,)),
+        # In the other precisions, attention is faster still with its projections packed into it.
+        Pass(use_standard_attention, PassPhase.SHAPES, (FUSE_TRANSFORMER,), precision=Precision.INT8),
     ),
     precisions=(
         FP32,

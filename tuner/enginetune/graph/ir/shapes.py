@@ -40,6 +40,7 @@ _NEVER_CONSTANT = {
     *("Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("DequantizeLinear", "QuantizeLinear"),
 }
+_INT8_PRODUCTS = {f"{CONTRIB}::DynamicQuantizeMatMul", f"{CONTRIB}::MatMulIntegerToFloat"}
 _SHAPED_LIKE_FIRST_INPUT = {
     *(f"{CONTRIB}::{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "RotaryEmbedding", "SkipLayerNormalization")),
     *(f"{CONTRIB}::{name}" for name in ("GroupQueryAttention", "MultiHeadAttention")),
@@ -192,7 +193,7 @@ class Shapes:
                 self._shapes[node.outputs[-1]] = shape
         elif kind(node) == f"{CONTRIB}::Attention" and (weight := self.of(node.inputs[1])):
             self._shapes[node.outputs[0]] = (*shape[:-1], attribute(node, "qkv_hidden_sizes", [weight[1] // 3])[-1])
-        elif kind(node) == f"{CONTRIB}::DynamicQuantizeMatMul" and (weight := self.of(node.inputs[1])):
+        elif kind(node) in _INT8_PRODUCTS and len(weight := self.of(node.inputs[1]) or ()) == 2:
             self._shapes[node.outputs[0]] = (*shape[:-1], weight[-1])
         elif kind(node) == f"{CONTRIB}::MatMulNBits":
             self._shapes[node.outputs[0]] = (*shape[:-1], attribute(node, "N"))

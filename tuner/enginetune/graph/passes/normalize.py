@@ -32,7 +32,7 @@ def normalize(model: ir.Model, opset: int, ranges: Ranges, refittable: Sequence[
     _infer_types(model)
     shapes = fold(model, ranges)
     if model.opset_imports.get("", opset) < opset:
-        _upgrade(model, opset, shapes)
+        raise_opset(model, opset, shapes)
         shapes = fold(model, ranges)
     editor = Editor(model)
     for node in () if refittable else editor.nodes("BatchNormalization"):
@@ -81,7 +81,8 @@ def _infer_types(model: ir.Model) -> None:
             value.type = found.type
 
 
-def _upgrade(model: ir.Model, opset: int, shapes: Shapes) -> None:
+def raise_opset(model: ir.Model, opset: int, shapes: Shapes) -> None:
+    """Converts the model to a newer operator set, with new nodes and values. It stays as it is if ONNX cannot."""
     for node in model.graph:
         # The converter wraps a softmax in reshapes unless it can see that the axis is the last.
         if kind(node) == "Softmax" and attribute(node, "axis", 1) + 1 == shapes.rank(node.inputs[0]):
@@ -91,6 +92,10 @@ def _upgrade(model: ir.Model, opset: int, shapes: Shapes) -> None:
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return
     graph, count = converted.graph, len(model.graph.inputs)
+    # Small weights, and those of branches, went through the converter. Any that lie in a file have lost its folder.
+    tensors = (value.const_value for each in model.graphs() for value in each.initializers.values())
+    if stored := next((tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)), None):
+        ir.external_data.set_base_dir(graph, stored.base_dir)
     while len(graph.inputs) > count:
         weight = graph.inputs.pop()
         weight.const_value = model.graph.initializers[str(weight.name)].const_value

@@ -1,6 +1,7 @@
-"""Lowers neutral attention nodes to ONNX Runtime's MultiHeadAttention."""
+"""Lowers neutral attention nodes to ONNX Runtime's MultiHeadAttention, or to the standard operator."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,12 +9,13 @@ import onnx_ir as ir
 
 from enginetune.api.spec import DeviceKind
 from enginetune.graph.ir import neutral
-from enginetune.graph.ir.edit import CONTRIB, Editor, attribute, operands, typed
+from enginetune.graph.ir.edit import CONTRIB, Editor, attribute, kind, operands, typed
 from enginetune.graph.ir.fold import fold
 from enginetune.graph.ir.neutral import MaskKind
-from enginetune.graph.ir.shapes import Shapes
+from enginetune.graph.ir.shapes import Ranges, Shapes
 from enginetune.graph.passes import fusion
 from enginetune.graph.passes.fusion import split_heads
+from enginetune.graph.passes.normalize import raise_opset
 from enginetune.graph.patterns.attention import Attention
 from enginetune.graph.precision.probe import reduce
 from enginetune.graph.stages import PassInput
@@ -23,6 +25,9 @@ FUSED_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _SWAP_HEADS = (0, 2, 1, 3)
 # Low enough to drown any score, and finite, so that a row with no visible key does not turn into NaN.
 _HIDDEN = -1e30
+_STANDARD_OPSET = 23
+# Without a mask, MultiHeadAttention has a tiled kernel, which is the faster one beyond so many keys.
+_MOST_UNTILED_KEYS = 512
 
 
 def fuse_attention(graph: ir.Model, given: PassInput) -> int:
@@ -87,6 +92,40 @@ def _lower(graph: ir.Model, shapes: Shapes) -> None:
             split = editor.add(node, "Mul", split, editor.add(node, "Transpose", has_keys, perm=_SWAP_HEADS))
         editor.replace(node.outputs[0], editor.add(node, "Transpose", split, perm=_SWAP_HEADS))
     editor.finish()
+
+
+def use_standard_attention(graph: ir.Model, given: PassInput) -> int:
+    """Replaces MultiHeadAttention by ONNX's Attention, whose CPU kernel reads the heads in place and copies none."""
+
+    def gaining(shapes: Shapes) -> list[ir.Node]:
+        return [node for node in graph.graph if is_plain_attention(node) and _is_untiled(node, shapes, given.ranges)]
+
+    if not gaining(shapes := given.shapes(graph)):
+        return 0
+    if graph.opset_imports[""] < _STANDARD_OPSET:
+        raise_opset(graph, _STANDARD_OPSET, shapes)
+    editor = Editor(graph)
+    nodes = gaining(given.shapes(graph)) if editor.opset >= _STANDARD_OPSET else []
+    for node in nodes:
+        heads, scale = attribute(node, "num_heads"), attribute(node, "scale")
+        editor.fuse(node, "Attention", *operands(node), q_num_heads=heads, kv_num_heads=heads, scale=scale)
+    editor.finish()
+    return len(nodes)
+
+
+def is_plain_attention(node: ir.Node) -> bool:
+    """Whether the node is as fuse_attention makes it. A model may bring its own, with caches and other masks."""
+    is_bare = len(node.outputs) == 1 and len(node.inputs) in (3, 6) and not any(node.inputs[3:5])
+    return kind(node) == MULTI_HEAD and is_bare
+
+
+def _is_untiled(node: ir.Node, shapes: Shapes, ranges: Ranges) -> bool:
+    """Whether the node is one that the standard operator computes alike, and for which it is the faster kernel."""
+    key = shapes.of(node.inputs[1]) or ()
+    if node.attributes.keys() != {"num_heads", "scale"} or not attribute(node, "scale") or len(key) != 3:
+        return False
+    most = key[1] if isinstance(key[1], int) else ranges.get(str(key[1]), (1, math.inf))[1]
+    return len(operands(node)) > 3 or most <= _MOST_UNTILED_KEYS
 
 
 def bias_of(editor: Editor, node: ir.Node, lengths: Sequence[ir.Value]) -> ir.Value:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from enginetune.api.spec import DeviceKind
-from enginetune.backends.onnxruntime.passes.attention import FUSED_TYPES, MULTI_HEAD
+from enginetune.backends.onnxruntime.passes.attention import FUSED_TYPES, MULTI_HEAD, is_plain_attention
 from enginetune.graph.ir import neutral
 from enginetune.graph.ir.edit import (
     CONTRIB,
@@ -142,7 +142,11 @@ def pack_projections(model: ir.Model, _: PassInput) -> int:
     editor, count = Editor(model), 0
     for node in editor.nodes(MULTI_HEAD):
         parts = [part for value in node.inputs[:3] if (part := match_linear(value))]
-        if len(parts) != 3 or not _is_plain(node) or len({(p.matmul.inputs[0], p.weight.shape) for p in parts}) != 1:
+        if (
+            len(parts) != 3
+            or not is_plain_attention(node)
+            or len({(p.matmul.inputs[0], p.weight.shape) for p in parts}) != 1
+        ):
             continue
         name = operands(parts[0].matmul)[1].name
         weight = editor.constant(np.concatenate([part.weight for part in parts], axis=1), f"{name}/packed")
@@ -160,7 +164,7 @@ def drop_projection_biases(model: ir.Model, _: PassInput) -> int:
     """Saves two passes over memory: softmax ignores the keys' bias, and the values' can join the next layer's."""
     editor, count = Editor(model), 0
     for node in editor.nodes(MULTI_HEAD):
-        if not _is_plain(node):
+        if not is_plain_attention(node):
             continue
         if key := match_linear(node.inputs[1]):
             count += node.inputs[1] is not key.matmul.outputs[0]
@@ -174,11 +178,6 @@ def drop_projection_biases(model: ir.Model, _: PassInput) -> int:
             count += 1
     editor.finish()
     return count
-
-
-def _is_plain(node: ir.Node) -> bool:
-    """Whether the node is as fuse_attention makes it. A model may bring its own, with caches and other masks."""
-    return len(node.outputs) == 1 and len(node.inputs) in (3, 6) and not any(node.inputs[3:5])
 
 
 def divide_by_roots(graph: ir.Model, _: PassInput) -> int:
