@@ -9,7 +9,7 @@ from enginetune.api.spec import DeviceKind
 from enginetune.graph.ir.edit import operands
 from enginetune.graph.precision.half import STANDARD_OPERATORS, computes, convertible, to_half
 from enginetune.graph.precision.layer_inputs import layer_inputs
-from enginetune.graph.precision.outliers import unsmooth
+from enginetune.graph.precision.outliers import bypass_passes
 from enginetune.graph.precision.probe import ranges
 from enginetune.graph.precision.quantize import quantizable, quantize_static
 from enginetune.graph.precision.rounding import LayerInputs
@@ -79,7 +79,7 @@ class Quantizer(Lowering):
         candidates = self.candidates(graph)
         nodes = {node: node for node in candidates if node.name not in keep}
         if kept := [node for node in candidates if node not in nodes]:
-            unsmooth(graph, kept)
+            bypass_passes(graph, kept)
         if nodes:
             self._lower(graph, nodes)
         return len(nodes)

@@ -2,7 +2,8 @@
 
 A few channels of a transformer's activations are far larger than the rest, and use up the levels of all. Smoothing
 divides them down and multiplies their weights, as SmoothQuant does. A rotation then spreads what still stands out over
-its neighbours, which also helps with values that no calibration has seen.
+its neighbours, which also helps with values that no calibration has seen. Where it can, the weights of an earlier layer
+do both, so that they cost a call nothing.
 """
 
 import itertools
@@ -14,6 +15,7 @@ import onnx_ir as ir
 
 from enginetune.graph.ir.edit import Editor, constant, made_by, operands, split_constant, typed
 from enginetune.graph.precision.layer_inputs import layer_inputs
+from enginetune.graph.precision.producers import Producer, producer_of
 from enginetune.graph.precision.quantize import TINY, as_weight, by_source, input_peaks, quantizable, weight_columns
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
@@ -22,9 +24,11 @@ from enginetune.model.prepared import Array
 _SHARE_MOVED = {4: 0.25, 8: 0.5}
 # A rotation is a MatMul in fp32. A wider one gains little accuracy, and costs much of the time that int8 saves.
 _CHANNELS_ROTATED = 32
-# Each step is a pass over the input, and is taken only if it narrows the input's range to this share.
-_NARROWED = 0.7
-_SMOOTHED = "enginetune.smoothed"
+# A step that is a pass over the input is taken only if it narrows the input's range to this share.
+_NARROWED = 0.8
+# A step that an earlier layer's weights take over costs no time, but it may widen the range of the weights.
+_NARROWED_FOR_FREE = 0.95
+_SMOOTHED, _ROTATED = "enginetune.smoothed", "enginetune.rotated"
 
 
 def outlier_factors(peaks: Array, bits: int) -> Array:
@@ -44,8 +48,7 @@ def divided(editor: Editor, readers: Sequence[ir.Node], factors: Array) -> ir.Va
     elif pair := split_constant(norm := made_by(source, "Mul")):
         weights = [pair[1]]
     arrays = [array for each in weights if (array := constant(each)) is not None and array.shape == factors.shape]
-    is_theirs = not source.is_graph_output() and set(source.uses()) == {(node, 0) for node in readers}
-    if not (norm and is_theirs and len(arrays) == len(set(weights)) == len(weights) > 0):
+    if not (norm and _is_only_for(source, readers) and len(arrays) == len(set(weights)) == len(weights) > 0):
         inverse = editor.constant(1 / factors, f"{readers[0].name}/smoothing")
         result = typed(editor.add(readers[0], "Mul", source, inverse), source)
         result.metadata_props[_SMOOTHED] = "1"
@@ -55,15 +58,21 @@ def divided(editor: Editor, readers: Sequence[ir.Node], factors: Array) -> ir.Va
     return source
 
 
-def unsmooth(graph: ir.Model, kept: Collection[ir.Node]) -> None:
-    """Takes the division out of the way of layers that are not quantized after all, as it is a pass of its own."""
+def bypass_passes(graph: ir.Model, kept: Collection[ir.Node]) -> None:
+    """Takes the rotation and the division out of the way of layers that are not quantized after all."""
     editor = Editor(graph)
     for source, nodes in by_source(kept).items():
-        pair = split_constant(source.producer()) if _SMOOTHED in source.metadata_props else None
-        if pair and set(source.uses()) == {(node, 0) for node in nodes}:
-            for node in nodes:
-                editor.set_constant(node, 1, as_weight(node, weight_columns(node) * np.c_[constant(pair[1])]))
-                node.replace_input_with(0, pair[0])
+        if not _is_only_for(source, nodes):
+            continue
+        plain, rotation, inverse = source, _hadamard(1), np.ones(1, np.float32)
+        if _ROTATED in source.metadata_props:
+            blocks, matrix = _inputs_of(_inputs_of(source)[0])
+            plain, rotation = _inputs_of(blocks)[0], np.asarray(constant(matrix))[0]
+        if _SMOOTHED in plain.metadata_props and (pair := split_constant(plain.producer())):
+            plain, inverse = pair[0], np.asarray(constant(pair[1]))
+        for node in nodes if plain is not source else ():
+            editor.set_constant(node, 1, as_weight(node, _rotated(weight_columns(node), rotation) * inverse[:, None]))
+            node.replace_input_with(0, plain)
     editor.finish()
 
 
@@ -73,40 +82,67 @@ def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
     peaks = input_peaks(given.model, given.before)
     groups = by_source(quantizable(graph, static=False))
     inputs = layer_inputs(given.model, given.before, {own[0]: own[0] for own in groups.values()})
+    producers = {source: producer_of(source, shapes) for source, own in groups.items() if _is_only_for(source, own)}
     for source, nodes in groups.items():
         near, factors, shape = nodes[0], outlier_factors(peaks[str(source.name)], 8), shapes.of(source) or ()
-        rotation = _hadamard(1)
+        evened, producer, rotation = source, producers.get(source), _hadamard(1)
         if near in inputs:
-            factors, rotation = _worthwhile(inputs[near].rows, factors, rotates=rotates and bool(shape))
+            factors, rotation = _worthwhile(inputs[near].rows, factors, producer, rotates=rotates and bool(shape))
         if (factors == 1).all() and len(rotation) == 1:
             continue
-        evened = source if (factors == 1).all() else divided(editor, nodes, factors)
-        if len(rotation) > 1:
+        needs_pass = _needs_pass(rotation, producer)
+        if producer:
+            producer.transform(editor, factors, _hadamard(1) if needs_pass else rotation)
+        elif (factors != 1).any():
+            evened = divided(editor, nodes, factors)
+        if needs_pass:
             rows = [0] * (len(shape) - 1)
             blocks = editor.reshape(near, evened, [*rows, len(factors) // len(rotation), len(rotation)])
             # With a third axis, no quantizer takes this for a layer's weight.
             turned = editor.add(near, "MatMul", blocks, editor.constant(rotation[None], "hadamard"))
             evened = editor.reshape(near, turned, [*rows, len(factors)])
+            evened.metadata_props[_ROTATED] = "1"
         for node in nodes:
-            columns = weight_columns(node) * factors[:, None]
-            columns = (rotation @ columns.reshape(-1, len(rotation), columns.shape[1])).reshape(columns.shape)
-            editor.set_constant(node, 1, as_weight(node, columns))
+            editor.set_constant(node, 1, as_weight(node, _rotated(weight_columns(node) * factors[:, None], rotation)))
             node.replace_input_with(0, typed(evened, source))
         count += 1
     editor.finish()
     return count
 
 
-def _worthwhile(rows: Array, factors: Array, *, rotates: bool) -> tuple[Array, Array]:
+def _worthwhile(rows: Array, factors: Array, producer: Producer | None, *, rotates: bool) -> tuple[Array, Array]:
     """Returns the factors, and the matrix for each block of channels. A step that would gain too little is all ones."""
-    matrices = [_hadamard(1), _hadamard(math.gcd(rows.shape[1], _CHANNELS_ROTATED))][: 1 + rotates]
+    widths = (1, producer.mixable if producer else 1, rows.shape[1]) if rotates else (1,)
+    matrices = map(_hadamard, sorted({math.gcd(width, _CHANNELS_ROTATED) for width in widths}))
 
     def cost(steps: tuple[Array, Array]) -> float:
         divisors, matrix = steps
-        width = np.ptp((rows / divisors).reshape(-1, len(matrix)) @ matrix)
-        return float(width / _NARROWED ** ((divisors is factors) + (len(matrix) > 1)))
+        width = float(np.ptp((rows / divisors).reshape(-1, len(matrix)) @ matrix))
+        if divisors is factors:
+            width /= _NARROWED_FOR_FREE if producer else _NARROWED
+        if len(matrix) > 1:
+            width /= _NARROWED if _needs_pass(matrix, producer) else _NARROWED_FOR_FREE
+        return width
 
     return min(itertools.product((np.ones_like(factors), factors), matrices), key=cost)
+
+
+def _needs_pass(rotation: Array, producer: Producer | None) -> bool:
+    return (producer.mixable if producer else 1) % len(rotation) != 0
+
+
+def _is_only_for(source: ir.Value, readers: Sequence[ir.Node]) -> bool:
+    return not source.is_graph_output() and set(source.uses()) == {(node, 0) for node in readers}
+
+
+def _inputs_of(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    assert node is not None
+    return operands(node)
+
+
+def _rotated(columns: Array, rotation: Array) -> Array:
+    return np.asarray((rotation @ columns.reshape(-1, len(rotation), columns.shape[1])).reshape(columns.shape))
 
 
 def _hadamard(size: int) -> Array:
