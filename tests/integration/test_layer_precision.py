@@ -19,6 +19,7 @@ from enginetune.device.discover import describe
 from enginetune.graph.ir.edit import made_by
 from enginetune.graph.recipe import MODEL_FILE
 from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.layer_precision import saved_in_eight_bits
 from tests.builders import candidate, context_for, original
 from tests.doubles import host_inductor
 from tests.tensorrt_releases import H100
@@ -80,6 +81,16 @@ def test_a_layer_that_gains_nothing_stays_in_fp16_and_later_builds_agree(built, 
     assert chosen.precision == "int8"
     assert set() < quantized(graph) == {(depth, width) for depth, width in every if depth > width} < every
     assert quantized(built(encoder, lambda *_: True, matmul_kernel="cublas")[1]) == quantized(graph)
+
+
+def test_a_repair_is_told_the_times_that_the_build_measured(built, encoder):
+    chosen = candidate("int8", 4, 1, "inductor")
+    assert saved_in_eight_bits(encoder, chosen) == {}
+
+    graph = built(encoder, lambda width, depth: depth > width)[1]
+    saved = saved_in_eight_bits(encoder, chosen)
+    lowered = {n.name for n in graph.graph if n.op_type == "MatMul" and made_by(n.inputs[1], "DequantizeLinear")}
+    assert set() < {name for name, microseconds in saved.items() if microseconds > 0} == lowered < saved.keys()
 
 
 def test_without_any_such_layer_the_engine_is_one_in_fp16(built, encoder):

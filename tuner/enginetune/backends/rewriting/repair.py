@@ -1,16 +1,14 @@
 """Repairs a reduced precision, by finding the few nodes that must stay in a higher one."""
 
-import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from enginetune.api.errors import CandidateError
 from enginetune.backends.rewriting.rewriter import Rewriter, as_failed_candidate
-from enginetune.graph.ir.edit import operands
-from enginetune.graph.ir.shapes import Shapes
+from enginetune.backends.rewriting.savings import costs_of_keeping
 from enginetune.graph.precision.lowering import Half
 from enginetune.graph.precision.sensitivity import node_errors
 from enginetune.graph.recipe import Recipe
@@ -27,11 +25,13 @@ def repair(
     excess: Callable[[Recipe], float],
     deadline: float,
     weights: Sequence[float] = (),
+    time_saved: Callable[[ir.Model, list[ir.Node]], Mapping[str, float]] = lambda *_: {},
 ) -> tuple[str, ...] | None:
     """Finds nodes for Recipe.keep with which an inaccurate recipe passes. None if there are none to be found.
 
     `excess` gives a recipe's worst error over its limit. It is not called after `deadline`, a time.monotonic() value.
-    `weights` says how much the error of each output matters, if not equally.
+    `weights` says how much the error of each output matters, if not equally. `time_saved` measures what the nodes of a
+    graph save in the lower precision, as far as it can. Those with the most error for that time are kept first.
     """
     if time.monotonic() >= deadline:
         return None
@@ -48,9 +48,11 @@ def repair(
         if not others or (certain and tries.passes(certain)):
             return tries.best()
         with as_failed_candidate(recipe):
+            saved = time_saved(graph, nodes)
+            # In 16 bits any node can be at fault, and only a measurement tells that one is dearer than another.
+            costs = costs_of_keeping(graph, nodes, saved) if saved or not isinstance(lowering, Half) else {}
             now = time.monotonic()
             errors = node_errors(lowering, others, now + (deadline - now) * _SHARE_FOR_SIMULATION, weights)
-            costs = {} if isinstance(lowering, Half) else _costs(graph, nodes)
         # Independent errors add up in their squares.
         others.sort(key=lambda name: -(errors.get(name, 0) ** 2) / costs.get(name, 1))
         if needed := _shortest_prefix(tries, certain, others):
@@ -110,13 +112,3 @@ def _shrink(tries: _Tries, keep: list[str], doubtful: list[str]) -> None:
             keep = rest
         elif len(part) > 1:
             pending += [part[: len(part) // 2], part[len(part) // 2 :]]
-
-
-def _costs(graph: ir.Model, nodes: list[ir.Node]) -> dict[str, int]:
-    """Estimates the multiplications of each MatMul or convolution, for one row."""
-    shapes, costs = Shapes(graph), {}
-    for node in nodes:
-        pixels = (shapes.of(node.outputs[0]) or ())[2:] if node.op_type == "Conv" else ()
-        sizes = (*(shapes.of(operands(node)[1]) or ()), *pixels)
-        costs[str(node.name)] = max(1, math.prod(size for size in sizes if isinstance(size, int)))
-    return costs

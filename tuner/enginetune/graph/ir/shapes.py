@@ -193,7 +193,7 @@ class Shapes:
                 self._shapes[node.outputs[-1]] = shape
         elif kind(node) == f"{CONTRIB}::Attention" and (weight := self.of(node.inputs[1])):
             self._shapes[node.outputs[0]] = (*shape[:-1], attribute(node, "qkv_hidden_sizes", [weight[1] // 3])[-1])
-        elif kind(node) in _INT8_PRODUCTS and len(weight := self.of(node.inputs[1]) or ()) == 2:
+        elif kind(node) in _INT8_PRODUCTS and (weight := self.of(node.inputs[1])) and len(weight) == 2:
             self._shapes[node.outputs[0]] = (*shape[:-1], weight[-1])
         elif kind(node) == f"{CONTRIB}::MatMulNBits":
             self._shapes[node.outputs[0]] = (*shape[:-1], attribute(node, "N"))

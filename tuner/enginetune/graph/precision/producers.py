@@ -48,8 +48,8 @@ def producer_of(value: ir.Value, shapes: Shapes) -> Producer | None:
         is_own = node is layer.matmul or _has_one_reader(layer.matmul.outputs[0])
         return Producer(value, layer.weight.shape[1]) if is_own else None
     for source, mixable in _linear_operands(node, shapes):
-        is_own = _has_one_reader(source) and width and (shapes.of(source) or ())[-1:] == width
-        if is_own and (producer := producer_of(source, shapes)):
+        is_as_wide = bool(width) and (shapes.of(source) or ())[-1:] == width
+        if is_as_wide and _has_one_reader(source) and (producer := producer_of(source, shapes)):
             return Producer(producer.output, math.gcd(producer.mixable, mixable))
     return None
 
