@@ -121,4 +121,4 @@ def test_a_layer_without_a_time_goes_by_its_multiplications_and_none_is_free(cha
 
     assert costs_of_keeping(graph, nodes, {"widen": 3}) == pytest.approx({"widen": 3, "narrow": 3})
     assert costs_of_keeping(graph, nodes, {"widen": -1, "narrow": 0}) == costs_of_keeping(graph, nodes, {})
-    assert 0 < costs_of_keeping(graph, nodes, {"widen": -1, "narrow": 3})["widen"] < 0.1
+    assert 0 < costs_of_keeping(graph, nodes, {"widen": -1, "narrow": 3})["widen"] < 0.3

@@ -16,8 +16,9 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _ACTIVATIONS = ("Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Sigmoid", "Tanh")
 # What ONNX Runtime appends to the name of a node or of its output, when it replaces that node.
 _RENAMED = re.compile(r"(_token_\d+|_nchwc|_quant)+$")
-# A layer that seems to save nothing is taken to save this share of the mean, so that errors still order such layers.
-_LEAST_SHARE = 0.02
+# A layer that seems to save nothing may have been timed at a busy moment. It is taken to save this share of what its
+# multiplications promise, which also lets the errors order such layers.
+_LEAST_SHARE = 0.1
 
 
 def saved_in_profiles(
@@ -58,9 +59,11 @@ def costs_of_keeping(graph: ir.Model, nodes: Sequence[ir.Node], saved: Mapping[s
     if not any(measured.values()):
         measured = {}
     rate = sum(measured.values()) / sum(map(work.__getitem__, measured)) if measured else 1
-    costs = {node: measured.get(node, rate * own) for node, own in work.items()}
-    least = _LEAST_SHARE * statistics.mean(measured.values()) if measured else 0
-    costs = {part: max(cost, least) for layer, cost in costs.items() for part in _with_epilogue(layer)}
+    costs = {
+        part: max(measured.get(layer, rate * own), _LEAST_SHARE * rate * own)
+        for layer, own in work.items()
+        for part in _with_epilogue(layer)
+    }
     usual = statistics.median(costs.values()) if costs else 1
     return {str(node.name): costs.get(node, usual) for node in nodes}
 
