@@ -98,6 +98,46 @@ def test_a_tensor_that_others_read_or_a_curve_between_gets_a_pass(prepare, cache
     assert_close(original(path, INPUTS), original(model.path, INPUTS))
 
 
+@pytest.mark.parametrize("width", [7, 24, 96])
+def test_of_two_layers_in_a_row_the_first_evens_out_for_the_second(prepare, cache, width):
+    n, gains = Net("low_rank"), np.where(np.arange(width) == 3, 40, 1)
+    n.op("MatMul", ["x", n.const("up", n.rng.normal(0, 1 / 8, (WIDTH, width)) * gains)], "hidden")
+    n.op("MatMul", ["hidden", n.weight("down", (width, WIDTH), 1 / 8)], "y")
+    model = prepare(n.build([tensor("x", SHAPE)], [tensor("y", SHAPE)]), samples={"x": ROWS[:100]})
+    path = evened(model, cache, outliers="rotate")
+
+    assert not rewrite(model, recipe("int8", device=CPU, outliers="rotate"), cache).ineffective
+    assert operators(path) == operators(model.path)
+    assert error(run(path, INPUTS), run(model.path, INPUTS)) < 1e-5
+
+
+def mlp(gains, is_shared=False):
+    """Few of its channels are active in any one row."""
+    n = Net("mlp")
+    n.op("MatMul", ["x", n.const("up", n.rng.normal(0, 1 / 8, (WIDTH, 256)) * gains)], "product")
+    n.op("Gelu", [n.op("Add", ["product", n.const("bias", -1.5 * gains)], "wide")], "hidden")
+    n.op("MatMul", ["hidden", n.const("down", n.rng.normal(0, 1 / 8, (256, WIDTH)) / gains[:, None])], "y")
+    outputs = [tensor("y", SHAPE), *[tensor("wide", ["batch", TOKENS, 256])] * is_shared]
+    return n.build([tensor("x", SHAPE)], outputs, 20, 11)
+
+
+@pytest.mark.parametrize("options", [{}, {"fuse_transformer": 1}])
+@pytest.mark.parametrize(
+    ("large", "gain", "is_shared", "passes"), [(8, 8, False, 0), (8, 8, True, 1), (1, 300, False, 1)]
+)
+def test_after_a_gelu_the_rotation_smooths_too_unless_that_costs_accuracy(
+    prepare, cache, options, large, gain, is_shared, passes
+):
+    model = prepare(mlp(np.where(np.arange(256) < large, gain, 1), is_shared), samples={"x": ROWS[:100]})
+    path = evened(model, cache, outliers="rotate", **options)
+    kept = rewrite(model, recipe("int8", device=CPU, keep=("product", "y"), outliers="rotate", **options), cache).path
+
+    assert (operators(path)["Mul"], operators(path)["Reshape"]) == (passes, 2)
+    assert not {"Mul", "Reshape"} & set(operators(kept))
+    for each in (path, kept):
+        assert_close(original(each, INPUTS), original(model.path, INPUTS), 1e-3)
+
+
 def test_a_layer_that_a_repair_keeps_is_neither_smoothed_nor_rotated(prepare, cache):
     model = prepare(network("Softplus"), samples={"x": ROWS[:100]})
     kept = rewrite(model, recipe("int8", device=CPU, keep=("product", "y"), outliers="rotate"), cache).path

@@ -15,8 +15,16 @@ import onnx_ir as ir
 
 from enginetune.graph.ir.edit import Editor, constant, made_by, operands, split_constant, typed
 from enginetune.graph.precision.layer_inputs import layer_inputs
-from enginetune.graph.precision.producers import Producer, producer_of
-from enginetune.graph.precision.quantize import TINY, as_weight, by_source, input_peaks, quantizable, weight_columns
+from enginetune.graph.precision.producers import Producer, Slot, producer_of, weights_before_gelu
+from enginetune.graph.precision.quantize import (
+    TINY,
+    as_weight,
+    by_source,
+    cpu_scale,
+    input_peaks,
+    quantizable,
+    weight_columns,
+)
 from enginetune.graph.stages import PassInput
 from enginetune.model.prepared import Array
 
@@ -28,6 +36,8 @@ _CHANNELS_ROTATED = 32
 _NARROWED = 0.8
 # A step that an earlier layer's weights take over costs no time, but it may widen the range of the weights.
 _NARROWED_FOR_FREE = 0.95
+# Saving a pass may multiply a layer's error by this much.
+_ERROR_FOR_A_PASS = 1.15
 _SMOOTHED, _ROTATED = "enginetune.smoothed", "enginetune.rotated"
 
 
@@ -82,7 +92,8 @@ def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
     peaks = input_peaks(given.model, given.before)
     groups = by_source(quantizable(graph, static=False))
     inputs = layer_inputs(given.model, given.before, {own[0]: own[0] for own in groups.values()})
-    producers = {source: producer_of(source, shapes) for source, own in groups.items() if _is_only_for(source, own)}
+    private = {source for source, nodes in groups.items() if _is_only_for(source, nodes)}
+    producers = {source: producer_of(source, shapes) for source in private}
     for source, nodes in groups.items():
         near, factors, shape = nodes[0], outlier_factors(peaks[str(source.name)], 8), shapes.of(source) or ()
         evened, producer, rotation = source, producers.get(source), _hadamard(1)
@@ -90,16 +101,19 @@ def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
             factors, rotation = _worthwhile(inputs[near].rows, factors, producer, rotates=rotates and bool(shape))
         if (factors == 1).all() and len(rotation) == 1:
             continue
-        needs_pass = _needs_pass(rotation, producer)
+        needs_pass, matrix = _needs_pass(rotation, producer), rotation
+        sortable = weights_before_gelu(source) if needs_pass and source in private else ()
         if producer:
             producer.transform(editor, factors, _hadamard(1) if needs_pass else rotation)
+        elif sortable and (shared := _sort_channels(editor, sortable, nodes, inputs[near].rows, factors, rotation)):
+            factors, matrix = shared
         elif (factors != 1).any():
             evened = divided(editor, nodes, factors)
         if needs_pass:
             rows = [0] * (len(shape) - 1)
-            blocks = editor.reshape(near, evened, [*rows, len(factors) // len(rotation), len(rotation)])
+            blocks = editor.reshape(near, evened, [*rows, len(factors) // len(matrix), len(matrix)])
             # With a third axis, no quantizer takes this for a layer's weight.
-            turned = editor.add(near, "MatMul", blocks, editor.constant(rotation[None], "hadamard"))
+            turned = editor.add(near, "MatMul", blocks, editor.constant(matrix[None], "hadamard"))
             evened = editor.reshape(near, turned, [*rows, len(factors)])
             evened.metadata_props[_ROTATED] = "1"
         for node in nodes:
@@ -108,6 +122,37 @@ def even_out(graph: ir.Model, given: PassInput, *, rotates: bool) -> int:
         count += 1
     editor.finish()
     return count
+
+
+def _sort_channels(
+    editor: Editor, weights: Sequence[Slot], readers: Sequence[ir.Node], rows: Array, factors: Array, rotation: Array
+) -> tuple[Array, Array] | None:
+    """Deals the channels out to the blocks, from the largest down, so that the rotation's matrix can smooth them.
+
+    Each place in a block then has channels of like size, which share a factor. Returns the factors and that matrix. If
+    the layers would lose too much by that, as they do with a few huge channels, it changes nothing and returns None.
+    """
+    peaks, columns = np.abs(rows).max(0), np.hstack([weight_columns(node) for node in readers])
+    blocks = np.argsort(-peaks, kind="stable").reshape(len(rotation), -1).T
+    # A mean that leans towards the largest, which sets the range.
+    order, places = blocks.ravel(), np.mean(outlier_factors(peaks, 8)[blocks] ** 4, axis=0) ** 0.25
+    shared = np.tile(places, len(blocks))
+    allowed = _rounding_error(rows, columns, factors, rotation) * (_ERROR_FOR_A_PASS if (factors != 1).any() else 1)
+    if not _rounding_error(rows[:, order], columns[order], shared, rotation) <= allowed:
+        return None
+    for node, index in weights:
+        editor.set_constant(node, index, np.asarray(constant(node.inputs[index]))[..., order])
+    for node in readers:
+        editor.set_constant(node, 1, as_weight(node, weight_columns(node)[order]))
+    return shared, rotation / places[:, None]
+
+
+def _rounding_error(rows: Array, columns: Array, factors: Array, rotation: Array) -> float:
+    """Estimates, up to a constant factor, the error of a product once both its sides are evened out and rounded."""
+    rows, columns = (rows / factors).reshape(-1, len(rotation)) @ rotation, _rotated(columns * np.c_[factors], rotation)
+    of_inputs = np.ptp(rows) / 255 * np.linalg.norm(columns)
+    of_weights = np.linalg.norm(cpu_scale(columns)) * np.sqrt(np.mean(rows**2) * len(columns))
+    return math.hypot(of_inputs, of_weights)
 
 
 def _worthwhile(rows: Array, factors: Array, producer: Producer | None, *, rotates: bool) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Finds the layer whose weights can divide or rotate the channels of a tensor, so that this costs no pass."""
+"""Finds the layer whose weights can divide, rotate or reorder the channels of a tensor, so that this costs no pass."""
 
 import itertools
 import math
@@ -12,6 +12,10 @@ from enginetune.graph.ir.shapes import Shapes
 from enginetune.graph.patterns.formulas import match_linear
 from enginetune.model.prepared import Array
 
+Slot = tuple[ir.Node, int]
+"""A node and the index of a constant input, whose last axis has the channels."""
+
+_GELUS = ("Gelu", *(f"{CONTRIB}::{name}" for name in ("BiasGelu", "FastGelu", "Gelu")))
 _SWAP_HEADS = [0, 2, 1, 3]
 _ANY = 0  # Every size of a block divides it.
 
@@ -20,23 +24,15 @@ _ANY = 0  # Every size of a block divides it.
 class Producer:
     """A linear layer whose output channels each scale the same channel of a later tensor, and affect nothing else."""
 
-    output: ir.Value
+    weights: tuple[Slot, ...]
     mixable: int
     """The size of the blocks within which channels may also be mixed. After attention that is the size of a head."""
 
     def transform(self, editor: Editor, factors: Array, rotation: Array) -> None:
         """Divides the layer's outputs by the factors, and multiplies each block of them by the matrix."""
-        last = self.output.producer()
-        layer = match_linear(self.output)
-        assert last is not None
-        assert layer is not None
-
-        def transformed(array: Array) -> Array:
-            return np.asarray(((array / factors).reshape(-1, len(rotation)) @ rotation).reshape(array.shape))
-
-        editor.set_constant(layer.matmul, 1, transformed(layer.weight))
-        if last is not layer.matmul:
-            editor.set_constant(last, int(constant(last.inputs[0]) is None), transformed(layer.bias))
+        for node, index in self.weights:
+            divided = constant(node.inputs[index]) / factors
+            editor.set_constant(node, index, (divided.reshape(-1, len(rotation)) @ rotation).reshape(divided.shape))
 
 
 def producer_of(value: ir.Value, shapes: Shapes) -> Producer | None:
@@ -44,14 +40,34 @@ def producer_of(value: ir.Value, shapes: Shapes) -> Producer | None:
     node, width = value.producer(), (shapes.of(value) or ())[-1:]
     if node is None:
         return None
-    if layer := match_linear(value):
-        is_own = node is layer.matmul or _has_one_reader(layer.matmul.outputs[0])
-        return Producer(value, layer.weight.shape[1]) if is_own else None
+    if weights := _weights_of(value):
+        return Producer(weights, np.asarray(constant(weights[0][0].inputs[1])).shape[1])
     for source, mixable in _linear_operands(node, shapes):
         is_as_wide = bool(width) and (shapes.of(source) or ())[-1:] == width
         if is_as_wide and _has_one_reader(source) and (producer := producer_of(source, shapes)):
-            return Producer(producer.output, math.gcd(producer.mixable, mixable))
+            return Producer(producer.weights, math.gcd(producer.mixable, mixable))
     return None
+
+
+def weights_before_gelu(value: ir.Value) -> tuple[Slot, ...]:
+    """Returns the weights whose order is that of a GELU's channels, if they serve nothing else. No factor passes it."""
+    gelu = made_by(value, *_GELUS)
+    if gelu is None or not _has_one_reader(source := operands(gelu)[0]) or not (weights := _weights_of(source)):
+        return ()
+    if len(operands(gelu)) == 1:
+        return weights
+    return (*weights, (gelu, 1)) if constant(gelu.inputs[1]) is not None else ()
+
+
+def _weights_of(value: ir.Value) -> tuple[Slot, ...]:
+    """Returns the weight and any bias of the linear layer that gives a value, unless others read it before its bias."""
+    last, layer = value.producer(), match_linear(value)
+    if last is None or layer is None:
+        return ()
+    if last is layer.matmul:
+        return ((last, 1),)
+    bias = last, int(constant(last.inputs[0]) is None)
+    return ((layer.matmul, 1), bias) if _has_one_reader(layer.matmul.outputs[0]) else ()
 
 
 def _linear_operands(node: ir.Node, shapes: Shapes) -> list[tuple[ir.Value, int]]:
