@@ -129,7 +129,9 @@ def test_every_query_of_the_dashboard_returns_data(jobs, prometheus, namespace):
     values = {"namespace": namespace, "tuning_job": "long", "__rate_interval": "1m", "__range": "1h"}
     assert len(queries) > 20
     for query in (query for query in queries if "enginetune_serve_" not in query):
-        assert prometheus.has_had(re.sub(r"\$(\w+)", lambda found: values[found[1]], query)), query
+        filled = re.sub(r"\$(\w+)", lambda found: values[found[1]], query)
+        # The only reconciliation since the first scrape may be that of the suspension, which the next scrape brings.
+        assert until(lambda filled=filled: prometheus.has_had(filled), query)
 
 
 def test_a_failed_job_fires_an_alert_and_has_a_report(jobs, prometheus, namespace):
