@@ -18,7 +18,7 @@ from enginetune.model.prepared import Arrays
 Cuts = Mapping[str, tuple[int | None, ...]]
 """The length to which each axis of a padded call's output is cut back. None leaves an axis whole."""
 WHOLE: Cuts = MappingProxyType({})
-# For fewer batches, starting a thread takes longer than it saves.
+# An estimate of the batches from which overlapping them pays for starting a thread.
 _FEWEST_OVERLAPPED = 4
 
 

@@ -12,7 +12,7 @@ from enginetune.backends.options.shared import TOKEN_BUDGET
 from enginetune.model.inputs.calls import ones
 from enginetune.model.inputs.ragged import MOST_PACKED_ROWS, TOKENS, RaggedRows, packing_inputs
 from enginetune.model.prepared import Array, Arrays
-from enginetune.runtime.dispatch import SHORTEST
+from enginetune.runtime.dispatch import SHORTEST, cuts_of
 from enginetune.runtime.lane import Lane
 
 _USUAL_BUDGET = 8192
@@ -62,7 +62,6 @@ class Packer:
         assert rows
         self.budget, self._rows, self._axis = budget, rows, rows.ragged.axis
         self._signature, self._rules = signature, rules
-        self._before_rows = {s.name: [None] * s.batch_axis for s in signature.outputs if s.batch_axis is not None}
         self._variants = sorted((v.dims[TOKENS], v.dims[self._axis], v.rows) for v in rules.variants or ())
         self._fullest = [(width, rows) for tokens, width, rows in self._variants if tokens == budget]
 
@@ -77,8 +76,8 @@ class Packer:
         self, lane: Lane, call: Arrays, names: Collection[str], on_gpu: Collection[str], variant: Size | None = None
     ) -> Arrays:
         inputs, rows, padded_rows = self._packed(call, variant)
-        cuts = {name: (*before, rows) for name, before in self._before_rows.items() if rows < padded_rows}
-        return lane.run(inputs, names, on_gpu, cuts)
+        outputs = [spec for spec in self._signature.outputs if spec.name in names]
+        return lane.run(inputs, names, on_gpu, cuts_of(outputs, Size(rows=rows), Size(rows=padded_rows)))
 
     def prepare(self, lanes: Sequence[Lane], settings: Arrays) -> None:
         """Captures every variant. A shape that is larger on any axis ends the graphs before it, so it goes twice."""

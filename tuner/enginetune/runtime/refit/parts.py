@@ -56,6 +56,8 @@ def shares_of(weights: Weights, maps: Sequence[WeightMap]) -> list[Weights | Non
 
 def _by_part(named: Mapping[str, T], indices: Sequence[ParameterIndex], ending: str = "") -> list[dict[str, T]]:
     """A weight that the parts share goes to each. One that none knows goes to the first, which has the words for it."""
+    if len(indices) == 1:
+        return [dict(named)]
     shares = [dict[str, T]() for _ in indices]
     for name, value in named.items():
         found = {number: own[0].name for number, index in enumerate(indices) if (own := index.find(f"{name}{ending}"))}

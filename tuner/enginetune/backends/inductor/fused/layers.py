@@ -141,14 +141,24 @@ def _pieces_of(shapes: Shapes, value: ir.Value) -> list[Piece[ir.Value]]:
             joined.append(piece)
         return joined if all(parts) else []
     if node and kind(node) == "Split" and attribute(node, "axis", 0) in (1, -3):
-        earlier = [(shapes.of(each) or (0, None))[1] for each in node.outputs[: value.index()]]
-        if all(isinstance(each, int) for each in earlier):
-            return [Piece(operands(node)[0], sum(earlier), count)]
+        start = _start_in_split(shapes, node, value, 1)
+        if start is not None:
+            return [Piece(operands(node)[0], start, count)]
     if node and kind(node) == "Slice":
-        given = [None if (each := constant(operand)) is None else each.tolist() for operand in node.inputs[1:]]
+        given = _slice_settings(node)
         if given[2:] in ([[1]], [[1], [1]]) and given[0] and given[0][0] >= 0:
             return [Piece(operands(node)[0], given[0][0], count)]
     return [Piece(value, 0, count)]
+
+
+def _start_in_split(shapes: Shapes, split: ir.Node, output: ir.Value, axis: int) -> int | None:
+    earlier = [(shapes.of(each) or (None, None))[axis] for each in split.outputs[: output.index()]]
+    return sum(earlier) if all(isinstance(each, int) for each in earlier) else None
+
+
+def _slice_settings(node: ir.Node) -> list[list[int] | None]:
+    """Returns the starts, the ends, and any axes and steps. One that is no constant is None."""
+    return [None if (each := constant(operand)) is None else each.tolist() for operand in node.inputs[1:]]
 
 
 def _with_row_scales(shapes: Shapes, layer: Layer) -> Layer:
@@ -241,9 +251,9 @@ def _place_in_row(shapes: Shapes, value: ir.Value) -> tuple[int, int] | None:
     if not (node and isinstance(count := shape[-1], int)):
         return None
     if kind(node) == "Split" and attribute(node, "axis", 0) in (-1, len(shape) - 1):
-        earlier = [(shapes.of(each) or (None,))[-1] for each in node.outputs[: value.index()]]
-        return (sum(earlier), count) if all(isinstance(each, int) for each in earlier) else None
-    given = [None if (each := constant(operand)) is None else each.tolist() for operand in node.inputs[1:]]
+        start = _start_in_split(shapes, node, value, -1)
+        return None if start is None else (start, count)
+    given = _slice_settings(node)
     is_of_row = given[2:3] in ([[-1]], [[len(shape) - 1]]) and given[3:] in ([], [[1]])
     return (given[0][0], count) if kind(node) == "Slice" and is_of_row and given[0] else None
 
