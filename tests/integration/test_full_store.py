@@ -25,21 +25,25 @@ def disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_a_full_store_says_so_keeps_its_reserve_and_gets_its_space_back(disk):
-    with running_s3(disk, volume_mib=16) as server, running_gateway(*bundled(server, disk)) as gateway:
+@pytest.mark.parametrize(
+    ("volume_mib", "pause"),
+    [pytest.param(16, 0.5, id="several volumes"), pytest.param(1024, 0, id="one volume that is never closed")],
+)
+def test_a_full_store_says_so_keeps_its_reserve_and_gets_its_space_back(disk, volume_mib, pause):
+    with running_s3(disk, volume_mib) as server, running_gateway(*bundled(server, disk)) as gateway:
         store, block = gateway.store(KEYS), os.urandom(4 * MIB)
 
         def fill():
             for number in itertools.count():
                 store.put(f"objects/{number}", block)
-                # SeaweedFS closes a volume seconds after it is full. At this pace, none outgrows the reserve.
-                time.sleep(0.3)
+                time.sleep(pause)
 
         with pytest.raises(StoreFullError, match=r"Its disk is full\. Run `enginetune catalog prune`"):
             fill()
         with pytest.raises(StoreFullError):
             gateway.store_of("team").put("models/team/x", block)
-        assert gateway.metric("used_bytes") / gateway.metric("size_bytes") > 0.95
+        assert gateway.metric("used_bytes") / gateway.metric("size_bytes") > 0.9
+        assert gateway.metric("used_bytes") > 140 * MIB
         assert shutil.disk_usage(disk).free > 78 * MIB
         keys = sorted(store.sizes("objects"))
         store.delete(*set(keys) - set(keys[::5]))

@@ -1,22 +1,24 @@
 """Looks after the bundled store's disk: knows how full it is, and gives back the space of deleted objects.
 
 SeaweedFS frees space by copying what is left of a volume, for which a full disk has no room. So a part of the disk is
-a reserve, and the gateway refuses any write that would reach into it.
+a reserve, and the gateway refuses any write that would reach into it. SeaweedFS asks for room for the whole volume,
+however little is left of it. It closes a volume at 1 GiB, but only some 15 seconds late, so a fast writer makes one of
+any size. The reserve therefore grows with the largest volume.
 """
 
 import asyncio
 import logging
 import shutil
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
 
-# A volume is closed at 1 GiB, but goes on growing for the seconds that the master takes to notice.
 _RESERVE_BYTES = 3 * 2**30
-_LARGEST_RESERVE_SHARE = 0.25
-# SeaweedFS itself stops writing and compacting when 1% is left.
-_SMALLEST_RESERVE_SHARE = 0.02
+_RESERVE_SHARE = 0.25
+# SeaweedFS itself stops writing and compacting when 1% is left. Deletions and leases, which always pass, take room too.
+_SLACK_SHARE = 0.02
 _RESERVE_FILE = "enginetune-reserve"
 """Release 0.2.0 held the reserve in this file."""
 _GARBAGE_SHARE = 0.1
@@ -40,16 +42,17 @@ class Keeper:
     def __post_init__(self) -> None:
         (self.folder / _RESERVE_FILE).unlink(missing_ok=True)
 
-    def usage(self) -> tuple[int, int]:
-        """Returns the bytes of the disk that are in use, and those that can be without the reserve."""
+    def usage(self, writing: int = 0) -> tuple[int, int]:
+        """Returns the bytes in use after `writing` more, and those that can be without the reserve."""
         disk = shutil.disk_usage(self.folder)
-        return disk.used, _without_reserve(disk.used + disk.free)
+        return disk.used + writing, _without_reserve(disk.used + disk.free, self._largest_volume() + writing)
 
     @property
     def capacity(self) -> int:
-        """The bytes that all tenants share."""
-        size = self.usage()[1]
-        return min(size, _without_reserve(self.claimed)) if self.claimed else size
+        """The bytes that all tenants share. A quota is a part of this, so it does not change with the volumes."""
+        disk = shutil.disk_usage(self.folder)
+        size = disk.used + disk.free
+        return _without_reserve(min(size, self.claimed or size))
 
     async def compact(self) -> None:
         """Gives back the space of what has been deleted so far."""
@@ -63,6 +66,13 @@ class Keeper:
             answer.raise_for_status()
         log.info("Compacting freed %d MiB.", max(0, before - self.usage()[0]) >> 20)
 
+    def _largest_volume(self) -> int:
+        sizes: Counter[str] = Counter()
+        for file in self.folder.iterdir():
+            if file.suffix in (".dat", ".idx"):
+                sizes[file.stem] += file.stat().st_size
+        return max(sizes.values(), default=0)
 
-def _without_reserve(size: int) -> int:
-    return size - int(max(min(_RESERVE_BYTES, _LARGEST_RESERVE_SHARE * size), _SMALLEST_RESERVE_SHARE * size))
+
+def _without_reserve(size: int, largest_volume: int = 0) -> int:
+    return size - int(max(min(_RESERVE_BYTES, _RESERVE_SHARE * size), largest_volume + _SLACK_SHARE * size))
