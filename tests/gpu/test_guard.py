@@ -17,7 +17,7 @@ FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 
-@pytest.mark.parametrize("dtype", map(np.dtype, [*FLOATS, *INTEGERS]), ids=str)
+@pytest.mark.parametrize("dtype", [np.dtype(each) for each in (*FLOATS, *INTEGERS)], ids=str)
 @pytest.mark.parametrize("count", [1, 2047, 2049, 300_001])
 def test_the_kernel_finds_one_value_anywhere(dtype, count):
     watch, stream = Watch({"x": (2, 100)}, {"x": dtype}), Stream()
