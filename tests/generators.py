@@ -15,6 +15,7 @@ TEMPLATE = (
 _SHARED = {"vocab_size": 262, "bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
 _LLAMA = _SHARED | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _LLAMA |= {"num_key_value_heads": 2, "max_position_embeddings": 320, "initializer_range": 0.15}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 48}
 _BART = _SHARED | {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "init_std": 0.3}
 _BART |= {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("attention_heads", 2), ("ffn_dim", 64))}
 FAMILIES = {
@@ -25,6 +26,16 @@ FAMILIES = {
     "llama": ("LlamaForCausalLM", _LLAMA),
     "mistral": ("MistralForCausalLM", _LLAMA | {"sliding_window": 12}),
     "gemma2": ("Gemma2ForCausalLM", _LLAMA | {"head_dim": 32, "sliding_window": 12, "attn_logit_softcapping": 0.5}),
+    "mixtral": ("MixtralForCausalLM", _LLAMA | _EXPERTS),
+    "oss": ("GptOssForCausalLM", _LLAMA | _EXPERTS | {"head_dim": 16, "sliding_window": 12}),
+    "dynamic": ("LlamaForCausalLM", _LLAMA | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
+    "phi3": (
+        "Phi3ForCausalLM",
+        _LLAMA
+        | {"original_max_position_embeddings": 60}
+        | {"rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}},
+    ),
+    "lfm2": ("Lfm2ForCausalLM", _LLAMA | {"layer_types": ["conv", "full_attention"]}),
     "bloom": ("BloomForCausalLM", _SHARED | {"hidden_size": 80, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}),
     "neo": (
         "GPTNeoForCausalLM",
@@ -70,6 +81,9 @@ def save_generator(family, folder, seed=0, **generation):
     kind = getattr(transformers, name)
     torch.manual_seed(seed)
     model = kind(kind.config_class(**config)).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj_bias"):  # Those of experts start as zeros.
+            weight.detach().normal_(std=0.3)
     if family == "whisper":
         model.generation_config = transformers.GenerationConfig(
             **{key: END for key in _SHARED if key != "vocab_size"},

@@ -83,7 +83,7 @@ class FixedCacheContract:
         ("pairs of odd heads", "int8-weights", 0.015),
         ("grouped, in a window", "int4-weights", 0.25),
     ]
-    families = ["mistral", "gemma2", "t5", "whisper"]
+    families = ["mistral", "gemma2", "mixtral", "t5", "whisper"]
 
     def pytest_generate_tests(self, metafunc):
         if "limit" in metafunc.fixturenames:

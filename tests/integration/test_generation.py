@@ -335,6 +335,32 @@ def test_capped_scores_and_a_mask_that_is_sliced_from_a_table_get_a_fixed_cache(
     assert error_of_generations(model, builder, build) < 2e-4
 
 
+@pytest.mark.parametrize(("family", "is_routed"), [("mixtral", True), ("oss", False)])
+def test_a_mixture_of_experts_is_exported_and_routed_unless_it_has_a_gate_of_its_own(tmp_path, family, is_routed):
+    save_generator(family, tmp_path / family)
+    model, builder = prepared(tmp_path / family)
+    options = {"route_experts": "1", "fixed_cache": "1"}
+    build = builder.build(Candidate(backend="onnxruntime", precision="fp32", batch_size=4, options=options))
+    assert ("route_experts" in build.candidate.options) == is_routed
+    assert error_of_generations(model, builder, build) < 2e-4
+
+
+@pytest.mark.parametrize(("family", "longest"), [("phi3", 60), ("dynamic", 320)])
+def test_rotary_positions_that_change_with_the_length_are_served_as_long_as_they_stay(tmp_path, family, longest):
+    model = tuned(family, tmp_path, trials=1)
+    with enginetune.load(model.uri) as engine:
+        prompts = ["a", "x" * (longest - 9)]
+        assert engine.generate(prompts, 24) == [model.greedy(prompts[0]), model.greedy(prompts[1], 10)]
+        with pytest.raises(InvalidInputsError, match=f"has {longest + 1} tokens, and this model takes {longest}"):
+            engine.generate("x" * (longest + 1))
+
+
+def test_a_decoder_with_recurrent_layers_is_refused_with_that_reason(tmp_path):
+    save_generator("lfm2", folder := tmp_path / "lfm2")
+    with pytest.raises(InvalidModelError, match=r"has conv layers, which keep a recurrent state.* to none"):
+        prepared(folder, model={"uri": str(folder), "pipeline": "generation"})
+
+
 def test_inductor_compiles_a_refittable_decoder_for_every_length(tmp_path):
     save_generator("gpt2", tmp_path / "gpt2")
     model, builder = prepared(tmp_path / "gpt2", refit={"weights": ["*.c_attn.weight"]})

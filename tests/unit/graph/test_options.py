@@ -21,6 +21,7 @@ from tests.unit.graph.networks import (
     rewrite,
     spiky,
 )
+from tests.unit.graph.test_experts import mixture
 
 SETTINGS = [
     (name, option, value)
@@ -64,6 +65,7 @@ def models(tmp_path_factory):
         prepare(residual_network(), samples=images(6)),
         prepare(layers(64, ["batch", 5]), samples={"x": spiky(200, 5, 64)}),
         ragged,
+        prepare(mixture({})),
         prepare(
             decoder(),
             dims={"tokens": {"min": 1, "opt": 1, "max": 4}, "past": {"min": 0, "opt": 4, "max": 8}},

@@ -37,6 +37,11 @@ def may_have_attention(context: TuningContext) -> bool:
     return has_operator(context, "Softmax", "Attention") and has_operator(context, "MatMul")
 
 
+def _may_have_experts(context: TuningContext) -> bool:
+    operators = context.model.info.facts.operators
+    return operators.keys() >= {"Equal", "Gemm", "Sigmoid", "Split", "TopK", "Where"} and "Conv" not in operators
+
+
 def _pinned_if_dynamic(context: TuningContext) -> Mapping[Option, str]:
     """Requires that dynamic axes are pinned, since reshaping the stem needs the size of an image."""
     return {PIN: "1"} if has_axis_to_pin(context) else {}
@@ -76,6 +81,15 @@ PACK_PROJECTIONS = Option(
     # A packed MatMul is hidden inside its attention node, where it cannot be quantized.
     precisions=_FLOATS,
     needs={FUSE_TRANSFORMER: "1"},
+    computes_weights=True,
+)
+ROUTE_EXPERTS = Option(
+    "route_experts",
+    OptionStage.GRAPH,
+    "Runs only the experts that a token has chosen. They then stay in fp32",
+    requires=(CPU, condition("a mixture of experts", _may_have_experts)),
+    first_guess="1",
+    fragile=True,
     computes_weights=True,
 )
 RESHAPE_STEM = replace(shared.RESHAPE_STEM, needs=_pinned_if_dynamic)

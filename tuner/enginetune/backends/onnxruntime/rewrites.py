@@ -10,6 +10,7 @@ from enginetune.backends.onnxruntime.caches import CACHES_KEY
 from enginetune.backends.onnxruntime.passes.attention import fuse_attention, use_standard_attention
 from enginetune.backends.onnxruntime.passes.cache import fuse_caches, give_caches_room
 from enginetune.backends.onnxruntime.passes.dynamic_int8 import DynamicQuantizer, fuse_products, separate_rows
+from enginetune.backends.onnxruntime.passes.experts import route_experts
 from enginetune.backends.onnxruntime.passes.rotary import fuse_rotary
 from enginetune.backends.onnxruntime.passes.sizes import make_sizes_on_device
 from enginetune.backends.onnxruntime.passes.transformer import (
@@ -25,6 +26,7 @@ from enginetune.backends.onnxruntime.rewrite_options import (
     PIN,
     QUANTIZATION,
     RESHAPE_STEM,
+    ROUTE_EXPERTS,
     Quantization,
 )
 from enginetune.backends.options.conditions import (
@@ -113,6 +115,7 @@ def _why_no_scales(context: TuningContext) -> str | None:
 REWRITES = Rewrites(
     passes=(
         Pass(pin_image_size, PassPhase.STRUCTURE, (RESHAPE_STEM,), needs=(PIN,)),
+        Pass(route_experts, PassPhase.STRUCTURE, (ROUTE_EXPERTS,)),
         Pass(fuse_rotary, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,), device=DeviceKind.CPU),
         Pass(fuse_caches, PassPhase.STRUCTURE, (FIXED_CACHE,)),
         Pass(fuse_attention, PassPhase.STRUCTURE, (FUSE_TRANSFORMER,)),

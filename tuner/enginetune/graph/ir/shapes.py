@@ -43,7 +43,7 @@ _NEVER_CONSTANT = {
 _INT8_PRODUCTS = {f"{CONTRIB}::DynamicQuantizeMatMul", f"{CONTRIB}::MatMulIntegerToFloat"}
 _SHAPED_LIKE_FIRST_INPUT = {
     *(f"{CONTRIB}::{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "RotaryEmbedding", "SkipLayerNormalization")),
-    *(f"{CONTRIB}::{name}" for name in ("GroupQueryAttention", "MultiHeadAttention")),
+    *(f"{CONTRIB}::{name}" for name in ("GroupQueryAttention", "MoE", "MultiHeadAttention")),
 }
 
 

@@ -58,13 +58,29 @@ def pipeline_parts(kind: PipelineKind, model: Any, files: Preprocessor, dims: Ma
 def settings_notes(model: Any) -> list[str]:
     given = model.generation_config
     left = [name for name, usual in _NOT_APPLIED.items() if getattr(given, name, None) not in (None, usual)]
-    return [f"It follows one sequence of tokens, without the checkpoint's {' and '.join(left)}."] if left else []
+    notes = [f"It follows one sequence of tokens, without the checkpoint's {' and '.join(left)}."] if left else []
+    if most := _short_context(model.config):
+        notes.append(f"It takes {most} tokens, since a longer text has other rotary positions from its first token on.")
+    return notes
+
+
+def _short_context(config: Any) -> int | None:
+    """Returns the length beyond which LongRoPE changes its frequencies, so that no key in a cache is right any more."""
+    given = getattr(config, "rope_parameters", None) or {}
+    kinds = [
+        each for each in (given, *given.values()) if isinstance(each, dict)
+    ]  # There may be one for each layer type.
+    return min(
+        (each["original_max_position_embeddings"] for each in kinds if each.get("rope_type") == "longrope"),
+        default=None,
+    )
 
 
 def _longest(config: Any, dims: Mapping[str, DimRange], axis: str, beyond: int) -> int:
     """Returns the most tokens on an axis: those that the job allows, or else the model. A call adds `beyond`."""
     name = next((name for name in _LIMITS if isinstance(getattr(config, name, None), int)), None)
     stated = getattr(config, name) if name else _WITHOUT_LIMIT
+    stated = min(stated, _short_context(config) or stated)
     if axis not in dims:
         return stated
     # Relative positions have no table that could end.

@@ -1,6 +1,5 @@
 """Makes a Hugging Face checkpoint a module of tensors, with inputs to trace and to check it."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,6 +14,7 @@ from torch import Tensor
 from enginetune.api.errors import InvalidModelError
 from enginetune.model.loading.classes import Loaded, lacks_weights, load_checkpoint
 from enginetune.model.loading.export_check import BATCH, EXPORT_YOURSELF, Exportable, Shapes
+from enginetune.model.loading.stand_ins import sharing_copy, with_wide_experts
 
 SIDES = ("height", "width")
 _TOKENS = "sequence_length"
@@ -119,8 +119,8 @@ def from_checkpoint(
     module = _Tensors(model, inputs.names, outputs, pad_id).eval()
     arguments = {"args": tuple(example), "input_names": list(inputs.names), "output_names": outputs}
     return Exportable(
-        _fresh(module),
-        lambda *tensors: _fresh(module)(*tensors),
+        with_wide_experts(module),
+        lambda *tensors: sharing_copy(module)(*tensors),
         example,
         inputs.draw,
         arguments | {"dynamic_shapes": ((axes,) * len(example),)},
@@ -157,15 +157,10 @@ def _without_head(model: Any) -> Any:
     return bare.eval()
 
 
-def _fresh(module: Any) -> Any:
-    """Returns a copy that shares the weights. A call may change a model for good, as a short text does BigBird."""
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
-
-
 def _result(model: Any, inputs: _Inputs, tensors: Sequence[Tensor], shown: str) -> Any:
     try:
         with torch.no_grad():
-            return _fresh(model)(**dict(zip(inputs.names, tensors, strict=True)))
+            return sharing_copy(model)(**dict(zip(inputs.names, tensors, strict=True)))
     except Exception as error:  # Its errors have no common base.
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise InvalidModelError(

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ from transformers import DynamicCache, EncoderDecoderCache
 from enginetune.api.errors import InvalidModelError
 from enginetune.model.decoding import tensors
 from enginetune.model.loading.export import save_onnx
+from enginetune.model.loading.stand_ins import freeze_rotary, with_wide_experts
 from enginetune.model.prepared import Array, Arrays
 
 # They differ from each other and from 1, or the exporter would take them for equal or for fixed.
 _ROWS, _TOKENS, _PAST, _SOURCE = 2, 3, 5, 7
+_RECURRENT = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"}
 
 
 def _names(prefix: str, layers: int) -> list[str]:
@@ -118,6 +120,13 @@ class _Decoder(torch.nn.Module):
 
 def export_generator(generator: Generator, decoder: Path, encoder: Path, shown: str, *, for_refit: bool) -> None:
     """Writes the decoder, and the encoder if there is one. The caller holds them against `generator.scores`."""
+    if kinds := sorted(_RECURRENT.intersection(getattr(generator.model.config, "layer_types", None) or ())):
+        raise InvalidModelError(
+            f"{shown} has {kinds[0]} layers, which keep a recurrent state. A decoding loop keeps only keys and values."
+        )
+    owner = generator.model if for_refit else None
+    generator = replace(generator, model=with_wide_experts(generator.model))
+    freeze_rotary(generator.model)
     source, cache = generator.traced_source(), generator.empty_cache()
     try:
         with torch.no_grad():
@@ -147,7 +156,7 @@ def export_generator(generator: Generator, decoder: Path, encoder: Path, shown: 
             _Decoder(generator, list(examples)).eval(),
             decoder,
             shown,
-            generator.model if for_refit else None,
+            owner,
             args=tuple(examples.values()),
             input_names=list(examples),
             output_names=[tensors.LOGITS, *_names(tensors.PRESENT, len(past) // 2)],
@@ -158,7 +167,7 @@ def export_generator(generator: Generator, decoder: Path, encoder: Path, shown: 
             _Encoder(generator).eval(),
             encoder,
             shown,
-            generator.model if for_refit else None,
+            owner,
             args=tuple(source.values()),
             input_names=list(source),
             output_names=_names(tensors.CROSS, len(cross) // 2),
