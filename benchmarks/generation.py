@@ -4,6 +4,7 @@
 
 Speech needs espeak-ng and faster-whisper. In fp32 it ends with status 1 if a text differs from that of transformers.
 The rivals that batch get the same parts of a recording as enginetune. A second run uses the engines of the first.
+granite-moe runs only if it is named, as it takes 40 GB of disk.
 """
 
 import argparse
@@ -31,6 +32,7 @@ CASES = {
     "flan-t5-small": "google/flan-t5-small",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "whisper-tiny": "openai/whisper-tiny",
+    "granite-moe": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 FOLDER = Path("enginetune-output/generation")
 SENTENCES = Path(__file__).parents[1].joinpath("examples/sentences.txt").read_text().splitlines()
@@ -162,7 +164,7 @@ def transcription(case: str, arguments: argparse.Namespace) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=list(CASES)[:-1], metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--time", default="2m")
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--max-drop", type=float)

@@ -5,22 +5,28 @@ import shutil
 import subprocess
 import sys
 
+import onnx
 import pytest
 
-from enginetune.api.errors import LimitsNotMetError
-from enginetune.api.spec import Budget
+import enginetune
+from enginetune.api.errors import DiskFullError, LimitsNotMetError
+from enginetune.api.spec import Budget, DeviceKind
 from enginetune.backends.context import TuningContext
 from enginetune.child import ChildFailure, FailureKind
+from enginetune.device.discover import describe
 from enginetune.model.prepared import Example, PreparedModel, Purpose, ShapePoint, write_examples
 from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.supervisor import Supervisor
 from enginetune.tuning.search.budget import Clock
+from enginetune.tuning.search.explain import Explainer
 from enginetune.tuning.search.finals import Finals
+from enginetune.tuning.search.profiler import Profiler
 from enginetune.tuning.search.space_builder import build_space
 from enginetune.tuning.search.trial import Attempt, Observer, judge
-from tests.builders import candidate, evaluation, timing, tuning_context
+from tests.builders import candidate, context_for, evaluation, timing, tuning_context
+from tests.unit.graph.test_experts import mixture
 
 
 def finals(context, claims):
@@ -276,3 +282,22 @@ def test_a_baseline_that_missed_the_accuracy_limit_does_not_win_by_passing_on_ot
     winner = Finals(context, build_space(context), trials, child, Clock(Budget()), Observer()).run()
     assert (winner.built, winner.speedup.value) == (right, pytest.approx(0.5))
     assert [each.original_as_written for each in exports] == [True]
+
+
+def test_a_disk_that_fills_up_while_the_winner_is_explained_does_not_lose_it(tmp_path, monkeypatch):
+    def fill(*_):
+        raise DiskFullError("It is full.")
+
+    monkeypatch.setattr(Explainer, "contributions", fill)
+    onnx.save(mixture({}), path := tmp_path / "mixture.onnx")
+    status = enginetune.tune(str(path), target="cpu", trials=1, output=tmp_path / "out", progress=False)
+    with enginetune.load(status.best.uri) as engine:
+        assert "The disk had no room to measure what each setting adds" in engine.record.notes
+
+
+def test_the_arithmetic_of_all_experts_is_no_floor_for_an_engine_that_runs_only_some(tmp_path):
+    context = context_for(mixture({}), tmp_path, describe(DeviceKind.CPU))
+    with Supervisor(context) as child:
+        explainer = Explainer(build_space(context), [], child, Clock(Budget(time="10m")))
+        assert explainer.floor(candidate(), Profiler(child))
+        assert not explainer.floor(candidate(route_experts="1"), Profiler(child))

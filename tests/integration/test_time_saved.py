@@ -7,8 +7,9 @@ from enginetune.api.spec import DeviceKind
 from enginetune.backends.rewriting.savings import costs_of_keeping, saved_in_profiles
 from enginetune.device.discover import describe
 from enginetune.tuning.measure import evaluator, messages
-from enginetune.tuning.measure.builder import recipe_of, rewriter_for
+from enginetune.tuning.measure.builder import Builder, recipe_of, rewriter_for
 from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.measure.layer_times import LayerTimes
 from tests.builders import candidate, context_for
 from tests.models import Net, tensor
 from tests.unit.graph.networks import Encoder, images, residual_network, sentences, vectors
@@ -31,12 +32,12 @@ def lowered_nodes(context, chosen):
 
 def make_up_times(monkeypatch, kept_ms):
     """A kernel takes no time in the lower precision, and else what `kept_ms` says of its name."""
-    measured = Evaluator._layer_times
+    measured = LayerTimes.of
 
     def layer_times(self, build, _):
         return [each.replace(ms=kept_ms(each.name) if build.candidate.keep else 0) for each in measured(self, build)]
 
-    monkeypatch.setattr(Evaluator, "_layer_times", layer_times)
+    monkeypatch.setattr(LayerTimes, "of", layer_times)
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_a_repair_goes_on_without_a_profile(chain, monkeypatch, caplog):
     def fault(*_):
         raise OSError("no trace")
 
-    monkeypatch.setattr(Evaluator, "_layer_times", fault)
+    monkeypatch.setattr(LayerTimes, "of", fault)
 
     assert len(repaired(chain, INT8["dynamic"], monkeypatch)) == 1
     assert "could not be timed" in caplog.text
@@ -77,7 +78,7 @@ def test_a_repair_goes_on_without_a_profile(chain, monkeypatch, caplog):
 def test_no_profile_starts_once_its_share_of_the_time_is_over(chain, monkeypatch):
     profiled = []
     monkeypatch.setattr(evaluator, "_SHARE_FOR_TIMING", 0)
-    monkeypatch.setattr(Evaluator, "_layer_times", lambda *arguments: profiled.append(arguments))
+    monkeypatch.setattr(LayerTimes, "of", lambda *arguments: profiled.append(arguments))
 
     assert len(repaired(chain, INT8["dynamic"], monkeypatch)) == 1
     assert not profiled
@@ -93,7 +94,7 @@ def test_every_layer_is_found_in_the_runtime_s_profiles(tmp_path, monkeypatch, k
     graph, nodes = lowered_nodes(context, INT8[kind])
     make_up_times(monkeypatch, lambda _: 1)
 
-    saved = Evaluator(context)._time_saved(INT8[kind], float("inf"), graph, nodes)
+    saved = LayerTimes(context, Builder(context)).saved(INT8[kind], float("inf"), graph, nodes)
 
     assert {name for name, ms in saved.items() if ms > 0} == {node.name for node in nodes}
 

@@ -37,6 +37,17 @@ def test_a_failure_costs_the_candidate_and_leaves_nothing(prepare, cache):
     assert entries(cache) == []
 
 
+def test_old_entries_go_before_a_build_only_if_the_disk_lacks_room_for_it(cache):
+    small, huge = (StepCache(cache, model_bytes) for model_bytes in (1, 2**60))
+    os.utime(small.get("old", lambda _: None), (0, 0))
+    small.get("in_use", lambda _: None)
+
+    small.make_room()
+    assert entries(cache) == ["in_use", "old"]
+    huge.make_room()
+    assert entries(cache) == ["in_use"]
+
+
 def test_the_entries_unused_for_longest_make_room(cache):
     store = StepCache(cache, model_bytes=0)
 

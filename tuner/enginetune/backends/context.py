@@ -40,6 +40,11 @@ class TuningContext:
         fitting = [count for count in usual if count <= (self.device.cores or count)]
         return tuple(sorted(set(self.spec.search.concurrency or fitting)))
 
+    @property
+    def graphs(self) -> Path:
+        """The cache of rewritten graphs, of which any can be made again."""
+        return self.folder / "graphs"
+
     def shared(self, backend: str) -> Path:
         """A folder for caches. Files that a trial adds or deletes here reach all workers and later jobs on the same
         kind of device and version of the back end. Use it through `shared_cache`: changes in place do not travel."""

@@ -10,6 +10,8 @@ from filelock import FileLock, Timeout
 
 _SMALLEST_LIMIT = 4 * 2**30
 _COPIES = 8
+# A build writes a copy of the weights for each phase, and a winner is then copied with its original.
+_COPIES_OF_A_BUILD = 4
 # A caller is given a path, and needs a moment to open it.
 _GRACE_SECONDS = 30
 
@@ -19,7 +21,7 @@ class StepCache:
 
     def __init__(self, folder: Path, model_bytes: int) -> None:
         self.folder = folder
-        self._limit = max(_SMALLEST_LIMIT, _COPIES * model_bytes)
+        self._limit, self._room = max(_SMALLEST_LIMIT, _COPIES * model_bytes), _COPIES_OF_A_BUILD * model_bytes
 
     def get(self, key: str, write: Callable[[Path], None]) -> Path:
         """Returns the folder of this key. If there is none, `write` fills one, while others who want it wait."""
@@ -38,13 +40,21 @@ class StepCache:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
             os.utime(entry)
-        self._trim()
+        self._trim(lambda total: total <= self._limit)
         return entry
+
+    def make_room(self) -> None:
+        """Drops entries while the disk lacks room for a build. Call it between builds, as one holds several entries."""
+        if self.folder.exists() and not self._has_room():
+            self._trim(lambda _: self._has_room())
+
+    def _has_room(self) -> bool:
+        return shutil.disk_usage(self.folder).free >= self._room
 
     def _lock(self, key: str) -> FileLock:
         return FileLock(self.folder / f"{key}.lock")
 
-    def _trim(self) -> None:
+    def _trim(self, fits: Callable[[int], bool]) -> None:
         """Removes the entries unused for longest, and drafts that a killed process left, until the rest fits."""
         entries = []
         for entry in self.folder.iterdir():
@@ -55,7 +65,7 @@ class StepCache:
                 continue
         total = sum(size for _, size, _ in entries)
         for _, size, entry in sorted(entries):
-            if total <= self._limit:
+            if fits(total):
                 return
             try:
                 with self._lock(entry.stem).acquire(blocking=False):

@@ -11,6 +11,7 @@ from enginetune.api.base import fingerprint
 from enginetune.api.catalog import Entry
 from enginetune.api.domain import Domain
 from enginetune.api.engine import ENGINE_FILE, Comparison, Contribution, EngineSource, StoredEngine, TradeOff
+from enginetune.api.errors import DiskFullError
 from enginetune.api.figures import DeviceInfo, LayerTime, Performance
 from enginetune.api.messages import spec_field
 from enginetune.api.pipeline import PIPELINE_FOLDER
@@ -248,11 +249,18 @@ def run_finals(finals: Finals, stop: Stop, profiler: Profiler | None) -> Finding
         *finals.notes,
         *Bisection(space, trials).notes(),
     ]
+    layers, contributions = list[LayerTime](), list[Contribution]()
+    if winner.trial:
+        try:
+            layers = explainer.layers(winner.trial)
+            contributions = explainer.contributions(winner.trial)
+        except DiskFullError:  # The winner is built and checked, and these only explain it.
+            notes.append("The disk had no room to measure what each setting adds")
     return Findings(
         winner=winner,
         trials=trials,
-        layers=explainer.layers(winner.trial) if winner.trial else [],
-        contributions=explainer.contributions(winner.trial) if winner.trial else [],
+        layers=layers,
+        contributions=contributions,
         default_builds=finals.default_builds,
         baseline_backend=space.baseline_backend,
         notes=[*filter(None, notes), *space.notes],

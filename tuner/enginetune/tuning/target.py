@@ -1,5 +1,7 @@
 """Tunes one target, as one of its workers."""
 
+import shutil
+
 from enginetune.api.catalog import Entry
 from enginetune.api.spec import Target
 from enginetune.api.status import TargetOutcome
@@ -68,6 +70,7 @@ def tune_target(
             if model.encoder:
                 findings = EncoderStage(run, target, name, context, observer).add_to(findings, clock)
             observer.stage("Publishing")
+            shutil.rmtree(context.graphs, ignore_errors=True)  # A store on the same disk needs their room.
             check = RegressionCheck(run.store, context, current, clock.race_seconds)
             publish(run, name, target, context, findings, check.compare, reuse_key, current)
             leave_hint(run.store, context, findings.winner.built)

@@ -91,6 +91,7 @@ ROUTE_EXPERTS = Option(
     first_guess="1",
     fragile=True,
     computes_weights=True,
+    skips_weights=True,
 )
 RESHAPE_STEM = replace(shared.RESHAPE_STEM, needs=_pinned_if_dynamic)
 QUANTIZATION = Option(

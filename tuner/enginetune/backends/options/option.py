@@ -134,6 +134,8 @@ class Option:
     """Whether a build with the option reuses the build without it. Its first guess then comes right after that one."""
     computes_weights: bool = False
     """Whether the option derives new weights from the model's, which a refit could not follow."""
+    skips_weights: bool = False
+    """Whether a call then leaves some weights unread, so that the model's arithmetic is no floor for its time."""
     mends_quantized_models: bool = False
     """Whether the option can correct the answers of a model that comes quantized, in any precision."""
     as_written: str | None = None

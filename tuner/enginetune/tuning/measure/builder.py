@@ -25,6 +25,7 @@ from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import FIXED_CACHE, FIXED_PROGRAMS, PACK_TOKENS, takes_any_rows
 from enginetune.backends.registry import BASELINE, backend
 from enginetune.backends.rewriting.rewriter import Rewriter
+from enginetune.graph.cache import StepCache
 from enginetune.graph.recipe import MODEL_FILE, Graph, Recipe
 from enginetune.model.inputs.declared import untie
 from enginetune.model.loading.parameters import parameters_of
@@ -181,7 +182,7 @@ def request_for(context: TuningContext, graph: Graph, candidate: Candidate) -> B
 
 
 def rewriter_for(context: TuningContext, candidate: Candidate) -> Rewriter:
-    return Rewriter(context.model, backend(candidate.backend).rewrites, context.folder / "graphs")
+    return Rewriter(context.model, backend(candidate.backend).rewrites, context.graphs)
 
 
 class Builder:
@@ -190,17 +191,20 @@ class Builder:
     def __init__(self, context: TuningContext) -> None:
         self._context = context
         self.refit = RefitTrial(context, context.spec.refit) if context.spec.refit else None
+        self._graphs = StepCache(context.graphs, context.model.info.facts.weight_bytes)
         self._checks: dict[Purpose, AccuracyCheck] = {}
         self._lacking: dict[tuple[str, Path], set[str]] = {}
         """The nodes that a back end has been found to lack, by that back end and the path of their graph."""
 
     def rewrite(self, candidate: Candidate) -> Graph:
+        self._graphs.make_room()
         return rewriter_for(self._context, candidate).rewrite(recipe_of(self._context, candidate))
 
     def build(
         self, candidate: Candidate, *, refittable: bool = True, draft: bool = False, seconds: float = math.inf
     ) -> Build:
         """Builds a candidate. The result is refittable if the job asks for that, unless `refittable` is false."""
+        self._graphs.make_room()
         context, weight_map = self._context, None
         rewriter = rewriter_for(context, candidate)
         recipe = recipe_of(context, candidate)

@@ -9,25 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
-import onnx_ir as ir
-
 from enginetune.api.errors import BackendMissingError, BackendUnavailableError, UnsupportedGpuError
-from enginetune.api.figures import Latency, LayerTime, RefitFigures
+from enginetune.api.figures import Latency, RefitFigures
 from enginetune.api.spec import DeviceKind, Io, Precision
-from enginetune.backends.base import Profiling
 from enginetune.backends.context import TuningContext
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, STREAMS
 from enginetune.backends.registry import BASELINE, backend, exact_options
 from enginetune.backends.rewriting.repair import repair
-from enginetune.backends.rewriting.savings import saved_in_profiles
 from enginetune.device.host import memory_limit
 from enginetune.device.memory import MemoryMeter
 from enginetune.device.turns import turn_at
 from enginetune.graph.recipe import Recipe
 from enginetune.model.prepared import Purpose, ShapePoint
 from enginetune.runtime.engine import Engine
-from enginetune.runtime.inspector import Inspector
 from enginetune.runtime.programs import Programs
 from enginetune.tuning.measure import messages, timing
 from enginetune.tuning.measure.accuracy import AccuracyReport
@@ -38,13 +33,12 @@ from enginetune.tuning.measure.failures import BaselineError, describe_failure, 
 from enginetune.tuning.measure.fixed_noise import with_values
 from enginetune.tuning.measure.floor import count_operations, peak_rates
 from enginetune.tuning.measure.generations import GenerationCheck
-from enginetune.tuning.measure.layer_precision import saved_in_eight_bits
+from enginetune.tuning.measure.layer_times import LayerTimes
 from enginetune.tuning.measure.variants import Use
 from enginetune.tuning.measure.workloads import mix_for, mixed_workload, timed_path, workload
 
 logger = logging.getLogger(__name__)
 
-_PROFILED_RUNS, _MOST_PROFILED_RUNS = 5, 25
 # The share of a repair's time after which it starts no further profile.
 _SHARE_FOR_TIMING = 1 / 4
 _MAX_LAYERS = 1000
@@ -65,6 +59,7 @@ class Evaluator:
         self._context = context
         self._quiet = quiet
         self._builder = Builder(context)
+        self._layer_times = LayerTimes(context, self._builder, quiet)
         self._generations = functools.cache(functools.partial(GenerationCheck, context.model))
         self._objective = context.spec.objective
         self._on_gpu = context.device.kind is DeviceKind.CUDA
@@ -149,7 +144,9 @@ class Evaluator:
         # An output weighs by how little error it may have. One that a task judges counts as if it had the job's limit.
         own = (limits.for_output(spec.name) for spec in outputs)
         weights = [limits.max_relative_error / (each.max_relative_error or 1) if each.check else 0 for each in own]
-        saved = functools.partial(self._time_saved, candidate, time.monotonic() + _SHARE_FOR_TIMING * request.seconds)
+        saved = functools.partial(
+            self._layer_times.saved, candidate, time.monotonic() + _SHARE_FOR_TIMING * request.seconds
+        )
         rewriter = rewriter_for(self._context, candidate)
         return messages.Repaired(keep=repair(rewriter, recipe, excess, deadline, weights, saved))
 
@@ -249,7 +246,7 @@ class Evaluator:
         return [baseline.replace(options=dict(each)) for each in backend(baseline.backend).options_on_a_busy_cpu[:room]]
 
     def profile(self, request: messages.Profile) -> messages.Profiled:
-        layers = self._layer_times(self._builder.build(request.candidate))
+        layers = self._layer_times.of(self._builder.build(request.candidate))
         return messages.Profiled(layers=sorted(layers, key=lambda layer: -layer.ms)[:_MAX_LAYERS])
 
     def inspect(self, request: messages.Inspect) -> messages.Inspection:
@@ -276,41 +273,6 @@ class Evaluator:
     def _alone(self) -> Iterator[None]:
         with turn_at(self._context.device.kind), self._quiet():
             yield
-
-    def _layer_times(self, build: Build, seconds: float = 0) -> list[LayerTime]:
-        """Profiles a few calls at the usual size, and more of them as long as `seconds` last."""
-        # A replayed graph hides its layers from the runtime.
-        rows = build.candidate.rows_per_run
-        plain = build.candidate.without((CUDA_GRAPH.name, STREAMS.name)).replace(batch_size=rows, concurrency=1)
-        inputs = self._search_check.batches(ShapePoint.OPT, rows)[0].inputs
-        with self._quiet(), self._builder.open(Build(build.folder, plain), Use.PROFILE) as engine:
-            end = time.monotonic() + seconds
-            for count in range(_MOST_PROFILED_RUNS):
-                if count >= _PROFILED_RUNS and time.monotonic() >= end:
-                    break
-                engine.run(inputs)
-            session = Inspector(engine).session
-            return session.layer_times() if isinstance(session, Profiling) else []
-
-    def _time_saved(
-        self, candidate: Candidate, deadline: float, graph: ir.Model, nodes: list[ir.Node]
-    ) -> dict[str, float]:
-        """Measures what each layer saves in the candidate's precision. Returns none if it cannot do that in time."""
-        if self._on_gpu:
-            return saved_in_eight_bits(self._context, candidate)
-        profiles = []
-        for keep in ((), tuple(sorted(str(node.name) for node in nodes))):
-            if time.monotonic() >= deadline:
-                return {}
-            try:
-                build = self._builder.build(candidate.replace(keep=keep))
-                profiles.append(self._layer_times(build, (deadline - time.monotonic()) / 4))
-            except Exception as error:
-                if kind_of(error, DeviceKind.CPU).spoils_the_rest:
-                    raise
-                logger.warning("The layers could not be timed for a repair: %s", describe_failure(error))
-                return {}
-        return saved_in_profiles(graph, nodes, *profiles)
 
     def _loaded_reference(self, candidate: Candidate | None) -> timing.Workload | None:
         """Returns the reference, which stays loaded between trials. A failure to load it is not the trial's fault."""

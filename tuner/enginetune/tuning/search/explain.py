@@ -6,6 +6,7 @@ from enginetune.api.engine import Contribution
 from enginetune.api.figures import LayerTime
 from enginetune.api.spec import Precision
 from enginetune.backends.options.candidate import Candidate
+from enginetune.backends.registry import backend
 from enginetune.child import ChildFailure
 from enginetune.tuning.measure.floor import MEASURABLE
 from enginetune.tuning.measure.messages import OperationCount, Peak, Race, RaceResult, Rates
@@ -55,7 +56,9 @@ class Explainer:
 
     def floor(self, built: Candidate, profiler: Profiler) -> tuple[OperationCount, Rates] | None:
         """Returns the arithmetic of one call, and the device's rates in its precision."""
-        if built.precision not in MEASURABLE[self.child.device.kind]:
+        options = backend(built.backend).options.values()
+        skips_weights = any(option.skips_weights and option.is_set_in(built.options) for option in options)
+        if skips_weights or built.precision not in MEASURABLE[self.child.device.kind]:
             return None
         if self._time_left() < start_up_seconds(self.trials) + _FLOOR_SECONDS:
             return None
