@@ -67,13 +67,9 @@ def settings_notes(model: Any) -> list[str]:
 def _short_context(config: Any) -> int | None:
     """Returns the length beyond which LongRoPE changes its frequencies, so that no key in a cache is right any more."""
     given = getattr(config, "rope_parameters", None) or {}
-    kinds = [
-        each for each in (given, *given.values()) if isinstance(each, dict)
-    ]  # There may be one for each layer type.
-    return min(
-        (each["original_max_position_embeddings"] for each in kinds if each.get("rope_type") == "longrope"),
-        default=None,
-    )
+    of_layers = [each for each in given.values() if isinstance(each, dict)] or [given]
+    changing = (each for each in of_layers if each.get("rope_type") == "longrope")
+    return min((each["original_max_position_embeddings"] for each in changing), default=None)
 
 
 def _longest(config: Any, dims: Mapping[str, DimRange], axis: str, beyond: int) -> int:

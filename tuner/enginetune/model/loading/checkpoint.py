@@ -14,7 +14,7 @@ from torch import Tensor
 from enginetune.api.errors import InvalidModelError
 from enginetune.model.loading.classes import Loaded, lacks_weights, load_checkpoint
 from enginetune.model.loading.export_check import BATCH, EXPORT_YOURSELF, Exportable, Shapes
-from enginetune.model.loading.stand_ins import sharing_copy, with_wide_experts
+from enginetune.model.loading.traceable import sharing_copy, with_wide_experts
 
 SIDES = ("height", "width")
 _TOKENS = "sequence_length"

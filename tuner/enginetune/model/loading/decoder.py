@@ -15,7 +15,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from enginetune.api.errors import InvalidModelError
 from enginetune.model.decoding import tensors
 from enginetune.model.loading.export import save_onnx
-from enginetune.model.loading.stand_ins import freeze_rotary, with_wide_experts
+from enginetune.model.loading.traceable import freeze_rotary, with_wide_experts
 from enginetune.model.prepared import Array, Arrays
 
 # They differ from each other and from 1, or the exporter would take them for equal or for fixed.

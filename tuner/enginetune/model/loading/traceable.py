@@ -50,9 +50,8 @@ class WideExperts(torch.nn.Module):
     def __init__(self, experts: Any) -> None:
         super().__init__()
         first = "gate_up_proj" if experts.has_gate else "up_proj"
-        up, down = (
-            weight.mT if experts.is_transposed else weight for weight in (getattr(experts, first), experts.down_proj)
-        )
+        up, down = getattr(experts, first), experts.down_proj
+        up, down = (up.mT, down.mT) if experts.is_transposed else (up, down)
         self._count, self._width = up.shape[:2]
         self._activate = experts._apply_gate if experts.has_gate else experts.act_fn
         self.up, self.down = Parameter(up.flatten(0, 1)), Parameter(down.transpose(0, 1).flatten(1))
@@ -63,9 +62,8 @@ class WideExperts(torch.nn.Module):
         """Takes [tokens, width], and each token's experts and their weights as [tokens, chosen]."""
         is_chosen = chosen[:, None, :] == torch.arange(self._count)[:, None]
         shares = torch.where(is_chosen, weights[:, None, :], 0.0).sum(2, keepdim=True)
-        inner = self._activate(
-            functional.linear(states, self.up, self.up_bias).unflatten(1, (self._count, self._width))
-        )
+        wide = functional.linear(states, self.up, self.up_bias)
+        inner = self._activate(wide.unflatten(1, (self._count, self._width)))
         # In 16 bits an expert may overflow on a token that is not its own, and zero times that is no number.
         result = functional.linear(torch.where(shares == 0, 0.0, inner * shares).flatten(1), self.down)
         return result if self.down_bias is None else result + shares.flatten(1) @ self.down_bias
