@@ -29,12 +29,14 @@ from enginetune.model.examine import examine_model
 from enginetune.model.prepared import Purpose
 from enginetune.pipelines.decoding import Options
 from enginetune.store.objects import Store
+from enginetune.tuning.measure import messages
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
 from enginetune.tuning.measure.generations import GenerationCheck
-from tests.builders import eventually
+from enginetune.tuning.measure.supervisor import Supervisor
+from tests.builders import candidate, eventually
 from tests.engines import enginetune as command
-from tests.generators import save_generator
+from tests.generators import FAMILIES, save_generator
 from tests.serving import serving
 
 PROMPTS = ["a", "Once upon a time", "Grüße 🙂 " * 5, "The plot is long. " * 4]
@@ -343,6 +345,16 @@ def test_a_mixture_of_experts_is_exported_and_routed_unless_it_has_a_gate_of_its
     build = builder.build(Candidate(backend="onnxruntime", precision="fp32", batch_size=4, options=options))
     assert ("route_experts" in build.candidate.options) == is_routed
     assert error_of_generations(model, builder, build) < 2e-4
+
+
+def test_the_memory_of_an_engine_includes_the_experts_that_its_samples_did_not_choose(tmp_path, monkeypatch):
+    name, config = FAMILIES["mixtral"]
+    monkeypatch.setitem(FAMILIES, "mixtral", (name, config | {"num_local_experts": 64, "intermediate_size": 1024}))
+    save_generator("mixtral", tmp_path / "mixtral")
+    model, builder = prepared(tmp_path / "mixtral", inputs={"dims": {"past": {"min": 0, "opt": 4, "max": 20}}})
+    with Supervisor(builder._context) as child:
+        request = messages.Evaluate(candidate=candidate(route_experts="1"), seconds=0.1)
+        assert child.ask(request, messages.Evaluation, 300).memory_bytes > 0.99 * model.info.facts.weight_bytes
 
 
 @pytest.mark.parametrize(("family", "longest"), [("phi3", 60), ("dynamic", 320)])

@@ -259,6 +259,9 @@ class Backend(ABC):
         """Every option that a job may name, by name, whether or not it is searched by default."""
         return {option.name: option for option in (*self.rewrites.options, *self.runtime_options)}
 
+    def skips_weights(self, candidate: Candidate) -> bool:
+        return any(option.skips_weights and option.is_set_in(candidate.options) for option in self.options.values())
+
     @abstractmethod
     def version(self, device: DeviceInfo) -> str:
         """Returns the installed version, or raises BackendUnavailableError if the runtime cannot use the device.

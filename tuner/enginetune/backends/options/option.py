@@ -135,7 +135,7 @@ class Option:
     computes_weights: bool = False
     """Whether the option derives new weights from the model's, which a refit could not follow."""
     skips_weights: bool = False
-    """Whether a call then leaves some weights unread, so that the model's arithmetic is no floor for its time."""
+    """Whether a call then reads only some weights, so that neither its arithmetic nor its memory is the model's."""
     mends_quantized_models: bool = False
     """Whether the option can correct the answers of a model that comes quantized, in any precision."""
     as_written: str | None = None

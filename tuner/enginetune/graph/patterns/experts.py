@@ -45,15 +45,12 @@ def match_experts(shapes: Shapes, last: ir.Node) -> Experts | None:
     if up is None or len(shape) != 3 or not all(isinstance(size, int) for size in shape[1:]):
         return None
     (tokens, count, width), outer = shape, up.shape[1]
-    fits = (shapes.of(source), shapes.of(shares)) == ((tokens, outer), (tokens, count, 1)) and (
-        up.shape,
-        down.shape,
-    ) == ((2 * count * width, outer), (outer, count * width))
-    if not (fits and (chosen := _chosen(shapes, shares))):
+    if (shapes.of(source), shapes.of(shares)) != ((tokens, outer), (tokens, count, 1)):
         return None
-    return Experts(
-        source, shares, min(chosen, count), up.reshape(count, 2, width, outer), down.reshape(outer, count, width)
-    )
+    if len(up) != 2 * count * width or down.shape != (outer, count * width) or not (chosen := _chosen(shapes, shares)):
+        return None
+    up, down = up.reshape(count, 2, width, outer), down.reshape(outer, count, width)
+    return Experts(source, shares, min(chosen, count), up, down)
 
 
 def _weight(gemm: ir.Node) -> Array | None:
@@ -69,9 +66,8 @@ def _product_before_gate(inner: ir.Value) -> ir.Node | None:
     if not (gated and split) or split.outputs[1:] != (gated.inputs[1],) or attribute(split, "axis") not in (2, -1):
         return None
     silu, unflatten = silu_after(split.outputs[0]), made_by(split.inputs[0], "Reshape")
-    return (
-        made_by(unflatten.inputs[0], "Gemm") if unflatten and silu and silu[1].outputs[0] is gated.inputs[0] else None
-    )
+    is_gated = silu and silu[1].outputs[0] is gated.inputs[0]
+    return made_by(unflatten.inputs[0], "Gemm") if unflatten and is_gated else None
 
 
 def _chosen(shapes: Shapes, shares: ir.Value) -> int | None:

@@ -303,7 +303,10 @@ class Evaluator:
                     # The outputs are dropped at once, as a caller would drop them.
                     list(pool.map(lambda call: bool(run(call)), [inputs] * engine.concurrency))
             on_failure.pop_all()
-        return engine, meter.peak()
+        # Weights are mapped, and take memory once they are read. Other calls than these will read the rest.
+        is_partly_read = backend(build.candidate.backend).skips_weights(build.candidate)
+        mapped = sum(file.stat().st_size for file in build.folder.iterdir() if file.is_file()) if is_partly_read else 0
+        return engine, max(meter.peak(), mapped)
 
     def _check(
         self, engine: Engine, builder: Builder, purpose: Purpose, built: Candidate

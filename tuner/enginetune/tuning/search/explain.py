@@ -56,9 +56,7 @@ class Explainer:
 
     def floor(self, built: Candidate, profiler: Profiler) -> tuple[OperationCount, Rates] | None:
         """Returns the arithmetic of one call, and the device's rates in its precision."""
-        options = backend(built.backend).options.values()
-        skips_weights = any(option.skips_weights and option.is_set_in(built.options) for option in options)
-        if skips_weights or built.precision not in MEASURABLE[self.child.device.kind]:
+        if backend(built.backend).skips_weights(built) or built.precision not in MEASURABLE[self.child.device.kind]:
             return None
         if self._time_left() < start_up_seconds(self.trials) + _FLOOR_SECONDS:
             return None
