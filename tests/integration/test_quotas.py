@@ -92,7 +92,7 @@ def test_overwriting_one_object_does_not_fill_the_disk(gateway, disk):
 
 
 def test_an_abandoned_upload_counts_until_it_is_ended(seaweed, disk):
-    with running_gateway(*bundled(seaweed, disk, "--quota=6Mi", "--interval=0.1")) as gateway:
+    with running_gateway(*bundled(seaweed, disk, "--quota=6Mi", "--interval=3600")) as gateway:
         path, keys = "/enginetune/models/killed/weights", keys_of("killed")
         upload = ElementTree.fromstring(gateway.send("POST", path, {"uploads": ""}, keys=keys)[1]).findtext(
             "{*}UploadId"
@@ -100,6 +100,8 @@ def test_an_abandoned_upload_counts_until_it_is_ended(seaweed, disk):
         gateway.send("PUT", path, {"uploadId": upload, "partNumber": "1"}, body=os.urandom(5 * MIB), keys=keys)
         with pytest.raises(StoreFullError):
             gateway.store_of("killed").put("models/killed/next", os.urandom(2 * MIB))
+    # This one takes an upload for abandoned after three seconds, in which a busy machine may not have sent a part.
+    with running_gateway(*bundled(seaweed, disk, "--quota=6Mi", "--interval=0.1")) as gateway:
         eventually(lambda: upload.encode() not in gateway.send("GET", "/enginetune", {"uploads": ""}, keys=KEYS)[1])
         gateway.store_of("killed").put("models/killed/next", os.urandom(2 * MIB))
 
