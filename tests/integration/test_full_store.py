@@ -42,7 +42,7 @@ def test_a_full_store_says_so_keeps_its_reserve_and_gets_its_space_back(disk, vo
             fill()
         with pytest.raises(StoreFullError):
             gateway.store_of("team").put("models/team/x", block)
-        assert gateway.metric("used_bytes") / gateway.metric("size_bytes") > 0.9
+        assert gateway.metric("used_bytes") / gateway.metric("size_bytes") > 0.95
         assert gateway.metric("used_bytes") > 140 * MIB
         assert shutil.disk_usage(disk).free > 78 * MIB
         keys = sorted(store.sizes("objects"))

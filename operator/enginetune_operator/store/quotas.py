@@ -152,8 +152,10 @@ class Quotas(Collector):
         yield from (uses, quotas)
 
     def _exceeds_disk(self, budget: Budget, size: int) -> bool:
+        if budget.is_for_leases:
+            return False
         used, usable = self._keeper.usage(size + sum(each.writing for each in self._ledgers.values()))
-        return not budget.is_for_leases and used > usable
+        return used > usable
 
     async def _recount(self, budget: Budget, tenant: Tenant) -> None:
         """Makes sure of a count that began after this call. Writes that wait together share one."""
