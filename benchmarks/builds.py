@@ -7,10 +7,12 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from torch._inductor.async_compile import shutdown_compile_workers
 
 from enginetune.api.spec import BackendName, DeviceKind, Goal, Precision, TuningJobSpec
 from enginetune.backends.context import TuningContext
+from enginetune.backends.inductor import choices
 from enginetune.device.discover import describe
 from enginetune.model.prepare import prepare_model
 from enginetune.model.prepared import Arrays
@@ -31,6 +33,8 @@ def prepared(model: Path, samples: Arrays, batches: list[int]) -> TuningContext:
 
 def first_guess(context: TuningContext, precision: str, batch: int, **options: str) -> Build:
     """The rivals take no other batch, so neither does this. `options` change the guess."""
+    # Builds run side by side, and a kernel that is timed beside another seems slower than it is.
+    choices.microseconds = FileLock(context.folder / "timing.lock")(choices.microseconds)
     space = build_space(context)
     guess = space.quick_to_build(space.first_guess(BackendName("inductor"), Precision(precision), batch, 1))
     try:

@@ -1,7 +1,8 @@
-"""Races Inductor's first guesses in 8 bits against that in fp16, on a GPU. No precision is repaired.
+"""Races Inductor in 8 bits against fp16, on a GPU. No precision is repaired.
 
     python -m benchmarks.eight_bits bert-base
 
+Each contender counts with its fastest engine: for each level of `autotune`, with and without prefetched weights.
 BERT-base has trained weights and reads passages of Python's language reference. The others have random weights, so only
 their speed means anything. Needs enginetune[gpu,inductor,export] and diffusers.
 """
@@ -10,6 +11,7 @@ import argparse
 import itertools
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,6 +22,7 @@ from torch.nn import functional
 
 from benchmarks import builds, families, zoo
 from enginetune.backends.context import TuningContext
+from enginetune.backends.options.shared import PREFETCH
 from enginetune.model.prepared import Purpose
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Build, Builder
@@ -66,9 +69,23 @@ def prepare(name: str, folder: Path) -> TuningContext:
     return builds.prepared(model, arrays(case, samples), batches)
 
 
-def build(context: TuningContext, label: str, batch: int) -> Build:
+def build(context: TuningContext, label: str, batch: int, autotune: str) -> Build:
     precision, options = CONTENDERS.get(label, (label, {}))
-    return builds.first_guess(context, precision, batch, **options)
+    return builds.first_guess(context, precision, batch, autotune=autotune, **options)
+
+
+def fastest(name: str, context: TuningContext, batch: int, label: str, built: dict[str, Build]) -> Build:
+    """Takes a build for each level of `autotune`."""
+    variants = {f"autotune={level}": each for level, each in built.items()}
+    variants |= {
+        f"{key} without prefetching": replace(each, candidate=each.candidate.without([PREFETCH.name]))
+        for key, each in variants.items()
+    }
+    with ExitStack() as stack:
+        engines = {key: stack.enter_context(Builder(context).open(each, Use.RACE)) for key, each in variants.items()}
+        times = builds.race(engines, arrays(CASES[name][0], batch))
+    print(f"{label} at batch {batch}:", ", ".join(f"{ms:.3f} ms with {key}" for key, ms in times.items()), flush=True)
+    return variants[min(times, key=times.get)]
 
 
 def report(name: str, context: TuningContext, batch: int, built: dict[str, Build]) -> None:
@@ -88,14 +105,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["fp8", "fp8-tensor", "int8"])
+    parser.add_argument("--autotune", nargs="+", choices=["quick", "descent", "max"], default=["quick", "descent"])
     arguments = parser.parse_args()
-    batches, labels = CASES[arguments.case][1], ["fp16", *arguments.contenders]
+    name, labels, levels = arguments.case, ["fp16", *arguments.contenders], arguments.autotune
     with tempfile.TemporaryDirectory() as temporary:
-        context, wanted = prepare(arguments.case, Path(temporary)), list(itertools.product(labels, batches))
+        context, wanted = prepare(name, Path(temporary)), list(itertools.product(labels, CASES[name][1], levels))
         with builds.side_by_side(len(wanted)) as pool:
             built = {each: pool.submit(build, context, *each) for each in wanted}
-        for batch in batches:
-            report(arguments.case, context, batch, {each: built[each, batch].result() for each in labels})
+        for batch in CASES[name][1]:
+            own = {label: {level: built[label, batch, level].result() for level in levels} for label in labels}
+            report(name, context, batch, {label: fastest(name, context, batch, label, own[label]) for label in labels})
 
 
 if __name__ == "__main__":

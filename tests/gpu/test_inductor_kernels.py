@@ -126,6 +126,8 @@ def test_rows_are_rounded_by_their_own_peaks(dtype, depth, activation):
         (328, 3100, None, None, HALF),
         (2100, 72, 0, "centred", torch.float32),
         (4864, 72, None, None, HALF),
+        (4864, 72, None, None, torch.float32),
+        (100, 20000, 1, "plain", torch.float32),
     ],
     ids=str,
 )
@@ -179,7 +181,12 @@ def test_convolutions(scope, dtype, kernel, stride, pad, groups, activation, fam
 
 @pytest.mark.parametrize(
     ("queries", "keys", "shared_heads", "size", "hidden"),
-    [(70, 77, 4, 40, None), (128, 128, 2, 64, -torch.inf), (33, 136, 4, 32, torch.finfo(torch.float32).min)],
+    [
+        (70, 77, 4, 40, None),
+        (128, 128, 2, 64, -torch.inf),
+        (33, 136, 4, 32, torch.finfo(torch.float32).min),
+        (65, 72, 2, 88, torch.finfo(torch.float32).min),
+    ],
 )
 def test_attention_with_holes_and_a_fully_masked_row(scope, queries, keys, shared_heads, size, hidden):
     query = random(2, queries, 4, size).transpose(1, 2)

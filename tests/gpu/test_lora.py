@@ -13,15 +13,20 @@ from enginetune.api.errors import InvalidInputsError
 from enginetune.runtime.refit.lora import BaseWeights
 
 X = torch.randn(2, 8, 6, 6, generator=torch.Generator().manual_seed(0))
+ALIKE = ["first", "second", "third"]
 
 
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.block = nn.ModuleDict({"conv": nn.Conv2d(8, 16, 3), "wide": nn.Linear(16, 40), "last": nn.Linear(40, 24)})
+        self.block.update({name: nn.Linear(16, 16) for name in ALIKE})
 
     def forward(self, x):
-        return {"y": self.block["last"](self.block["wide"](self.block["conv"](x).flatten(2).mT).tanh().mean(1))}
+        x = self.block["conv"](x).flatten(2).mT
+        for name in ALIKE:
+            x = x + self.block[name](x).tanh()
+        return {"y": self.block["last"](self.block["wide"](x).tanh().mean(1))}
 
 
 def adapted(model, path, layers, dtype, size=0.2):
@@ -40,7 +45,7 @@ def adapted(model, path, layers, dtype, size=0.2):
 def test_swaps_give_the_merged_models_answers_and_leave_no_trace(tmp_path, monkeypatch, backend, precision):
     torch.manual_seed(0)
     model, files = Net().eval(), [tmp_path / f"{number}.safetensors" for number in range(5)]
-    kinds = [(["conv", "wide"], torch.half), (["last"], torch.bfloat16), (["wide", "last"], torch.float)]
+    kinds = [(["conv", "wide", *ALIKE], torch.half), (["last"], torch.bfloat16), (["last", *ALIKE[1:]], torch.float)]
     merged = [adapted(model, file, *kind) for file, kind in zip(files, kinds, strict=False)]
     adapted(model, files[3], ["wide"], torch.float, size=float("nan"))
     settings = {"backends": backend, "precisions": precision, "trials": 2, "time": "200s", "progress": False}
@@ -56,6 +61,7 @@ def test_swaps_give_the_merged_models_answers_and_leave_no_trace(tmp_path, monke
         base = engine.run({"x": X.numpy()})["y"]
         with monkeypatch.context() as patch:
             patch.setattr(BaseWeights, "merged", lambda *_: pytest.fail("the host merged"))
+            patch.setattr("enginetune.runtime.refit.device_merge._BATCH_VALUES", 2 * 16 * 16)
             for number in range(100):
                 engine.load_lora(files[number % 3], 0.5)
                 check(merged[number % 3])

@@ -70,13 +70,15 @@ class Executable:
                 return program
         raise OutsideDomainError("No program of the engine was compiled for the sizes of this call.")
 
-    def refit(self, weights: Mapping[str, Tensor]) -> None:
-        for name, weight in weights.items():
-            for place in self.manifest.placements[name]:
-                arranged = weight.permute(place.order)
-                part = [slice(size) for size in arranged.shape]
-                part[:1] = [slice(place.start, place.start + size) for size in arranged.shape[:1]]
-                self._weights[place.tensor][tuple(part)] = arranged
+    def copies_of(self, name: str, weight: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Returns the target and the source of each copy that refits a weight."""
+        copies = []
+        for place in self.manifest.placements[name]:
+            arranged = weight.permute(place.order)
+            part = [slice(size) for size in arranged.shape]
+            part[:1] = [slice(place.start, place.start + size) for size in arranged.shape[:1]]
+            copies.append((self._weights[place.tensor][tuple(part)], arranged))
+        return copies
 
 
 def copied_into(outputs: Sequence[Tensor] | None, results: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -61,7 +61,9 @@ class InductorCpuSession(_Session):
         )
 
     def refit(self, weights: Mapping[str, Any]) -> None:
-        self._executable.refit({name: from_array(array) for name, array in weights.items()})
+        for name, array in weights.items():
+            for target, source in self._executable.copies_of(name, from_array(array)):
+                target.copy_(source)
 
     def layer_times(self) -> list[LayerTime]:
         return self._layer_times(
@@ -77,6 +79,8 @@ class InductorCudaSession(_Session):
 
     def __init__(self, request: LoadRequest, stream: int) -> None:
         self.notes: list[str] = []
+        self._copies: dict[tuple[str, DeviceTensor], list[tuple[Tensor, Tensor]]] = {}
+        """A weight comes in the same buffer each time, and its views take longer to make than to copy."""
         self._precision, self._stream = request.candidate.precision, torch.cuda.ExternalStream(stream)
         # PyTorch does not know of the engine's CUDA graphs, and could give away memory that they still point at.
         self._pool = torch.cuda.MemPool()
@@ -86,6 +90,7 @@ class InductorCudaSession(_Session):
 
     def __del__(self) -> None:
         # A pool frees only the memory that no tensor holds when it goes.
+        self._copies.clear()
         self.__dict__.pop("_program", None)
 
     def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
@@ -107,7 +112,11 @@ class InductorCudaSession(_Session):
 
     def refit(self, weights: Mapping[str, Any]) -> None:
         with self._queueing():
-            self._executable.refit({name: from_device(tensor) for name, tensor in weights.items()})
+            for name, tensor in weights.items():
+                if (name, tensor) not in self._copies:
+                    self._copies[name, tensor] = self._executable.copies_of(name, from_device(tensor))
+                for target, source in self._copies[name, tensor]:
+                    target.copy_(source)
 
     def layer_times(self) -> list[LayerTime]:
         def run() -> None:

@@ -1,7 +1,9 @@
 """Merges adapters into weights on the GPU, where their bases then stay. Importing this needs the gpu extra."""
 
 import functools
-from collections.abc import Collection, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -17,6 +19,9 @@ from enginetune.runtime.cuda.packing import ALIGNMENT
 from enginetune.runtime.refit.lora import BaseWeights, Change
 from enginetune.runtime.refit.weight_map import Weight, WeightMap
 from enginetune.runtime.refit.weights import CheckedWeights
+
+# ONNX Runtime keeps the memory for three copies of so many in fp32.
+_BATCH_VALUES = 1 << 23
 
 
 class DeviceMerger:
@@ -39,67 +44,94 @@ class DeviceMerger:
 
     def merged(self, changes: Mapping[str, Change]) -> CheckedWeights | None:
         """Returns None if a result might not be finite. The host then merges, and checks each value."""
-        bases = self.bases(changes)
-        for name, change in changes.items():
-            if not abs(change.scale) * len(change.down) * _peak(change.down) * _peak(change.up) < self._held[name][1]:
+        self.bases(changes)
+        batches, results = list(self._batches(changes)), []
+        parts = {name: (c.up, c.down, np.full((1, 1), c.scale, np.float32)) for name, c in changes.items()}
+        given = self._staged([[parts[name][part] for name in names] for names in batches for part in range(3)])
+        for number, names in enumerate(batches):
+            own, (bases, room) = given[3 * number : 3 * number + 3], zip(*(self._held[n] for n in names), strict=True)
+            peaks = zip(*(_peaks(np.asarray(each.host)) for each in own), strict=True)
+            if not all(math.prod(each) * own[1].shape[1] < most for each, most in zip(peaks, room, strict=True)):
                 return None
-        given = self._staged([a for c in changes.values() for a in (c.up, c.down, np.full(1, c.scale, np.float32))])
-        results = []
-        for number, ((weight, base), change) in enumerate(zip(bases, changes.values(), strict=True)):
-            assert isinstance(base, DeviceTensor)
-            result = GpuArray.empty(base.shape, base.dtype).tensor()
-            _merge(base, *given[3 * number : 3 * number + 3], result=result, is_transposed=change.is_transposed)
-            results.append((weight, result))
+            stack, copies = self._stacked(bases)
+            _merge(stack, *own, is_transposed=changes[names[0]].is_transposed)
+            results += [(self._weights[name], copy) for name, copy in zip(names, copies, strict=True)]
         return results
 
-    def _staged(self, arrays: list[Array]) -> list[DeviceTensor]:
-        """Brings the arrays to the GPU in one copy."""
-        offsets = np.cumsum([0, *(array.nbytes + -array.nbytes % ALIGNMENT for array in arrays)]).tolist()
+    def _batches(self, changes: Mapping[str, Change]) -> Iterator[list[str]]:
+        """Yields names that one run can merge, since a run takes the host longer than a weight takes the GPU."""
+        alike = defaultdict[object, list[str]](list)
+        for name, (down, up, _, is_transposed) in changes.items():
+            alike[*((each.shape, each.dtype) for each in (self._held[name][0], down, up)), is_transposed].append(name)
+        for names in alike.values():
+            size = max(_BATCH_VALUES // math.prod(self._weights[names[0]].shape), 1)
+            yield from (names[start : start + size] for start in range(0, len(names), size))
+
+    def _staged(self, groups: Sequence[Sequence[Array]]) -> list[DeviceTensor]:
+        """Stacks each group of arrays, and brings them all to the GPU in one copy."""
+        sizes = [len(group) * group[0].nbytes for group in groups]
+        offsets = np.cumsum([0, *(size + -size % ALIGNMENT for size in sizes)]).tolist()
         if self._staging.size < offsets[-1]:
             self._staging = Buffer(offsets[-1])
-        tensors = [self._staging.tensor(a.shape, a.dtype, at) for a, at in zip(arrays, offsets, strict=False)]
-        for array, tensor in zip(arrays, tensors, strict=True):
-            assert tensor.host is not None
-            tensor.host[...] = array
+        tensors = [
+            self._staging.tensor((len(group), *group[0].shape), group[0].dtype, offset)
+            for group, offset in zip(groups, offsets, strict=False)
+        ]
+        for group, tensor in zip(groups, tensors, strict=True):
+            np.stack(group, out=tensor.host)
         assert tensors[0].host is not None
         self._stream.copy(self._staging.pointer, tensors[0].host.ctypes.data, offsets[-1])
         self._stream.wait()
         return tensors
 
+    def _stacked(self, bases: Sequence[DeviceTensor]) -> tuple[DeviceTensor, list[DeviceTensor]]:
+        """Returns a stack of copies, and each of them."""
+        stack, size = GpuArray.empty((len(bases), *bases[0].shape), bases[0].dtype).tensor(), bases[0].nbytes
+        copies = [DeviceTensor(stack.pointer + n * size, b.shape, b.dtype, stack) for n, b in enumerate(bases)]
+        for copy, base in zip(copies, bases, strict=True):
+            self._stream.copy(copy.pointer, base.pointer, size)
+        self._stream.wait()
+        return stack, copies
+
 
 def _uploaded(weight: Weight, array: Array) -> tuple[DeviceTensor, float]:
     types = {slot.dtype for slot in weight.slots}
-    room = min((float(ml_dtypes.finfo(dtype).max) for dtype in types), default=np.inf) - _peak(array)
+    room = min((float(ml_dtypes.finfo(dtype).max) for dtype in types), default=np.inf) - _peaks(array[None])[0]
     return GpuArray.holding(np.asarray(array, types.pop() if len(types) == 1 else np.float32)).tensor(), room
 
 
-def _peak(array: Array) -> float:
-    """Returns the largest magnitude, or NaN. Without their signs floats sort as integers, which NumPy is quick with."""
-    bits = np.ascontiguousarray(array).view(f"u{array.itemsize}")
-    return float(np.max(bits & (np.iinfo(bits.dtype).max >> 1), initial=0).view(array.dtype))
+def _peaks(stack: Array) -> list[float]:
+    """Returns each array's largest magnitude, or NaN. Floats of one sign sort as integers, which is quick."""
+    rows = np.ascontiguousarray(stack).reshape(len(stack), -1)
+    ends = [rows.view(f"{kind}{rows.itemsize}").max(1, initial=0).view(rows.dtype) for kind in "iu"]
+    return list(map(float, np.abs(np.array(ends, float)).max(0)))
 
 
-def _merge(base: DeviceTensor, *parts: DeviceTensor, result: DeviceTensor, is_transposed: bool) -> None:
+def _merge(stack: DeviceTensor, *parts: DeviceTensor, is_transposed: bool) -> None:
+    """Adds each weight's change to it in place."""
     up, down, scale = parts
-    session = _session(base.onnx_type, up.onnx_type, down.onnx_type, is_transposed)
-    shape, binding = [up.shape[0], down.shape[1]][:: -1 if is_transposed else 1], session.io_binding()
-    binding.bind_input("base", "cuda", 0, base.onnx_type, shape, base.pointer)
+    session = _session(stack.onnx_type, up.onnx_type, down.onnx_type, is_transposed)
+    sides, binding = [up.shape[1], down.shape[2]][:: -1 if is_transposed else 1], session.io_binding()
+    binding.bind_input("base", "cuda", 0, stack.onnx_type, [stack.shape[0], *sides], stack.pointer)
     for name, tensor in (("up", up), ("down", down), ("scale", scale)):
         binding.bind_input(name, "cuda", 0, tensor.onnx_type, tensor.shape, tensor.pointer)
-    binding.bind_output("merged", "cuda", 0, result.onnx_type, shape, result.pointer)
+    binding.bind_output("merged", "cuda", 0, stack.onnx_type, [stack.shape[0], *sides], stack.pointer)
     session.run_with_iobinding(binding)
 
 
 @functools.cache
 def _session(base: int, up: int, down: int, is_transposed: bool) -> Any:
-    types, swap = {"base": base, "up": up, "down": down}, int(is_transposed)
+    types, factors = {"base": base, "up": up, "down": down}, ["scaled", "wide_down"]
     nodes = [helper.make_node("Cast", [name], [f"wide_{name}"], to=TensorProto.FLOAT) for name in types]
-    factors = ["scaled", "wide_down"][:: -1 if is_transposed else 1]
+    nodes.append(helper.make_node("Mul", ["wide_up", "scale"], ["scaled"]))
+    if is_transposed:
+        nodes += [helper.make_node("Transpose", [name], [f"{name}_transposed"], perm=[0, 2, 1]) for name in factors]
+        factors = [f"{name}_transposed" for name in reversed(factors)]
     nodes += [
-        helper.make_node("Mul", ["wide_up", "scale"], ["scaled"]),
-        helper.make_node("Gemm", [*factors, "wide_base"], ["sum"], transA=swap, transB=swap),
+        helper.make_node("MatMul", factors, ["change"]),
+        helper.make_node("Add", ["wide_base", "change"], ["sum"]),
         helper.make_node("Cast", ["sum"], ["merged"], to=base),
     ]
-    *inputs, merged = (helper.make_tensor_value_info(n, t, [None, None]) for n, t in (*types.items(), ("merged", base)))
-    inputs.append(helper.make_tensor_value_info("scale", TensorProto.FLOAT, [1]))
+    types |= {"scale": TensorProto.FLOAT, "merged": base}
+    *inputs, merged = (helper.make_tensor_value_info(name, kind, [None] * 3) for name, kind in types.items())
     return small_session(helper.make_graph(nodes, "merge", inputs, [merged]))

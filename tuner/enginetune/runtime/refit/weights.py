@@ -84,13 +84,13 @@ def read_weights(path: Path, known: Collection[str]) -> Arrays:
 
 
 def read_safetensors(path: Path) -> Arrays:
-    tensors = dict(safetensors.deserialize(path.read_bytes()))
-    for name, tensor in tensors.items():
-        if name.endswith(".alpha") and tensor["dtype"] in ("I32", "I64"):  # kohya saves it as it was typed.
-            tensor |= {"dtype": "F64", "data": np.frombuffer(tensor["data"], f"i{int(tensor['dtype'][1:]) // 8}") * 1.0}
-        if tensor["dtype"] not in _SAFETENSORS_TYPES:
-            raise InvalidInputsError(f"Weight {name!r} in {path} has type {tensor['dtype']}; give floating point.")
-    return {n: np.frombuffer(t["data"], _SAFETENSORS_TYPES[t["dtype"]]).reshape(t["shape"]) for n, t in tensors.items()}
+    with safetensors.safe_open(path, "numpy") as file:
+        for name in (names := file.keys()):
+            kind = file.get_slice(name).get_dtype()
+            is_count = name.endswith(".alpha") and kind in ("I32", "I64")  # kohya saves it as it was typed.
+            if kind not in _SAFETENSORS_TYPES and not is_count:
+                raise InvalidInputsError(f"Weight {name!r} in {path} has type {kind}; give floating point.")
+        return {name: file.get_tensor(name) for name in names}
 
 
 def _fitting(weight: Weight, value: Any, device: DeviceKind) -> Array | DeviceTensor:

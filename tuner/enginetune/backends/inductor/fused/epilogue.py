@@ -106,6 +106,14 @@ class Surroundings:
         x = x if self.scale is None else x * self.scale
         return x if self.shift is None else x + self.shift
 
+    def finished(self, sums: Tensor) -> Tensor:
+        """Returns the result, for a kernel that leaves all after its product to the compiler."""
+        result = self.epilogue.applied(sums)
+        if self.gate is not None:
+            halves = result.chunk(2, -1)
+            result = halves[1 - self.gate] * functional.silu(halves[self.gate])
+        return (result if self.shortcut is None else result + self.shortcut).to(self.epilogue.dtype)
+
     def pointers(self, stand_in: Tensor) -> list[Tensor]:
         """Returns a kernel's tensors, with `stand_in` for each that is absent."""
         return [stand_in if each is None else each for each in self._tensors]

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
-from enginetune.backends.inductor.fused.epilogue import OVERLAPPED, Surroundings
+from enginetune.backends.inductor.fused.epilogue import OVERLAPPED, Epilogue, Surroundings
 from enginetune.backends.inductor.fused.triton_vectors import finished
 from enginetune.backends.inductor.library import can_overlap
 
@@ -20,43 +20,71 @@ _TILES = ((16, 4, 128, 4, 3), (32, 1, 256, 4, 4), (64, 1, 256, 4, 3))
 # These leave no shared memory for a norm or a gate.
 _DEEP_TILES = ((16, 8, 256, 8, 3), (8, 8, 256, 8, 4))
 _LONGEST_NORM_STEP = 1024
-# A wide layer has enough tiles of 64 lines for a GPU. A small one's tiles are held in shared memory.
-_FEWEST_WIDE_LINES, _LONGEST_HELD_BYTES = 3072, 4096
+# A wide layer has enough tiles for a GPU. A small one's tiles are held in shared memory.
+_WIDE_LINES, _FEWEST_WIDE_LINES, _LONGEST_HELD_DEPTH = 64, 3072, 2048
 # About the cache of a GPU that overlaps launches.
 _MOST_PREFETCHED_BYTES = 48 << 20
+# A layer in fp32 gets about so many blocks, each of which takes at least two steps of its depth.
+_FP32_BLOCKS, _FP32_STEP, _MOST_SHARES = 256, 64, 10
 
 
 def row_products(x: Tensor, weight: Tensor, around: Surroundings) -> dict[str, Callable[[], Tensor]]:
     """Returns the kernels that suit a layer. `weight` has a line for each output."""
-    depth, count, overlaps = x.shape[-1], x.shape[0], can_overlap(x.device)
+    depth, overlaps, run = x.shape[-1], can_overlap(x.device), functools.partial(_launch, x, weight, around)
     width, deep = len(weight) // (1 if around.gate is None else 2), triton.next_power_of_2(depth)
-    sizes = width, depth, weight.stride(0), overlaps
-    precision = "tf32x3" if weight.dtype == torch.float32 else "tf32"
-
-    def run(kernel: Any, lines: int, warps: int, stages: int, *rest: object, norms_first: bool = False) -> Tensor:
-        result = x.new_empty(*x.shape[:-1], width, dtype=around.epilogue.dtype)
-        source = around.normalized(x).to(weight.dtype) if norms_first else x
-        wrap_triton(kernel)[(triton.cdiv(width, lines) * ((count + _ROWS - 1) // _ROWS),)](
-            *(source.contiguous(), weight, *around.pointers(weight), result, count, *around.constants),
-            *(*sizes, precision, _ROWS, lines, *rest),
-            num_warps=warps,
-            num_stages=stages,
-        )
-        return result
-
     kernels: dict[str, Callable[[], Tensor]] = {}
     is_plain = around.gate is None and around.scale is None
     for lines, splits, step_bytes, warps, stages in _TILES + _DEEP_TILES * is_plain:
         steps = splits, step_bytes // weight.itemsize, deep, min(deep, _LONGEST_NORM_STEP)
         kernels[f"triton:{lines}x{splits}"] = functools.partial(run, multiply_rows, lines, warps, stages, *steps)
-    if overlaps and weight.itemsize == 2 and width >= max(_FEWEST_WIDE_LINES, depth):
-        prefetches = weight.numel() * weight.itemsize <= _MOST_PREFETCHED_BYTES
-        kernels[OVERLAPPED] = functools.partial(run, multiply_wide, 64, 4, 4, 128, deep, prefetches, norms_first=True)
-    elif overlaps and width < _FEWEST_WIDE_LINES and depth * weight.itemsize <= _LONGEST_HELD_BYTES and around.epsilon:
-        kernels[OVERLAPPED] = functools.partial(
-            run, multiply_held, 32 // weight.itemsize, 4, 1, 4, 128 // weight.itemsize
-        )
+    if overlaps and weight.dtype == torch.float32:
+        kernels[OVERLAPPED] = functools.partial(_in_shares, x, weight, around)
+    elif overlaps and width >= max(_FEWEST_WIDE_LINES, depth):
+        kernels[OVERLAPPED] = lambda: _wide(around.normalized(x), weight, around, 128, depth)
+    elif overlaps and width < _FEWEST_WIDE_LINES and depth <= _LONGEST_HELD_DEPTH and around.epsilon:
+        kernels[OVERLAPPED] = functools.partial(run, multiply_held, 16, 4, 1, 4, 64)
     return kernels
+
+
+def _in_shares(x: Tensor, weight: Tensor, around: Surroundings) -> Tensor:
+    """Shares the depth out among blocks, since one would multiply in fp32 far more slowly than it reads.
+
+    The compiler adds the shares up in the kernel that reads them.
+    """
+    steps, tiles = triton.cdiv(x.shape[-1], _FP32_STEP), triton.cdiv(len(weight), _WIDE_LINES)
+    share = max(triton.cdiv(steps, min(triton.cdiv(_FP32_BLOCKS, tiles), _MOST_SHARES)), 2) * _FP32_STEP
+    shares = _wide(around.normalized(x), weight, Surroundings(Epilogue(weight.dtype)), _FP32_STEP, share)
+    return around.finished(functools.reduce(torch.add, shares.split(len(weight), -1)))
+
+
+def _wide(x: Tensor, weight: Tensor, around: Surroundings, step: int, share: int) -> Tensor:
+    prefetches, shares = weight.numel() * weight.itemsize <= _MOST_PREFETCHED_BYTES, triton.cdiv(x.shape[-1], share)
+    rest = step, share, triton.next_power_of_2(share), prefetches
+    return _launch(x.to(weight.dtype), weight, around, multiply_wide, _WIDE_LINES, 4, 4, *rest, shares=shares)
+
+
+def _launch(
+    x: Tensor,
+    weight: Tensor,
+    around: Surroundings,
+    kernel: Any,
+    lines: int,
+    warps: int,
+    stages: int,
+    *rest: object,
+    shares: int = 1,
+) -> Tensor:
+    """The outputs of several shares of the depth stand side by side."""
+    count, width = x.shape[0], len(weight) // (1 if around.gate is None else 2)
+    result = x.new_empty(*x.shape[:-1], shares * width, dtype=around.epilogue.dtype)
+    precision = "tf32x3" if weight.dtype == torch.float32 else "tf32"
+    wrap_triton(kernel)[(triton.cdiv(width, lines) * ((count + _ROWS - 1) // _ROWS), shares)](
+        *(x.contiguous(), weight, *around.pointers(weight), result, count, *around.constants),
+        *(width, x.shape[-1], weight.stride(0), can_overlap(x.device), precision, _ROWS, lines, *rest),
+        num_warps=warps,
+        num_stages=stages,
+    )
+    return result
 
 
 @triton.jit
@@ -70,10 +98,10 @@ def _tile(count, width: tl.constexpr, gate: tl.constexpr, tile_rows: tl.constexp
 
 
 @triton.jit
-def _prefetch(weight, lines, stride: tl.constexpr, deep: tl.constexpr):
+def _prefetch(weight, lines, stride: tl.constexpr, deep: tl.constexpr, first=0):
     """Asks for these lines to be brought into the GPU's cache."""
     each: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth  # The numbers in a line of the cache.
-    at = tl.minimum(tl.arange(0, (deep + each - 1) // each) * each, stride - 1)
+    at = tl.minimum(first + tl.arange(0, (deep + each - 1) // each) * each, stride - 1)
     places = (weight + lines[:, None] * stride + at[None, :]).to(tl.int64)
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [places], tl.int32, False, 1)
 
@@ -235,31 +263,36 @@ def multiply_wide(
     has_scale: tl.constexpr, has_shift: tl.constexpr, has_bias: tl.constexpr, has_shortcut: tl.constexpr,
     epsilon: tl.constexpr, is_centred: tl.constexpr, activation: tl.constexpr, gate: tl.constexpr,
     width: tl.constexpr, depth: tl.constexpr, stride: tl.constexpr, overlaps: tl.constexpr, precision: tl.constexpr,
-    tile_rows: tl.constexpr, tile_lines: tl.constexpr, step: tl.constexpr, deep: tl.constexpr, prefetches: tl.constexpr,
+    tile_rows: tl.constexpr, tile_lines: tl.constexpr, step: tl.constexpr, share: tl.constexpr, deep: tl.constexpr,
+    prefetches: tl.constexpr,
 ):  # fmt: skip
     """Takes rows after their norm, which so many blocks would each repeat. The weight is the product's left side."""
     rows, lines, own, gating = _tile(count, width, gate, tile_rows, tile_lines)
+    shares: tl.constexpr = (depth + share - 1) // share
+    first = 0 if shares == 1 else tl.program_id(1) * share
     if overlaps:
         tl.extra.cuda.gdc_launch_dependents()
         if prefetches:
-            _prefetch(weight, own, stride, deep)
+            _prefetch(weight, own, stride, deep, first)
             if gate >= 0:
-                _prefetch(weight, gating, stride, deep)
+                _prefetch(weight, gating, stride, deep, first)
         tl.extra.cuda.gdc_wait()
 
     x += tl.minimum(rows, count - 1)[None, :] * depth
-    places, is_stored = rows[None, :] * width + lines[:, None], (rows < count)[None, :] & (lines < width)[:, None]
+    places = (rows[None, :] * shares + tl.program_id(1)) * width + lines[:, None]
+    is_stored = (rows < count)[None, :] & (lines < width)[:, None]
     if has_shortcut:
         added = tl.load(shortcut + places, is_stored, 0.0)
-    down, across = tl.arange(0, step)[:, None], tl.arange(0, step)[None, :]
+    down, across = first + tl.arange(0, step)[:, None], first + tl.arange(0, step)[None, :]
     sums = tl.zeros((tile_lines, tile_rows), tl.float32)
     openings = sums
-    for begin in range(0, depth, step):
+    for begin in range(0, share, step):
         inputs, is_inside = tl.load(x + begin + down, begin + down < depth, 0.0), begin + across < depth
-        sums = tl.dot(tl.load(weight + own[:, None] * stride + begin + across, is_inside, 0.0), inputs, sums)
+        weights = tl.load(weight + own[:, None] * stride + begin + across, is_inside, 0.0)
+        sums = tl.dot(weights, inputs, sums, input_precision=precision)
         if gate >= 0:
             gates = tl.load(weight + gating[:, None] * stride + begin + across, is_inside, 0.0)
-            openings = tl.dot(gates, inputs, openings)
+            openings = tl.dot(gates, inputs, openings, input_precision=precision)
     if has_bias:
         sums += tl.load(bias + own)[:, None].to(tl.float32)
         openings += tl.load(bias + gating)[:, None].to(tl.float32)

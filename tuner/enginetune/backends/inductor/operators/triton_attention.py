@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Queries, keys, warps and stages.
 _TILES = ((64, 64, 4, 3), (128, 64, 8, 3))
-_WIDEST_HEAD = 256
+_NARROWEST_TILE, _WIDEST_HEAD = 16, 256
 _VECTOR = 8
 
 
@@ -72,14 +72,20 @@ def _kernels(
             *places,
             *(scale * math.log2(math.e), biased, packed),
             not packed and isinstance(keys, int) and keys % tile_keys == 0,
-            *(depth, width, max(16, triton.next_power_of_2(depth)), max(16, triton.next_power_of_2(width))),
-            *(tile_queries, tile_keys),
+            *(depth, width, *_tiles_of(depth), *_tiles_of(width), tile_queries, tile_keys),
             num_warps=warps,
             num_stages=stages,
         )
         return result.transpose(1, 2)
 
     return {f"triton:{tile[0]}x{tile[1]}": functools.partial(run, *tile) for tile in _TILES}
+
+
+def _tiles_of(size: int) -> tuple[int, int]:
+    """Returns two powers of two that cover a head, such as 32 and 16 for 40. The second is 0 if it saves nothing."""
+    half = max(_NARROWEST_TILE, triton.next_power_of_2(size)) // 2
+    rest = max(_NARROWEST_TILE, triton.next_power_of_2(max(size - half, 1)))
+    return (half, rest) if rest < half else (2 * half, 0)
 
 
 def _strides(x: Tensor) -> list[int]:
@@ -93,8 +99,8 @@ def attention(
     query_batch, query_head, query_row, key_batch, key_head, key_row, value_batch, value_head, value_row,
     bias_batch, bias_head, bias_row, bias_start, state_batch, state_head, state_row,
     scale: tl.constexpr, biased: tl.constexpr, packed: tl.constexpr, whole_tiles: tl.constexpr,
-    depth: tl.constexpr, width: tl.constexpr, tile_depth: tl.constexpr, tile_width: tl.constexpr,
-    tile_queries: tl.constexpr, tile_keys: tl.constexpr,
+    depth: tl.constexpr, width: tl.constexpr, tile_depth: tl.constexpr, rest_depth: tl.constexpr,
+    tile_width: tl.constexpr, rest_width: tl.constexpr, tile_queries: tl.constexpr, tile_keys: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(most_queries, tile_queries)
     first = tl.program_id(0) % tiles * tile_queries
@@ -115,37 +121,54 @@ def attention(
     safe_rows = tl.minimum(rows, queries - 1).to(tl.int64)[:, None]
     deep, wide, near = tl.arange(0, tile_depth)[None, :], tl.arange(0, tile_width)[None, :], tl.arange(0, tile_keys)
     # Strides come divided by eight, which tells the compiler that rows are aligned.
-    asked = tl.load(
-        query + 8 * (batch * query_batch + head * query_head + safe_rows * query_row) + deep, deep < depth, 0.0
-    )
-    key += 8 * (batch * key_batch + head // group * key_head + near[:, None] * key_row) + deep
-    value += 8 * (batch * value_batch + head // group * value_head + near[:, None] * value_row) + wide
+    query += 8 * (batch * query_batch + head * query_head + safe_rows * query_row)
+    key += 8 * (batch * key_batch + head // group * key_head + near[:, None] * key_row)
+    value += 8 * (batch * value_batch + head // group * value_head + near[:, None] * value_row)
+    asked = tl.load(query + deep, deep < depth, 0.0)
+    if rest_depth:
+        deeper = tile_depth + tl.arange(0, rest_depth)[None, :]
+        rest_asked = tl.load(query + deeper, deeper < depth, 0.0)
     if biased:
         bias += bias_start + batch * bias_batch + head * bias_head + safe_rows * bias_row + near[None, :]
     if biased and not packed:
         state = tl.load(states + batch * state_batch + head * state_head + tl.minimum(rows, queries - 1) * state_row)
-        asked = asked * (state % 2).to(asked.dtype)[:, None]
+        asked *= (state % 2).to(asked.dtype)[:, None]
+        if rest_depth:
+            rest_asked *= (state % 2).to(asked.dtype)[:, None]
 
     top = tl.full((tile_queries,), -1e30, tl.float32)
     total = tl.zeros((tile_queries,), tl.float32)
     sums = tl.zeros((tile_queries, tile_width), tl.float32)
+    if rest_width:
+        wider = tile_width + tl.arange(0, rest_width)[None, :]
+        rest_sums = tl.zeros((tile_queries, rest_width), tl.float32)
+    # Where it can wait, the scale makes one instruction with the subtraction of the top score.
+    late: tl.constexpr = 1.0 if biased or scale <= 0 else scale
     for start in range(0, keys, tile_keys):
         is_key = near < (tile_keys if whole_tiles else keys - start)
-        scores = tl.dot(asked, tl.trans(tl.load(key, is_key[:, None] & (deep < depth), 0.0))) * scale
+        scores = tl.dot(asked, tl.trans(tl.load(key + deep, is_key[:, None] & (deep < depth), 0.0)))
+        if rest_depth:
+            rest_keys = tl.load(key + deeper, is_key[:, None] & (deeper < depth), 0.0)
+            scores = tl.dot(rest_asked, tl.trans(rest_keys), scores)
+        scores *= scale / late
         if biased:
             scores += tl.load(bias + start, is_key[None, :], 0.0).to(tl.float32) * 1.4426950408889634
         if not whole_tiles:
             scores = tl.where(is_key[None, :], scores, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        shares, fading = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-        values = tl.load(value, is_key[:, None] & (wide < width), 0.0)
-        sums = tl.dot(shares.to(values.dtype), values, sums * fading[:, None])
+        higher = tl.maximum(top, tl.max(scores, 1) * late)
+        shares, fading = tl.exp2(scores * late - higher[:, None]), tl.exp2(top - higher)
         top, total = higher, total * fading + tl.sum(shares, 1)
+        shares = shares.to(value.dtype.element_ty)
+        sums = tl.dot(shares, tl.load(value + wide, is_key[:, None] & (wide < width), 0.0), sums * fading[:, None])
+        if rest_width:
+            values = tl.load(value + wider, is_key[:, None] & (wider < width), 0.0)
+            rest_sums = tl.dot(shares, values, rest_sums * fading[:, None])
         key += 8 * tile_keys * key_row
         value += 8 * tile_keys * value_row
     factor = 1 / total
     if biased and not packed:
         factor *= state // 2
-    sums *= factor[:, None]
-    offsets = ((written + rows[:, None]) * heads + head) * width + wide
-    tl.store(result + offsets, sums.to(result.dtype.element_ty), (rows[:, None] < queries) & (wide < width))
+    result += ((written + rows[:, None]) * heads + head) * width
+    tl.store(result + wide, sums * factor[:, None], (rows[:, None] < queries) & (wide < width))
+    if rest_width:
+        tl.store(result + wider, rest_sums * factor[:, None], (rows[:, None] < queries) & (wider < width))
