@@ -25,7 +25,7 @@ _WIDE_LINES, _FEWEST_WIDE_LINES, _LONGEST_HELD_DEPTH = 64, 3072, 2048
 # About the cache of a GPU that overlaps launches.
 _MOST_PREFETCHED_BYTES = 48 << 20
 # A layer in fp32 gets about so many blocks, each of which takes at least two steps of its depth.
-_FP32_BLOCKS, _FP32_STEP, _MOST_SHARES = 256, 64, 10
+_FP32_BLOCKS, _FP32_STEP, _MOST_SHARES = 768, 64, 20
 
 
 def row_products(x: Tensor, weight: Tensor, around: Surroundings) -> dict[str, Callable[[], Tensor]]:
