@@ -164,7 +164,7 @@ spec:
                 - p99
                 type: object
               deviceLatencyMs:
-                description: 'On a GPU: the time of a call whose tensors stay there.'
+                description: 'On a GPU: the time of a call whose tensors stay there. A model with a state has none.'
                 properties:
                   p50:
                     description: The median.

@@ -24,7 +24,9 @@ from enginetune.runtime.cuda import caches, exchange, runner
 from enginetune.runtime.engine import Engine
 from enginetune.tuning.measure.accuracy_check import AccuracyCheck
 from enginetune.tuning.measure.builder import Builder
+from enginetune.tuning.measure.evaluator import Evaluator
 from enginetune.tuning.measure.generations import GenerationCheck
+from enginetune.tuning.measure.messages import Confirm
 from enginetune.tuning.measure.variants import Use
 from tests import generators, traps
 from tests.builders import candidate, context_for, original
@@ -208,6 +210,16 @@ class TestOnAStandIn(FixedCacheContract):
         host_cuda.install(monkeypatch.setattr, host_cuda.HostCuda())
         host_inductor.install(monkeypatch)
         return H100
+
+    def test_a_step_is_not_set_against_a_call_that_moves_whole_caches(self, tmp_path, device, monkeypatch):
+        monkeypatch.setattr(type(backend("inductor")), "version", lambda *_: "2.11")
+        export(Form(), path := tmp_path / "decoder.onnx")
+        dims = {"tokens": {"min": 1, "opt": 1, "max": 8}, "past": {"min": 0, "opt": 20, "max": 40}}
+        context = context_for(onnx.load(path), tmp_path, device, dims=dims, state={"past.*": "present.*"})
+        build = Builder(context).build(candidate(backend="inductor", **FIXED))
+        figures = Evaluator(context).confirm(Confirm(built=build.candidate, folder=build.folder, seconds=0.1))
+        assert figures.host_latency_ms
+        assert figures.device_latency_ms is None
 
     def test_a_mask_whose_name_misleads_is_known_by_its_sizes(self, tmp_path, device):
         traps.cache_axis_plus_one(path := tmp_path / "decoder.onnx")

@@ -156,7 +156,7 @@ class Result(Performance):
     host_latency_ms: Latency | None = None
     """On a GPU: the time of a call with pinned copies from and to the host."""
     device_latency_ms: Latency | None = None
-    """On a GPU: the time of a call whose tensors stay there."""
+    """On a GPU: the time of a call whose tensors stay there. A model with a state has none."""
     shape_latency_ms: dict[str, Latency] = {}
     """The time of a call at the min, opt and max shapes."""
     peak_memory_bytes: int

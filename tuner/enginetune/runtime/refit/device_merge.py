@@ -45,18 +45,25 @@ class DeviceMerger:
     def merged(self, changes: Mapping[str, Change]) -> CheckedWeights | None:
         """Returns None if a result might not be finite. The host then merges, and checks each value."""
         self.bases(changes)
-        batches, results = list(self._batches(changes)), []
+        batches = list(self._batches(changes))
         parts = {name: (c.up, c.down, np.full((1, 1), c.scale, np.float32)) for name, c in changes.items()}
-        given = self._staged([[parts[name][part] for name in names] for names in batches for part in range(3)])
-        for number, names in enumerate(batches):
-            own, (bases, room) = given[3 * number : 3 * number + 3], zip(*(self._held[n] for n in names), strict=True)
-            peaks = zip(*(_peaks(np.asarray(each.host)) for each in own), strict=True)
-            if not all(math.prod(each) * own[1].shape[1] < most for each, most in zip(peaks, room, strict=True)):
+        try:  # The GPU copies while the host goes on.
+            stacks = [self._stacked([self._held[name][0] for name in names]) for names in batches]
+            staged = self._staged([[parts[name][part] for name in names] for names in batches for part in range(3)])
+            given = [staged[start : start + 3] for start in range(0, len(staged), 3)]
+            if not all(map(self._has_room, batches, given)):
                 return None
-            stack, copies = self._stacked(bases)
+        finally:
+            self._stream.wait()
+        merged = []
+        for names, stack, own in zip(batches, stacks, given, strict=True):
             _merge(stack, *own, is_transposed=changes[names[0]].is_transposed)
-            results += [(self._weights[name], copy) for name, copy in zip(names, copies, strict=True)]
-        return results
+            merged += [(self._weights[name], part) for name, part in zip(names, _unstacked(stack), strict=True)]
+        return merged
+
+    def _has_room(self, names: Sequence[str], given: Sequence[DeviceTensor]) -> bool:
+        rank, peaks = given[1].shape[1], zip(*(_peaks(np.asarray(each.host)) for each in given), strict=True)
+        return all(rank * math.prod(own) < self._held[name][1] for name, own in zip(names, peaks, strict=True))
 
     def _batches(self, changes: Mapping[str, Change]) -> Iterator[list[str]]:
         """Yields names that one run can merge, since a run takes the host longer than a weight takes the GPU."""
@@ -68,7 +75,7 @@ class DeviceMerger:
             yield from (names[start : start + size] for start in range(0, len(names), size))
 
     def _staged(self, groups: Sequence[Sequence[Array]]) -> list[DeviceTensor]:
-        """Stacks each group of arrays, and brings them all to the GPU in one copy."""
+        """Stacks each group of arrays, and queues one copy of them all to the GPU."""
         sizes = [len(group) * group[0].nbytes for group in groups]
         offsets = np.cumsum([0, *(size + -size % ALIGNMENT for size in sizes)]).tolist()
         if self._staging.size < offsets[-1]:
@@ -81,17 +88,18 @@ class DeviceMerger:
             np.stack(group, out=tensor.host)
         assert tensors[0].host is not None
         self._stream.copy(self._staging.pointer, tensors[0].host.ctypes.data, offsets[-1])
-        self._stream.wait()
         return tensors
 
-    def _stacked(self, bases: Sequence[DeviceTensor]) -> tuple[DeviceTensor, list[DeviceTensor]]:
-        """Returns a stack of copies, and each of them."""
-        stack, size = GpuArray.empty((len(bases), *bases[0].shape), bases[0].dtype).tensor(), bases[0].nbytes
-        copies = [DeviceTensor(stack.pointer + n * size, b.shape, b.dtype, stack) for n, b in enumerate(bases)]
-        for copy, base in zip(copies, bases, strict=True):
-            self._stream.copy(copy.pointer, base.pointer, size)
-        self._stream.wait()
-        return stack, copies
+    def _stacked(self, bases: Sequence[DeviceTensor]) -> DeviceTensor:
+        stack = GpuArray.empty((len(bases), *bases[0].shape), bases[0].dtype).tensor()
+        for number, base in enumerate(bases):
+            self._stream.copy(stack.pointer + number * base.nbytes, base.pointer, base.nbytes)
+        return stack
+
+
+def _unstacked(stack: DeviceTensor) -> list[DeviceTensor]:
+    starts = range(stack.pointer, stack.pointer + stack.nbytes, stack.nbytes // stack.shape[0])
+    return [DeviceTensor(start, stack.shape[1:], stack.dtype, owner=stack) for start in starts]
 
 
 def _uploaded(weight: Weight, array: Array) -> tuple[DeviceTensor, float]:

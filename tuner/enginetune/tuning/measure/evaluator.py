@@ -220,6 +220,8 @@ class Evaluator:
                 calls = self._workload(engine, check, point, io)
                 return timing.measure(calls, self._objective.goal, request.seconds / 12).latency_ms
 
+            # A resident call moves the whole state, which a sequence never does, so the two do not compare.
+            has_copies = self._on_gpu and not engine.rules.state
             return messages.Confirmation(
                 accuracy=accuracy,
                 timing=timings["winner"],
@@ -229,7 +231,7 @@ class Evaluator:
                 memory_bytes=memory,
                 refit=refit and refit.replace(slowdown=timings["fixed weights"].speedup_over(timings["winner"])),
                 host_latency_ms=latency(ShapePoint.OPT, Io.HOST) if self._on_gpu else None,
-                device_latency_ms=latency(ShapePoint.OPT, Io.DEVICE) if self._on_gpu else None,
+                device_latency_ms=latency(ShapePoint.OPT, Io.DEVICE) if has_copies else None,
                 shape_latency_ms={p: latency(p, self._io) for p in ShapePoint if p in self._context.model.info.points},
                 was_busy=is_busy,
                 notes=engine.notes,
