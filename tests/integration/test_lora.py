@@ -156,6 +156,7 @@ def test_an_adapter_that_does_not_wholly_fit_is_refused_by_name_and_changes_noth
             "bare": "adapter_config.json",
             "whole": "holds no LoRA",
             "absent": "Cannot read the adapter",
+            ".": "is a folder",
         }.items():
             with pytest.raises(InvalidInputsError, match=message):
                 engine.load_lora(tmp_path / name)

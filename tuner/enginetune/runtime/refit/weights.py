@@ -84,12 +84,14 @@ def read_weights(path: Path, known: Collection[str]) -> Arrays:
 
 
 def read_safetensors(path: Path) -> Arrays:
+    if path.is_dir():
+        raise InvalidInputsError(f"{path} is a folder. Give the .safetensors file itself.")
     with safetensors.safe_open(path, "numpy") as file:
         for name in (names := file.keys()):
             kind = file.get_slice(name).get_dtype()
             is_count = name.endswith(".alpha") and kind in ("I32", "I64")  # kohya saves it as it was typed.
             if kind not in _SAFETENSORS_TYPES and not is_count:
-                raise InvalidInputsError(f"Weight {name!r} in {path} has type {kind}; give floating point.")
+                raise InvalidInputsError(f"Weight {name!r} in {path} has type {kind}; give fp16, bf16 or fp32.")
         return {name: file.get_tensor(name) for name in names}
 
 
