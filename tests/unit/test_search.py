@@ -312,3 +312,12 @@ def test_a_study_of_format_1_resumes_with_its_trials_and_its_repair(rig):
     trials = rig.trials(switches(1, BOTH), inexact_int8(0.5), fields={"device": recorded_on})
     assert [trial.outcome for trial in trials] == ["completed", "rejected", "completed", "completed", "completed"]
     assert set(rig.measured) == {candidate(o0="1"), candidate("int8", o0="1").replace(keep=("fc",))}
+
+
+@pytest.mark.parametrize(("error", "is_dropped"), [(0.001, True), (0.006, False)])
+def test_a_leader_with_accuracy_to_spare_is_tried_without_what_buys_it(rig, error, is_dropped):
+    options = axis("careful", ("0", "1"), "1", buys_accuracy=True), axis("fused", ("0", "1"), "1")
+    space = Space({BackendName.ONNXRUNTIME: Branch((Precision.FP32,), options)}, (1,), (1,), Precision.FP32)
+    trials = rig.trials(space, lambda chosen: evaluation(1 if chosen.options else 2, error), trials=2)
+    opening = rig.last.proposer.opening(trials, {trial.candidate for trial in trials}, lambda chosen: chosen)
+    assert [each.options for each in opening] == [{"fused": "1"}] * is_dropped

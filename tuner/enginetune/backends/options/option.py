@@ -126,6 +126,8 @@ class Option:
     """Picks among the searched values for a number of calls in flight, which have to share the cores."""
     fragile: bool = False
     """Whether models often fail with the option, so that a first guess that fails is tried again without it."""
+    buys_accuracy: bool = False
+    """Whether its first guess costs time to lower the error, so that a trial far within its limits goes without it."""
     touches: LayerKind | None = None
     """The kind of layer whose kernels it changes. It is tried early if a profile shows that those are slow."""
     slows_builds: Mapping[str, float] = field(default_factory=dict)

@@ -38,6 +38,7 @@ OUTLIERS = Option(
     searched_with=(_SAMPLES, _MOSTLY_MATMULS),
     # On a GPU a rotation is a kernel of its own, and smoothing is a part of the norm or the activation before it.
     first_guess=lambda context: "smooth" if is_on_gpu(context) else "rotate",
+    buys_accuracy=True,
     precisions=frozenset({Precision.INT8}),
     computes_weights=True,
 )
@@ -51,6 +52,7 @@ SCALES = Option(
     requires=(_MATMUL,),
     searched_with=(_MOSTLY_MATMULS,),
     first_guess=lambda _: "row",
+    buys_accuracy=True,
     precisions=frozenset({Precision.INT8, Precision.FP8}),
 )
 ROUNDING = Option(

@@ -9,7 +9,7 @@ from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.profiler import Evidence
 from enginetune.tuning.search.repairs import Bisection
 from enginetune.tuning.search.space import BATCH, Space
-from enginetune.tuning.search.trial import Outcome, Trial, cost_of, misses_accuracy, ranked
+from enginetune.tuning.search.trial import ACCURACY, Outcome, Trial, cost_of, misses_accuracy, ranked
 
 _LIKELIEST_FIRST = (
     Precision.FP16,
@@ -26,6 +26,8 @@ _WIDE = (Precision.TF32, Precision.FP32)
 _SLOW_BUILD = 5
 # Other settings than the first guess carry over to the next precision if they were this much faster.
 _LESSON = 1.1
+# A trial whose error is below this share of its limit has accuracy to spare.
+_SPARE = 0.25
 
 ApplyRepair = Callable[[Candidate], Candidate | None]
 """Gives a candidate the nodes that its precision was repaired with, or None if that is beyond repair."""
@@ -87,6 +89,7 @@ class Opening:
         for leader in filter(self._built_slowly, (trial.candidate for trial in self._leaders().values())):
             yield from space.with_same_build(leader)
         yield from self._first_guesses()
+        yield from self._with_less_accuracy()
         yield from self._other_batch_sizes()
         if self.goal is Goal.THROUGHPUT:
             yield from map(space.most_concurrent, leaders)
@@ -152,6 +155,15 @@ class Opening:
                 if build and self.space.is_default_build(build) and build not in refused:
                     yield build
                     break
+
+    def _with_less_accuracy(self) -> Iterator[Candidate | None]:
+        """Yields the best trial without each option that buys accuracy, if it has that to spare. Each goes once."""
+        for best in (trial for trial in ranked(self.trials)[:1] if trial.limits.get(ACCURACY, 0) < _SPARE):
+            own, tried = best.candidate, (trial.candidate for trial in self.trials if trial.candidate.options)
+            kin = [each for each in tried if (each.backend, each.precision) == (own.backend, own.precision)]
+            for axis in self.space.axes_of(own):
+                if axis.option.buys_accuracy and all(axis.name in each.options for each in kin):
+                    yield self.space.reset(own, [axis.name])
 
     def _other_batch_sizes(self) -> Iterator[Candidate | None]:
         """Yields each precision at each batch size, since the narrow ones often pay only at large batches."""
