@@ -2,10 +2,9 @@
 
 import pytest
 
-from enginetune.model.prepared import Purpose, ShapePoint
-from enginetune.runtime.cuda import exchange
-from enginetune.runtime.inspector import Inspector
-from enginetune.tuning.measure.accuracy_check import AccuracyCheck
+from enginetune.tuning.measure.evaluator import Evaluator
+from enginetune.tuning.measure.messages import Profile
+from tests.builders import candidate
 from tests.integration import test_fixed_cache
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
@@ -18,9 +17,9 @@ class TestCompiled(test_fixed_cache.FixedCacheContract):
     def device(self, gpu, torch):
         return gpu
 
-    def test_a_profile_repeats_a_call_whose_caches_are_still_there(self, tmp_path, device):
-        with self.opened(test_fixed_cache.FORMS["grouped, in a window"], tmp_path, device) as (engine, model):
-            engine.run(AccuracyCheck(model, Purpose.SEARCH).batches(ShapePoint.OPT, 3)[0].inputs)
-            exchange.free_spare_memory()
-            layers = Inspector(engine).session.layer_times()
+    def test_a_profile_has_the_steps_that_read_a_cache(self, tmp_path, device):
+        context = test_fixed_cache.decoder_context(test_fixed_cache.FORMS["grouped, in a window"], tmp_path, device)
+        layers = (
+            Evaluator(context).profile(Profile(candidate=candidate("fp32", 3, 1, "inductor", **self.options))).layers
+        )
         assert any("Attention" in layer.operator for layer in layers)

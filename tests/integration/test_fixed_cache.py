@@ -56,6 +56,13 @@ def run_the_original_on_the_host(monkeypatch):
     monkeypatch.setattr(exchange, "baseline_runs_on_gpu", bool)
 
 
+def decoder_context(form, folder, device, **fields):
+    export(form, path := folder / "decoder.onnx")
+    dims = {"tokens": {"min": 1, "opt": 1, "max": 70}, "past": {"min": 0, "opt": 20, "max": 600}}
+    dims |= {"source": {"min": 1, "opt": 6, "max": 30}} if form.has_source else {}
+    return context_for(onnx.load(path), folder, device, dims=dims, state={"past.*": "present.*"}, **fields)
+
+
 class Follower:
     """Makes each step on an engine and on the original model, and holds the two against each other."""
 
@@ -95,12 +102,7 @@ class FixedCacheContract:
 
     @contextmanager
     def opened(self, form, folder, device, precision="fp32", rows=3, **fields):
-        export(form, path := folder / "decoder.onnx")
-        dims = {"tokens": {"min": 1, "opt": 1, "max": 70}, "past": {"min": 0, "opt": 20, "max": 600}}
-        dims |= {"source": {"min": 1, "opt": 6, "max": 30}} if form.has_source else {}
-        builder = Builder(
-            context := context_for(onnx.load(path), folder, device, dims=dims, state={"past.*": "present.*"}, **fields)
-        )
+        builder = Builder(context := decoder_context(form, folder, device, **fields))
         build = builder.build(candidate(precision, rows, 1, "inductor", **self.options))
         assert (build.candidate.precision, build.candidate.options) == (precision, self.options)
         with builder.open(build, Use.SERVICE) as engine:

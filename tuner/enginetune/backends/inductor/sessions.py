@@ -1,7 +1,7 @@
 """Inductor's programs behind the interfaces that the engine calls."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes  # noqa: F401  It gives NumPy the names of bf16 and fp8.
@@ -13,6 +13,7 @@ from enginetune.api.figures import LayerTime
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.inductor.caching.blocks import copy_caches
 from enginetune.backends.inductor.executable import Executable, Runnable
+from enginetune.backends.inductor.layer_times import StepClock
 from enginetune.backends.inductor.library import gpu_settings
 from enginetune.backends.inductor.tensors import from_array, from_device, to_array, to_device
 from enginetune.device.tensor import DeviceTensor
@@ -35,17 +36,18 @@ class _Session:
         else:
             self._program = Executable(request.folder, device, callers)
         self.input_types: Mapping[str, np.dtype[Any]] = {n: np.dtype(t) for n, t in self._program.input_types.items()}
-        self._last_inputs: Sequence[Tensor] = ()
+        self._clock = (
+            StepClock(self._executable.manifest.steps, on_gpu=device.type == "cuda") if request.profile else None
+        )
+        self._timing = self._clock.timing if self._clock else contextlib.nullcontext
 
     @property
     def _executable(self) -> Executable:
         assert isinstance(self._program, Executable)
         return self._program
 
-    def _layer_times(self, run: Callable[[], object], *, on_gpu: bool) -> list[LayerTime]:
-        from enginetune.backends.inductor.layer_times import layer_times
-
-        return layer_times(run, self._executable.manifest.steps, on_gpu=on_gpu)
+    def layer_times(self) -> list[LayerTime]:
+        return self._clock.medians() if self._clock else []
 
 
 class InductorCpuSession(_Session):
@@ -55,20 +57,15 @@ class InductorCpuSession(_Session):
         super().__init__(request, torch.device("cpu"), request.candidate.concurrency)
 
     def run(self, inputs: Arrays) -> Arrays:
-        self._last_inputs = tensors = [from_array(inputs[name]) for name in self.input_types]
-        return dict(
-            zip(self._program.output_names, map(to_array, self._program.program_for(tensors).run(tensors)), strict=True)
-        )
+        tensors = [from_array(inputs[name]) for name in self.input_types]
+        with self._timing():
+            results = self._program.program_for(tensors).run(tensors)
+        return dict(zip(self._program.output_names, map(to_array, results), strict=True))
 
     def refit(self, weights: Mapping[str, Any]) -> None:
         for name, array in weights.items():
             for target, source in self._executable.copies_of(name, from_array(array)):
                 target.copy_(source)
-
-    def layer_times(self) -> list[LayerTime]:
-        return self._layer_times(
-            lambda: self._program.program_for(self._last_inputs).run(self._last_inputs), on_gpu=False
-        )
 
 
 class InductorCudaSession(_Session):
@@ -94,9 +91,9 @@ class InductorCudaSession(_Session):
         self.__dict__.pop("_program", None)
 
     def run(self, inputs: Mapping[str, DeviceTensor]) -> dict[str, DeviceTensor]:
-        self._last_inputs = [from_device(inputs[name]) for name in self.input_types]
-        with self._queueing(program := self._program.program_for(self._last_inputs)):
-            results = program.run(self._last_inputs)
+        sources = [from_device(inputs[name]) for name in self.input_types]
+        with self._queueing(program := self._program.program_for(sources)), self._timing():
+            results = program.run(sources)
             return dict(zip(self._program.output_names, map(to_device, results), strict=True))
 
     def bind(self, inputs: Mapping[str, DeviceTensor], outputs: Mapping[str, DeviceTensor]) -> Callable[[], None]:
@@ -105,7 +102,7 @@ class InductorCudaSession(_Session):
         program = self._program.program_for(sources)
 
         def enqueue() -> None:
-            with self._queueing(program):
+            with self._queueing(program), self._timing():
                 program.run(sources, targets)
 
         return enqueue
@@ -117,14 +114,6 @@ class InductorCudaSession(_Session):
                     self._copies[name, tensor] = self._executable.copies_of(name, from_device(tensor))
                 for target, source in self._copies[name, tensor]:
                     target.copy_(source)
-
-    def layer_times(self) -> list[LayerTime]:
-        def run() -> None:
-            with self._queueing(program := self._program.program_for(self._last_inputs)):
-                program.run(self._last_inputs)
-            self._stream.synchronize()
-
-        return self._layer_times(run, on_gpu=True)
 
     @contextlib.contextmanager
     def _queueing(self, program: Runnable | None = None) -> Iterator[None]:

@@ -48,8 +48,6 @@ class CachedLane(CudaLane):
         self._cache_bounds = {name: ends for name, ends in unwatched.items() if name in cached}
         self._host_bounds = {name: ends for name, ends in unwatched.items() if name in self._prelude.reads}
         self._saw_outside = False
-        self._last_caches: Sequence[Caches] = ()
-        """Those of the last `run`. A profile repeats that call, which reads and writes them by their addresses."""
         named = ((axis, spec.name, n) for spec in signature.inputs[::-1] for n, axis in enumerate(spec.shape))
         firsts = {layout.group.slots[0].name for layout in layouts}
         self._axes = {a: (name, n) for a, name, n in named if isinstance(a, str) and name not in cached - firsts}
@@ -93,7 +91,6 @@ class CachedLane(CudaLane):
         caches = [layout.held(inputs) for layout in self.layouts]
         presents = {slot.present for layout in self.layouts for slot in layout.group.slots}
         answer, caches[0] = self.step(inputs, caches, [name for name in outputs if name not in presents], on_gpu)
-        self._last_caches = caches
         for each in caches:
             slots = [slot for slot in each.layout.group.slots if slot.present in outputs]
             for slot, array in zip(slots, each.read(slots), strict=True):
