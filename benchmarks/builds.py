@@ -6,7 +6,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock
 from torch._inductor.async_compile import shutdown_compile_workers
 
@@ -22,11 +21,9 @@ from enginetune.tuning.measure.builder import Build, Builder
 from enginetune.tuning.search.space_builder import build_space
 
 
-def prepared(model: Path, samples: Arrays, batches: list[int]) -> TuningContext:
-    """Prepares a job on tensors that stay on the GPU, in the model's folder."""
-    np.savez(file := model.with_name("samples.npz"), **samples)
-    fields = {"model": {"uri": str(model)}, "inputs": {"samples": {"uri": str(file)}}, "objective": {"io": "device"}}
-    spec = TuningJobSpec.model_validate(fields | {"search": {"batchSizes": batches}})
+def prepared(model: Path, batches: list[int], **fields: object) -> TuningContext:
+    """Prepares a job in the model's folder."""
+    spec = TuningJobSpec.model_validate(fields | {"model": {"uri": str(model)}, "search": {"batchSizes": batches}})
     (folder := model.with_name("prepared")).mkdir()
     return TuningContext(prepare_model(spec, folder), spec, describe(DeviceKind.CUDA), model.parent, print)
 

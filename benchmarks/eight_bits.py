@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -66,7 +67,8 @@ def prepare(name: str, folder: Path) -> TuningContext:
     (case, batches, samples), model = CASES[name], folder / "model.onnx"
     module = case.module("eager").eval() if case.module is MeanEmbedding else zoo.build(case)
     zoo.write(module, case.example(2), model, dynamo=case.dynamo)
-    return builds.prepared(model, arrays(case, samples), batches)
+    np.savez(file := folder / "samples.npz", **arrays(case, samples))
+    return builds.prepared(model, batches, inputs={"samples": {"uri": str(file)}}, objective={"io": "device"})
 
 
 def build(context: TuningContext, label: str, batch: int, autotune: str) -> Build:

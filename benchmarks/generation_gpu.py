@@ -104,7 +104,7 @@ def generation(sequence, ids, steps):
     with sequence as calls:
         for _ in range(steps):
             start = time.perf_counter()
-            ids = calls.run({"ids": ids}, ["logits"])["logits"].argmax(-1)[None]
+            ids = calls.run({"ids": ids}, ["logits"])["logits"].argmax(-1)[:, None]
             times.append(1e3 * (time.perf_counter() - start))
     return times
 

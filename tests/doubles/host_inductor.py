@@ -66,8 +66,8 @@ def vector_product(x, weight, groups, around):
     return (y if around.shortcut is None else y + around.shortcut).to(epilogue.dtype)
 
 
-def row_products(x, weight, around):
-    return {"plain": lambda: vector_product(x, weight, None, around)}
+def row_products(x, weight, groups, around):
+    return {"plain": lambda: vector_product(x, weight, groups, around)}
 
 
 class HostInductorSession:

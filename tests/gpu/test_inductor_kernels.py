@@ -9,7 +9,7 @@ from torch.nn import functional
 from enginetune.backends.inductor.choices import Choices
 from enginetune.backends.inductor.fused.convolution import FIRST, LAST, convolution
 from enginetune.backends.inductor.fused.epilogue import ACTIVATIONS, Epilogue, Surroundings
-from enginetune.backends.inductor.fused.layers import Piece
+from enginetune.backends.inductor.fused.layers import Groups, Piece
 from enginetune.backends.inductor.fused.linear import linear
 from enginetune.backends.inductor.operators.attention import attend, row_states
 from enginetune.backends.inductor.operators.windows import Window
@@ -117,6 +117,15 @@ def test_rows_are_rounded_by_their_own_peaks(dtype, depth, activation):
     assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()[2:].max() < 0.05
 
 
+def of_few_bits(weight, bits, size):
+    """Returns random levels and groups for a weight of this shape and type."""
+    lines, count = len(weight), -(-weight.shape[1] // size)
+    levels = torch.randint(256, (lines, count, size * bits // 8), dtype=torch.uint8, device="cuda")
+    zeros = torch.randint(256, (lines, -(-count * bits // 8)), dtype=torch.uint8, device="cuda")
+    return levels, Groups(random(lines, count, dtype=weight.dtype, scale=0.2 / 2**bits), zeros, bits, size)
+
+
+@pytest.mark.parametrize(("bits", "size"), [(0, 0), (8, 128), (4, 32), (4, 256)])
 @pytest.mark.parametrize(
     ("depth", "width", "gate", "norm", "dtype"),
     [
@@ -131,17 +140,21 @@ def test_rows_are_rounded_by_their_own_peaks(dtype, depth, activation):
     ],
     ids=str,
 )
-def test_a_steps_products_with_a_few_rows(depth, width, gate, norm, dtype):
+def test_a_steps_products_with_one_row_or_a_few(depth, width, gate, norm, dtype, bits, size):
     from enginetune.backends.inductor.fused.triton_rows import row_products
+    from enginetune.backends.inductor.fused.triton_vectors import vector_product
 
     x, lines = random(19, 1, depth, dtype=dtype) + 1, width * (1 if gate is None else 2)
     weight, epilogue = random(lines, depth, dtype=dtype, scale=0.05), Epilogue(dtype, bias=random(lines, dtype=dtype))
+    weight, groups = of_few_bits(weight, bits, size) if bits else (weight, None)
     scale, shift = (random(depth, dtype=dtype) if is_given else None for is_given in (norm, norm == "centred"))
     shortcut = random(19, 1, width, dtype=dtype) if gate is None else None
     around = Surroundings(epilogue, scale, shift, 1e-5 if norm else None, norm == "centred", gate, shortcut)
-    expected = host_inductor.vector_product(x, weight, None, around).float()
-    for name, kernel in row_products(x, weight, around).items():
-        assert (kernel() - expected).norm() < (2e-3 if dtype == HALF else 1e-5) * expected.norm(), name
+    expected = host_inductor.vector_product(x, weight, groups, around).float()
+    results = {name: kernel() for name, kernel in row_products(x, weight, groups, around).items()}
+    for name, got in (results | {"one row": vector_product(x[:1], weight, groups, around)}).items():
+        wanted = expected[:1] if name == "one row" else expected
+        assert (got - wanted).norm() < (2e-3 if dtype == HALF else 1e-5) * wanted.norm(), name
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ class LayerStep:
 
 
 def _dequantized(packed: Tensor, groups: Groups[Tensor]) -> Tensor:
-    """Returns a weight of few bits as [outputs, inputs]. Only a product with one row reads the few bits directly."""
+    """Returns a weight of few bits as [outputs, inputs]. Only a decoder's step reads the few bits directly."""
 
     def unpacked(levels: Tensor) -> Tensor:
         return (levels if groups.bits == 8 else torch.stack([levels % 16, levels // 16], -1).flatten(-2)).float()

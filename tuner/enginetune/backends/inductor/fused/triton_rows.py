@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from enginetune.backends.inductor.fused.epilogue import OVERLAPPED, Epilogue, Surroundings
+from enginetune.backends.inductor.fused.layers import Groups
+from enginetune.backends.inductor.fused.triton_few_bits import widened
 from enginetune.backends.inductor.fused.triton_vectors import finished
 from enginetune.backends.inductor.library import can_overlap
 
@@ -24,12 +26,17 @@ _LONGEST_NORM_STEP = 1024
 _WIDE_LINES, _FEWEST_WIDE_LINES, _LONGEST_HELD_DEPTH = 64, 3072, 2048
 # About the cache of a GPU that overlaps launches.
 _MOST_PREFETCHED_BYTES = 48 << 20
-# A layer in fp32 gets about so many blocks, each of which takes at least two steps of its depth.
-_FP32_BLOCKS, _FP32_STEP, _MOST_SHARES = 768, 64, 20
+# A layer whose depth is shared out gets about so many blocks, each of which takes at least 128 inputs.
+_SHARING_BLOCKS, _LEAST_SHARE, _MOST_SHARES, _FP32_STEP = 768, 128, 20, 64
 
 
-def row_products(x: Tensor, weight: Tensor, around: Surroundings) -> dict[str, Callable[[], Tensor]]:
-    """Returns the kernels that suit a layer. `weight` has a line for each output."""
+def row_products(
+    x: Tensor, weight: Tensor, groups: Groups[Tensor] | None, around: Surroundings
+) -> dict[str, Callable[[], Tensor]]:
+    """Returns the kernels that suit a layer. `weight` has a line for each output, which with `groups` has few bits."""
+    if groups:
+        shared = functools.partial(_in_shares, x, weight, groups, around, max(_LEAST_SHARE, groups.size))
+        return {f"{OVERLAPPED}:{stages}": functools.partial(shared, stages) for stages in (3, 1)}
     depth, overlaps, run = x.shape[-1], can_overlap(x.device), functools.partial(_launch, x, weight, around)
     width, deep = len(weight) // (1 if around.gate is None else 2), triton.next_power_of_2(depth)
     kernels: dict[str, Callable[[], Tensor]] = {}
@@ -38,29 +45,34 @@ def row_products(x: Tensor, weight: Tensor, around: Surroundings) -> dict[str, C
         steps = splits, step_bytes // weight.itemsize, deep, min(deep, _LONGEST_NORM_STEP)
         kernels[f"triton:{lines}x{splits}"] = functools.partial(run, multiply_rows, lines, warps, stages, *steps)
     if overlaps and weight.dtype == torch.float32:
-        kernels[OVERLAPPED] = functools.partial(_in_shares, x, weight, around)
+        kernels[OVERLAPPED] = functools.partial(_in_shares, x, weight, None, around, _FP32_STEP, 4)
     elif overlaps and width >= max(_FEWEST_WIDE_LINES, depth):
-        kernels[OVERLAPPED] = lambda: _wide(around.normalized(x), weight, around, 128, depth)
+        kernels[OVERLAPPED] = lambda: _wide(around.normalized(x), weight, None, around, 128, depth, 4)
     elif overlaps and width < _FEWEST_WIDE_LINES and depth <= _LONGEST_HELD_DEPTH and around.epsilon:
         kernels[OVERLAPPED] = functools.partial(run, multiply_held, 16, 4, 1, 4, 64)
     return kernels
 
 
-def _in_shares(x: Tensor, weight: Tensor, around: Surroundings) -> Tensor:
-    """Shares the depth out among blocks, since one would multiply in fp32 far more slowly than it reads.
+def _in_shares(
+    x: Tensor, weight: Tensor, groups: Groups[Tensor] | None, around: Surroundings, step: int, stages: int
+) -> Tensor:
+    """Shares the depth out among blocks, since one would multiply in fp32, or widen few bits, slower than it reads.
 
     The compiler adds the shares up in the kernel that reads them.
     """
-    steps, tiles = triton.cdiv(x.shape[-1], _FP32_STEP), triton.cdiv(len(weight), _WIDE_LINES)
-    share = max(triton.cdiv(steps, min(triton.cdiv(_FP32_BLOCKS, tiles), _MOST_SHARES)), 2) * _FP32_STEP
-    shares = _wide(around.normalized(x), weight, Surroundings(Epilogue(weight.dtype)), _FP32_STEP, share)
+    steps, tiles = triton.cdiv(x.shape[-1], step), triton.cdiv(len(weight), _WIDE_LINES)
+    share = max(triton.cdiv(steps, min(triton.cdiv(_SHARING_BLOCKS, tiles), _MOST_SHARES)) * step, _LEAST_SHARE)
+    shares = _wide(around.normalized(x), weight, groups, Surroundings(Epilogue(torch.float32)), step, share, stages)
     return around.finished(functools.reduce(torch.add, shares.split(len(weight), -1)))
 
 
-def _wide(x: Tensor, weight: Tensor, around: Surroundings, step: int, share: int) -> Tensor:
+def _wide(
+    x: Tensor, weight: Tensor, groups: Groups[Tensor] | None, around: Surroundings, step: int, share: int, stages: int
+) -> Tensor:
     prefetches, shares = weight.numel() * weight.itemsize <= _MOST_PREFETCHED_BYTES, triton.cdiv(x.shape[-1], share)
-    rest = step, share, triton.next_power_of_2(share), prefetches
-    return _launch(x.to(weight.dtype), weight, around, multiply_wide, _WIDE_LINES, 4, 4, *rest, shares=shares)
+    own = groups or Groups(weight, weight, 0, 0)
+    rest = step, share, triton.next_power_of_2(share), prefetches, own.scales, own.zeros, own.bits, own.size
+    return _launch(x.to(own.scales.dtype), weight, around, multiply_wide, _WIDE_LINES, 4, stages, *rest, shares=shares)
 
 
 def _launch(
@@ -77,7 +89,7 @@ def _launch(
     """The outputs of several shares of the depth stand side by side."""
     count, width = x.shape[0], len(weight) // (1 if around.gate is None else 2)
     result = x.new_empty(*x.shape[:-1], shares * width, dtype=around.epilogue.dtype)
-    precision = "tf32x3" if weight.dtype == torch.float32 else "tf32"
+    precision = "tf32" if weight.itemsize == 2 else "tf32x3"
     wrap_triton(kernel)[(triton.cdiv(width, lines) * ((count + _ROWS - 1) // _ROWS), shares)](
         *(x.contiguous(), weight, *around.pointers(weight), result, count, *around.constants),
         *(width, x.shape[-1], weight.stride(0), can_overlap(x.device), precision, _ROWS, lines, *rest),
@@ -258,13 +270,25 @@ def multiply_held(
 
 
 @triton.jit
+def _weights_of(
+    weight, steps, zeros, lines, first,
+    depth: tl.constexpr, stride: tl.constexpr, bits: tl.constexpr, size: tl.constexpr, step: tl.constexpr,
+):  # fmt: skip
+    if bits == 0:
+        at = first + tl.arange(0, step)[None, :]
+        return tl.load(weight + lines[:, None] * stride + at, at < depth, 0.0)
+    else:  # noqa: RET505, since Triton compiles what follows a return.
+        return widened(weight, steps, zeros, lines, first, stride, bits, size, step)
+
+
+@triton.jit
 def multiply_wide(
     x, weight, scale, shift, bias, shortcut, result, count,
     has_scale: tl.constexpr, has_shift: tl.constexpr, has_bias: tl.constexpr, has_shortcut: tl.constexpr,
     epsilon: tl.constexpr, is_centred: tl.constexpr, activation: tl.constexpr, gate: tl.constexpr,
     width: tl.constexpr, depth: tl.constexpr, stride: tl.constexpr, overlaps: tl.constexpr, precision: tl.constexpr,
     tile_rows: tl.constexpr, tile_lines: tl.constexpr, step: tl.constexpr, share: tl.constexpr, deep: tl.constexpr,
-    prefetches: tl.constexpr,
+    prefetches: tl.constexpr, steps, zeros, bits: tl.constexpr, size: tl.constexpr,
 ):  # fmt: skip
     """Takes rows after their norm, which so many blocks would each repeat. The weight is the product's left side."""
     rows, lines, own, gating = _tile(count, width, gate, tile_rows, tile_lines)
@@ -273,9 +297,10 @@ def multiply_wide(
     if overlaps:
         tl.extra.cuda.gdc_launch_dependents()
         if prefetches:
-            _prefetch(weight, own, stride, deep, first)
+            packed: tl.constexpr = 2 if bits == 4 else 1
+            _prefetch(weight, own, stride, deep // packed, first // packed)
             if gate >= 0:
-                _prefetch(weight, gating, stride, deep, first)
+                _prefetch(weight, gating, stride, deep // packed, first // packed)
         tl.extra.cuda.gdc_wait()
 
     x += tl.minimum(rows, count - 1)[None, :] * depth
@@ -283,15 +308,15 @@ def multiply_wide(
     is_stored = (rows < count)[None, :] & (lines < width)[:, None]
     if has_shortcut:
         added = tl.load(shortcut + places, is_stored, 0.0)
-    down, across = first + tl.arange(0, step)[:, None], first + tl.arange(0, step)[None, :]
+    down = first + tl.arange(0, step)[:, None]
     sums = tl.zeros((tile_lines, tile_rows), tl.float32)
     openings = sums
     for begin in range(0, share, step):
-        inputs, is_inside = tl.load(x + begin + down, begin + down < depth, 0.0), begin + across < depth
-        weights = tl.load(weight + own[:, None] * stride + begin + across, is_inside, 0.0)
+        inputs = tl.load(x + begin + down, begin + down < depth, 0.0)
+        weights = _weights_of(weight, steps, zeros, own, first + begin, depth, stride, bits, size, step)
         sums = tl.dot(weights, inputs, sums, input_precision=precision)
         if gate >= 0:
-            gates = tl.load(weight + gating[:, None] * stride + begin + across, is_inside, 0.0)
+            gates = _weights_of(weight, steps, zeros, gating, first + begin, depth, stride, bits, size, step)
             openings = tl.dot(gates, inputs, openings, input_precision=precision)
     if has_bias:
         sums += tl.load(bias + own)[:, None].to(tl.float32)

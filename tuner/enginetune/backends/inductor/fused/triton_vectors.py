@@ -7,12 +7,15 @@ from torch.library import wrap_triton
 
 from enginetune.backends.inductor.fused.epilogue import Surroundings
 from enginetune.backends.inductor.fused.layers import Groups
+from enginetune.backends.inductor.fused.triton_few_bits import chunked_places, chunks_of, chunks_times
 from enginetune.backends.inductor.fused.triton_products import activated
 from enginetune.backends.inductor.library import can_overlap
 
 # A block of threads holds up to this many weights, and fewer if that leaves too few blocks for a GPU.
 _TILE, _FEWEST_BLOCKS = 16384, 128
 _WEIGHTS_PER_WARP = 2048
+# With few bits, a thread shares the work on its inputs among about so many lines.
+_FEW_BITS_LINES, _FEW_BITS_TILE, _FEW_BITS_PER_WARP = 8, 65536, 8192
 
 
 def vector_product(x: Tensor, weight: Tensor, groups: Groups[Tensor] | None, around: Surroundings) -> Tensor:
@@ -20,15 +23,23 @@ def vector_product(x: Tensor, weight: Tensor, groups: Groups[Tensor] | None, aro
     depth, epilogue, halves = x.shape[-1], around.epilogue, 1 if around.gate is None else 2
     bits, size = (groups.bits, groups.size) if groups else (0, 0)
     width, deep = len(weight) // halves, max(triton.next_power_of_2(depth), size)
-    lines = max(1, min(_TILE // (halves * deep), triton.next_power_of_2(width // _FEWEST_BLOCKS + 1) // 2))
+    tile = min(_FEW_BITS_LINES * deep, _FEW_BITS_TILE) if groups else _TILE
+    lines = max(1, min(tile // (halves * deep), triton.next_power_of_2(width // _FEWEST_BLOCKS + 1) // 2))
     result = x.new_empty(*x.shape[:-1], width, dtype=epilogue.dtype)
     wrap_triton(multiply_vector)[(triton.cdiv(width, lines),)](
         *(x.contiguous(), weight, *((groups.scales, groups.zeros) if groups else (weight, weight))),
         *(*around.pointers(weight), result, *around.constants),
         *(width, depth, weight.stride(0), bits, size, can_overlap(x.device), lines, deep),
-        num_warps=min(max(lines * halves * deep // _WEIGHTS_PER_WARP, 4), 16),
+        num_warps=_warps(lines * halves * deep, deep * bits // 8),
     )
     return result
+
+
+def _warps(weights: int, packed_bytes: int) -> int:
+    """Of a line of few bits, each thread gets at least one chunk of 16 bytes."""
+    if packed_bytes:
+        return max(min(max(weights // _FEW_BITS_PER_WARP, 2), packed_bytes // (16 * 32)), 1)
+    return min(max(weights // _WEIGHTS_PER_WARP, 4), 16)
 
 
 @triton.jit
@@ -41,37 +52,12 @@ def _lines_of(
         stored = tl.load(weight + lines[:, None] * stride + at, at < stride, 0.0, eviction_policy="evict_first")
         return stored, stored, stored
     else:  # noqa: RET505, since Triton compiles what follows a return.
-        count: tl.constexpr = stride * 8 // bits // size
-        # In chunks of 16 bytes, so that each thread reads one scale for all that it holds of a line.
-        chunk, line = tl.arange(0, deep * bits // 128)[None, :, None], lines[:, None, None]
-        group, at = chunk // (size * bits // 128), chunk * 16 + tl.arange(0, 16)[None, None, :]
-        stored = tl.load(weight + line * stride + at, group < count, 0, eviction_policy="evict_first")
-        zero = tl.load(zeros + line * ((count * bits + 7) // 8) + group * bits // 8, group < count, 0).to(tl.int32)
-        return (
-            stored,
-            tl.load(steps + line * count + group, group < count, 0.0),
-            zero >> group * bits % 8 & (1 << bits) - 1,
-        )
-
-
-@triton.jit
-def _exactly(levels):
-    """Returns 2 ** 23 plus some small integers, which is quicker than converting them."""
-    return (levels | 0x4B000000).to(tl.float32, bitcast=True)
+        return chunks_of(weight, steps, zeros, lines, stride, bits, size, deep)
 
 
 @triton.jit
 def _times(stored, step, zero, row, bits: tl.constexpr):
-    if bits == 0:
-        return tl.sum(stored.to(tl.float32) * row, 1)
-    else:  # noqa: RET505
-        levels, middle = stored.to(tl.int32), _exactly(zero)
-        if bits == 8:
-            terms = (_exactly(levels) - middle) * tl.reshape(row, (1, stored.shape[1], stored.shape[2]))
-        else:
-            even, odd = tl.split(tl.reshape(row, (1, stored.shape[1], stored.shape[2], 2)))
-            terms = (_exactly(levels & 15) - middle) * even + (_exactly(levels >> 4) - middle) * odd
-        return tl.sum(tl.reshape(terms * step.to(tl.float32), (stored.shape[0], stored.shape[1] * stored.shape[2])), 1)
+    return tl.sum(stored.to(tl.float32) * row, 1) if bits == 0 else chunks_times(stored, step, zero, row, bits)
 
 
 @triton.jit
@@ -94,7 +80,7 @@ def multiply_vector(
     if overlaps:
         tl.extra.cuda.gdc_launch_dependents()
     lines = tl.program_id(0) * tile_lines + tl.arange(0, tile_lines)
-    deep = tl.arange(0, tile_depth)[None, :]
+    deep = tl.arange(0, tile_depth)[None, :] if bits == 0 else chunked_places(bits, tile_depth)
     safe = tl.minimum(lines, width - 1).to(tl.int64)
     own = safe + width * (gate == 0)
     # No kernel writes weights, so they are on their way while the kernel before this one still runs.
@@ -116,9 +102,9 @@ def multiply_vector(
     if has_shortcut:
         added = tl.load(shortcut + safe)
     if is_centred:
-        row = tl.where(deep < depth, row - tl.sum(row, 1)[:, None] / depth, 0.0)
+        row = tl.where(deep < depth, row - tl.sum(row) / depth, 0.0)
     if epsilon >= 0:
-        row *= tl.rsqrt(tl.sum(row * row, 1)[:, None] / depth + epsilon)
+        row *= tl.rsqrt(tl.sum(row * row) / depth + epsilon)
     if has_scale:
         row *= scales.to(tl.float32)
     if has_shift:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _DEEPEST = 16384
 MOST_ROWS = 64
 """An estimate of where reading the weights anew for each 16 rows takes longer than the launches that it saves."""
+_MOST_ROWS_OF_FEW_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class VectorStep:
         chain, x = self._chain, scope.tensor(self._source)
         norm, layers = chain.norm, chain.layers.layers
         shortcut = scope.tensor(chain.shortcut) if chain.shortcut else None
-        if not _has_rows(x, 1 if layers[0].groups else MOST_ROWS) or not (
+        if not _has_rows(x, _MOST_ROWS_OF_FEW_BITS if layers[0].groups else MOST_ROWS) or not (
             shortcut is None or statically_known_true(sym_eq(shortcut.shape, (*x.shape[:-1], layers[0].width)))
         ):
             return self._usual.run(scope)
@@ -86,11 +87,12 @@ class VectorStep:
             return described("rows", x, weight, around.gate, around.epsilon is None, around.is_centred)
 
         best: Callable[[], Tensor]
+        groups = self._chain.layers.groups(scope)
         if _has_rows(x, 1):
-            best = functools.partial(vector_product, x, weight, self._chain.layers.groups(scope), around)
+            best = functools.partial(vector_product, x, weight, groups, around)
         else:
             best = scope.choices.pick(
-                self, row_products(x, weight, around), OVERLAPPED, facts, lambda run: (run, run())
+                self, row_products(x, weight, groups, around), OVERLAPPED, facts, lambda run: (run, run())
             )
         scope.choices.note_time(self._chain.layers, facts, lambda: best)
         return best()
