@@ -11,7 +11,7 @@ _SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_atte
 _TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
 FAMILIES = {
     "bert": ("BertModel", {"intermediate_size": 64}),
-    "qwen3": ("Qwen3Model", {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 16, "use_cache": False}),
+    "qwen3": ("Qwen3Model", {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 40, "use_cache": False}),
     "mpnet": ("MPNetModel", {"intermediate_size": 64}),
 }
 
