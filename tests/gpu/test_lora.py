@@ -11,6 +11,7 @@ from torch import nn
 import enginetune
 from enginetune.api.errors import InvalidInputsError
 from enginetune.runtime.refit.lora import BaseWeights
+from tests.integration import test_lora
 
 X = torch.randn(2, 8, 6, 6, generator=torch.Generator().manual_seed(0))
 ALIKE = ["first", "second", "third"]
@@ -83,3 +84,10 @@ def test_swaps_give_the_merged_models_answers_and_leave_no_trace(tmp_path, monke
         safetensors.torch.save_file(tensors, files[0])
         engine.load_lora(files[0], 0.5)
         check(expected)
+
+
+def test_an_encoder_that_tf32_spoils_falls_back_to_fp32_and_shares_an_adapter_with_its_decoder(tmp_path, monkeypatch):
+    """This T5's encoder is within the limit in TF32, and makes the decoder's scores miss it."""
+    settings = {"target": "gpu", "precisions": "fp32", "trials": 2, "time": "10m"}
+    monkeypatch.setattr(test_lora, "BRIEF", test_lora.BRIEF | settings)
+    test_lora.test_an_encoder_and_its_decoder_take_one_adapter_or_neither_does(tmp_path)

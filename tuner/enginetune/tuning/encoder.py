@@ -2,6 +2,8 @@
 
 import math
 import shutil
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -33,6 +35,8 @@ from enginetune.tuning.searching import open_search
 _SHARE = 0.4
 # Under a task's limit the two are judged by the task. This only keeps the search away from what cannot pass it.
 _ERROR_UNDER_A_TASK = 0.1
+_ERROR_OF_FP32 = 1e-5
+_WIDE = (Precision.FP32, Precision.TF32)
 _CHECK_SECONDS = 3600
 
 
@@ -68,22 +72,9 @@ class EncoderStage:
 
     def add_to(self, findings: Findings, used: Clock) -> Findings:
         """Puts the encoder's engine into the winner's folder, and returns the findings for the two together."""
-        assert self.decoder.model.encoder
-        observer, folder = _Relay(self.observer), self.decoder.folder / ENCODER_FOLDER
-        context = TuningContext(
-            self.decoder.model.encoder, self._spec(used), self.decoder.device, folder, observer.stage
-        )
-        folder.mkdir(exist_ok=True)
-        observer.stage("Searching")
-        clock, notes = Clock(context.spec.budget), list[str]()
-        with Supervisor(context) as child:
-            study_name, name = f"{self.target.name}-{ENCODER_FOLDER}", f"{self.name}-{ENCODER_FOLDER}"
-            search = open_search(self.run, study_name, name, context, child, None, clock, 0, observer, None)
-            stop, study = search.run(), search.wait_for_others()
-            exact = [trial for trial in study.trials if trial.candidate.precision in (Precision.FP32, Precision.TF32)]
-            for trials in (study.trials, exact):
-                own = run_finals(Finals(context, study.space, trials, child, clock, observer), stop, None)
-                encoder = self._stored(context, own)
+        notes = list[str]()
+        with closing(self._encoders(self._spec(used), ENCODER_FOLDER)) as encoders:
+            for encoder in encoders:
                 accuracy, problem = self._together(findings.winner, encoder)
                 if not problem:
                     break
@@ -100,6 +91,33 @@ class EncoderStage:
         )
         winner = replace(findings.winner, figures=figures, speedup=_speedup_of_both(findings, record))
         return replace(findings, winner=winner, notes=[*notes, *findings.notes])
+
+    def _encoders(self, spec: TuningJobSpec, part: str) -> Generator[LocalEngine]:
+        """Yields the fastest encoder, and then ever more exact ones, down to one in fp32."""
+        assert self.decoder.model.encoder
+        observer, folder = _Relay(self.observer), self.decoder.folder / part
+        context = TuningContext(self.decoder.model.encoder, spec, self.decoder.device, folder, observer.stage)
+        folder.mkdir(exist_ok=True)
+        observer.stage("Searching")
+        clock = Clock(spec.budget)
+        with Supervisor(context) as child:
+            study_name, name = f"{self.target.name}-{part}", f"{self.name}-{ENCODER_FOLDER}"
+            search = open_search(self.run, study_name, name, context, child, None, clock, 0, observer, None)
+            stop, study = search.run(), search.wait_for_others()
+            for trials in (study.trials, [trial for trial in study.trials if trial.candidate.precision in _WIDE]):
+                own = run_finals(Finals(context, study.space, trials, child, clock, observer), stop, None)
+                yield self._stored(context, own)
+                if own.winner.built.precision in _WIDE:
+                    break
+        if own.winner.built.precision is Precision.TF32 and part == ENCODER_FOLDER:
+            # The untuned model is in TF32, and competes whatever the job names. Only a limit keeps it out.
+            error = max(output.relative_error for output in own.winner.figures.accuracy.outputs)
+            strict = spec.replace(
+                accuracy=AccuracyLimits(max_relative_error=max(error / 10, _ERROR_OF_FP32)),
+                search=spec.search.replace(precisions=[Precision.FP32]),
+                budget=spec.budget.replace(trials=3),
+            )
+            yield from self._encoders(strict, f"{part}-fp32")
 
     def _spec(self, used: Clock) -> TuningJobSpec:
         job = self.run.job.spec
