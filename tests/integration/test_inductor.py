@@ -5,10 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
 
 from enginetune.api.errors import CandidateError
 from enginetune.api.spec import DeviceKind
 from enginetune.backends.context import TuningContext
+from enginetune.backends.inductor.compiler import start_workers
 from enginetune.backends.inductor.manifest import PROGRAM_FILE
 from enginetune.backends.inductor.patches import patches_for
 from enginetune.backends.registry import backend
@@ -135,6 +138,15 @@ def test_an_engine_for_a_cpu_is_matched_by_its_flags_or_else_by_its_name():
     assert reason("Other", own) is reason("Older", own[:2]) is reason(here.name, None) is None
     assert f"a CPU with avx1024, which {here.name} here lacks" in reason(here.name, [*own, "avx1024"])
     assert f"was compiled for Other, and may not run on {here.name}" in reason("Other", None)
+
+
+def test_no_timer_ends_the_compilers_workers():
+    with config.patch(compile_threads=2):
+        shutdown_compile_workers()
+        start_workers()
+        timer = AsyncCompile.process_pool().timer
+        shutdown_compile_workers()
+    assert timer is None
 
 
 def test_each_patch_finds_its_target():

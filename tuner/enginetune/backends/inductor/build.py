@@ -11,7 +11,6 @@ import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
-from torch._inductor.async_compile import AsyncCompile
 
 from enginetune.api.base import fingerprint
 from enginetune.api.errors import CandidateError, LackingNodesError
@@ -244,7 +243,7 @@ class _Build:
         known = _merged_choices(shared_cache.read(self._request.shared, "choices", ".json").values())
         choices = Choices(known, measures=True, times=times)
         self._request.report("Timing the kernels of each layer")
-        AsyncCompile.wakeup()  # Its workers take seconds to start, and until then it compiles one kernel at a time.
+        compiler.start_workers()
         self._program.run(self._scope(Weights(self._device), choices), inputs)
         choices.measures = False
         _share_choices(self._request.shared, choices.by_shape)

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch._export.utils import _disable_aten_to_metadata_assertions
-from torch._inductor import aoti_compile_and_package
+from torch._inductor import aoti_compile_and_package, config
+from torch._inductor.async_compile import AsyncCompile
 from torch.export import Dim, ExportedProgram
 from torch.fx import traceback
 from torch.fx.experimental import _config as shapes
@@ -110,6 +111,13 @@ def settings(options: Mapping[str, str], device: torch.device, *, reads_cache: b
         "aot_inductor.precompile_headers": False,
         "cpp.vec_isa_ok": False,
     }
+
+
+def start_workers() -> None:
+    """Starts the processes that compile kernels. That takes seconds, in which kernels would compile one at a time."""
+    # They stay. A timer would end them after an idle minute, and a kernel that comes just then can wait for ever.
+    with config.patch(quiesce_async_compile_pool=False):
+        AsyncCompile.wakeup()
 
 
 def compile_to(path: Path, traced: ExportedProgram, chosen: Mapping[str, object], *, on_gpu: bool) -> None:
