@@ -71,3 +71,13 @@ def test_few_bits_are_held_against_the_best_of_more_bits_at_the_same_batch_size(
         "1.5x the speed of fp16 at batch 32"
     )
     assert advice.few_bits(trials[:2], spec()) is None
+
+
+def test_what_an_option_gains_on_other_sizes_is_not_credited_to_fewer_bits():
+    trials = []
+    for kind, ms, on_the_mix in [("fp16", 6, 6), ("fp8", 5, 5), ("fp8", 5.5, 3)]:
+        own = evaluation(ms, 0.001, 128, kind)
+        own = own.replace(timing=own.timing.replace(mix_cost=on_the_mix))
+        trials.append(judge(len(trials), 0, candidate(kind, 128), Attempt(evaluation=own, on_traffic=True), spec()))
+
+    assert advice.few_bits(trials, spec()) == "In the trials, fp8 had 1.2x the speed of fp16 at batch 128"

@@ -121,9 +121,20 @@ def judge(number: int, worker: int, candidate: Candidate, attempt: Attempt, spec
 
 def comparable(trials: list[Trial], goal: Goal) -> list[Trial]:
     """Ranks all trials by the usual size if some were timed at that alone. The finals still race on the traffic."""
-    if all(trial.on_traffic for trial in trials if trial.evaluation):
-        return trials
-    return [t.replace(cost=t.evaluation.timing.usual_cost(goal)) if t.evaluation else t for t in trials]
+    return trials if are_on_traffic(trials) else at_usual_size(trials, goal)
+
+
+def are_on_traffic(trials: list[Trial]) -> bool:
+    return all(trial.on_traffic for trial in trials if trial.evaluation)
+
+
+def at_usual_size(trials: list[Trial], goal: Goal) -> list[Trial]:
+    """Scales each trial's cost from its mix to its usual size, which keeps a correction for a slow machine."""
+
+    def scaled(trial: Trial, timing: Timing) -> Trial:
+        return trial.replace(cost=timing.usual_cost(goal) * (cost_of(trial) / timing.cost(goal)))
+
+    return [scaled(trial, trial.evaluation.timing) if trial.evaluation else trial for trial in trials]
 
 
 def is_accurate(trial: Trial, spec: TuningJobSpec) -> bool:

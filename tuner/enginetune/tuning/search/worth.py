@@ -8,7 +8,7 @@ from enginetune.api.figures import Accuracy
 from enginetune.api.messages import joined
 from enginetune.api.spec import Precision, TuningJobSpec
 from enginetune.tuning.measure.accuracy import AccuracyReport, Check
-from enginetune.tuning.search.trial import SAFE, Trial, cost_of, is_accurate
+from enginetune.tuning.search.trial import SAFE, Trial, are_on_traffic, at_usual_size, cost_of, is_accurate
 
 # An output that is off by this much is another answer, which no limit should let through.
 _WRONG = 0.5
@@ -31,6 +31,8 @@ class Offer:
 
 def offers(trials: list[Trial], spec: TuningJobSpec) -> list[Offer]:
     """Lists the fastest trial of each batch size and precision, and after it the fastest accurate one."""
+    if are_on_traffic(trials):  # At other sizes an option, such as `dynamic_batch`, can gain more than any bits.
+        trials = at_usual_size(trials, spec.objective.goal)
     timed = [(trial, trial.evaluation) for trial in sorted(trials, key=cost_of) if trial.evaluation]
     accurate = [(trial, figures.precision) for trial, figures in timed if is_accurate(trial, spec)]
     cells: dict[tuple[int, int], list[Offer]] = {}
