@@ -34,6 +34,10 @@ class Precision(Choice):
         return {"fp32": 4, "tf32": 4, "fp16": 2, "bf16": 2, "int4-weights": 0.5}.get(self.value, 1)
 
 
+UNREDUCED = (Precision.TF32, Precision.FP32)
+"""The precisions that keep a model's numbers in 32 bits, the faster first."""
+
+
 class BackendName(Choice):
     """The name of a back end. Any name is valid, since a newer tuner or a plug-in may bring back ends of its own."""
 

@@ -11,7 +11,7 @@ import numpy as np
 from enginetune.api.domain import Domain
 from enginetune.api.errors import OutsideDomainError
 from enginetune.api.signature import CallRules, Signature, Size
-from enginetune.api.spec import DeviceKind, Precision
+from enginetune.api.spec import UNREDUCED, DeviceKind
 from enginetune.backends.options.candidate import Candidate
 from enginetune.backends.options.shared import CUDA_GRAPH, PACK_TOKENS, PIN_DIMENSIONS, TOKEN_BUDGET, takes_any_rows
 from enginetune.backends.registry import BASELINE, backend
@@ -67,7 +67,7 @@ class Shaper:
             run = self.packer or PaddedRun(self._batch_size, *limits)
             self._regrouper = Regrouper(ragged, domain.sizes[ragged.ragged.axis], self._batch_size, run.count)
         # The baseline stands for what a user has without tuning, so it runs a batch as it comes.
-        is_baseline = candidate.backend == BASELINE and candidate.precision in (Precision.FP32, Precision.TF32)
+        is_baseline = candidate.backend == BASELINE and candidate.precision in UNREDUCED
         self.drops_padding = bool(ragged and (options or not is_baseline))
 
     def split(self, call: Arrays, rows: int | None) -> tuple[Sequence[Arrays], Array | None]:

@@ -12,7 +12,7 @@ from enginetune.api.engine import ENGINE_FILE, StoredEngine
 from enginetune.api.errors import LimitsNotMetError
 from enginetune.api.figures import RefitFigures, Speedup
 from enginetune.api.pipeline import ENCODER_FOLDER
-from enginetune.api.spec import Budget, Goal, Inputs, Objective, Precision, Target, TuningJobSpec
+from enginetune.api.spec import UNREDUCED, Budget, Goal, Inputs, Objective, Precision, Target, TuningJobSpec
 from enginetune.backends.base import LoadRequest
 from enginetune.backends.context import TuningContext
 from enginetune.child import ChildFailure, run_in_child
@@ -36,7 +36,6 @@ _SHARE = 0.4
 # Under a task's limit the two are judged by the task. This only keeps the search away from what cannot pass it.
 _ERROR_UNDER_A_TASK = 0.1
 _ERROR_OF_FP32 = 1e-5
-_WIDE = (Precision.FP32, Precision.TF32)
 _CHECK_SECONDS = 3600
 
 
@@ -104,10 +103,10 @@ class EncoderStage:
             study_name, name = f"{self.target.name}-{part}", f"{self.name}-{ENCODER_FOLDER}"
             search = open_search(self.run, study_name, name, context, child, None, clock, 0, observer, None)
             stop, study = search.run(), search.wait_for_others()
-            for trials in (study.trials, [trial for trial in study.trials if trial.candidate.precision in _WIDE]):
+            for trials in (study.trials, [trial for trial in study.trials if trial.candidate.precision in UNREDUCED]):
                 own = run_finals(Finals(context, study.space, trials, child, clock, observer), stop, None)
                 yield self._stored(context, own)
-                if own.winner.built.precision in _WIDE:
+                if own.winner.built.precision in UNREDUCED:
                     break
         if own.winner.built.precision is Precision.TF32 and part == ENCODER_FOLDER:
             # The untuned model is in TF32, and competes whatever the job names. Only a limit keeps it out.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from enginetune.api.figures import Performance
-from enginetune.api.spec import Goal, Precision
+from enginetune.api.spec import UNREDUCED, Goal, Precision
 from enginetune.backends.registry import BASELINE
 from enginetune.tuning.measure.timing import Timing
 from enginetune.tuning.report.data import ReportData
@@ -152,7 +152,7 @@ def _untuned(data: ReportData, goal: Goal) -> list[float]:
     runtime = data.engine.baseline_backend or BASELINE
     for trial, timing in _timed(data):
         own = trial.candidate
-        is_untuned = own.backend == runtime and not own.options and own.precision in (Precision.FP32, Precision.TF32)
+        is_untuned = own.backend == runtime and not own.options and own.precision in UNREDUCED
         if is_untuned and (own.batch_size, own.concurrency) == (final.batch_size, final.concurrency):
             return [headline(timing, goal)]
     return [headline(final, goal)]

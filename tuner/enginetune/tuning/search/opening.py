@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from enginetune.api.spec import BackendName, Goal, Precision
+from enginetune.api.spec import UNREDUCED, BackendName, Goal, Precision
 from enginetune.backends.options.candidate import Candidate
 from enginetune.tuning.search.budget import Costs
 from enginetune.tuning.search.profiler import Evidence
@@ -21,7 +21,6 @@ _LIKELIEST_FIRST = (
     Precision.BF16,
     Precision.FP8,
 )
-_WIDE = (Precision.TF32, Precision.FP32)
 # A build that takes this many times as long as a trial without one is first made the most of.
 _SLOW_BUILD = 5
 # Other settings than the first guess carry over to the next precision if they were this much faster.
@@ -108,7 +107,7 @@ class Opening:
         slow = {name for name, best in settled.items() if self._built_slowly(best.candidate)}
         half = self._precisions[0]
         for precision in self._precisions:
-            waiting = settled.keys() if precision in _WIDE else slow if precision is Precision.BF16 else set()
+            waiting = settled.keys() if precision in UNREDUCED else slow if precision is Precision.BF16 else set()
             yield from (self._first_guess(name, precision) for name in self.space.branches if name not in waiting)
             if precision is half:
                 yield from self._default_builds(half)
@@ -148,7 +147,7 @@ class Opening:
         """Yields each back end untuned, in 16 bits if accurate. They show what tuning adds, so no list narrows them."""
         refused = {trial.candidate for trial in self.trials if trial.outcome is not Outcome.COMPLETED}
         for name, branch in self.space.branches.items():
-            for precision in () if branch.slow_builds else (half, *_WIDE):
+            for precision in () if branch.slow_builds else (half, *UNREDUCED):
                 build = precision in branch.precisions and self.apply_repair(
                     self.baseline.replace(backend=name, precision=precision)
                 )

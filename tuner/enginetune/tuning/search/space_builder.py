@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enginetune.api.errors import BackendUnavailableError, InvalidSpecError, UnsupportedGpuError
 from enginetune.api.figures import DeviceInfo
 from enginetune.api.messages import joined, spec_field
-from enginetune.api.spec import BackendName, Precision, TuningJobSpec
+from enginetune.api.spec import UNREDUCED, BackendName, Precision, TuningJobSpec
 from enginetune.api.validation import suggestion
 from enginetune.backends.base import Backend
 from enginetune.backends.context import TuningContext
@@ -18,7 +18,6 @@ from enginetune.tuning.search.space import Axis, Branch, Space
 
 OTHER_OPTIONS = "*"
 """The name for all options that a job does not list. `"*": [default]` keeps those at their defaults."""
-_UNREDUCED = (Precision.FP32, Precision.TF32)
 _QUANTIZED = (Precision.INT8, Precision.FP8, Precision.INT8_WEIGHTS, Precision.INT4_WEIGHTS)
 
 
@@ -196,7 +195,7 @@ class BranchBuilder:
             self.notes.append(f"Reduced precisions skipped: {no_reduction}")
         for precision in Precision:
             support = self.runtime.rewrites.support(precision)
-            if support is None or (no_reduction and precision not in _UNREDUCED):
+            if support is None or (no_reduction and precision not in UNREDUCED):
                 continue
             if unmet := first_unmet(support.requires, self.context):
                 # Nobody expects bf16 of an old GPU, so that needs a note only for a job that asked.
